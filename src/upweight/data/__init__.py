@@ -1,0 +1,1 @@
+"""File to rows to examples to token groups. Nothing here imports torch."""

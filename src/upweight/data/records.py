@@ -1,0 +1,61 @@
+"""The records that pass between the parts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One logged answer. `reward` is on the file's own scale."""
+
+    text: str
+    reward: float | None = None
+    rejected: bool = False
+    components: Mapping[str, float] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The other columns of the answer's row."""
+    ranking: int | None = None
+    """Answers that one row compared share this number, and are stored best first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One prompt with all its logged answers, of which there may be none."""
+
+    prompt: Prompt
+    completions: Sequence[Completion] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The other columns of the prompt's first row."""
+
+    @property
+    def gold(self) -> list[str]:
+        """The answers to compare a generated one with: all those not marked as rejected."""
+        return [completion.text for completion in self.completions if not completion.rejected]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What a reward reads: a logged or generated answer, with its context."""
+
+    prompt: Prompt
+    text: str
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    gold: Sequence[str] = ()
+    token_ids: Sequence[int] | None = None
+    """The policy's ids, where the answer was sampled."""
+
+
+class Group(NamedTuple):
+    """The token ids of one prompt and its completions: what every method trains on."""
+
+    prompt: Sequence[int]
+    completions: Sequence[Sequence[int]]

@@ -1,0 +1,1 @@
+"""The fast paths, and their plain twins."""

@@ -1,0 +1,1 @@
+"""Metrics, intervals, warnings and the report."""

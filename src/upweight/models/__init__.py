@@ -1,0 +1,1 @@
+"""Policies, adapters, heads and quantization."""

@@ -1,0 +1,1 @@
+"""What a user asks for, wired together from the other packages."""

@@ -1,0 +1,1 @@
+"""Every setting, defined once for flags, recipes and Python. Nothing here imports torch."""

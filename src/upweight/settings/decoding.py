@@ -1,0 +1,31 @@
+"""How answers are generated and measured."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from upweight.settings.base import Settings, Several
+
+TextMetric = Literal["bleu", "rouge", "meteor"]
+
+
+class DecodingSettings(Settings):
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Sample among the likeliest tokens that hold this much probability."""
+    beams: PositiveInt = 1
+    """More than one uses beam search. Never applies to training rollouts."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, discourages tokens seen before. Never applies to training rollouts."""
+    stop: Several[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end an answer. They are cut from its text."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes every random choice."""
+
+
+class MetricSettings(Settings):
+    metrics: Several[TextMetric] = []
+    """Overlap with the data's own answers, to report as well."""
+    knowledge_column: str | None = None
+    """A column of source text, against which to report coverage and density."""

@@ -1,0 +1,46 @@
+"""Which model to load, and which of its weights to train."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from upweight.settings.base import Location, Settings, Several
+from upweight.settings.optimizer import Fraction
+
+
+class ModelSettings(Settings):
+    model: Location
+    """A hub id, a folder, a PEFT adapter or a run folder."""
+    base_model: Location | None = None
+    """The model under an adapter, in place of the one that the adapter names."""
+    tokenizer: Location | None = None
+    """Default: the model's own."""
+    quantize: Literal["nf4", "fp4"] | None = None
+    """Hold the frozen weights in 4 bits (QLoRA). Needs bitsandbytes."""
+    double_quantize: bool = True
+    """Quantize the quantization constants too."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of matrix products. auto: bfloat16 where the hardware has it."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
+    engine: Literal["auto", "plain"] = "auto"
+    """plain turns every fast path off."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens per forward pass. Changes memory and speed, never the result."""
+    trust_remote_code: bool = False
+    """Allow a model to run its own Python code."""
+
+
+class AdapterSettings(Settings):
+    lora_rank: NonNegativeInt | None = None
+    """0 trains all weights. Default: 16, or the rank of the adapter being continued."""
+    lora_alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: Fraction = 0.0
+    """Ignored by methods that compare the policy with a reference or with its own samples."""
+    lora_targets: Several[str] = []
+    """Names of the layers to adapt. Default: every linear layer but the vocabulary head."""
+    add_tokens: Several[str] = []
+    """New tokens for the vocabulary. Their embeddings are trained."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""

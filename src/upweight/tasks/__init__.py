@@ -1,0 +1,1 @@
+"""Public data sets: their converters, prompt layouts, rewards and selection metrics."""
