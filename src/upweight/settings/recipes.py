@@ -1,0 +1,134 @@
+"""Recipes: YAML files of settings, a user's own or one that ships in the package."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from upweight.errors import UserError
+
+_SHIPPED = Path(__file__).parent.parent / "recipes"
+_BUDGET = {"steps", "epochs"}
+_DIGITS = r"[0-9][0-9_]*"
+_SCALARS = {
+    "null": r"null|Null|NULL|~|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": rf"[-+]?(({_DIGITS}\.[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML without the guesses of version 1.1: `off`, `no`, `010` and dates stay text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [
+            (f"tag:yaml.org,2002:{kind}", re.compile(rf"(?:{pattern})\Z"))
+            for kind, pattern in _SCALARS.items()
+        ]
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in mapping.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                raise UserError(
+                    f"{self.name}, line {key.start_mark.line + 1}: {key.value!r} is set twice. "
+                    "Remove one of them."
+                )
+            seen.add(name)
+        return mapping
+
+
+def shipped_recipes() -> list[str]:
+    # Files that begin with an underscore hold what several recipes share.
+    return sorted(path.stem for path in _SHIPPED.glob("[!_]*.yaml"))
+
+
+def load_recipe(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of a recipe, laid over those of the recipes that it extends."""
+    return _load(_find(os.fspath(name_or_path), Path()), ())
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay settings over others. `steps` displaces `epochs` and the reverse; stages pair by name."""
+    displaced = _BUDGET if any(changes.get(key) is not None for key in _BUDGET) else set()
+    merged = {key: value for key, value in base.items() if key not in displaced} | dict(changes)
+    if "stages" in base and "stages" in changes:
+        stages = {stage["name"]: stage for stage in base["stages"]}
+        for stage in changes["stages"]:
+            stages[stage["name"]] = overlay(stages.get(stage["name"], {}), stage)
+        merged["stages"] = list(stages.values())
+    return merged
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)
+    if path.is_file():
+        return path
+    shipped = {file.stem.replace("_", "-"): file for file in _SHIPPED.glob("*.yaml")}
+    if found := shipped.get(name.lower().replace("_", "-")):
+        return found
+    names = shipped_recipes()
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Shipped recipes: {', '.join(names)}."
+    raise UserError(f"There is no recipe file {path}, nor a shipped recipe of that name. {hint}")
+
+
+def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
+    recipe = _settings(_parse(path), str(path))
+    if "stages" in recipe:
+        recipe["stages"] = _stages(recipe["stages"], path)
+    if "extends" not in recipe:
+        return recipe
+    parent = recipe.pop("extends")
+    if not isinstance(parent, str):
+        raise UserError(f"{path}: `extends` takes one recipe's name or path, not {parent!r}.")
+    return overlay(_load(_find(parent, path.parent), (*children, path.resolve())), recipe)
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:  # Given bytes, PyYAML honours a byte-order mark.
+            return yaml.load(file, _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{path}{line}: not valid YAML: {error.problem}. Indent with spaces, and put single "
+            "quotes around a value that holds braces, a backslash or ': '."
+        ) from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def _settings(values: Any, where: str) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise UserError(f"{where} holds no settings. Write one on each line, as in `lr: 1e-5`.")
+    return {str(key).replace("-", "_"): value for key, value in values.items()}
+
+
+def _stages(listed: Any, path: Path) -> list[dict[str, Any]]:
+    if not isinstance(listed, list) or not listed:
+        raise UserError(f"{path}: `stages` takes a list, each item beginning `- name: NAME`.")
+    stages = [_settings(stage, f"{path}: stage {n}") for n, stage in enumerate(listed, 1)]
+    taken = {"data"}  # ${data} is the recipe's data, so it cannot be a stage's folder.
+    for number, stage in enumerate(stages, 1):
+        name = stage.get("name")
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name in taken:
+            raise UserError(
+                f"{path}: stage {number} needs a `name` of its own, made of letters, digits, "
+                f"_ and -, and other than 'data'. It has {name!r}."
+            )
+        taken.add(name)
+    return stages
