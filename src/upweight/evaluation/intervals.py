@@ -1,0 +1,81 @@
+"""95% intervals over prompts. Several answers to one prompt count as one observation."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean
+
+import numpy as np
+
+from upweight.evaluation.records import Output, is_number, prompt_scores
+
+TAIL = 0.025
+RESAMPLES = 4000
+ENOUGH_PROMPTS = 6
+"""Five prompts all move the same way by chance once in 16, which is more often than 5%."""
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    mean: float
+    low: float
+    high: float
+
+
+def mean_interval(values_per_prompt: Iterable[float], seed: int = 0) -> Interval | None:
+    """The mean of one value per prompt. None for fewer than two, which show no spread."""
+    values = [value for value in map(float, values_per_prompt) if is_number(value)]
+    if len(values) < 2:
+        return None
+    if set(values) <= {0, 0.5, 1}:  # losses, ties and wins: resampling a clean sweep gives [1, 1]
+        return _wilson(fmean(values), len(values))
+    return _bootstrap(values, seed)
+
+
+def paired_gain(
+    before: Sequence[Output], after: Sequence[Output], component: str | None = None
+) -> Interval | None:
+    """The change in reward, or in one component, on the prompts scored on both sides."""
+    return change_interval(
+        paired_changes(prompt_scores(before, component), prompt_scores(after, component))
+    )
+
+
+def paired_changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[float]:
+    """After minus before for each shared prompt, in an order that the inputs' cannot affect."""
+    return [after[key] - before[key] for key in sorted(before.keys() & after.keys())]
+
+
+def change_interval(changes: Sequence[float]) -> Interval | None:
+    """The mean of one change per prompt. With very few prompts it always includes zero."""
+    if len(changes) < 2:
+        return None
+    interval = _bootstrap(changes, seed=0)
+    if len(changes) >= ENOUGH_PROMPTS:
+        return interval
+    return Interval(interval.mean, min(interval.low, 0.0), max(interval.high, 0.0))
+
+
+def _bootstrap(values: Sequence[float], seed: int) -> Interval:
+    """The percentile bootstrap, too narrow on small samples, so widened to Student's interval."""
+    from scipy.special import stdtrit
+
+    sample, count, mean = np.array(values), len(values), fmean(values)
+    random = np.random.default_rng(seed)
+    rows = min(RESAMPLES, max(1, 2**20 // count))  # bounds memory
+    means = [
+        random.choice(sample, (rows, count)).mean(axis=1)
+        for _ in range(math.ceil(RESAMPLES / rows))
+    ]
+    low, high = np.quantile(np.concatenate(means), [TAIL, 1 - TAIL])
+    margin = stdtrit(count - 1, 1 - TAIL) * sample.std(ddof=1) / math.sqrt(count)
+    return Interval(mean, float(min(low, mean - margin)), float(max(high, mean + margin)))
+
+
+def _wilson(share: float, count: int) -> Interval:
+    pull = NormalDist().inv_cdf(1 - TAIL) ** 2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    # The clamps only remove rounding error at a share of 0 or 1.
+    low, high = min(share, centre - margin), max(share, centre + margin)
+    return Interval(share, max(0.0, low), min(1.0, high))

@@ -1,0 +1,85 @@
+"""How figures are named and written for people."""
+
+from upweight.evaluation.intervals import Interval
+
+MISSING = "\N{EN DASH}"
+
+# name: (label, what it means)
+FIGURES = {
+    "reward": ("Reward", "mean over prompts"),
+    "failed": ("Unscored", "answers on which the reward failed"),
+    "accuracy": ("Accuracy", "pairs ranked as the data ranks them"),
+    "longer_wins": ("Longer wins", "accuracy of always picking the longer answer"),
+    "weighted_nll": ("Weighted loss", "on logged answers; not a reward"),
+    "loss": ("Loss", "the training objective; not a reward"),
+    "perplexity": ("Perplexity", "of the data's own answers"),
+    "length": ("Length", "words per answer"),
+    "tokens": ("Tokens", "per answer"),
+    "stop_rate": ("Stop rate", "answers that end by themselves"),
+    "kl": ("KL", "nats from the reference"),
+    "repetition": ("Repetition", "word pairs repeated within an answer"),
+    "distinct_1": ("Distinct-1", "unique words"),
+    "distinct_2": ("Distinct-2", "unique word pairs"),
+    "distinct_3": ("Distinct-3", "unique word triples"),
+    "bleu": ("BLEU", "out of 100"),
+    "rouge_1": ("ROUGE-1", "F-measure"),
+    "rouge_2": ("ROUGE-2", "F-measure"),
+    "rouge_l": ("ROUGE-L", "F-measure"),
+    "meteor": ("METEOR", ""),
+    "coverage": ("Coverage", "share of words copied from the source"),
+    "coverage_std": ("Coverage, spread", "standard deviation"),
+    "density": ("Density", "length of the copied runs"),
+    "density_std": ("Density, spread", "standard deviation"),
+    "grad_norm": ("Gradient norm", "before clipping"),
+    "lr": ("Learning rate", ""),
+    "entropy": ("Entropy", ""),
+    "constant_groups": ("Constant groups", "prompts whose answers all scored the same"),
+}
+SHARES = {"failed", "accuracy", "longer_wins", "stop_rate", "repetition", "constant_groups"}
+
+
+def label(name: str) -> str:
+    kind, slash, part = name.partition("/")
+    if slash:
+        return f"{label(kind)} · {part}"
+    return FIGURES[name][0] if name in FIGURES else name.replace("_", " ").capitalize()
+
+
+def meaning(name: str) -> str:
+    return FIGURES[name][1] if name in FIGURES else ""
+
+
+def number(value: float | None, name: str = "", signed: bool = False) -> str:
+    """About three significant digits; a percentage if the figure called `name` is a share."""
+    if value is None:
+        return MISSING
+    sign = "+" if signed and value else "-"
+    if name in SHARES:
+        return f"{value:{sign}.1%}"
+    size = abs(value)
+    if size == 0:
+        return "0"
+    if not 0.001 <= size < 1e7:
+        return f"{value:{sign}.1e}"
+    decimals = 3 if size < 1 else 2 if size < 10 else 1 if size < 100 else 0
+    return f"{value:{sign},.{decimals}f}"
+
+
+def span(interval: Interval, name: str = "", signed: bool = False) -> str:
+    return f"{number(interval.low, name, signed)} to {number(interval.high, name, signed)}"
+
+
+def change(interval: Interval | None) -> str:
+    """A paired change with its interval."""
+    if interval is None:
+        return MISSING
+    return f"{number(interval.mean, signed=True)} ({span(interval, signed=True)})"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

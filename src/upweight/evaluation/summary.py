@@ -1,0 +1,110 @@
+"""What summary.json holds."""
+
+import platform
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from upweight.evaluation.intervals import Interval
+from upweight.evaluation.records import is_number
+
+FORMAT_VERSION = 1
+LIBRARIES = ("upweight", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
+BINS = 30
+
+Outcome = Literal["gain", "loss", "no_measurable_gain", "not_measured"]
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        try:
+            versions[name] = version(name)
+        except PackageNotFoundError:
+            continue  # an extra that is not installed
+    return versions
+
+
+class AdvantageStats(BaseModel):
+    """How the logged answers' rewards compare with the baseline."""
+
+    count: int
+    kept_share: float
+    """The share above zero: the answers that are trained on."""
+    effective_size: float
+    """(ΣA)² / ΣA² over the kept answers: how many equally weighted ones they are worth."""
+    mean: float
+    median: float
+    std: float
+    min: float
+    max: float
+    deciles: list[float]
+    edges: list[float]
+    counts: list[int]
+    """Bin i holds edges[i] < A <= edges[i + 1]. No bin mixes kept and dropped answers."""
+
+    @classmethod
+    def of(cls, advantages: Sequence[float]) -> Self:
+        """Describe one or more advantages, taken before they are clamped at zero."""
+        values = np.asarray(advantages, dtype=np.float64)
+        kept = values[values > 0]
+        width = (max(values.max(), 0) - min(values.min(), 0)) / BINS or 1.0
+        bins = np.ceil(values / width).astype(int)
+        return cls(
+            count=len(values),
+            kept_share=len(kept) / len(values),
+            effective_size=kept.sum() ** 2 / (kept**2).sum() if len(kept) else 0.0,
+            mean=values.mean(),
+            median=np.median(values),
+            std=values.std(),
+            min=values.min(),
+            max=values.max(),
+            deciles=np.quantile(values, np.arange(1, 10) / 10).tolist(),
+            edges=(np.arange(bins.min() - 1, bins.max() + 1) * width).tolist(),
+            counts=np.bincount(bins - bins.min()).tolist(),
+        )
+
+
+class Summary(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_default=True)
+
+    format_version: int = FORMAT_VERSION
+    verdict: str = ""
+    outcome: Outcome = "not_measured"
+    gain: Interval | None = None
+    gain_reason: str | None = None
+    """Why there is no gain to report."""
+    prompts: int = 0
+    """The held-out prompts behind `gain`, or without one, those answered."""
+    warnings: list[str] = []
+    notes: list[str] = []
+
+    before: dict[str, float | None] = {}
+    after: dict[str, float | None] = {}
+    gold: dict[str, float | None] = {}
+    component_gains: dict[str, Interval] = {}
+    intervals: dict[str, Interval] = {}
+    """For figures of `after`, by name."""
+    report_only: list[str] = []
+    scored_by: str | None = None
+    """The rewards and their weights. Runs that differ here are never paired."""
+    decoding: str | None = None
+    """How the answers were generated."""
+
+    method: str | None = None
+    model: str | None = None
+    steps: int | None = None
+    best_step: int | None = None
+    select: str | None = None
+    seconds: float | None = None
+    advantages: AdvantageStats | None = None
+    versions: dict[str, str] = Field(default_factory=library_versions)
+
+    @field_validator("before", "after")
+    @classmethod
+    def _always_has_reward(cls, figures: dict[str, float | None]) -> dict[str, float | None]:
+        finite = {name: value if is_number(value) else None for name, value in figures.items()}
+        return {"reward": None, **finite}
