@@ -1,5 +1,9 @@
 """How a data file is read."""
 
+from typing import Literal
+
+from pydantic import field_validator
+
 from upweight.settings.base import Settings
 
 
@@ -10,3 +14,20 @@ class ReadSettings(Settings):
     """The column that holds the answer."""
     reward_column: str | None = None
     """The column that holds the score."""
+    chosen_column: str | None = None
+    """The column that holds the better answer of a pair."""
+    rejected_column: str | None = None
+    """The column that holds the worse answer of a pair."""
+    encoding: str | None = None
+    """The data's text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
+    decimal_mark: Literal["point", "comma"] | None = None
+    """Settles whether a score written 1,234 is above a thousand (point) or below two (comma)."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is not an encoding such as cp1251 or shift_jis.") from None
+        return name

@@ -1,0 +1,1 @@
+"""Files to rows, one module a format. Nothing here knows what a row means."""

@@ -1,0 +1,168 @@
+"""Reading a data source: whole and grouped by prompt, or row by row."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from upweight.data.columns import NAMES, named
+from upweight.data.layouts import Layout, recognise
+from upweight.data.parsing import Parsed, parse
+from upweight.data.records import Completion, Example
+from upweight.data.rows import Row, jsonable
+from upweight.data.sources import read_rows, source_has_split
+from upweight.data.splits import prompt_key
+from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+from upweight.settings.prompts import PromptSettings
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 1000
+"""How many rows decide the layout."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: list[Example]
+    """One for each prompt, in the order of first appearance."""
+    layout: str
+    columns: dict[str, str]
+    """The column that was read for each role."""
+    rows: int
+    """How many rows the examples were made from. Dropped rows come on top."""
+    dropped: dict[str, int]
+    """How many rows were left out, by reason."""
+
+    def describe(self) -> str:
+        answers = sum(len(example.completions) for example in self.examples)
+        roles = ", ".join(f"{role} from {column!r}" for role, column in self.columns.items())
+        left_out = f"; left out: {_counts(self.dropped)}" if self.dropped else ""
+        return (
+            f"{_some(self.rows, 'row')}, {_some(len(self.examples), 'prompt')}, "
+            f"{_some(answers, 'answer')} ({self.layout} layout: {roles}){left_out}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of the input."""
+
+    _row: Row
+    _parsed: Parsed
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The row as the file has it, ready to be written as JSON."""
+        return jsonable(self._row.values)
+
+    @property
+    def where(self) -> str:
+        return self._row.where
+
+    @property
+    def example(self) -> Example:
+        return self._parsed.example
+
+    def with_rewards(
+        self, totals: Sequence[float | None], components: Sequence[Mapping[str, float | None]]
+    ) -> dict[str, Any]:
+        """The row with new rewards, given in the order of `example.completions`."""
+        placed = zip(self._parsed.positions, totals, components, strict=True)
+        in_row_order = sorted(placed, key=lambda entry: entry[0])
+        rewards = [total for _, total, _ in in_row_order]
+        parts = [part for _, _, part in in_row_order]
+        new = {
+            "reward": rewards if len(rewards) > 1 else next(iter(rewards), None),
+            "reward_components": parts if len(parts) > 1 else next(iter(parts), {}),
+        }
+        replaced = named(self._row.values, new)
+        return jsonable({k: v for k, v in self._row.values.items() if k not in replaced} | new)
+
+
+def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train") -> Dataset:
+    """Read a file, a folder's split or a hub data set's split, and group its rows by prompt."""
+    dropped: Counter[str] = Counter()
+    layout, records = _open(source, settings, split, dropped)
+    context = _template_columns(settings)
+    groups: dict[tuple[str, ...], tuple[Example, list[Completion]]] = {}
+    first_flawed: dict[str, str] = {}
+    rows = 0
+    for record in records:
+        if flaw := record._parsed.flaw:
+            dropped[flaw] += 1
+            first_flawed.setdefault(flaw, record.where)
+            continue
+        rows += 1
+        example = record.example
+        key = (prompt_key(example.prompt), *(repr(example.columns.get(c)) for c in context))
+        groups.setdefault(key, (example, []))[1].extend(example.completions)
+    if not groups:
+        raise UserError(
+            f"{source} has no usable row ({_counts(dropped)}). The columns read are "
+            f"{layout.columns}; --prompt-column and --completion-column choose others."
+        )
+    for flaw, where in first_flawed.items():
+        log.warning(f"Left out {_some(dropped[flaw], 'row')} with {flaw}. The first: {where}.")
+    examples = [Example(first.prompt, answers, first.columns) for first, answers in groups.values()]
+    return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
+
+
+def stream(source: str | Path, settings: ReadSettings, split: str = "train") -> Iterator[Record]:
+    """Every row in order, ungrouped. That includes those with no prompt or no answer."""
+    dropped: Counter[str] = Counter()
+    yield from _open(source, settings, split, dropped)[1]
+    if dropped:
+        log.info(f"Passed over lines of {source} that hold no data: {_counts(dropped)}.")
+
+
+def has_split(source: str | Path, split: str) -> bool:
+    """Whether a folder or hub data set has this split. A file or a SOURCE:SPLIT has none."""
+    return source_has_split(source, split)
+
+
+def _open(
+    source: str | Path, settings: ReadSettings, split: str, dropped: Counter[str]
+) -> tuple[Layout, Iterator[Record]]:
+    rows = read_rows(source, split, settings, dropped)
+    sample = list(islice(rows, SAMPLE_ROWS))
+    if not sample:
+        raise UserError(f"{source} is empty: it has no rows of data. Check how it was exported.")
+    layout = recognise(sample, settings)
+    checked = chain(sample, _without_surprises(rows, sample, layout))
+    return layout, (Record(row, parse(row, layout, n)) for n, row in enumerate(checked))
+
+
+def _without_surprises(rows: Iterator[Row], sample: list[Row], layout: Layout) -> Iterator[Row]:
+    """Refuse answers or scores that begin after the sample, which would go unread."""
+    seen = {column for row in sample for column in row.values}
+    watched = () if "reward" in layout.columns else NAMES["reward"]
+    watched += NAMES["completion"] if layout.name == "prompts" else ()
+    for row in rows:
+        if new := row.values.keys() - seen:
+            for column in named(new, watched):
+                raise row.error(
+                    column,
+                    f"none of the first {SAMPLE_ROWS:,} rows has this column. "
+                    "Add it to the first row, as null if there is no value.",
+                )
+            seen |= new
+        yield row
+
+
+def _template_columns(settings: ReadSettings) -> list[str]:
+    """Columns that a template puts into the prompt. Rows that differ in one are no group."""
+    template = settings.prompt_template if isinstance(settings, PromptSettings) else None
+    return re.findall(r"\{([^{}]+)\}", template or "")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _counts(dropped: Mapping[str, int]) -> str:
+    return ", ".join(f"{reason} ({count:,})" for reason, count in dropped.items())

@@ -1,0 +1,31 @@
+"""Splitting by prompt, so that no held-out prompt is also trained on."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from upweight.data.records import Example, Prompt
+
+
+def prompt_key(prompt: Prompt) -> str:
+    """Equal for equal prompts, and only for them."""
+    return json.dumps(prompt, ensure_ascii=False, sort_keys=True, default=str)
+
+
+def hold_out(
+    examples: Sequence[Example], count: int, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """The rest, and the examples of `count` prompts, each in their original order.
+
+    A hash of seed and prompt decides, so reordering a file holds out the same prompts.
+    """
+    tickets = [
+        hashlib.blake2b(f"{seed}:{prompt_key(example.prompt)}".encode(), digest_size=16).digest()
+        for example in examples
+    ]
+    drawn = set(sorted(set(tickets))[: max(count, 0)])
+    rest: list[Example] = []
+    held: list[Example] = []
+    for example, ticket in zip(examples, tickets, strict=True):
+        (held if ticket in drawn else rest).append(example)
+    return rest, held
