@@ -1,5 +1,7 @@
 """How figures are named and written for people."""
 
+from collections.abc import Iterable
+
 from upweight.evaluation.intervals import Interval
 
 MISSING = "\N{EN DASH}"
@@ -43,6 +45,12 @@ def label(name: str) -> str:
     if slash:
         return f"{label(kind)} · {part}"
     return FIGURES[name][0] if name in FIGURES else name.replace("_", " ").capitalize()
+
+
+def in_reading_order(names: Iterable[str]) -> list[str]:
+    """Each name once: the reward, its components, the other known figures, then the rest."""
+    rank = {name: place for place, name in enumerate(FIGURES)}
+    return sorted(dict.fromkeys(names), key=lambda n: rank.get(n.partition("/")[0], len(rank)))
 
 
 def meaning(name: str) -> str:

@@ -1,0 +1,103 @@
+"""Several runs side by side, each paired with the first on the prompts that they share."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from upweight.evaluation.intervals import Interval, change_interval, paired_changes, paired_gain
+from upweight.evaluation.labels import in_reading_order
+from upweight.evaluation.records import component_names, is_number, prompt_scores
+from upweight.evaluation.results import Results
+
+SCORE_TOLERANCE = 0.02
+"""Batching and half precision move a classifier's score a little."""
+
+
+@dataclass(frozen=True, slots=True)
+class ComparedRun:
+    name: str
+    results: Results
+    difference: Interval | None = None
+    """This run's reward minus the first run's."""
+    component_differences: dict[str, Interval] = field(default_factory=dict)
+    shared_prompts: int | None = None
+    note: str | None = None
+    """Why there is no difference, or what to bear in mind about it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    runs: list[ComparedRun]
+
+    @property
+    def figures(self) -> list[str]:
+        """The names of the final figures that at least one run has."""
+        finals = (run.results.summary.after for run in self.runs)
+        return in_reading_order(n for after in finals for n in after if after[n] is not None)
+
+    @property
+    def components(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.component_differences))
+
+
+def side_by_side(runs: Mapping[str, Results]) -> Comparison:
+    (first_name, first), *others = runs.items()
+    paired = [_against(first, name, results) for name, results in others]
+    return Comparison([ComparedRun(first_name, first), *paired])
+
+
+def _against(first: Results, name: str, run: Results) -> ComparedRun:
+    old, new = prompt_scores(first.after), prompt_scores(run.after)
+    changes = paired_changes(old, new)
+    obstacle = None
+    if not old or not new:
+        obstacle = f"{'it' if old else 'the first run'} has no scored answers"
+    elif not _same_reward(first, run):
+        obstacle = "its reward is not the first run's"
+    elif len(changes) < 2:
+        obstacle = "it shares fewer than two scored prompts with the first run"
+    if obstacle:
+        remedy = "Run `upweight evaluate` on both models with the same --data and --reward."
+        return ComparedRun(name, run, note=f"Not paired, because {obstacle}. {remedy}")
+
+    gains = {c: paired_gain(first.after, run.after, c) for c in component_names(run.after)}
+    return ComparedRun(
+        name,
+        run,
+        difference=change_interval(changes),
+        component_differences={c: gain for c, gain in gains.items() if gain and len(gains) > 1},
+        shared_prompts=len(changes),
+        note=_caveats(first, run, len(changes), len(old.keys() | new.keys())),
+    )
+
+
+def _same_reward(first: Results, second: Results) -> bool:
+    """By what the runs declare, and by how they scored the answers that both of them hold."""
+    declared = {run.summary.scored_by for run in (first, second)} - {None}
+    if len(declared) > 1 or _trained_on(first) != _trained_on(second):
+        return False
+    old, new = _scores_by_text(first), _scores_by_text(second)
+    agreements = [
+        math.isclose(old[key], new[key], rel_tol=SCORE_TOLERANCE, abs_tol=SCORE_TOLERANCE)
+        for key in old.keys() & new.keys()
+    ]
+    return sum(agreements) >= len(agreements) / 2
+
+
+def _trained_on(run: Results) -> set[str]:
+    return set(component_names(run.after)) - set(run.summary.report_only)
+
+
+def _scores_by_text(run: Results) -> dict[tuple[str, str], float]:
+    outputs = (*run.before, *run.after, *run.gold)
+    return {(o.key, o.completion): o.reward for o in outputs if is_number(o.reward)}
+
+
+def _caveats(first: Results, run: Results, shared: int, total: int) -> str | None:
+    caveats = []
+    if shared < total:
+        caveats.append(f"Paired on the {shared:,} of {total:,} prompts that both runs scored.")
+    ours, theirs = run.summary.decoding, first.summary.decoding
+    if ours and theirs and ours != theirs:
+        caveats.append(f"Decoded differently from the first run ({ours} against {theirs}).")
+    return " ".join(caveats) or None

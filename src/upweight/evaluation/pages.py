@@ -1,0 +1,35 @@
+"""Fills the HTML templates, so that whatever a user wrote stays text."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from upweight.evaluation import charts, labels
+from upweight.evaluation.verdict import outcome_of
+from upweight.terminal import printable
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("upweight.evaluation"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_spell_out_controls,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "label": labels.label,
+        "meaning": labels.meaning,
+        "number": labels.number,
+        "span": labels.span,
+        "duration": labels.duration,
+        "outcome": outcome_of,
+        "whisker": charts.whisker,
+    }
+    return environment.get_template(template).render(values)
+
+
+def _spell_out_controls(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,162 @@
+"""Everything that was learned about a run or an evaluation, and its place in a folder."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from upweight.errors import UserError
+from upweight.evaluation.intervals import (
+    Interval,
+    change_interval,
+    mean_interval,
+    paired_changes,
+    paired_gain,
+)
+from upweight.evaluation.metrics import measure
+from upweight.evaluation.records import Output, component_names, prompt_scores
+from upweight.evaluation.report import render_report
+from upweight.evaluation.summary import FORMAT_VERSION, Summary
+from upweight.evaluation.verdict import judge
+from upweight.evaluation.warnings import hacking_warnings, training_warnings
+from upweight.files import write_text
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True, slots=True)
+class Results:
+    summary: Summary
+    before: list[Output] = field(default_factory=list)
+    after: list[Output] = field(default_factory=list)
+    gold: list[Output] = field(default_factory=list)
+    rows: list[Mapping[str, Any]] = field(default_factory=list)
+    """The rows of metrics.jsonl."""
+
+    def save(self, folder: Path) -> None:
+        """Write the outputs, the report and, last of all, the summary that marks them complete."""
+        for name, outputs in {
+            "before": self.before,
+            "after": self.after,
+            "gold": self.gold,
+        }.items():
+            if outputs:
+                lines = (_to_json(_as_row(output)) for output in outputs)
+                write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
+        page = render_report(self.summary, self.before, self.after, self.gold, self.rows)
+        write_text(folder / "report.html", page)
+        write_text(folder / "summary.json", _to_json(self.summary.model_dump(), indent=2))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        summary = _read_summary(folder / "summary.json")
+        before, after, gold = (
+            _read_lines(folder / "outputs" / f"{name}.jsonl", lambda row: Output(**row))
+            for name in ("before", "after", "gold")
+        )
+        return cls(summary, before, after, gold, _read_lines(folder / "metrics.jsonl", dict))
+
+
+def conclude(
+    *,
+    before: Sequence[Output] = (),
+    after: Sequence[Output] = (),
+    gold: Sequence[Output] = (),
+    rows: Sequence[Mapping[str, Any]] = (),
+    before_figures: Mapping[str, float | None] | None = None,
+    after_figures: Mapping[str, float | None] | None = None,
+    report_only: Sequence[str] = (),
+    text_metrics: Sequence[str] = (),
+    gain_reason: str | None = None,
+    intervals: Mapping[str, Interval | None] | None = None,
+    warnings: Sequence[str] = (),
+    **summary_fields: Any,
+) -> Results:
+    """Measure the outputs and judge them.
+
+    The figures, intervals and warnings passed in are added to those computed here.
+    `gain_reason` is used only if the outputs give no gain.
+    """
+    old, new = prompt_scores(before), prompt_scores(after)
+    changes = paired_changes(old, new)
+    gain = change_interval(changes)
+    gains = {name: paired_gain(before, after, name) for name in component_names(after)}
+    summary = Summary(
+        before={**measure(before, text_metrics), **(before_figures or {})},
+        after={**measure(after, text_metrics), **(after_figures or {})},
+        gold={**measure(gold)},
+        gain=gain,
+        gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
+        prompts=len(changes) if gain else len({output.key for output in after}),
+        component_gains=_measured(gains),
+        intervals=_measured({"reward": mean_interval(new.values()), **(intervals or {})}),
+        report_only=list(report_only),
+        warnings=[
+            *warnings,
+            *hacking_warnings(before, after, report_only),
+            *training_warnings(rows),
+        ],
+        **summary_fields,
+    )
+    if failed := summary.after.get("failed"):
+        summary.notes.append(f"The reward failed on {failed:.1%} of answers, which are left out.")
+    verdict = judge(summary)
+    summary.outcome, summary.verdict = verdict.outcome, str(verdict)
+    return Results(summary, list(before), list(after), list(gold), list(rows))
+
+
+def _measured(intervals: Mapping[str, Interval | None]) -> dict[str, Interval]:
+    return {name: interval for name, interval in intervals.items() if interval is not None}
+
+
+def _why_no_gain(before: Sequence[Output], after: Sequence[Output]) -> str:
+    if not after:
+        return "No answers were generated on held-out prompts."
+    if not prompt_scores(after):
+        return "No reward scored the model's own answers. Pass --reward to measure a gain."
+    if not before:
+        return "There is no starting model to compare with."
+    return "Fewer than two held-out prompts were scored both before and after. Hold out more."
+
+
+def _as_row(output: Output) -> dict[str, Any]:
+    """JSON has no NaN, so a failed measurement is stored as null."""
+    return json.loads(json.dumps(asdict(output)), parse_constant=lambda _: None)
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return text.encode(errors="backslashreplace").decode() + "\n"  # escapes lone surrogates
+
+
+def _read_summary(path: Path) -> Summary:
+    if not path.is_file():
+        raise UserError(
+            f"{path.parent} holds no summary.json. "
+            "Name the --out folder of a finished `train` or `evaluate`."
+        )
+    try:
+        stored = json.loads(path.read_bytes())
+        if (found := stored["format_version"]) <= FORMAT_VERSION:
+            return Summary(**{key: stored[key] for key in stored if key in Summary.model_fields})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Evaluate the model again.") from error
+    raise UserError(
+        f"{path} has format {found}, but this upweight reads up to {FORMAT_VERSION}. "
+        "Upgrade upweight."
+    )
+
+
+def _read_lines(path: Path, parse: Callable[[Any], Row]) -> list[Row]:
+    if not path.is_file():
+        return []
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            rows.append(parse(json.loads(line)))
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"Cannot read {path}, line {number} ({error}). Evaluate the model again."
+            ) from error
+    return rows

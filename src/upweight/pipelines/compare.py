@@ -1,0 +1,38 @@
+"""Put finished runs side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from upweight.errors import UserError
+from upweight.evaluation.comparison import Comparison, side_by_side
+from upweight.evaluation.comparison_files import as_csv, as_html
+from upweight.evaluation.results import Results
+from upweight.files import require_unused, write_text
+
+
+def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Comparison:
+    """Pair each `train` or `evaluate` folder with the first, on the prompts that they share.
+
+    With `out`, also write compare.csv and compare.html into that new folder.
+    """
+    if isinstance(runs, str | Path) or len(runs) < 2:
+        raise UserError("compare needs at least two runs, as in `upweight compare runs/a runs/b`.")
+    folders = [Path(run).expanduser() for run in runs]
+    target = None if out is None else Path(out).expanduser()
+    if target:
+        require_unused(target)
+    comparison = side_by_side(dict(zip(_names(folders), map(Results.load, folders), strict=True)))
+    if target:
+        write_text(target / "compare.csv", as_csv(comparison))
+        write_text(target / "compare.html", as_html(comparison))
+    return comparison
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell them apart."""
+    paths = [folder.absolute().parts for folder in folders]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [str(Path(*parts[-depth:])) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{parts[-1]} ({place})" for place, parts in enumerate(paths, start=1)]
