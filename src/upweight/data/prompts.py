@@ -1,11 +1,18 @@
-"""Prompts as text: templates, and conversations for models without a chat template."""
+"""Prompts as text: prompt templates, chat templates, and conversations without either."""
 
+import inspect
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from upweight.data.records import Prompt
+from jinja2 import TemplateError, TemplateSyntaxError
+
+from upweight.data.records import Example, Message, Prompt
 from upweight.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # Not str.format, which would follow attributes and trip over JSON in a template.
 _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
@@ -37,3 +44,89 @@ def plain_text(prompt: Prompt) -> str:
 
 def _speaker(role: str) -> str:
     return "Human" if role == "user" else role.capitalize()
+
+
+def wrap(example: Example, template: str, eos: str) -> Prompt:
+    """Apply a prompt template to a text prompt, or to a conversation's last user turn."""
+
+    def around(text: str) -> str:
+        return fill(template, {**example.columns, "prompt": text, "eos": eos})
+
+    if isinstance(example.prompt, str):
+        return around(example.prompt)
+    messages = list(example.prompt)
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            messages[index] = {**message, "content": around(message["content"])}
+            break
+    return messages
+
+
+class ChatTemplate:
+    """The tokenizer's chat template, or the user's: Jinja source, or a file that holds it."""
+
+    def __init__(self, tokenizer: Any, override: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._source = None if override is None else _read_template(override)
+        self._reserved = {
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+            *tokenizer.special_tokens_map,
+            *("messages", "conversations", "self"),
+        }
+
+    def render(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> str:
+        """The conversation up to where the assistant speaks, with the columns as variables."""
+        variables = {name: value for name, value in columns.items() if self._passes(name, value)}
+        try:
+            return self._apply(messages, add_generation_prompt=True, **variables)
+        except (TemplateError, TypeError, ValueError) as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise UserError(
+                f"The chat template failed on a conversation with the turns [{roles}]: {error}. "
+                "Mend the data, or give a --chat-template that accepts it."
+            ) from error
+
+    def around_answer(self) -> tuple[str, str]:
+        """The whitespace that the template puts before an answer, and all that it puts after."""
+        answer = "UPWEIGHT_ANSWER"
+        question: Message = {"role": "user", "content": "?"}
+        try:
+            prompt = self._apply([question], add_generation_prompt=True)
+            whole = self._apply([question, {"role": "assistant", "content": answer}])
+        except (TemplateError, TypeError) as error:
+            log.warning(
+                "Cannot tell how the chat template ends an answer (%s), so answers end with EOS.",
+                error,
+            )
+            return "", ""
+        before, _, after = whole.partition(answer)
+        gap = before.removeprefix(prompt)
+        return gap if gap.isspace() else "", after
+
+    def _passes(self, name: str, value: Any) -> bool:
+        """Whether a column can be a variable without changing how the template is called."""
+        if name in ("tools", "documents"):
+            return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+        return name not in self._reserved
+
+    def _apply(self, messages: Sequence[Message], **variables: Any) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), chat_template=self._source, tokenize=False, **variables
+            )
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+                "Mend it and pass it as --chat-template."
+            ) from error
+
+
+def _read_template(source: str) -> str:
+    if "{{" in source or "{%" in source:
+        return source
+    try:
+        return Path(source).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"--chat-template must be Jinja source or a UTF-8 file that holds it: {error}."
+        ) from error
