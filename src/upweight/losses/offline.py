@@ -1,0 +1,98 @@
+"""The offline objectives of A-LoL (Baheti et al., 2024), which all have one form:
+
+    loss = weight · Σ_t importance_t · -log π(y_t)  +  kl_weight · Σ_t KL_t
+
+They differ in an answer's weight and in its importance, neither of which carries a gradient.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from upweight.losses.numerics import bounded_exp, masked
+from upweight.losses.records import Loss, Mean
+
+_GOLD_FLOOR = 0.1
+
+
+def _uniform(logprobs: Tensor) -> Tensor:
+    return torch.ones_like(logprobs)
+
+
+def _own_probability(logprobs: Tensor) -> Tensor:
+    return logprobs.exp().clamp(min=_GOLD_FLOOR)
+
+
+def _answer_ratio(log_ratios: Tensor) -> Tensor:
+    return bounded_exp(log_ratios.sum(-1, keepdim=True)).expand_as(log_ratios)
+
+
+@dataclass(frozen=True, slots=True)
+class Objective:
+    weight: Literal["one", "reward", "advantage"]
+    importance: Callable[[Tensor], Tensor] = _uniform
+    """One weight per token, from log π, or from log π - log π_ref if `ratio` is set."""
+    ratio: bool = False
+    """The importance is a ratio to the reference: it is clipped, and a KL penalty replaces it."""
+    penalized: bool = False
+    """A KL penalty is part of the objective's definition."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.ratio or self.penalized
+
+
+OBJECTIVES = {
+    "nll": Objective("one"),
+    "wbc": Objective("reward"),
+    "r_gold": Objective("reward", _own_probability),
+    "r_lol": Objective("reward", _answer_ratio, ratio=True),
+    "a_lol": Objective("advantage", _answer_ratio, ratio=True),
+    "a_lol_ref_free": Objective("advantage"),
+    "a_lol_seq": Objective("advantage", bounded_exp, ratio=True),
+    "a_lol_kl": Objective("advantage", penalized=True),
+}
+
+
+def offline_loss(
+    objective: Objective,
+    logprobs: Tensor,  # [answers, tokens]
+    mask: Tensor,  # [answers, tokens]
+    weights: Tensor,  # [answers]: rewards or advantages, as the objective asks
+    reference_logprobs: Tensor | None = None,  # [answers, tokens]
+    clip: float | None = None,
+    kl_weight: float = 0.0,
+    token_kl: Tensor | None = None,  # [answers, tokens], from any estimator in kl.py
+) -> Loss:
+    """The loss, summed over answers. Clipping bounds a weight and never zeroes a gradient."""
+    logprobs = masked(logprobs, mask)
+    figures = {"nll": Mean.of(-logprobs, mask)}
+
+    if not objective.ratio:
+        importance = objective.importance(logprobs.detach())
+    elif kl_weight:
+        importance = _uniform(logprobs)
+    elif reference_logprobs is None:
+        raise ValueError("This objective needs the reference's log-probs.")
+    else:
+        ratios = objective.importance((logprobs - masked(reference_logprobs, mask)).detach())
+        importance = ratios if clip is None else ratios.clamp(1 - clip, 1 + clip)
+        figures["clipped_share"] = Mean.of(importance != ratios, mask)
+    figures["importance_weight"] = Mean.of(importance, mask)
+
+    losses = -(importance * logprobs).sum(-1)
+    if objective.weight != "one":
+        # A negative weight would reward pushing an answer down without limit.
+        losses = weights.detach().float().clamp(min=0) * losses
+    figures["loss/policy"] = Mean.of(losses)
+
+    if kl_weight:
+        if token_kl is None:
+            raise ValueError("A KL weight needs the KL of each token.")
+        divergences = masked(token_kl, mask).sum(-1)
+        figures |= {"kl": Mean.of(divergences), "loss/kl": Mean.of(kl_weight * divergences)}
+        losses = losses + kl_weight * divergences
+    return Loss(losses.sum(), figures)
