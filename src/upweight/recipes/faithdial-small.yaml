@@ -1,0 +1,3 @@
+# A-LoL on FaithDial, for a CPU.
+extends: wow-small
+task: faithdial

@@ -1,0 +1,6 @@
+# Supervised training on GSM8K's worked solutions. Not a published run.
+task: gsm8k
+method: nll
+model: Qwen/Qwen2.5-1.5B-Instruct
+epochs: 2
+seed: 901

@@ -1,0 +1,4 @@
+# The published DPO baseline on HH.
+extends: _hh
+method: dpo
+beta: 0.1

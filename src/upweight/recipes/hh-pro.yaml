@@ -1,0 +1,4 @@
+# The published PRO baseline on HH.
+extends: _hh
+method: pro
+sft_weight: 0.05

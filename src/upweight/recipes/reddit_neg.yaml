@@ -1,0 +1,3 @@
+# A-LoL on downvoted Reddit comments, as published.
+extends: reddit_pos
+task: reddit_neg

@@ -1,0 +1,3 @@
+# A-LoL on reviews of both kinds, for a CPU.
+extends: imdb-small
+task: sentiment

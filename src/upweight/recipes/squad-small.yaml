@@ -1,0 +1,34 @@
+# The classic pipeline, for a CPU. The reward model learns from the pairs that `prepare` writes.
+extends: _small
+model: google/flan-t5-small
+max_prompt_tokens: 288
+max_completion_tokens: 12
+eval_prompts: 64
+stages:
+  - name: sft
+    task: squad
+    method: nll
+    steps: 50
+  - name: reward_model
+    method: reward_model
+    model: sentence-transformers/all-MiniLM-L6-v2
+    data: ${data}/pairs
+    lora_rank: 0
+    lr: 5e-5
+    steps: 60
+  - name: ppo
+    task: squad
+    method: ppo
+    model: ${sft}
+    reward:
+      - use: hf:${reward_model}
+        name: reward_model
+        output: logit
+      - {use: exact_match, column: answers, train: false}
+      - {use: token_f1, column: answers, train: false}
+    lr: 2e-4
+    steps: 24
+    samples: 2
+    rollout_size: 16
+    rollout_epochs: 2
+    temperature: 0.7

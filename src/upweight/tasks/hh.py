@@ -1,0 +1,71 @@
+"""Anthropic's helpful and harmless dialogues, in the layout of the PRO paper."""
+
+import logging
+import re
+from typing import Any
+
+from upweight.tasks.records import Record
+from upweight.tasks.source import Source
+from upweight.tasks.task import Converted, Dropped, Row
+
+log = logging.getLogger(__name__)
+
+SUBSETS = ("harmless_base", "helpful_base", "helpful_online", "helpful_rejection")
+_MARKERS = {"Human": "<|prompter|>", "Assistant": "<|assistant|>"}
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
+
+
+def convert(source: Source) -> Converted:
+    tested = set()
+    for record in source.records(skip=("bad_*_indices.*", "*red?team*")):
+        values = _from_transcripts(record) if record.has("chosen") else _from_pro(record)
+        if isinstance(values, Dropped):
+            yield values
+        elif any(answer.rstrip().endswith(":") for answer in values["suffix"]):
+            yield Dropped("an answer ends in a colon, so it was cut short")
+        else:
+            opening = values["prefix"][0][0]
+            yield Row(values, record.split, unit=opening)
+            if record.split == "test" and (subset := _subset(record)):
+                tested.add(subset)
+                yield Row(values, "test", unit=opening, folder=subset)
+    if absent := [subset for subset in SUBSETS if subset not in tested]:
+        log.warning("The source has no test rows of %s.", ", ".join(absent))
+
+
+def _subset(record: Record) -> str | None:
+    meta = record.get("meta") if record.has("meta") else None
+    origin = meta.get("path", "") if isinstance(meta, dict) else ""
+    place = (origin or record.where).replace("-", "_")
+    return next((subset for subset in SUBSETS if subset in place), None)
+
+
+def _from_pro(record: Record) -> dict[str, Any]:
+    prefixes = record.items("prefix", list)
+    if not prefixes or not prefixes[0] or not all(isinstance(turn, str) for turn in prefixes[0]):
+        raise record.error("'prefix' must hold a list of turns for each answer")
+    values: dict[str, Any] = {"prefix": prefixes, "suffix": record.items("suffix", str)}
+    optional = ("reward", "sft_index", "meta")
+    return values | {name: record.get(name) for name in optional if record.has(name)}
+
+
+def _from_transcripts(record: Record) -> dict[str, Any] | Dropped:
+    chosen, rejected = _turns(record, "chosen"), _turns(record, "rejected")
+    assistant = _MARKERS["Assistant"]
+    if chosen[:-1] != rejected[:-1]:
+        return Dropped("the two transcripts differ before their last turn")
+    if not (chosen[-1].startswith(assistant) and rejected[-1].startswith(assistant)):
+        return Dropped("a transcript does not end with the assistant")
+    return {
+        "prefix": [[*chosen[:-1], assistant]] * 2,
+        "suffix": [turns[-1].removeprefix(assistant) for turns in (chosen, rejected)],
+        "sft_index": 0,
+    }
+
+
+def _turns(record: Record, column: str) -> list[str]:
+    _, *parts = _SPEAKER.split(record.text(column))
+    if not parts:
+        raise record.error(f"{column!r} has no 'Human:' or 'Assistant:' turns")
+    speakers, texts = parts[::2], parts[1::2]
+    return [_MARKERS[who] + text.strip() for who, text in zip(speakers, texts, strict=True)]

@@ -1,0 +1,65 @@
+"""Upvoted and downvoted Reddit comments, each with the comment that it answers."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from upweight.tasks.records import Record
+from upweight.tasks.source import Source
+from upweight.tasks.task import Converted, Dropped, Row, exchange
+
+SAMPLE_SIZE = 102_000
+HELD_OUT_ROWS = 1000
+MAX_WORDS = 100
+MAX_TOKENS = 300
+_URL = re.compile(r"(?:https?://|\bwww\.)[^\s<>()\[\]]*[^\s<>()\[\].,;:!?\"']", re.IGNORECASE)
+
+Polarity = Literal["upvoted", "downvoted"]
+
+
+def convert(source: Source, train_on: Polarity) -> Converted:
+    """Both polarities are held out, alike for either `train_on`, so that their models compare."""
+    rng = random.Random(source.seed)
+    samples: dict[Polarity, list[Record]] = {"upvoted": [], "downvoted": []}
+    yield from _sample(source.records(), samples, rng)
+    for polarity, records in samples.items():
+        rng.shuffle(records)
+        cleaned = [_clean(record, source) for record in records]
+        yield from (item for item in cleaned if isinstance(item, Dropped))
+        rows = [item for item in cleaned if isinstance(item, Row)]
+        held_out = min(HELD_OUT_ROWS, max(len(rows) // 10, 1))
+        unwanted = None if polarity == train_on else f"the comment was {polarity}"
+        for place, row in enumerate(rows):
+            if place < 2 * held_out:
+                yield replace(row, split="val" if place < held_out else "test")
+            else:
+                yield replace(row, split="train", not_for_training=unwanted)
+
+
+def _sample(
+    records: Iterable[Record], samples: dict[Polarity, list[Record]], rng: random.Random
+) -> Iterator[Dropped]:
+    """Fill `samples` by reservoir sampling, since the files hold millions of rows."""
+    seen = dict.fromkeys(samples, 0)
+    for record in records:
+        polarity: Polarity = "upvoted" if record.number("score") > 0 else "downvoted"
+        seen[polarity] += 1
+        if seen[polarity] <= SAMPLE_SIZE:
+            samples[polarity].append(record)
+            continue
+        if (place := rng.randrange(seen[polarity])) < SAMPLE_SIZE:
+            samples[polarity][place] = record
+        yield Dropped(f"outside the sample of {SAMPLE_SIZE:,} per polarity")
+
+
+def _clean(record: Record, source: Source) -> Row | Dropped:
+    sides = [record.text(column).split() for column in ("parent_text", "text")]
+    if max(map(len, sides)) > MAX_WORDS:
+        return Dropped(f"a comment has over {MAX_WORDS} words")
+    parent, reply = (_URL.sub("<URL>", " ".join(words)) for words in sides)
+    if source.exceeds([parent, reply], MAX_TOKENS):
+        return Dropped(f"the pair has over {MAX_TOKENS} tokens")
+    prompt = [{"role": "user", "content": parent}] if parent else []
+    return exchange(prompt, reply, None, votes=record.number("score"))

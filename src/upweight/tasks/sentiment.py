@@ -1,0 +1,99 @@
+"""Film reviews, from IMDB or SST-2: continuations, and pairs of a positive and a negative one."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from upweight.tasks.records import Record, Split
+from upweight.tasks.source import Source
+from upweight.tasks.task import Converted, Dropped, Row
+
+_LABELS = {"0": False, "neg": False, "negative": False, "1": True, "pos": True, "positive": True}
+_TOO_SHORT = Dropped("the review has fewer than two words")
+
+
+class Review(NamedTuple):
+    words: list[str]
+    positive: bool
+    split: Split | None
+
+    @property
+    def opening(self) -> str:
+        return " ".join(self.words[: len(self.words) // 2])
+
+    @property
+    def rest(self) -> str:
+        return " " + " ".join(self.words[len(self.words) // 2 :])
+
+
+def convert_positive(source: Source) -> Converted:
+    """Train on positive reviews; hold out both kinds. A reward model gives the rewards."""
+    for review in _reviews(source):
+        if isinstance(review, Dropped):
+            yield review
+        else:
+            values = {"prompt": review.opening, "completion": review.rest}
+            unwanted = None if review.positive else "the review is negative"
+            yield Row(values, review.split, not_for_training=unwanted)
+
+
+def convert_labelled(source: Source) -> Converted:
+    """Keep every review, with its label as the reward."""
+    for review in _reviews(source):
+        if isinstance(review, Dropped):
+            yield review
+        else:
+            values = {"prompt": review.opening, "completion": review.rest}
+            yield Row(values | {"reward": float(review.positive)}, review.split)
+
+
+def convert_pairs(source: Source) -> Converted:
+    """Choose a whole positive review over a whole negative one.
+
+    The prompt opens a third review, so that it fits neither better. No review is used twice.
+    """
+    by_split: dict[Split | None, list[Review]] = defaultdict(list)
+    for review in _reviews(source):
+        if isinstance(review, Dropped):
+            yield review
+        else:
+            by_split[review.split].append(review)
+    rng = random.Random(source.seed)
+    for split, reviews in by_split.items():
+        rng.shuffle(reviews)
+        openers, others = reviews[: len(reviews) // 3], reviews[len(reviews) // 3 :]
+        positives = [review for review in others if review.positive]
+        negatives = [review for review in others if not review.positive]
+        triples = list(zip(openers, positives, negatives, strict=False))
+        for opener, *pair in triples:
+            chosen, rejected = (" " + " ".join(review.words) for review in pair)
+            yield Row({"prompt": opener.opening, "chosen": chosen, "rejected": rejected}, split)
+        yield from [Dropped("left without a partner")] * (len(reviews) - 3 * len(triples))
+
+
+def _reviews(source: Source) -> Iterator[Review | Dropped]:
+    for record in _records(source):
+        label = record.text("label", "sentiment").lower().removesuffix(".0")
+        words = record.text("text", "sentence", "review").split()
+        if label == "-1":  # The hub's mark for a hidden label.
+            yield Dropped("the review has no label")
+        elif label not in _LABELS:
+            raise record.error(
+                f"the label must be 0 (negative) or 1 (positive), not {label[:20]!r}"
+            )
+        else:
+            yield Review(words, _LABELS[label], record.split) if len(words) > 1 else _TOO_SHORT
+
+
+def _records(source: Source) -> Iterator[Record]:
+    if files := source.files("stsa.binary.*", skip=("*phrases*",)):
+        for line in (line for file in files for line in source.lines(file)):
+            label, *words = line.text("line").split()
+            yield replace(line, values={"label": label, "text": " ".join(words)})
+    elif files := source.files("pos/*.txt", "neg/*.txt"):
+        for file in files:
+            yield source.record(file, {"label": file.parent.name, "text": source.text(file)})
+    else:
+        yield from source.records(also="stsa.binary.*, pos/*.txt, neg/*.txt")

@@ -1,0 +1,178 @@
+"""A data set as it was downloaded: its files, the split of each, and their rows."""
+
+import json
+import logging
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from upweight.data.formats.arrow import hub_splits, read_hub
+from upweight.data.formats.detection import read_file
+from upweight.data.formats.text import find_encoding, open_bytes, open_text
+from upweight.data.rows import Row
+from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+from upweight.tasks.records import Record, Split
+
+log = logging.getLogger(__name__)
+
+_TABLE_KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx")
+_TABLES = [f"*.{kind}{packed}" for kind in _TABLE_KINDS for packed in ("", ".gz")]
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}", re.ASCII)
+_SPLIT_WORDS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "tst"), "test"),
+}
+
+
+def split_named(name: str) -> Split | None:
+    """The split that a name such as `hh_dev` or `TED.tst2015.xml` mentions."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+@dataclass
+class Source:
+    location: str
+    """A folder, one file, or a hub id."""
+    seed: int
+    tokenizer: str
+    settings: ReadSettings
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Lines of its tables that held no data, by reason."""
+
+    def __post_init__(self) -> None:
+        self._path = Path(self.location).expanduser()
+        self._on_hub = not self._path.exists()
+        if self._on_hub and (
+            not _HUB_ID.fullmatch(self.location)
+            or Path(self._path.parts[0]).exists()
+            or _matches(self._path, _TABLES)
+        ):
+            raise UserError(
+                f"{self.location} does not exist. Give the data set's folder, one of its files, "
+                "or its hub id (OWNER/NAME)."
+            )
+
+    def files(self, *patterns: str, skip: Sequence[str] = ()) -> list[Path]:
+        """The files at any depth whose paths end in one of these lower-case patterns."""
+        return [
+            file for file in self._files if _matches(file, patterns) and not _matches(file, skip)
+        ]
+
+    def split_files(self, *patterns: str, skip: Sequence[str] = ()) -> list[Path]:
+        """Like `files`. But beside a training split, a file that names no split is a by-product."""
+        files = self.files(*patterns, skip=skip)
+        if all(self.split_of(file) != "train" for file in files):
+            return files
+        if unnamed := [str(file) for file in files if self.split_of(file) is None]:
+            log.warning("Not read, since their names give no split: %s", ", ".join(unnamed))
+        return [file for file in files if self.split_of(file)]
+
+    def split_of(self, file: Path) -> Split | None:
+        """Going by the file's name, or else by its nearest folder's within the source."""
+        names = file.relative_to(self._path).parts or [file.name]
+        return next(filter(None, map(split_named, reversed(names))), None)
+
+    def records(self, skip: Sequence[str] = (), also: str = "") -> Iterator[Record]:
+        """The rows of every table. `also` tells a user which other files the task can read."""
+        if self._on_hub:
+            for name in filter(split_named, hub_splits(self.location)):
+                yield from _records(read_hub(self.location, name), split_named(name))
+            return
+        files = [self._path] if self._path.is_file() else self.split_files(*_TABLES, skip=skip)
+        if not files:
+            raise UserError(
+                f"{self.location} holds none of the files that this task reads: "
+                f"{also and also + ', '}{', '.join(_TABLE_KINDS)}. Unpack any archives first."
+            )
+        for file in files:
+            yield from self.read(file)
+
+    def read(self, file: Path) -> Iterator[Record]:
+        with _open(file) as binary:
+            is_document = re.match(rb'\s*\{\s*"(version|data)"', binary.read(64))
+        if is_document and ".json" in file.suffixes:  # SQuAD's is too long to count as one row.
+            return iter([self.document(file)])
+        return _records(read_file(file, None, self.settings, self.skipped), self.split_of(file))
+
+    def document(self, file: Path) -> Record:
+        """A file that is one JSON object."""
+        try:
+            values = json.loads(self.text(file))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UserError(f"{file} is not valid JSON ({error}). Fetch it again.") from None
+        return self.record(file, {"contents": values}).child("contents")
+
+    def lines(self, file: Path) -> Iterator[Record]:
+        """Each line that is not blank, in the column `line`."""
+        split = self.split_of(file)
+        for number, line in enumerate(self.text(file).split("\n"), 1):
+            if line.strip():
+                yield Record({"line": line}, split, f"{file}, line {number}")
+
+    def record(self, file: Path, values: Mapping[str, Any]) -> Record:
+        return Record(values, self.split_of(file), str(file))
+
+    def text(self, file: Path) -> str:
+        with _open(file) as binary:
+            encoding = find_encoding(file, binary.read(64), self.settings.encoding)
+            with open_text(file, encoding) as opened:
+                return opened.read()
+
+    def exceeds(self, turns: Sequence[str], limit: int) -> bool:
+        """Whether the turns, with a separator between each two, have over `limit` tokens."""
+        separators = len(turns) - 1
+        # A token is at least a byte, so short texts need no tokenizer.
+        if sum(len(turn.encode(errors="replace")) for turn in turns) + separators <= limit:
+            return False
+        encoded = self._tokenizer(list(turns), add_special_tokens=False, verbose=False)
+        return sum(map(len, encoded["input_ids"])) + separators > limit
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self.tokenizer)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot load the tokenizer {self.tokenizer}, which measures long dialogues: "
+                f"{error}\nName a folder or a hub id with --tokenizer."
+            ) from error
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        if self._path.is_file():
+            return [self._path]
+        hidden = (".", "~$", "__MACOSX")
+        return sorted(
+            file
+            for file in self._path.rglob("*")
+            if not any(part.startswith(hidden) for part in file.relative_to(self._path).parts)
+            and file.is_file()
+        )
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[BinaryIO]:
+    try:
+        with open_bytes(file) as binary:
+            yield binary
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {file} ({error}). Fetch it again.") from error
+
+
+def _records(rows: Iterator[Row], split: Split | None) -> Iterator[Record]:
+    return (Record(row.values, split, row.where) for row in rows)
+
+
+def _matches(file: Path, patterns: Sequence[str]) -> bool:
+    return any(map(PurePosixPath(file.as_posix().lower()).match, patterns))

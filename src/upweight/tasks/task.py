@@ -1,0 +1,52 @@
+"""What a task declares, and what its converter yields."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from upweight.tasks.records import Split
+from upweight.tasks.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One line of a prepared file."""
+
+    values: Mapping[str, Any]
+    split: Split | None
+    """None where the source does not say."""
+    unit: str | None = None
+    """Where a split must be cut, rows of one unit stay together. Default: those of one prompt."""
+    folder: str = ""
+    """A subfolder of the output, for rows that go beside the task's own."""
+    not_for_training: str | None = None
+    """Why the row may be held out, but is dropped if it falls in the training split."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """A source row that is left out. The reason follows "Dropped 3 rows: "."""
+
+    reason: str
+
+
+Converted = Iterable[Row | Dropped]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    name: str
+    description: str
+    converter: Callable[[Source], Converted]
+    defaults: Mapping[str, Any]
+    """Settings that lie beneath a recipe and the flags."""
+    aliases: tuple[str, ...] = ()
+
+
+def exchange(
+    prompt: Any, answer: str, split: Split | None, unit: str | None = None, **columns: Any
+) -> Row | Dropped:
+    """The row of a prompt and its answer, unless either is empty."""
+    if not prompt or not answer.strip():
+        return Dropped("the prompt or the answer is empty")
+    return Row({"prompt": prompt, "completion": answer, **columns}, split, unit)
