@@ -29,7 +29,7 @@ def show(comparison: Comparison) -> None:
 def _table(comparison: Comparison) -> Table:
     runs = comparison.runs
     summaries = [run.results.summary for run in runs]
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(overflow="fold")
     for run in runs:
         table.add_column(_text(run.name), justify="right", overflow="fold")

@@ -59,8 +59,8 @@ class Axis:
         return round(100 * (1 - share if self.vertical else share), 2)
 
     def ticks(self, whole: bool = False) -> list[Tick]:
-        """Two to six round values."""
-        least = max((self.high - self.low) / 5, 1 if whole else 0)
+        """Two to seven round values."""
+        least = max((self.high - self.low) / 6, 1 if whole else 0)
         power = 10 ** math.floor(math.log10(least))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
         multiples = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)

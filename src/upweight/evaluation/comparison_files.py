@@ -28,11 +28,12 @@ def as_csv(comparison: Comparison) -> str:
 
 def as_html(comparison: Comparison) -> str:
     runs = comparison.runs
-    styles = [f"run-{place % COLOURS} nth-{place}" for place in range(len(runs))]
+    styles = [f"run-{place % COLOURS}" for place in range(len(runs))]
     curves = {}
     for name in dict.fromkeys(run.results.summary.select for run in runs):
-        lines = (series(run.results.rows, f"val/{name}") for run in runs)
-        if drawn := {style: line for style, line in zip(styles, lines, strict=True) if line}:
+        lines = [series(run.results.rows, f"val/{name}") for run in runs]
+        # The number keeps runs apart once the colours start over.
+        if drawn := {f"{styles[i]} nth-{i}": line for i, line in enumerate(lines) if line}:
             curves[name] = charts.curves(drawn)
     return render(
         "compare.html.jinja",

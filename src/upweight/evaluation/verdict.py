@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
-from upweight.evaluation.labels import label, number, span
+from upweight.evaluation.labels import number, span
 from upweight.evaluation.summary import Outcome, Summary
 
 LOSSES = {"weighted_nll": "weighted loss", "loss": "loss", "perplexity": "perplexity"}
@@ -41,41 +41,49 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
         f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of "
         f"{number(gain.mean, signed=True)} (95% interval {span(gain, signed=True)})."
     )
+    headline, meaning = _meaning(summary, outcome)
+    return Verdict(outcome, headline, f"{facts} {meaning}")
+
+
+def _meaning(summary: Summary, outcome: Outcome) -> tuple[str, str]:
     if outcome == "gain" and summary.warnings:
-        advice = "That is more than chance explains, but the reward may have been gamed."
-        return Verdict(outcome, "The reward rose, with warnings", f"{facts} {advice}")
+        return "The reward rose, with warnings", "Read the warnings before trusting it."
     if outcome == "gain":
-        return Verdict(outcome, "The model got better", f"{facts} Chance does not explain that.")
+        return "The model got better", "That is unlikely to be chance."
     if outcome == "loss":
-        return Verdict(outcome, "The model got worse", f"{facts} Chance does not explain that.")
-    advice = "The interval includes zero, so the change may be chance."
+        return "The model got worse", "That is unlikely to be chance."
     if summary.prompts < ENOUGH_PROMPTS:
-        advice = "That is too few prompts to tell a gain from chance; hold out more."
-    return Verdict(outcome, "No measurable gain", f"{facts} {advice}")
+        return "No measurable gain", "That is too few prompts to tell a gain from chance."
+    return "No measurable gain", "The interval includes zero, so the change may be chance."
 
 
 def _without_gain(summary: Summary) -> Verdict:
+    """Lead with what was measured, if anything, and say why the gain was not."""
     reason = (summary.gain_reason or "no reward was measured").rstrip(".")
-    sentences = [f"{reason[0].upper()}{reason[1:]}."]
-    if summary.best_step == 0:
-        sentences.append(_kept(summary))
-    sentences += [_estimate(summary, name, value) for name, value in summary.intervals.items()]
-    if summary.best_step != 0 and (fit := _fit(summary)):
-        sentences.append(fit)
-    return Verdict("not_measured", "Reward gain not measured", " ".join(sentences))
+    headline, sentences = "Reward gain not measured", [f"{reason[0].upper()}{reason[1:]}."]
+    if estimate := _accuracy(summary) or _mean_reward(summary):
+        headline, evidence = estimate
+        sentences = [evidence, "Reward gain was not measured.", *sentences]
+    if closing := _kept(summary) if summary.best_step == 0 else _fit(summary):
+        sentences.append(closing)
+    return Verdict("not_measured", headline, " ".join(sentences))
 
 
-def _estimate(summary: Summary, name: str, interval: Interval) -> str:
-    sentence = (
-        f"Held-out {label(name).lower()} is {number(interval.mean, name)} "
-        f"(95% interval {span(interval, name)})"
-    )
-    if name != "accuracy":
-        return f"{sentence}."
-    sentence += ", above chance" if interval.low > 0.5 else ", not measurably above chance"
+def _accuracy(summary: Summary) -> tuple[str, str] | None:
+    if (accuracy := summary.intervals.get("accuracy")) is None:
+        return None
+    standing = "above" if accuracy.low > 0.5 else "not measurably above"
+    evidence = f"Its 95% interval is {span(accuracy, 'accuracy')}, which is {standing} chance."
     if (longer := summary.after.get("longer_wins")) is not None:
-        sentence += f"; always picking the longer answer gets {number(longer, name)}"
-    return f"{sentence}."
+        evidence += f" Always picking the longer answer gets {longer:.1%}."
+    return f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence
+
+
+def _mean_reward(summary: Summary) -> tuple[str, str] | None:
+    if (reward := summary.intervals.get("reward")) is None:
+        return None
+    evidence = f"Its 95% interval is {span(reward)}, on {_prompts(summary)}."
+    return f"Mean reward is {number(reward.mean)}", evidence
 
 
 def _fit(summary: Summary) -> str | None:
@@ -83,8 +91,8 @@ def _fit(summary: Summary) -> str | None:
         old, new = summary.before.get(name), summary.after.get(name)
         if old is not None and new is not None:
             return (
-                f"Held-out {words} went from {number(old)} to {number(new)}. That shows how well "
-                "the model fits the data, not whether its own answers are better."
+                f"On the data's own answers, {words} went from {number(old)} to {number(new)}. "
+                "That shows how well the model fits them, not whether its answers are better."
             )
     return None
 
@@ -95,4 +103,5 @@ def _kept(summary: Summary) -> str:
 
 
 def _prompts(summary: Summary) -> str:
-    return f"{summary.prompts:,} held-out prompts"
+    """Only a training run knows that its prompts were held out."""
+    return f"{summary.prompts:,} {'held-out prompts' if summary.method else 'prompts'}"

@@ -1,6 +1,6 @@
 """Statistics of lowercased, whitespace-separated words."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 
@@ -19,6 +19,12 @@ def repetition(text: str) -> float:
     """The share of a text's word pairs that occurred earlier in it."""
     unique = distinct([text], 2)
     return 0.0 if unique is None else 1 - unique
+
+
+def repeats(text: str) -> Counter[str]:
+    """How often each word occurs after its first time."""
+    counts = Counter(text.lower().split())
+    return counts - Counter(counts.keys())
 
 
 def fragments(text: str, source: str) -> list[int]:

@@ -1,0 +1,76 @@
+import math
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import stats
+
+from upweight.evaluation.intervals import mean_interval, paired_gain
+from upweight.evaluation.records import Output
+from upweight.evaluation.verdict import outcome_of
+
+
+def scored(rewards):
+    """One row of rewards per prompt."""
+    return [Output(f"p{i}", "", float(r)) for i, row in enumerate(rewards) for r in np.ravel(row)]
+
+
+def share_of_claimed_gains(prompts, samples, kind, shift=0.0, trials=400):
+    random = np.random.default_rng(0)
+
+    def answers(difficulty):
+        # A model has its own luck on each prompt, which all its samples there share.
+        logits = difficulty + random.normal(size=(prompts, 1))
+        logits = logits + random.normal(size=(prompts, samples))
+        return logits > 0 if kind == "binary" else 1 / (1 + np.exp(-3 * logits))
+
+    claims = 0
+    for _ in range(trials):
+        difficulty = random.normal(size=(prompts, 1))
+        gain = paired_gain(scored(answers(difficulty)), scored(answers(difficulty + shift)))
+        claims += outcome_of(gain) == "gain"
+    return claims / trials
+
+
+@pytest.mark.parametrize("kind", ["binary", "classifier"])
+@pytest.mark.parametrize(("prompts", "samples"), [(2, 1), (3, 8), (6, 1), (8, 8), (40, 1)])
+def test_without_a_difference_a_gain_is_rarely_claimed(prompts, samples, kind):
+    assert share_of_claimed_gains(prompts, samples, kind) <= 0.05
+
+
+def test_a_real_difference_is_found():
+    assert share_of_claimed_gains(40, 2, "classifier", shift=1.2, trials=50) > 0.9
+
+
+def test_a_large_sample_agrees_with_scipys_bootstrap():
+    values = np.random.default_rng(0).normal(size=300)
+    expected = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    assert astuple(mean_interval(values)) == approx((values.mean(), *expected), abs=0.01)
+
+
+def test_a_small_sample_gets_students_interval():
+    margin = 4.3027 / math.sqrt(3)  # t with two degrees of freedom; the standard deviation is 1
+    assert astuple(mean_interval([1, 2, 3])) == approx((2, 2 - margin, 2 + margin), abs=1e-3)
+
+
+def test_a_clean_sweep_is_not_certainty():
+    assert astuple(mean_interval([1, 1, 1])) == approx((1, 3 / (3 + 1.96**2), 1), abs=1e-4)
+
+
+def test_pairing_is_by_prompt_and_removes_its_difficulty():
+    before = [*scored(range(10)), Output("only before", "", 99.0), Output("failed", "", 5.0)]
+    after = [*scored(np.arange(10) + 0.25)[::-1], Output("failed", "", None)]
+    assert astuple(paired_gain(before, after)) == approx((0.25, 0.25, 0.25))
+
+
+def test_copies_of_an_answer_add_no_confidence():
+    before, after = scored([0] * 8), scored([0.5, -0.25, 1, 0, 0.75, -0.5, 0.25, 0])
+    assert paired_gain(before * 16, after * 16) == paired_gain(before, after)
+
+
+def test_very_few_prompts_prove_nothing():
+    assert paired_gain(scored([0]), scored([1])) is None
+    assert mean_interval([0.3]) is None
+    assert paired_gain(scored([0] * 5), scored([1] * 5)).low == 0
+    assert paired_gain(scored([0] * 6), scored([1] * 6)).low == 1

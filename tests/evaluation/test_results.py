@@ -1,0 +1,115 @@
+import json
+import math
+
+import pytest
+from pytest import approx
+
+from upweight.errors import UserError
+from upweight.evaluation.intervals import Interval
+from upweight.evaluation.records import Output
+from upweight.evaluation.results import Results, conclude
+from upweight.evaluation.summary import AdvantageStats
+
+
+def outputs(shift=0.0, count=10):
+    return [Output(f"p{i}", f"answer {i}", i / 10 + shift) for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("after", "fields", "outcome", "words"),
+    [
+        (outputs(0.2), {}, "gain", "got better. Mean reward went from 0.450 to 0.650 on 10"),
+        (outputs(0.2), {"warnings": ["Careful."]}, "gain", "with warnings"),
+        (outputs(-0.2), {}, "loss", "got worse"),
+        (outputs(), {}, "no_measurable_gain", "includes zero"),
+        (outputs(0.2, count=3), {}, "no_measurable_gain", "too few prompts"),
+        (outputs(0.2), {"best_step": 0}, "no_measurable_gain", "starting model was kept"),
+        (outputs(0.2, count=1), {}, "not_measured", "Fewer than two"),
+        ([Output("p0", "x")], {}, "not_measured", "Pass --reward"),
+    ],
+)
+def test_verdicts(after, fields, outcome, words):
+    summary = conclude(before=outputs(), after=after, **fields).summary
+    assert summary.outcome == outcome
+    assert words in summary.verdict
+
+
+def test_a_falling_loss_is_not_presented_as_a_gain():
+    summary = conclude(
+        before_figures={"weighted_nll": 9.0},
+        after_figures={"weighted_nll": 4.0},
+        gain_reason="there is no reward to call",
+    ).summary
+    assert summary.gain is None
+    assert summary.after == {"reward": None, "weighted_nll": 4.0}
+    assert summary.verdict.startswith("Reward gain not measured. There is no reward to call.")
+    assert "from 9.00 to 4.00" in summary.verdict
+
+
+@pytest.mark.parametrize(("low", "words"), [(0.6, "is above"), (0.4, "not measurably above")])
+def test_accuracy_stands_beside_chance_and_length(low, words):
+    intervals = {"accuracy": Interval(0.7, low, 0.8), "other": None}
+    verdict = conclude(after_figures={"longer_wins": 0.55}, intervals=intervals).summary.verdict
+    assert words in verdict
+    assert "longer answer gets 55.0%" in verdict
+
+
+def test_one_model_alone_gets_its_mean_reward():
+    summary = conclude(after=outputs()).summary
+    assert summary.verdict.startswith("Mean reward is 0.450.")
+    assert summary.before == {"reward": None}
+
+
+def test_advantage_statistics():
+    stats = AdvantageStats.of([-3, 0, 1, 3])
+    assert (stats.kept_share, stats.effective_size) == (0.5, 16 / 10)
+    assert (stats.mean, stats.median, stats.deciles[4]) == approx((0.25, 0.5, 0.5))
+    bins = zip(stats.edges[:-1], stats.counts, strict=True)
+    assert sum(count for left, count in bins if left >= 0) == 2
+    assert sum(stats.counts) == 4
+    assert AdvantageStats.of([0.0]).effective_size == 0
+
+
+def test_results_survive_a_round_trip(tmp_path):
+    chat = [{"role": "user", "content": "héllo"}]
+    odd = Output(chat, "a\u2028b\x85\ud800", 0.5, {"a": None}, 3, True, 0.1, ["gold"], "source")
+    rows = [{"step": 1, "loss": 2.0}]
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(rows[0]) + "\n")
+    results = conclude(
+        before=outputs(),
+        after=outputs(0.2),
+        gold=[odd],
+        rows=rows,
+        advantages=AdvantageStats.of([-1, 2]),
+    )
+    results.save(tmp_path)
+    loaded = Results.load(tmp_path)
+    assert (loaded.summary, loaded.gold, loaded.rows) == (results.summary, [odd], rows)
+    stored = json.loads((tmp_path / "summary.json").read_bytes())
+    assert stored["gain"] == approx({"mean": 0.2, "low": 0.2, "high": 0.2})
+    assert "torch" in stored["versions"]
+
+
+def test_stored_files_are_strict_json(tmp_path):
+    after = [*outputs(), Output("q", "x", math.nan)]
+    results = conclude(after=after, after_figures={"perplexity": math.inf})
+    results.save(tmp_path)
+    texts = (tmp_path / "outputs" / "after.jsonl").read_text().splitlines()
+    for text in [*texts, (tmp_path / "summary.json").read_text()]:
+        json.loads(text, parse_constant=pytest.fail)
+    assert "failed on 9.1%" in results.summary.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("summary.json", '{"format_version": 99}', "Upgrade"),
+        ("summary.json", "[]", "Cannot read"),
+        ("outputs/after.jsonl", '{"prompt": "p", "completion": ""}\n{"pro', "after.jsonl, line 2"),
+    ],
+)
+def test_unreadable_folders(tmp_path, name, text, message):
+    conclude(after=outputs()).save(tmp_path)
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        Results.load(tmp_path)
