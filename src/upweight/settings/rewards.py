@@ -1,12 +1,203 @@
 """Which rewards to call."""
 
-from typing import Any
+import difflib
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_serializer, model_validator
 
 from upweight.settings.base import Location, Settings, Several
+from upweight.settings.data import ReadSettings
+
+_ALWAYS = ("use", "name", "weight", "train")
+_MODEL = ("model", "template", "pair_template", "max_tokens", "dtype")
+_CLASSIFIER = (*_MODEL, "label", "output")
+CLASSIFIERS = (
+    *("fluency", "depth", "updown", "faithdial", "safe"),
+    *("sentiment", "doc_nli_score", "p_valid_model", "hh"),
+)
+NEEDS_GOLD = ("exact_match", "token_f1", "numeric")
+_BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(CLASSIFIERS, _CLASSIFIER),
+    **dict.fromkeys(NEEDS_GOLD, ("column",)),
+    "text_sim": _MODEL,
+    "tfidf": ("corpus", "min_terms"),
+    "regex": ("pattern",),
+    "length": ("unit", "target"),
+}
+_OPTIONS = {**_BUILT_IN_OPTIONS, "hf": _CLASSIFIER[1:], "function": ("cache",)}
+
+UNSAVED = "python:"
+"""Marks, in saved settings, a callable that no file defines."""
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class RewardSpec(Settings):
+    """One reward. Given as a callable, a mapping, or a string: `USE,option=value,...`."""
+
+    use: str | Callable[..., Any]
+    """hf:MODEL[:LABEL], FILE.py:FUNCTION, a built-in's name, or a Python callable."""
+    name: Text
+    """What logs call it. Default: the name of the built-in, the function or the model."""
+    weight: float = 1.0
+    """Its factor in the total."""
+    train: bool = True
+    """False reports it and leaves it out of the total."""
+    model: Location | None = None
+    """A model in place of a built-in's own."""
+    label: str | int | None = None
+    """The class to score, by name or index."""
+    output: Literal["probability", "logit"] | None = None
+    """Default: a probability, or a regression model's raw output."""
+    template: Text | None = None
+    """What the model reads. Takes {prompt}, {completion}, {eos} and any {column}."""
+    pair_template: Text | None = None
+    """The second text, for a model that reads a pair."""
+    max_tokens: PositiveInt | None = None
+    """Default: the model's limit."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The precision of the model's weights."""
+    column: Text | None = None
+    """The column that holds the right answers. Default: the data's own answers."""
+    corpus: Location | None = None
+    """The data or text file on which tfidf is fitted. Default: the training answers."""
+    min_terms: PositiveInt = 5
+    """tfidf scales down answers with fewer distinct terms."""
+    pattern: Text | None = None
+    """The regular expression to search for."""
+    unit: Literal["words", "characters"] = "words"
+    """What length counts."""
+    target: PositiveInt | None = None
+    """The length that scores 1. Default: the count itself is the score."""
+    cache: bool = False
+    """Keep a function's scores until its file changes."""
+
+    @property
+    def kind(self) -> str:
+        """`hf`, `function`, or a built-in's name."""
+        return _kind(self.use)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = _split_options(value)
+        elif callable(value):
+            value = {"use": value}
+        if not isinstance(value, Mapping) or "use" not in value:
+            raise ValueError(f"a reward is a string, a callable or a mapping with `use`: {value!r}")
+        given = {key: option for key, option in value.items() if option is not None}
+        allowed = (*_ALWAYS, *_OPTIONS[_kind(value["use"])])
+        name = _default_name(value["use"])
+        if unknown := [key for key in given if key not in allowed]:
+            raise ValueError(
+                f"{name} takes no option {unknown[0]!r}. It takes {', '.join(allowed[1:])}."
+            )
+        return {"name": name, **given}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind == "regex":
+            if self.pattern is None:
+                raise ValueError("regex needs a pattern, as in regex,pattern=^Yes")
+            try:
+                re.compile(self.pattern)
+            except re.error as error:
+                raise ValueError(f"{self.pattern!r} is no regular expression: {error}.") from None
+        if self.kind == "hf":
+            model, label = model_and_label(str(self.use))
+            if not model or (label and self.label is not None):
+                raise ValueError("write hf:MODEL or hf:MODEL:LABEL, with one label at most.")
+            if self.pair_template and not self.template:
+                raise ValueError("pair_template is the second text. Give the first as template.")
+        return self
+
+    @model_serializer
+    def _compact(self) -> str | dict[str, Any]:
+        use = self.use if isinstance(self.use, str) else address(self.use)
+        defaults = {key: field.default for key, field in type(self).model_fields.items()}
+        defaults |= {"use": self.use, "name": _default_name(use)}
+        options = {key: value for key, value in self if value != defaults[key]}
+        return {"use": use, **options} if options or "," in use else use
 
 
 class RewardSettings(Settings):
-    reward: Several[Any] = []
-    """hf:MODEL[:LABEL], FILE.py:FUNCTION or a built-in's name. Several are summed."""
+    reward: Several[RewardSpec] = []
+    """hf:MODEL[:LABEL], FILE.py:FUNCTION or a built-in's name. Several are summed.
+    Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
     cache_dir: Location | None = None
     """Where to keep costly results, to share them between runs."""
+
+
+class ScoreSettings(RewardSettings, ReadSettings):
+    data: Location
+    """The answers to score: a file, a folder of splits or a hub data set id."""
+    out: Location
+    """The JSONL file to write. The same command continues an interrupted one."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
+    max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop when more than this share of recent answers could not be scored."""
+
+    @field_validator("out")
+    @classmethod
+    def _is_json_lines(cls, out: str) -> str:
+        if Path(out).suffix.lower() in {".csv", ".tsv", ".parquet", ".gz"}:
+            raise ValueError("scores are written as JSON lines. Name a .jsonl file.")
+        return out
+
+
+def model_and_label(use: str) -> tuple[str, str | None]:
+    """The parts of hf:MODEL[:LABEL]. A folder's name may hold colons of its own."""
+    whole = use.removeprefix("hf:")
+    model, colon, label = whole.rpartition(":")
+    if not colon or Path(whole).expanduser().is_dir():
+        return whole, None
+    return model, label or None
+
+
+def address(function: Callable[..., Any]) -> str:
+    """FILE.py:NAME if that leads back to the callable, or else its marked qualified name."""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None) or ""
+    if file.endswith(".py") and getattr(module, name, None) is function:
+        return f"{Path(file).resolve()}:{name}"
+    return UNSAVED + name
+
+
+def _split_options(text: str) -> dict[str, str]:
+    # Only a comma before `word=` starts an option, so templates and patterns may hold others.
+    use, *options = re.split(r",\s*(?=[A-Za-z_][\w-]*=)", text)
+    pairs = (option.split("=", 1) for option in options)
+    unquoted = {key.replace("-", "_"): re.sub(r"^'(.*)'$", r"\1", value) for key, value in pairs}
+    return {**unquoted, "use": use.strip()}
+
+
+def _kind(use: Any) -> str:
+    text = str(use)
+    if text.startswith("hf:"):
+        return "hf"
+    if callable(use) or text.startswith(UNSAVED) or re.fullmatch(r".+\.py:\w+", text):
+        return "function"
+    if text in _BUILT_IN_OPTIONS:
+        return text
+    close = difflib.get_close_matches(text, _BUILT_IN_OPTIONS, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    raise ValueError(
+        f"unknown reward {use!r}. {hint}Give hf:MODEL[:LABEL], FILE.py:FUNCTION or one of "
+        f"{', '.join(sorted(_BUILT_IN_OPTIONS))}."
+    )
+
+
+def _default_name(use: str | Callable[..., Any]) -> str:
+    if callable(use):
+        use = address(use)
+    if not use.startswith("hf:"):
+        return re.split(r"[:.]", use)[-1].strip("<>")
+    path = Path(model_and_label(use)[0])
+    return (path.parent.name if path.name == "model" else "") or path.name or "model"

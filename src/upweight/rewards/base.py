@@ -1,0 +1,46 @@
+"""What every kind of reward is turned into."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from upweight.data.records import Answer
+
+Bounds = tuple[float, float]
+UNIT: Bounds = (0.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    score: Callable[[Sequence[Answer]], Sequence[Any]]
+    """One value per answer. Any that is not a finite number is a failure, as is raising."""
+    bounds: Bounds | None = None
+    fingerprint: str = ""
+    """Changes with whatever the scores depend on besides the settings: weights, code, a corpus."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReward:
+    """Which model a reward runs, and how it reads an answer."""
+
+    model: str
+    template: str | None = None
+    """None reads the prompt and the answer, through the model's chat template if it has one."""
+    pair_template: str | None = None
+    labels: tuple[str | int, ...] = ()
+    """Without a chosen `label`, the first of these that the model has is scored."""
+    label: str | int | None = None
+    usual_tokens: int | None = None
+    """The published limit, where it is below the model's own."""
+
+
+def finite(value: Any) -> float | None:
+    """The value as a float, if it is a finite number of any numeric type."""
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None

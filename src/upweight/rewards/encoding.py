@@ -1,0 +1,116 @@
+"""From text to a classifier's logits. Training and scoring both go through here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from upweight.data.records import Answer
+from upweight.rewards.texts import joined, messages, without_separators
+
+Encoded = dict[str, list[int]]
+"""input_ids, and token_type_ids where the model uses them."""
+
+_INPUTS = ("input_ids", "token_type_ids")
+
+
+def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens: int) -> Encoded:
+    """The prompt and the answer, through the chat template if there is one."""
+    if not tokenizer.chat_template:
+        return encode_text(tokenizer, joined(answer), max_tokens)
+    reply = {"role": "assistant", "content": without_separators(answer.text)}
+    chat = tokenizer.apply_chat_template([*messages(answer.prompt), reply], tokenize=False)
+    return encode_text(tokenizer, chat, max_tokens, add_special_tokens=False)
+
+
+def encode_text(
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    max_tokens: int,
+    *,
+    keep: Literal["start", "end"] = "end",
+    add_special_tokens: bool = True,
+) -> Encoded:
+    """A long text is cut to one of its ends, and keeps the special tokens around it."""
+    full = tokenizer(
+        text, add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
+    )
+    ids = full["input_ids"]
+    if not ids:  # A model needs one token, even to score an empty answer.
+        stand_in = tokenizer.eos_token_id or 0
+        return {key: [stand_in if key == "input_ids" else 0] for key in _INPUTS if key in full}
+    special = full["special_tokens_mask"]
+    if keep == "end":
+        start = int(ids[0] == tokenizer.bos_token_id or special[0])
+    else:
+        start = max_tokens - special[-1]
+    end = start + max(0, len(ids) - max_tokens)
+    return {key: full[key][:start] + full[key][end:] for key in _INPUTS if key in full}
+
+
+def encode_pair(
+    tokenizer: PreTrainedTokenizerBase, first: str, second: str, max_tokens: int
+) -> Encoded:
+    """The first text, usually a document, loses its end before the second loses anything."""
+    room = max_tokens - tokenizer.num_special_tokens_to_add(pair=True)
+    fits = len(tokenizer.encode(second, add_special_tokens=False, verbose=False)) < room
+    # As a batch of one, because a lone empty second text would be taken for no pair at all.
+    pair = tokenizer(
+        [first], [second], truncation="only_first" if fits else True, max_length=max_tokens
+    )
+    encoded = {key: pair[key][0] for key in _INPUTS if key in pair}
+    return encoded if encoded["input_ids"] else encode_text(tokenizer, "", max_tokens)
+
+
+def turn_end(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What {eos} stands for in a template."""
+    return tokenizer.eos_token or tokenizer.sep_token or "\n"
+
+
+def pad(
+    encoded: Sequence[Mapping[str, list[int]]], pad_id: int, device: torch.device
+) -> dict[str, Tensor]:
+    """Model inputs, padded on the right. The mask comes from lengths, never from token values."""
+    lengths = [len(row["input_ids"]) for row in encoded]
+    columns = {key: [row[key] for row in encoded] for key in encoded[0]}
+    columns["attention_mask"] = [[1] * length for length in lengths]
+    width, fillers = max(lengths), {"input_ids": pad_id}
+    return {
+        key: torch.tensor(
+            [row + [fillers.get(key, 0)] * (width - len(row)) for row in rows], device=device
+        )
+        for key, rows in columns.items()
+    }
+
+
+def classifier_logits(model: PreTrainedModel, encoded: Sequence[Encoded]) -> Tensor:
+    """[batch, labels] in fp32, differentiable. A causal model is read at its last real token."""
+    if model.config.is_encoder_decoder:
+        # These heads refuse a batch whose rows differ in their number of EOS tokens.
+        eos_counts = {row["input_ids"].count(model.config.eos_token_id) for row in encoded}
+        if len(eos_counts) > 1:
+            return torch.cat([classifier_logits(model, [row]) for row in encoded])
+    with _unambiguous_padding(model, encoded) as pad_id:
+        return model(**pad(encoded, pad_id, model.device)).logits.float()
+
+
+@contextmanager
+def _unambiguous_padding(model: PreTrainedModel, encoded: Sequence[Encoded]) -> Iterator[int]:
+    """Declare a pad id with which no row ends.
+
+    transformers reads a causal classifier at the last token that differs from the pad id. That
+    skips a real EOS where pad equals EOS, and fails where no pad is set.
+    """
+    config = model.config.get_text_config()
+    declared = getattr(config, "pad_token_id", None)
+    taken = {row["input_ids"][-1] for row in encoded}
+    usable = declared is not None and declared >= 0 and declared not in taken
+    config.pad_token_id = declared if usable else next(i for i in count() if i not in taken)
+    try:
+        yield config.pad_token_id
+    finally:
+        config.pad_token_id = declared

@@ -1,0 +1,158 @@
+"""The user's own Python functions, called as TRL calls them."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from upweight.cache import Cache, digest
+from upweight.data.records import Answer
+from upweight.errors import UserError
+from upweight.rewards.base import Reward, finite
+from upweight.settings.rewards import UNSAVED, RewardSpec, address
+
+
+def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
+    function = _load(spec.use) if isinstance(spec.use, str) else spec.use
+    where = spec.use if isinstance(spec.use, str) else address(spec.use)
+    unsaved = where.startswith(UNSAVED)
+    if unsaved and spec.cache:
+        raise UserError(
+            f"{spec.name} cannot be cached, since no file would show that it has changed. "
+            "Define it at the top level of a file, or drop cache=true."
+        )
+    code = _bytecode(function) if unsaved else locate(where)[0].read_bytes()
+    fingerprint = digest(where, code)
+
+    def call(answers: Sequence[Answer]) -> list[Any]:
+        result = function(**_accepted(function, spec.name, _keywords(answers)))
+        if inspect.isawaitable(result):
+            result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
+        return _one_each(result, spec.name, len(answers))
+
+    def call_unless_cached(answers: Sequence[Answer]) -> list[Any]:
+        return cache.fetch(
+            answers,
+            lambda a: digest(fingerprint, a.prompt, a.text, dict(a.columns), a.gold, a.token_ids),
+            lambda missing: [finite(value) for value in call(missing)],
+        )
+
+    return Reward(call_unless_cached if spec.cache else call, fingerprint=fingerprint)
+
+
+def locate(use: str) -> tuple[Path, str]:
+    """The file and the name in FILE.py:FUNCTION."""
+    file, _, name = use.rpartition(":")
+    if f"{file}:" == UNSAVED:
+        raise UserError(
+            f"The reward {name} was a Python object that no file defines, so it cannot be loaded. "
+            "Pass it again from Python, or put it in a file and give --reward FILE.py:FUNCTION."
+        )
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"The reward file {file} does not exist. Check the path in --reward.")
+    return path, name
+
+
+def _load(use: str) -> Callable[..., Any]:
+    path, name = locate(use)
+    module = _run_file(path, path.read_bytes())
+    function = getattr(module, name, None)
+    if not callable(function):
+        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UserError(f"{path} has no function {name!r}. It has: {', '.join(found) or 'none'}.")
+    return function
+
+
+@functools.cache
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    """Run a file once for all its functions, and again only if it has been edited."""
+    name = f"upweight_reward_{digest(path)[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it
+    try:
+        # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
+    return module
+
+
+def _bytecode(function: Callable[..., Any]) -> Any:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, [c for c in code.co_consts if not inspect.iscode(c)])
+
+
+def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
+    names = dict.fromkeys(name for answer in answers for name in answer.columns)
+    data = {
+        "gold": [list(answer.gold) for answer in answers],
+        **{name: [answer.columns.get(name) for answer in answers] for name in names},
+        "prompts": [answer.prompt for answer in answers],
+        "completions": [
+            a.text if isinstance(a.prompt, str) else [{"role": "assistant", "content": a.text}]
+            for a in answers
+        ],
+        "completion_ids": [None if a.token_ids is None else list(a.token_ids) for a in answers],
+    }
+    # Copied row by row, so that a function which edits its arguments cannot edit the data.
+    copies = {name: [copy.deepcopy(value) for value in values] for name, values in data.items()}
+    return {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **copies}
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """Stands in for TRL's logging callbacks."""
+
+
+def _accepted(function: Callable[..., Any], name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that the function takes. A mismatch is a mistake, not a failed answer."""
+    signature = inspect.signature(function)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        keywords = {key: value for key, value in given.items() if key in signature.parameters}
+    else:
+        keywords = given
+    try:
+        signature.bind(**keywords)
+    except TypeError as error:
+        raise UserError(
+            f"Cannot call the reward {name}: {error}. It can take {', '.join(given)}, "
+            f"as in def {name}(prompts, completions, **kwargs)."
+        ) from None
+    return keywords
+
+
+def _one_each(result: Any, name: str, count: int) -> list[Any]:
+    if hasattr(result, "tolist"):
+        result = result.tolist()
+    elif isinstance(result, map) or inspect.isgenerator(result):
+        result = list(result)
+    if not isinstance(result, list | tuple):
+        returned = f"{result!r:.80}"
+    elif len(result) != count:
+        returned = f"{len(result)} scores"
+    else:
+        return list(result)
+    raise UserError(
+        f"The reward {name} returned {returned} for {count} completions. "
+        "Return a list with one number, or None, per completion."
+    )
+
+
+async def _wait(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One lasting loop, since async clients bind to theirs. Its own thread suits notebooks."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="upweight-rewards", daemon=True).start()
+    return loop

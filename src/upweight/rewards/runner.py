@@ -1,0 +1,100 @@
+"""Running a frozen model: in batches of similar length, and never twice on the same tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from upweight.cache import Cache, digest
+from upweight.errors import UserError
+from upweight.rewards.encoding import Encoded
+
+FORMAT_VERSION = 1
+CPU_BATCH_TOKENS = 2048
+ACCELERATOR_BATCH_TOKENS = 8192
+
+Forward = Callable[[PreTrainedModel, Sequence[Encoded]], Tensor]
+
+
+class Runner:
+    """Maps token ids to one vector each. `purpose` tells different `forward`s apart in the cache.
+
+    Keys are made of the weights and the token ids themselves, so no retrained folder, edited
+    template or changed tokenizer can be served an old result.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, forward: Forward, purpose: str, cache: Cache, device: str
+    ) -> None:
+        self.fingerprint = digest(FORMAT_VERSION, purpose, _fingerprint(model))
+        self._model = _place(model.eval().requires_grad_(False), device)
+        self._model.config.use_cache = False
+        self._forward = forward
+        self._cache = cache
+
+    def __call__(self, encoded: Sequence[Encoded]) -> list[list[float]]:
+        return self._cache.fetch(encoded, lambda row: digest(self.fingerprint, row), self._compute)
+
+    @torch.no_grad()
+    def _compute(self, encoded: Sequence[Encoded]) -> list[list[float]]:
+        device = self._model.device.type
+        budget = CPU_BATCH_TOKENS if device == "cpu" else ACCELERATOR_BATCH_TOKENS
+        vectors: dict[int, list[float]] = {}
+        for batch in batches_by_length([len(row["input_ids"]) for row in encoded], budget):
+            with torch.autocast(device, enabled=False):  # the policy's precision must not leak in
+                outputs = self._forward(self._model, [encoded[i] for i in batch])
+            if not outputs.isfinite().all():
+                raise FloatingPointError("the model's output is not finite")
+            vectors.update(zip(batch, outputs.tolist(), strict=True))
+        return [vectors[i] for i in range(len(encoded))]
+
+
+def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Indices, longest first. A batch, once padded, fits the budget and is mostly real tokens."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if batch:
+            width = lengths[batch[0]]
+            if (len(batch) + 1) * width > budget or lengths[index] < 0.75 * width - 8:
+                yield batch
+                batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def token_limit(model: PreTrainedModel, asked: int | None, usual: int) -> int:
+    """The limit that the user asked for, or else the usual one, within the model's positions."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return asked or usual
+    # RoBERTa and its kin number their positions from just past the pad id.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    if asked and asked > positions:
+        raise UserError(
+            f"{model.config.name_or_path} reads at most {positions} tokens. "
+            f"Lower max_tokens={asked}."
+        )
+    return asked or min(usual, positions)
+
+
+def _fingerprint(model: PreTrainedModel) -> str:
+    weights = xxhash.xxh3_128()
+    for name, tensor in model.state_dict().items():
+        weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        weights.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    config = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
+    return digest(weights.hexdigest(), config)
+
+
+def _place(model: PreTrainedModel, device: str) -> PreTrainedModel:
+    if device == "auto":
+        return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        return model.to(torch.device(device))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use --device {device} ({error}). Try --device cpu.") from error
