@@ -49,7 +49,7 @@ def read_exchange(prompt: Prompt | None, value: Any) -> tuple[Prompt, str | None
 
 def split_texts(chosen: str, rejected: str) -> tuple[Prompt, str, str]:
     """The prompt that two whole texts begin with, and the answer in each."""
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (texts, not paths)
     if is_transcript(shared):
         # An answer can hold the marker too, so look only where the two still agree.
         cut = shared.rindex(_ASSISTANT_TURN)

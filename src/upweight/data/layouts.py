@@ -37,13 +37,14 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> Layout:
             f"{sample[0].where}: no column has a usual name for the answer that is scored. "
             f"Name it with --completion-column. {listing(sample[0])}"
         )
-    elif scores := search.candidates("reward"):
+    elif scores := [column for column in search.candidates("reward") if search.values(column)]:
         log.warning(
             f"{sample[0].where}: there are scores in {scores[0]!r}, but no column has a usual "
             f"name for an answer. Name it with --completion-column. {listing(sample[0])}"
         )
     search.take("metadata")
-    columns = search.columns
+    roles = dict.fromkeys([*NAMES, *search.columns])
+    columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
     return Layout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
 
@@ -160,7 +161,7 @@ class _Search:
 
     def _holds_lists(self, role: str) -> bool:
         values = self.values(self.columns[role])
-        return any(_is_list(value) and not is_chat(value) for value in values)
+        return sum(_is_list(value) and not is_chat(value) for value in values) * 2 > len(values)
 
     def _holds_scores(self, column: str) -> bool:
         values, readable = self.values(column), 0

@@ -32,11 +32,11 @@ def parse(row: Row, layout: Layout, number: int) -> Parsed:
     fields = _Fields(row, layout)
     prompt, texts = fields.exchange()
     columns = fields.other_columns()
-    if not texts or None in texts or prompt is None:
-        flaw = "answers to different prompts" if prompt is None else "no answer"
-        if layout.name == "prompts":
-            return Parsed(Example(prompt or "", (), columns), [], _blank(prompt or ""))
-        return Parsed(Example(prompt or "", (), columns), [], flaw)
+    if prompt is None:
+        return Parsed(Example("", (), columns), [], "answers to different prompts")
+    if not texts or None in texts:
+        flaw = _blank(prompt) if layout.name == "prompts" else "no answer"
+        return Parsed(Example(prompt, (), columns), [], flaw)
     components = fields.components(len(texts))
     rewards = fields.rewards(components)
     rejected = fields.read("label", _label) is False

@@ -55,10 +55,9 @@ def _parse(source: str | Path) -> tuple[str, str | None]:
     """Separate SOURCE:SPLIT, unless the colon is part of a path."""
     text = os.path.expanduser(source)  # noqa: PTH111 (a Path would drop the ./ that rules out the hub)
     name, _, split = text.rpartition(":")
-    if len(name) > 1 or (name and Path(name).exists()):  # one letter is a Windows drive
-        if split and not Path(text).exists() and not split.startswith(("/", "\\")):
-            return name, split
-    return text, None
+    if not name or not split or os.path.lexists(text) or split.startswith(("/", "\\")):
+        return text, None
+    return name, split
 
 
 def _hub_splits(name: str) -> list[str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from upweight.data.columns import named
 from upweight.data.formats.text import CHUNK
 from upweight.data.rows import (
     MAX_NESTING,
@@ -45,6 +46,8 @@ def _array(cursor: "_Cursor") -> Iterator[Row]:
 
 def _unwrap(row: Row, name: str) -> list[Row]:
     """The rows of a file that is one object, such as `{"data": [...]}`."""
+    if named(row.values, ["prompt", "question", "instruction", "messages", "chosen"]):
+        return [row]
     for key in _WRAPPERS:
         items = row.values.get(key)
         if items and isinstance(items, list) and all(isinstance(item, dict) for item in items):

@@ -1,0 +1,107 @@
+"""The figures that describe a data set, as `upweight inspect --json` writes them."""
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Spread(_Record):
+    min: float
+    median: float
+    mean: float
+    p95: float
+    max: float
+    std: float
+
+
+class Truncation(_Record):
+    limit: int
+    texts_cut: int
+    share_of_texts: float
+    share_of_tokens: float
+
+
+class Lengths(_Record):
+    spread: Spread
+    truncation: Truncation | None
+
+
+class Counts(_Record):
+    rows: int
+    prompts: int
+    answers: int
+    scored: int
+    rejected: int
+    empty_answers: int
+    rankings: int
+    prompts_with_several_answers: int
+    duplicate_answers: int
+    """Answers that repeat an earlier one to the same prompt."""
+    conflicting_duplicates: int
+    """Those of them whose reward differs from the first copy's."""
+
+
+class Bin(_Record):
+    low: float
+    high: float
+    count: int
+
+
+class Rewards(_Record):
+    spread: Spread
+    histogram: list[Bin]
+    mapping: str
+    length_correlation: float | None
+    """Pearson's, with the answer's length. None where either is constant."""
+    prompts_with_contrast: int
+    """Prompts whose answers do not all have the same reward."""
+    component_means: dict[str, float]
+
+
+class Preferences(_Record):
+    """Shares of the neighbouring answers within each ranking. A tie counts as half."""
+
+    pairs: int
+    longer_wins: float
+    reward_agrees: float | None
+
+
+class Advantages(_Record):
+    count: int
+    positive_share: float
+    effective_sample_size: float
+    """(ΣA)² / ΣA² over the positive advantages: how many equally weighted answers they match."""
+
+
+class FirstAnswer(_Record):
+    text: str
+    reward: float | None
+    rejected: bool
+
+
+class FirstExample(_Record):
+    prompt: str | list[dict[str, str]]
+    answers: list[FirstAnswer]
+    other_columns: list[str]
+
+
+class Inspection(_Record):
+    """Everything that `upweight inspect` reports. `model_dump()` gives it as JSON values."""
+
+    format_version: int = FORMAT_VERSION
+    layout: str
+    columns: dict[str, str]
+    dropped: dict[str, int]
+    first_example: FirstExample
+    counts: Counts
+    length_unit: str
+    prompt_lengths: Lengths
+    answer_lengths: Lengths | None
+    rewards: Rewards | None
+    preferences: Preferences | None
+    advantages: Advantages | None
+    notes: list[str] = []

@@ -1,0 +1,97 @@
+import csv
+import io
+import json
+from contextlib import suppress
+from unittest.mock import patch
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from upweight.data.formats import json_rows
+from upweight.data.reading import read_dataset, stream
+from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+
+seeded = settings(
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+texts = st.text(st.sampled_from(list('ab ,;|\t\n"\\[{}]0.é漢👍\u2028')), max_size=12)
+rows = st.lists(
+    st.tuples(texts, texts, st.floats(allow_nan=False, allow_infinity=False)),
+    min_size=1,
+    max_size=6,
+)
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+NAMES = ["prompt", "completion", "reward"]
+
+
+def streamed(path):
+    examples = [record.example for record in stream(path, ReadSettings())]
+    return [(e.prompt, c.text, c.reward) for e in examples for c in e.completions]
+
+
+@seeded
+@given(rows, encodings, st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n"]))
+def test_any_written_table_reads_back(tmp_path, rows, encoding, separator, line_end):
+    with (tmp_path / "a.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=separator, lineterminator=line_end).writerows([NAMES, *rows])
+    assert streamed(tmp_path / "a.csv") == rows
+
+
+@seeded
+@given(rows, encodings, st.booleans(), st.booleans(), st.integers(1, 40))
+def test_json_reads_back_wherever_the_chunks_end(tmp_path, rows, encoding, array, escaped, chunk):
+    objects = [dict(zip(NAMES, row, strict=True)) for row in rows]
+    lines = [json.dumps(item, ensure_ascii=escaped) for item in objects]
+    text = json.dumps(objects, indent=1, ensure_ascii=escaped) if array else "\n".join(lines)
+    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
+    with patch.object(json_rows, "CHUNK", chunk):
+        assert streamed(tmp_path / "a.jsonl") == rows
+
+
+@seeded
+@given(rows)
+def test_every_row_is_used_or_counted(tmp_path, rows):
+    text = io.StringIO()
+    csv.writer(text).writerows([NAMES, ("q", "a", 1), *rows])
+    (tmp_path / "a.csv").write_bytes(text.getvalue().encode())
+    dataset = read_dataset(tmp_path / "a.csv", ReadSettings())
+    assert sum(len(example.completions) for example in dataset.examples) == dataset.rows
+    assert dataset.rows + sum(dataset.dropped.values()) == len(rows) + 1
+
+
+KEYS = "prompt completion completions reward label chosen rejected messages prefix suffix"
+KEYS += " reward_components meta_data instruction input"
+values = st.recursive(
+    st.none() | st.booleans() | st.floats() | texts | st.sampled_from(["user", "assistant"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(seeded, max_examples=200)
+@given(st.lists(st.dictionaries(st.sampled_from(KEYS.split()), values, min_size=2), max_size=2))
+def test_odd_rows_raise_nothing_but_user_errors(tmp_path, objects):
+    (tmp_path / "a.json").write_text(json.dumps(objects))
+    with suppress(UserError):
+        read_dataset(tmp_path / "a.json", ReadSettings())
+
+
+@pytest.mark.parametrize(
+    "whole", [b'prompt,completion,reward\nq,"a\nb",1\n', b'{"prompt": "q", "completion": "a"}\n']
+)
+@seeded
+@given(st.integers(0, 35), st.integers(0, 5), st.binary(max_size=4))
+def test_damaged_bytes_raise_nothing_but_user_errors(tmp_path, whole, start, length, junk):
+    (tmp_path / "data").write_bytes(whole[:start] + junk + whole[start + length :])
+    with suppress(UserError):
+        read_dataset(tmp_path / "data", ReadSettings())
