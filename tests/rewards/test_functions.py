@@ -1,0 +1,74 @@
+import asyncio
+
+import pytest
+import torch
+from rewarding import answers, load, totals
+
+from upweight.data.records import Answer
+from upweight.errors import UserError
+
+
+def test_functions_get_trls_keywords():
+    seen = {}
+
+    def reward(prompts, completions, **kwargs):
+        seen.update(kwargs, completions=completions)
+        kwargs["log_metric"]("anything", 1.0)
+        prompts[1].append("edited")
+        return torch.tensor([0.5, 2])
+
+    chat = [{"role": "user", "content": "hi"}]
+    given = Answer("p", "a", {"topic": "x"}, ["g"], (4, 5)), Answer(chat, "b")
+    assert totals(reward, *given) == [0.5, 2]
+    assert seen["completions"] == ["a", [{"role": "assistant", "content": "b"}]]
+    assert seen["topic"] == ["x", None]
+    assert seen["completion_ids"] == [[4, 5], None]
+    assert seen["gold"] == [["g"], []]
+    assert len(chat) == 1
+
+
+def test_async_functions_keep_one_loop_and_work_inside_another():
+    loops = set()
+
+    async def reward(completions, **kwargs):
+        loops.add(asyncio.get_running_loop())
+        return [len(text) for text in completions]
+
+    async def notebook():
+        return totals(reward, "abc")
+
+    assert totals(reward, "ab") + asyncio.run(notebook()) == [2, 3]
+    assert len(loops) == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda completions: [1], "returned 1 scores for 2"),
+        (lambda completions: 1.0, "returned 1.0 for 2"),
+        (lambda completions, solution: [1, 1], "Cannot call.*solution"),
+    ],
+)
+def test_a_function_of_the_wrong_shape_is_a_mistake(reward, message):
+    with pytest.raises(UserError, match=message):
+        totals(reward, "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [("def g(): pass", "no function 'f'. It has: g"), ("def f(", "Syntax")]
+)
+def test_a_broken_file_is_explained(tmp_path, source, message):
+    (tmp_path / "r.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        load(f"{tmp_path}/r.py:f")
+
+
+def test_a_function_is_cached_only_on_request_and_until_its_file_changes(tmp_path):
+    file = tmp_path / "r.py"
+    source = "from itertools import count\nn = count({})\nf = lambda completions: [next(n)]"
+    file.write_text(source.format(0))
+    plain, cached = (load(f"{file}:f,cache={on}", cache=tmp_path) for on in ("false", "true"))
+    calls = [plain, plain, cached, cached]
+    assert [rewards.score(answers("a"))[0].total for rewards in calls] == [0, 1, 2, 2]
+    file.write_text(source.format(7))
+    assert totals(f"{file}:f,cache=true", "a", cache=tmp_path) == [7]
