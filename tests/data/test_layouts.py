@@ -173,7 +173,7 @@ def test_rows_that_a_template_tells_apart_are_no_group(write):
     class Both(ReadSettings, PromptSettings):
         pass
 
-    path = write(*({"prompt": "q", "completion": "a", "fact": fact} for fact in "xyx"))
+    path = write(*({"prompt": "", "completion": "a", "fact": fact} for fact in "xyx"))
     examples = read_dataset(path, Both(prompt_template="{fact} {prompt}")).examples
     assert [(e.columns["fact"], len(e.completions)) for e in examples] == [("x", 2), ("y", 1)]
 

@@ -13,6 +13,8 @@ from upweight.data.rows import CellError, Row, quote
 
 Value = TypeVar("Value")
 
+NO_PROMPT = "no prompt"
+
 _RANKED = ("pairs", "pro", "pro-scored", "ranked")
 _OPTIONAL = (*SCORE_ROLES, "metadata", "input")
 _NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
@@ -202,4 +204,4 @@ def _without_total(parts: Mapping[str, float]) -> Mapping[str, float]:
 
 
 def _blank(prompt: Prompt) -> str | None:
-    return None if (prompt.strip() if isinstance(prompt, str) else prompt) else "no prompt"
+    return None if (prompt.strip() if isinstance(prompt, str) else prompt) else NO_PROMPT

@@ -1,9 +1,11 @@
 """Reading a data source: whole and grouped by prompt, or row by row."""
 
+import gc
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 from upweight.data.columns import NAMES, named
 from upweight.data.layouts import Layout, recognise
-from upweight.data.parsing import Parsed, parse
+from upweight.data.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.records import Completion, Example
 from upweight.data.rows import Row, jsonable
 from upweight.data.sources import read_rows, source_has_split
@@ -84,6 +86,19 @@ class Record:
         return jsonable({k: v for k, v in self._row.values.items() if k not in replaced} | new)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Examples hold no cycles, and searching a million of them again and again is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train") -> Dataset:
     """Read a file, a folder's split or a hub data set's split, and group its rows by prompt."""
     dropped: Counter[str] = Counter()
@@ -93,13 +108,14 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
     first_flawed: dict[str, str] = {}
     rows = 0
     for record in records:
-        if flaw := record._parsed.flaw:
+        example, flaw = record.example, record._parsed.flaw
+        filled_in = [example.columns.get(column) for column in context]
+        if flaw and not (flaw == NO_PROMPT and any(filled_in)):
             dropped[flaw] += 1
             first_flawed.setdefault(flaw, record.where)
             continue
         rows += 1
-        example = record.example
-        key = (prompt_key(example.prompt), *(repr(example.columns.get(c)) for c in context))
+        key = (prompt_key(example.prompt), *map(repr, filled_in))
         groups.setdefault(key, (example, []))[1].extend(example.completions)
     if not groups:
         raise UserError(

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from upweight.data.records import Example, Prompt
 
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
 
 def prompt_key(prompt: Prompt) -> str:
     """Equal for equal prompts, and only for them."""
-    return json.dumps(prompt, ensure_ascii=False, sort_keys=True, default=str)
+    return _ENCODER.encode(prompt)
 
 
 def hold_out(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from upweight.data.cells import structure
 from upweight.data.columns import plain
-from upweight.data.rows import MAX_RECORD_CHARS, CellError, Row, check_limits, too_large
+from upweight.data.rows import MAX_RECORD_CHARS, CellError, Row, check_limits, quote, too_large
 from upweight.errors import UserError
 
 HEADER_SEARCH_ROWS = 30
@@ -95,8 +95,9 @@ def _is_total(cells: list[str]) -> bool:
 def _check_width(line: Line, least: int, most: int) -> None:
     if len(line.cells) < least or "".join(line.cells[most:]).strip():
         raise UserError(
-            f"{line.where}: the row has {len(line.cells)} cells, but the header has {least}. "
-            "Give it one for each column, with double quotes around text that holds the separator."
+            f"{line.where}: the header has {least} columns, but {quote(line.cells)} has "
+            f"{len(line.cells)}. Remove the row or give it a cell for each column, with double "
+            "quotes around text that holds the separator."
         )
 
 
