@@ -11,6 +11,7 @@ from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
 _EXAMPLES_PER_CALL = 1024
+_ANCHORS = ("\n", "a")
 
 
 class _Frame(NamedTuple):
@@ -56,7 +57,7 @@ class TextCodec:
         self._target_frame = _Frame(target.opening, target.closing or [self._eos])
         self._hidden = {*self.stop_ids, *target.opening, *target.closing}
         self._hidden |= {tokenizer.bos_token_id, tokenizer.pad_token_id}
-        self._newline, self._word = self._encode(["\n", "a"])
+        [self._word] = self._encode(["a"])
 
     def prompt_text(self, example: Example) -> str:
         """The prompt as the model reads it, before any cut."""
@@ -152,12 +153,17 @@ class TextCodec:
             ids = ids[:-1]
         return ids
 
-    def _encode_mid_text(self, texts: list[str]) -> list[list[int]]:
-        """Encode after a newline, because sentencepiece adds a space to the start of a text."""
-        skip = len(self._newline)
-        joined = self._encode(["\n" + text for text in texts])
+    def _encode_mid_text(
+        self, texts: list[str], anchors: Sequence[str] = _ANCHORS
+    ) -> list[list[int]]:
+        """Encode after an anchor, because sentencepiece adds a space to the start of a text."""
+        if not anchors:
+            return self._encode(texts)
+        anchor, *joined = self._encode([anchors[0] + text for text in ["", *texts]])
         return [
-            ids[skip:] if ids[:skip] == self._newline else self._encode([text])[0]
+            ids[len(anchor) :]
+            if ids[: len(anchor)] == anchor
+            else self._encode_mid_text([text], anchors[1:])[0]  # It merged with this anchor.
             for text, ids in zip(texts, joined, strict=True)
         ]
 
@@ -174,10 +180,11 @@ class TextCodec:
 
     def _closing_token(self, after_answer: str) -> int:
         """The control token that a chat template puts after an answer, or else EOS."""
-        for token, control in self.tokenizer.added_tokens_decoder.items():
-            if after_answer.lstrip().startswith(control.content):
-                return token
-        return self._eos
+        [ids] = self._encode([after_answer.lstrip()])
+        controls = self.tokenizer.added_tokens_decoder.keys() - {self.tokenizer.unk_token_id}
+        # Sentencepiece may put a space first.
+        first = next((token for token in ids if self.tokenizer.decode(token).strip()), None)
+        return first if first is not None and first in controls else self._eos
 
 
 def _end_of_text(tokenizer: Any, stop_ids: Sequence[int]) -> int:

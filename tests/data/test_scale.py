@@ -1,0 +1,66 @@
+import json
+import math
+from dataclasses import asdict
+
+import pytest
+
+from upweight.data.scale import RewardScale
+from upweight.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "scaled", "max_value"),
+    [
+        ([0.2, 0.7], {}, [0.2, 0.7], 1),
+        ([1, 2, 5], {}, [0, 0.25, 1], 1),
+        ([-1, 1], {}, [0, 1], 1),
+        ([1.5, 3], {"max_value": 4}, [1.5, 3], 4),
+        ([1, 3], {"max_value": 2}, [0, 1], 1),
+        ([0, math.log(2)], {"logits": True}, [1 / 2, 2 / 3], 1),
+        ([-math.log(3), -1e4, 1e4], {"kind": "sigmoid"}, [0.25, 0, 1], 1),
+        ([0.2, 0.3, 0.6], {"kind": "minmax", "logits": True}, [0, 0.25, 1], 1),
+        ([1, 5], {"kind": "none"}, [1, 5], 5),
+        ([0, 0], {"kind": "none"}, [0, 0], 1),
+        ([5, 5], {}, [1, 1], 1),
+        ([0.2, 0.2], {}, [0.2, 0.2], 1),
+    ],
+)
+def test_rewards_are_mapped(rewards, options, scaled, max_value):
+    scale = RewardScale.fit(rewards, **options)
+    assert [scale(reward) for reward in rewards] == pytest.approx(scaled)
+    assert scale.max_value == max_value
+
+
+@pytest.mark.parametrize("fitted", [[1, 5], [0.2, 0.7], [5, 5]])
+def test_later_rewards_are_clamped_and_missing_ones_stay_missing(fitted):
+    scale = RewardScale.fit(fitted)
+    assert (scale(-9), scale(9)) == (0, 1)
+    assert math.isnan(scale(math.nan))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "complaint"),
+    [
+        ([-0.5, 1], {"kind": "none"}, "down to -0.5.*minmax"),
+        ([1, 5], {"kind": "none", "max_value": 2}, "above --max-value 2"),
+        ([], {}, "finite reward"),
+        ([1, math.inf], {}, "finite reward"),
+    ],
+)
+def test_rewards_that_cannot_be_mapped_are_refused(rewards, options, complaint):
+    with pytest.raises(UserError, match=complaint):
+        RewardScale.fit(rewards, **options)
+
+
+def test_a_scale_survives_json():
+    scale = RewardScale.fit([1, 5])
+    assert RewardScale(**json.loads(json.dumps(asdict(scale))))(2) == 0.25
+
+
+def test_the_description_gives_the_mapping():
+    assert (
+        "from 1 to 5 are mapped linearly to between 0 and 1" in RewardScale.fit([1, 5]).describe()
+    )
+    assert "sigmoid to between 0.5 and 0.881" in RewardScale.fit([0, 2], logits=True).describe()
+    assert "as they are, out of 4" in RewardScale.fit([1, 3], max_value=4).describe()
+    assert RewardScale.fit([5]).describe() == "Every reward is 5, which counts as 1."
