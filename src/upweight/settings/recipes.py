@@ -110,6 +110,10 @@ def _parse(path: Path) -> Any:
         ) from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except UserError:
+        raise
+    except (ValueError, KeyError, RecursionError) as error:  # As from `!!int many`.
+        raise UserError(f"{path}: not valid YAML ({error!r}). Write plain values.") from None
 
 
 def _settings(values: Any, where: str) -> dict[str, Any]:

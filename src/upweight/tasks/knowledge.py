@@ -47,9 +47,10 @@ def convert(source: Source, train_on: Sequence[Corpus]) -> Converted:
         if turn.corpus in wanted or (stand_in and turn.labelled_faithful):
             yield row
         else:
-            yield Dropped(f"from {_NAMES[turn.corpus]}, which the task does not use there")
-        if turn.corpus == "wow" and turn.split in ("train", None) and isinstance(row, Row):
-            yield replace(row, folder="wow")  # Every variant fits TF-IDF on these.
+            yield Dropped(f"from {_NAMES[turn.corpus]}, which the task leaves out")
+        in_wow_training = turn.corpus == "wow" and turn.split in ("train", None)
+        if in_wow_training and "faithdial" in train_on and isinstance(row, Row):
+            yield replace(row, folder="wow")  # The published runs fit TF-IDF on these alone.
 
 
 def _row(turn: Turn, source: Source) -> Row | Dropped:

@@ -44,7 +44,7 @@ def _sample(
     """Fill `samples` by reservoir sampling, since the files hold millions of rows."""
     seen = dict.fromkeys(samples, 0)
     for record in records:
-        polarity: Polarity = "upvoted" if record.number("score") > 0 else "downvoted"
+        polarity: Polarity = "upvoted" if _votes(record) > 0 else "downvoted"
         seen[polarity] += 1
         if seen[polarity] <= SAMPLE_SIZE:
             samples[polarity].append(record)
@@ -62,4 +62,11 @@ def _clean(record: Record, source: Source) -> Row | Dropped:
     if source.exceeds([parent, reply], MAX_TOKENS):
         return Dropped(f"the pair has over {MAX_TOKENS} tokens")
     prompt = [{"role": "user", "content": parent}] if parent else []
-    return exchange(prompt, reply, None, votes=record.number("score"))
+    return exchange(prompt, reply, None, votes=_votes(record))
+
+
+def _votes(record: Record) -> int:
+    votes = record.number("score")
+    if not votes.is_integer():
+        raise record.error(f"'score' counts votes, so write {votes} as a plain whole number")
+    return int(votes)

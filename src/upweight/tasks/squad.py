@@ -36,10 +36,11 @@ def convert(source: Source) -> Converted:
             continue
         prompt = f"Question: {question.text}\n\nContext: {question.context}"
         answers = list(dict.fromkeys(question.answers)) or [NO_ANSWER]
-        values = {"prompt": prompt, "completion": answers[0], "answers": answers}
+        right = f" {answers[0]}"  # It follows "Answer:".
+        values = {"prompt": prompt, "completion": right, "answers": answers}
         yield Row(values, question.split, question.article)
         for wrong in _wrong_answers(question, spans[question.context], rng):
-            pair = {"prompt": prompt, "chosen": answers[0], "rejected": wrong}
+            pair = {"prompt": prompt, "chosen": right, "rejected": f" {wrong}"}
             yield Row(pair, question.split, question.article, folder="pairs")
 
 

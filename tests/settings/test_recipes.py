@@ -1,0 +1,106 @@
+import re
+
+import pytest
+import yaml
+
+from upweight.errors import UserError
+from upweight.rewards.catalog import check_rewards
+from upweight.settings import methods
+from upweight.settings.recipes import load_recipe, overlay, shipped_recipes
+from upweight.settings.train import TrainSettings
+from upweight.tasks.registry import TASKS
+
+FAMILIES = {
+    methods.OfflineSettings: {"nll", "a_lol"},
+    methods.PreferenceSettings: {"dpo", "pro", "reward_model"},
+    methods.OnlineSettings: {"ppo", "grpo"},
+    methods.PPOSettings: {"ppo"},
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(text, encoding="utf-8"):
+        (tmp_path / "recipe.yaml").write_text(text, encoding=encoding)
+        return load_recipe(tmp_path / "recipe.yaml")
+
+    return run
+
+
+def test_values_mean_what_they_look_like(load):
+    text = "lr: 1e-5\nclip: off\nstop: [no, 010, 1:30, 2024-01-02]\nval: none\nchat: true\ntest:\n"
+    assert load(text + "batch-size: 1_000\nbeta: .5") == {
+        "lr": 1e-5,
+        "clip": "off",
+        "stop": ["no", "010", "1:30", "2024-01-02"],
+        "val": "none",
+        "chat": True,
+        "test": None,
+        "batch_size": 1000,
+        "beta": 0.5,
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_byte_order_marks_are_honoured(load, encoding):
+    assert load("stop: é\r\n", encoding) == {"stop": "é"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batch_size: 1\nbatch-size: 2", "line 2: 'batch-size' is set twice"),
+        ("lr: 1\nprompt_template: {prompt} A:", "line 2: not valid YAML"),
+        ("model: !!python/name:os.getcwd", "not valid YAML"),
+        ("steps: !!int many", "not valid YAML"),
+        ("", "holds no settings"),
+        ("stop: é", "not UTF-8"),
+        ("extends: recipe.yaml", "extending itself"),
+        ("extends: [a, b]", "one recipe's name"),
+        ("extends: imdb-smal", "Did you mean 'imdb-small'"),
+        ("stages: {sft: {}}", "takes a list"),
+        ("stages: [{name: a}, {name: a}]", "stage 2 needs a `name`"),
+        ("stages: [{name: ../a}]", "stage 1 needs a `name`"),
+    ],
+)
+def test_faults_name_their_cause(load, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(text, "cp1252")
+
+
+def test_extending_pairs_stages_by_name_and_replaces_the_budget(load, tmp_path):
+    stages = [{"name": "a", "lr": 1}, {"name": "b", "epochs": 2, "lr": 2}]
+    (tmp_path / "base.yaml").write_text(yaml.dump({"seed": 1, "epochs": 3, "stages": stages}))
+    assert load("extends: base.yaml\nsteps: 5\nstages: [{name: b, steps: 7}, {name: c}]") == {
+        "seed": 1,
+        "steps": 5,
+        "stages": [{"name": "a", "lr": 1}, {"name": "b", "steps": 7, "lr": 2}, {"name": "c"}],
+    }
+
+
+def test_every_task_has_a_recipe_and_every_recipe_a_small_form():
+    full = {name for name in shipped_recipes() if not name.endswith("-small")}
+    assert full == {*TASKS, "hh-dpo", "hh-pro", "hh-ppo", "gsm8k-grpo"}
+    assert set(shipped_recipes()) - full == {f"{name}-small" for name in full}
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_stage_of_a_shipped_recipe_is_valid(name):
+    shared = load_recipe(name)
+    known = {"data"}
+    for stage in shared.pop("stages", [{"name": "only"}]):
+        own = overlay({"data": "d", "out": "o", **shared}, stage)
+        assert set(re.findall(r"\$\{(.*?)\}", str(own))) <= known
+        known.add(own.pop("name"))
+
+        defaults = TASKS[own["task"]].defaults if "task" in own else {}
+        settings = TrainSettings.parse({**defaults, **own})
+        check_rewards(settings.reward)
+        for family, members in FAMILIES.items():
+            assert settings.method in members or not family.model_fields.keys() & own.keys()
+        assert not (settings.method == "reward_model" and settings.reward)
+        components = [f"reward/{reward.name}" for reward in settings.reward]
+        assert settings.select in (None, "reward", "perplexity", *settings.metrics, *components)
+        if name.endswith("-small"):
+            assert settings.beams == 1
+            assert "meteor" not in settings.metrics
