@@ -58,10 +58,11 @@ def test_rows_keep_their_order_and_columns(tmp_path):
         {"prompt": "p", "completion": "é\u2028two", "right": "x"},
         {"prompt": "q", "completion": "", "right": "x"},
         {"prompt": "p", "completion": "yes", "right": "Yes!"},
+        {"prompt": "r", "completion": None, "right": "x"},
     ]
     write(tmp_path, rows)
     scored = run(tmp_path, ["length,weight=0.5", "exact_match,column=right"])
-    assert [row["reward"] for row in scored] == [1, 0, 1.5]
+    assert [row["reward"] for row in scored] == [1, 0, 1.5, None]
     assert all(row.items() <= out.items() for row, out in zip(rows, scored, strict=True))
     assert scored[2]["reward_components"] == {"length": 1, "exact_match": 1}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]

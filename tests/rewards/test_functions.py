@@ -72,3 +72,11 @@ def test_a_function_is_cached_only_on_request_and_until_its_file_changes(tmp_pat
     assert [rewards.score(answers("a"))[0].total for rewards in calls] == [0, 1, 2, 2]
     file.write_text(source.format(7))
     assert totals(f"{file}:f,cache=true", "a", cache=tmp_path) == [7]
+
+
+def test_callables_that_differ_only_in_captured_values_are_told_apart():
+    def constant(value):
+        return lambda completions: [value] * len(completions)
+
+    first, same, other = (load(constant(value)).fingerprint for value in (1, 1, 2))
+    assert first == same != other

@@ -231,3 +231,16 @@ def test_similarity_pools_as_the_model_declares(tmp_path, pooling):
     given = answers(Answer("the long film", "good"), Answer("a b c d e", "a b c d e"))
     cosine = torch.cosine_similarity(*vectors, dim=0)
     assert totals(f"text_sim,model={tmp_path}", *given) == near(cosine, 1)
+
+
+def test_the_published_scores_of_built_ins_with_ordinary_heads(tmp_path):
+    ranker = classifier(tmp_path / "ranker", "gpt2", num_labels=1)
+    critic = classifier(tmp_path / "critic")
+    nli = classifier(tmp_path / "nli", id2label={0: "neutral", 1: "no", 2: "entailment"})
+    answer = Answer("the film", "good", {"knowledge": "a plot"})
+    for reward, expected in {
+        f"depth,model={ranker}": logits(ranker, "the film <eos> good").sigmoid(),
+        f"faithdial,model={critic}": logits(critic, "a plot good").softmax(0)[0],
+        f"doc_nli_score,model={nli}": logits(nli, "the film good").softmax(0)[2],
+    }.items():
+        assert totals(reward, answer) == near(expected), reward

@@ -33,6 +33,7 @@ CHUNK_ROWS = 128
 @dataclass
 class _Survey:
     rows: int = 0
+    unanswered: int = 0
     fingerprint: str = ""
     corpus: list[str] = field(default_factory=list)
 
@@ -87,16 +88,19 @@ def _survey(settings: ScoreSettings) -> _Survey:
     needs_corpus = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
     for record in stream(settings.data, settings):
         texts = [completion.text for completion in record.example.completions]
-        if not texts:
-            raise UserError(
-                f"{record.where} has no answer to score. Name its column with --completion-column, "
-                "or write answers first with `upweight generate`."
-            )
+        survey.unanswered += not texts
         contents.update(ascii(record.example).encode())
         contents.update(_line(record, [Score(None, {})] * len(texts)))
         survey.rows += 1
         if needs_corpus:
             survey.corpus += texts
+    if survey.unanswered == survey.rows:
+        raise UserError(
+            f"{settings.data} has no answer to score. Name their column with --completion-column, "
+            "or write answers first with `upweight generate`."
+        )
+    if survey.unanswered:
+        logger.warning("Rows without an answer, whose reward is null: %d.", survey.unanswered)
     survey.fingerprint = contents.hexdigest()
     return survey
 

@@ -17,16 +17,17 @@ from transformers.utils import cached_file
 
 from upweight.errors import UserError
 from upweight.rewards import heads
+from upweight.settings.stored import model_folder
 
 
 def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
-    source = locate(name)
+    source = model_folder(name)
     with loading(name):
         if adapter := read_json(source, "adapter_config.json"):
-            return _load_adapter(source, adapter["base_model_name_or_path"], dtype)
+            return _load_adapter(source, model_folder(adapter["base_model_name_or_path"]), dtype)
         config = read_json(source, "config.json")
         if not config:
-            raise OSError("it has no config.json")
+            raise OSError("no model of that name was found, here or on the hub")
         if config.get("model_type") == "gpt_neox_reward_model":
             neox = transformers.GPTNeoXConfig.from_dict({**config, "model_type": "gpt_neox"})
             model = _load_whole(heads.OpenAssistantReward, source, dtype, config=neox)
@@ -37,14 +38,6 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
         else:
             model = _load_whole(AutoModelForSequenceClassification, source, dtype)
         return model, load_tokenizer(source, model)
-
-
-def locate(name: str) -> str:
-    """A folder or a hub id. A run folder stands for its model."""
-    folder = Path(name).expanduser()
-    if (folder / "model").is_dir() and not (folder / "config.json").exists():
-        return str(folder / "model")
-    return str(folder) if folder.is_dir() else name
 
 
 def read_json(source: str, filename: str) -> Any:

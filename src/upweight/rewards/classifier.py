@@ -1,5 +1,6 @@
 """A sequence classifier as a reward. Most built-in rewards are settings on this one."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -22,12 +23,16 @@ from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
 from upweight.settings.rewards import RewardSpec
 
+logger = logging.getLogger(__name__)
+
 
 def classifier_reward(spec: RewardSpec, plan: ModelReward, cache: Cache, device: str) -> Reward:
     model, tokenizer = load_classifier(plan.model, spec.dtype)
     config = model.config
     limit = token_limit(model, spec.max_tokens, plan.usual_tokens or tokenizer.model_max_length)
     index = _label_index(config, plan)
+    if config.num_labels > 1:
+        logger.info("Reward %s scores the class %r.", spec.name, config.id2label[index])
     problem = getattr(config, "problem_type", None)
     raw = spec.output == "logit" or (spec.output is None and problem == "regression")
     independent = config.num_labels == 1 or problem in ("multi_label_classification", "regression")

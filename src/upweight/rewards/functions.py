@@ -27,7 +27,7 @@ def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
             f"{spec.name} cannot be cached, since no file would show that it has changed. "
             "Define it at the top level of a file, or drop cache=true."
         )
-    code = _bytecode(function) if unsaved else locate(where)[0].read_bytes()
+    code = _traits(function) if unsaved else locate(where)[0].read_bytes()
     fingerprint = digest(where, code)
 
     def call(answers: Sequence[Answer]) -> list[Any]:
@@ -86,14 +86,19 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
     return module
 
 
-def _bytecode(function: Callable[..., Any]) -> Any:
-    code = getattr(function, "__code__", None)
-    return code and (code.co_code, [c for c in code.co_consts if not inspect.iscode(c)])
+def _traits(function: Callable[..., Any]) -> str:
+    """What tells a callable that has no file from another: its code and its captured values."""
+    if not inspect.isfunction(function):
+        return repr(function)
+    code = function.__code__
+    constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
+    captured = inspect.getclosurevars(function).nonlocals
+    return repr((code.co_code, code.co_names, constants, function.__defaults__, captured))
 
 
 def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     names = dict.fromkeys(name for answer in answers for name in answer.columns)
-    data = {
+    data: dict[str, list[Any]] = {
         "gold": [list(answer.gold) for answer in answers],
         **{name: [answer.columns.get(name) for answer in answers] for name in names},
         "prompts": [answer.prompt for answer in answers],

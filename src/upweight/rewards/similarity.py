@@ -11,17 +11,18 @@ from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import ModelReward, Reward
-from upweight.rewards.checkpoints import load_tokenizer, loading, locate, read_json
+from upweight.rewards.checkpoints import load_tokenizer, loading, read_json
 from upweight.rewards.encoding import Encoded, encode_text, pad, turn_end
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
 from upweight.settings.rewards import RewardSpec
+from upweight.settings.stored import model_folder
 
 _POOLING = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
 def similarity_reward(spec: RewardSpec, plan: ModelReward, cache: Cache, device: str) -> Reward:
-    source = locate(plan.model)
+    source = model_folder(plan.model)
     with loading(plan.model):
         pooling = _pooling(source)
         model = AutoModel.from_pretrained(source, dtype=spec.dtype, trust_remote_code=False)

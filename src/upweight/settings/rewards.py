@@ -129,6 +129,8 @@ class RewardSettings(Settings):
     reward: Several[RewardSpec] = []
     """hf:MODEL[:LABEL], FILE.py:FUNCTION or a built-in's name. Several are summed.
     Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
+    max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop when more than this share of recent answers could not be scored."""
     cache_dir: Location | None = None
     """Where to keep costly results, to share them between runs."""
 
@@ -140,8 +142,6 @@ class ScoreSettings(RewardSettings, ReadSettings):
     """The JSONL file to write. The same command continues an interrupted one."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
-    max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """Stop when more than this share of recent answers could not be scored."""
 
     @field_validator("out")
     @classmethod
