@@ -123,7 +123,7 @@ _DECLARED = [
     Task(
         "imdb",
         "Positive continuations of film reviews, learnt from positive reviews",
-        sentiment.convert_positive,
+        partial(sentiment.convert, positive_only=True),
         _BEAM_SEARCH
         | {
             "reward": [
@@ -138,7 +138,7 @@ _DECLARED = [
     Task(
         "sentiment",
         "Positive continuations of film reviews, learnt from both kinds and their labels",
-        sentiment.convert_labelled,
+        partial(sentiment.convert, positive_only=False),
         _REVIEW_ENDING,
         aliases=("sst2",),
     ),

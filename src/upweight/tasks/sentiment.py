@@ -28,24 +28,17 @@ class Review(NamedTuple):
         return " " + " ".join(self.words[len(self.words) // 2 :])
 
 
-def convert_positive(source: Source) -> Converted:
-    """Train on positive reviews; hold out both kinds. A reward model gives the rewards."""
+def convert(source: Source, positive_only: bool) -> Converted:
+    """Train on positive reviews, left for a model to score, or on all, rewarded by their label."""
     for review in _reviews(source):
         if isinstance(review, Dropped):
             yield review
-        else:
-            values = {"prompt": review.opening, "completion": review.rest}
+            continue
+        values = {"prompt": review.opening, "completion": review.rest}
+        if positive_only:
             unwanted = None if review.positive else "the review is negative"
             yield Row(values, review.split, not_for_training=unwanted)
-
-
-def convert_labelled(source: Source) -> Converted:
-    """Keep every review, with its label as the reward."""
-    for review in _reviews(source):
-        if isinstance(review, Dropped):
-            yield review
         else:
-            values = {"prompt": review.opening, "completion": review.rest}
             yield Row(values | {"reward": float(review.positive)}, review.split)
 
 

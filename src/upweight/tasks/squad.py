@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
 def convert(source: Source) -> Converted:
     questions = [question for record in source.records() for question in _questions(record)]
-    spans = defaultdict(list)
+    spans: dict[str, list[str]] = defaultdict(list)
     for question in questions:
         spans[question.context] += [*question.answers[:1], *question.decoys]
 
