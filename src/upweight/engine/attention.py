@@ -1,0 +1,86 @@
+"""Attention over packed rows, plugged into transformers' `AttentionInterface`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+PACKED = "upweight"
+
+# On a CPU, batched products beat the flash kernel until the score matrix grows large.
+_CPU_PRODUCT_KEYS = 1024
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention layer's own settings."""
+
+    index: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Layout(Protocol):
+    """Knows which tokens of a packed row may see which."""
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[heads, tokens, size] in, with fewer key and value heads; the same shape out."""
+
+
+def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Attention under an additive mask, on [heads, rows, size] or a batch of such.
+
+    Query heads that share a key head come stacked as rows, so keys are never copied.
+    """
+    if layer.softcap is not None:
+        scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
+    elif query.dim() == 4:
+        return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale)
+    elif query.device.type == "cpu" and key.shape[1] <= _CPU_PRODUCT_KEYS:
+        scores = torch.baddbmm(mask, query, key.mT, alpha=layer.scale)
+    else:
+        return attend(layer, query[None], key[None], value[None], mask)[0]
+    return scores.softmax(-1).to(value.dtype) @ value
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+@contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Let transformers run the model its usual way for a while."""
+    config = model.config
+    was = config._attn_implementation
+    config._attn_implementation = "eager" if was == PACKED else was
+    try:
+        yield
+    finally:
+        config._attn_implementation = was
+
+
+def _packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    layout: Layout,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)
+    output = layout(layer, query[0].to(value.dtype), key[0].to(value.dtype), value[0])
+    return output.transpose(0, 1)[None], None
+
+
+AttentionInterface.register(PACKED, _packed_attention)

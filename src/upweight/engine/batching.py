@@ -1,0 +1,39 @@
+"""Cutting groups into forward passes of a bounded size."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from upweight.data.records import Group
+
+
+def share_prompts(groups: Sequence[Group]) -> list[Group]:
+    """Join neighbours with one prompt. The completions keep their order."""
+    return [
+        Group(prompt, [completion for group in same for completion in group.completions])
+        for prompt, same in groupby(groups, key=lambda group: tuple(group.prompt))
+    ]
+
+
+def micro_batches(
+    groups: Sequence[Group], cost: Callable[[Sequence[Group]], int], budget: int
+) -> list[list[int]]:
+    """Indices of `groups`, in batches that cost at most `budget` (or hold a single group).
+
+    Similar lengths go together, and groups with one prompt part only if they cannot fit.
+    """
+
+    def fits(indices: list[int]) -> bool:
+        return cost(share_prompts([groups[i] for i in indices])) <= budget
+
+    def prompt_order(index: int) -> tuple[int, tuple[int, ...]]:
+        return -len(groups[index].prompt), tuple(groups[index].prompt)
+
+    batches: list[list[int]] = []
+    for _, same in groupby(sorted(range(len(groups)), key=prompt_order), key=prompt_order):
+        siblings = list(same)
+        for piece in [siblings] if fits(siblings) else [[index] for index in siblings]:
+            if batches and fits(batches[-1] + piece):
+                batches[-1] += piece
+            else:
+                batches.append(piece)
+    return batches

@@ -1,0 +1,54 @@
+"""Which engine serves a model."""
+
+import logging
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from upweight.engine.allocator import reuse_freed_memory
+from upweight.engine.base import Engine
+from upweight.engine.causal import CausalEngine
+from upweight.engine.lora import fuse_lora
+from upweight.engine.plain import PlainEngine
+from upweight.engine.seq2seq import Seq2SeqEngine
+
+# An architecture can break packing in ways that show only on long rows, so each one listed here
+# has been read, and has a parity test.
+FAST_CAUSAL = frozenset(
+    {"gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"}
+    | {"gemma", "gemma2", "gemma3_text"}
+)
+FAST_SEQ2SEQ = frozenset({"bart", "t5"})
+
+log = logging.getLogger(__name__)
+
+
+def choose_engine(model: Any, dtype: torch.dtype, plain: bool) -> Engine:
+    """`model` is the transformers model, with any adapter already inside it."""
+    if plain:
+        return PlainEngine(model)
+    fuse_lora(model, dtype)
+    if model.device.type == "cpu":
+        reuse_freed_memory()
+    if obstacle := _obstacle(model):
+        log.info("Using the plain engine, which is slower: %s.", obstacle)
+        return PlainEngine(model)
+    if model.config.is_encoder_decoder:
+        return Seq2SeqEngine(model, dtype)
+    return CausalEngine(model, dtype)
+
+
+def _obstacle(model: Any) -> str | None:
+    config = model.config
+    known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
+    if config.model_type not in known or not type(model).__module__.startswith("transformers."):
+        return f"the fast one does not serve {config.model_type} models exactly"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "this model's attention is not causal"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "this model's rotary embedding changes with the length of the row"
+    head = model.get_output_embeddings()
+    if isinstance(head, BaseTunerLayer) or hasattr(head.weight, "quant_state"):
+        return "the vocabulary head is adapted or quantized"
+    return None

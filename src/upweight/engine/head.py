@@ -1,0 +1,58 @@
+"""The vocabulary head, applied a chunk of tokens at a time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS = {"cpu": 2**23}
+_ACCELERATOR_CHUNK_LOGITS = 2**26
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [vocabulary, width], in the precision of matrix products
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype) -> "Head":
+        """The head as it is now: later swaps of the model's weights do not reach it."""
+        layer, config = model.get_output_embeddings(), model.config
+        weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
+        bias = getattr(model, "final_logits_bias", None)
+        scaled = getattr(config, "scale_decoder_outputs", False)
+        return cls(
+            weight=weight.to(dtype),
+            bias=None if bias is None else bias.flatten(),
+            scale=config.d_model**-0.5 if scaled else 1.0,
+            softcap=getattr(config, "final_logit_softcapping", None),
+        )
+
+    @property
+    def chunk_tokens(self) -> int:
+        budget = _CHUNK_LOGITS.get(self.weight.device.type, _ACCELERATOR_CHUNK_LOGITS)
+        return max(1, budget // len(self.weight))
+
+    @property
+    def is_frozen_linear(self) -> bool:
+        return self.softcap is None and not self.weight.requires_grad
+
+    @cached_property
+    def _typical_row(self) -> Tensor:
+        return self.weight.detach()[::64].mean(0)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """fp32 logits, up to a constant per token."""
+        hidden = (hidden * self.scale).to(self.weight.dtype)
+        if self.softcap is not None:
+            logits = (hidden @ self.weight.T).float()
+            return self.softcap * torch.tanh(logits / self.softcap)
+        # GPT-2's logits lie near -100, where bf16 steps by 0.5. Removing their common level
+        # inside the product's fp32 accumulator keeps the digits that the softmax needs.
+        level = hidden.detach() @ self._typical_row
+        logits = torch.addmm(-level[:, None], hidden, self.weight.T).float()
+        return logits if self.bias is None else logits + self.bias

@@ -1,0 +1,72 @@
+"""From answer states to the log-probs of the answer's tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from upweight.engine.base import AnswerStates
+from upweight.engine.head import Head
+from upweight.losses.kl import exact_kl
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor  # [tokens]
+    kl: Tensor | None
+    """Each position's exact KL from the reference, if one was given."""
+
+
+def token_scores(
+    states: AnswerStates, targets: Tensor, temperature: float, reference: AnswerStates | None
+) -> TokenScores:
+    """No more than one chunk of logits is alive at a time, in either pass."""
+
+    def score(span: slice) -> tuple[Tensor, Tensor | None]:
+        log_softmax = _log_softmax(states, span, temperature)
+        kl = reference and exact_kl(log_softmax, _log_softmax(reference, span, temperature))
+        return log_softmax.gather(1, targets[span, None])[:, 0], kl
+
+    head = states.head
+    if not isinstance(head, Head):
+        return TokenScores(*score(slice(None)))
+    size = head.chunk_tokens
+    if states.hidden.requires_grad and head.is_frozen_linear and reference is None:
+        pieces = zip(states.hidden.split(size), targets.split(size), strict=True)
+        logprobs = [_FrozenHeadLogprobs.apply(*piece, head, temperature) for piece in pieces]
+        return TokenScores(torch.cat(logprobs), None)
+    chunks = [
+        checkpoint(score, span, use_reentrant=False) if torch.is_grad_enabled() else score(span)
+        for span in (slice(start, start + size) for start in range(0, len(targets), size))
+    ]
+    return TokenScores(
+        torch.cat([logprobs for logprobs, _ in chunks]),
+        reference and torch.cat([kl for _, kl in chunks if kl is not None]),
+    )
+
+
+def _log_softmax(states: AnswerStates, span: slice, temperature: float) -> Tensor:
+    head = states.head
+    logits = head(states.hidden[span]) if isinstance(head, Head) else head[span].float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+class _FrozenHeadLogprobs(torch.autograd.Function):
+    """Keeps each log-prob's gradient, one vector a token, so that no logit is recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, targets: Tensor, head: Head, temperature: float
+    ) -> Tensor:
+        log_softmax = _log_softmax(AnswerStates(hidden, head), slice(None), temperature)
+        logprobs = log_softmax.gather(1, targets[:, None])
+        # Softmax minus one-hot. expm1 stays exact where the target is nearly certain.
+        error = log_softmax.exp_().scatter_(1, targets[:, None], logprobs.expm1())
+        ctx.save_for_backward(error.to(head.weight.dtype) @ head.weight)
+        ctx.factor = -head.scale / temperature
+        return logprobs[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (direction,) = ctx.saved_tensors
+        return direction * (gradients[0] * ctx.factor)[:, None], None, None, None

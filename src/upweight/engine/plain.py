@@ -1,0 +1,113 @@
+"""The plain engine: padded batches through the model's own forward pass and `generate`.
+
+It serves any architecture, and is the twin that the fast engines are tested against.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from upweight.data.records import Group
+from upweight.engine.attention import own_attention
+from upweight.engine.base import AnswerStates, Ids, pad
+from upweight.engine.sampler import Sampler
+
+
+class PlainEngine:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def cost(self, groups: Sequence[Group]) -> int:
+        rows = [len(p) + len(c) for p, completions in groups for c in completions or [()]]
+        return len(rows) * max(rows)
+
+    def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
+        model = self._model
+        rows = [(prompt, answer) for prompt, completions in groups for answer in completions]
+        options = {"output_hidden_states": True, "use_cache": False}
+        if model.config.is_encoder_decoder:
+            ids, mask = pad([prompt for prompt, _ in rows], model.device)
+            answer_ids, scored = decoder_inputs(model, groups)
+            output = model(ids, attention_mask=mask, decoder_input_ids=answer_ids, **options)
+            return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
+        ids, mask = pad([[*prompt, *answer[:-1]] for prompt, answer in rows], model.device)
+        output = model(ids, attention_mask=mask.long(), **options)
+        prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
+        scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
+        return AnswerStates(output.hidden_states[-1][scored], output.logits[scored])
+
+    def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
+        if self._model.config.is_encoder_decoder:
+            return encoder_states(self._model, prompts)
+        ids, mask = pad(prompts, self._model.device)
+        output = self._model.base_model(ids, attention_mask=mask.long(), use_cache=False)
+        return list(output[0][mask].split(list(map(len, prompts))))
+
+    def decode(self, sampler: Sampler) -> None:
+        def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+            live = sampler.live
+            forced = torch.full_like(logits, -torch.inf)
+            if live:
+                forced[live, sampler.step(logits[live])[0]] = 0
+            return forced
+
+        generate(
+            self._model,
+            [prompt for prompt in sampler.prompts for _ in range(sampler.decoding.samples)],
+            has_ended=lambda _: not sampler.live,
+            processors=[force_choice],
+            max_new_tokens=sampler.decoding.max_tokens,
+        )
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Ids],
+    has_ended: Callable[[Ids], bool],
+    processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = (),
+    **options: Any,
+) -> list[list[int]]:
+    """transformers' `generate` with only these options: the checkpoint's own never apply."""
+    causal = not model.config.is_encoder_decoder
+    ids, mask = pad(prompts, model.device, left=causal)
+    start = ids.shape[1] if causal else 1
+
+    def criterion(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+        answers = sequences[:, start:].tolist()
+        return torch.tensor([has_ended(answer) for answer in answers], device=ids.device)
+
+    checkpoint_config = model.generation_config
+    model.generation_config = GenerationConfig(
+        decoder_start_token_id=None if causal else decoder_start(model), pad_token_id=0, **options
+    )
+    try:
+        with own_attention(model):
+            sequences = model.generate(
+                input_ids=ids,
+                attention_mask=mask.long(),
+                logits_processor=list(processors),
+                stopping_criteria=[criterion],
+            )
+    finally:
+        model.generation_config = checkpoint_config
+    return sequences[:, start:].tolist()
+
+
+def decoder_start(model: Any) -> int:
+    start = getattr(model.config, "decoder_start_token_id", None)
+    return model.generation_config.decoder_start_token_id if start is None else start
+
+
+def decoder_inputs(model: Any, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
+    """Each answer shifted right. Padding follows it, where a causal decoder cannot see it."""
+    start = decoder_start(model)
+    return pad([[start, *c[:-1]] for group in groups for c in group.completions], model.device)
+
+
+def encoder_states(model: Any, prompts: Sequence[Ids]) -> list[Tensor]:
+    ids, mask = pad(prompts, model.device)
+    states = model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+    return list(states[mask].split(list(map(len, prompts))))
