@@ -1,4 +1,4 @@
-"""Progress bars with the time left. They show only on a terminal."""
+"""Messages, and progress bars with the time left, which show only on a terminal."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+from upweight.terminal import printable
+
+console = Console(markup=False, highlight=False, emoji=False)
 
 
 @contextmanager
@@ -18,3 +20,21 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
     with Progress(*columns, console=console, transient=True, disable=not shown) as bars:
         task = bars.add_task(label, total=total, completed=done)
         yield lambda count: bars.advance(task, count)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = printable(self.format(record))
+        if record.levelno >= logging.WARNING:
+            console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
+        else:
+            console.print(text, soft_wrap=True)
+
+
+def show_messages() -> None:
+    """Print what upweight logs, unless the program has set up logging itself."""
+    logger = logging.getLogger("upweight")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(_ConsoleHandler())

@@ -23,6 +23,16 @@ class DecodingSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes every random choice."""
 
+    def decoding_rules(self, temperature: float, samples: int, name: str) -> list[tuple[bool, str]]:
+        """Combinations that cannot work. `name` is the temperature's flag."""
+        return [
+            (
+                self.beams > 1 and (temperature > 0 or samples > 1),
+                f"Beam search gives one answer, without sampling. Use --beams 1, or no {name}.",
+            ),
+            (samples > 1 and temperature == 0, f"Greedy answers are all alike. Set {name}."),
+        ]
+
 
 class MetricSettings(Settings):
     metrics: Several[TextMetric] = []

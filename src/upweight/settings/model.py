@@ -15,7 +15,7 @@ class ModelSettings(Settings):
     """The model under an adapter, in place of the one that the adapter names."""
     tokenizer: Location | None = None
     """Default: the model's own."""
-    quantize: Literal["nf4", "fp4"] | None = None
+    quantize: Literal["none", "nf4", "fp4"] = "none"
     """Hold the frozen weights in 4 bits (QLoRA). Needs bitsandbytes."""
     double_quantize: bool = True
     """Quantize the quantization constants too."""

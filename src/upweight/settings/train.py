@@ -1,10 +1,14 @@
 """Everything that `train` takes."""
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pathlib import Path
+from typing import Any, Self
 
-from upweight.settings.base import Location, Settings, Several
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from upweight.settings.base import Location, Settings, Several, flag
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.families import METHOD_DEFAULTS, MethodName, family_of, refused_keys
 from upweight.settings.methods import (
     OfflineSettings,
     OnlineSettings,
@@ -17,10 +21,12 @@ from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
 
+_PLACES = ("model", "base_model", "tokenizer", "reference", "data", "val", "test")
+
 
 class RunSettings(Settings):
-    method: str = "a_lol"
-    """The training method."""
+    method: MethodName = "a_lol"
+    """The training method. sft is another name for nll."""
     data: Location
     """A file, a folder of splits or a hub data set id."""
     out: Location
@@ -35,6 +41,8 @@ class RunSettings(Settings):
     """The exact number of optimizer updates."""
     epochs: PositiveFloat | None = None
     """Passes over the data, in place of --steps. Default: 1."""
+    train_prompts: PositiveInt | None = None
+    """Train on at most this many prompts, chosen at random."""
     batch_size: PositiveInt = 16
     """Per update: answers offline, pairs or rankings for preferences, prompts online."""
     eval_every: PositiveInt | None = None
@@ -75,4 +83,99 @@ class TrainSettings(
     ModelSettings,
     RunSettings,
 ):
-    pass
+    @property
+    def family(self) -> str:
+        return family_of(self.method)
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr if self.lr is not None else 2e-5 if self.lora_rank == 0 else 2e-4
+
+    @property
+    def clip_range(self) -> float | None:
+        return None if self.clip == "off" else self.clip
+
+    @property
+    def dropout_applies(self) -> bool:
+        """Dropout would make the policy differ from itself in a ratio or a KL term."""
+        plain = self.method in ("nll", "wbc", "r_gold", "a_lol_ref_free", "pro", "reward_model")
+        return self.lora_dropout > 0 and (plain or self.reference_free) and not self.kl_weight
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
+        left_out = {"resume", "dry_run", *refused_keys(self.method)}
+        values = self.model_dump(mode="json", exclude=left_out) | {"lr": self.peak_lr}
+        for key in _PLACES:
+            if values.get(key) not in (None, "none") and Path(values[key]).exists():
+                values[key] = str(Path(values[key]).absolute())
+        return {key: values[key] for key in RunSettings.model_fields if key in values} | values
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _without_alias(cls, name: Any) -> Any:
+        return "nll" if name == "sft" else name
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for key in sorted(refused_keys(self.method)):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
+                raise ValueError(f"{self.method} does not take {flag(key)}. Leave it out.{hint}")
+        defaults = dict(METHOD_DEFAULTS.get(self.method, {}))
+        if self.family == "online":
+            defaults["rollout_size"] = self.batch_size * (4 if self.method == "ppo" else 1)
+        # Frozen for everyone else; this is the last step of construction.
+        vars(self).update({k: v for k, v in defaults.items() if getattr(self, k) is None})
+        for is_broken, message in self._rules():
+            if is_broken:
+                raise ValueError(message)
+        return self
+
+    def _rules(self) -> list[tuple[Any, str]]:
+        """Combinations that cannot work, each with what to tell the user."""
+        method = self.method
+        return [
+            (self.steps and self.epochs, "Give --steps or --epochs, not both."),
+            (
+                self.quantize != "none" and self.lora_rank == 0,
+                "4-bit weights cannot be trained. Raise --lora-rank, or use --quantize none.",
+            ),
+            (
+                self.lora_rank == 0 and (self.lora_targets or self.lora_alpha or self.lora_dropout),
+                "--lora-rank 0 trains without an adapter. Leave the other --lora options out.",
+            ),
+            (
+                method == "nll" and self.sampling != "none",
+                "nll has no weights to draw answers by. Use --sampling none, or --method wbc.",
+            ),
+            (
+                self.family == "online" and not self.trains_on_reward,
+                f"{method} needs a --reward to train on.",
+            ),
+            (
+                self.value_source == "generations" and not self.trains_on_reward,
+                "--value-source generations needs a --reward to score them.",
+            ),
+            (
+                method in ("grpo", "rloo") and self.samples == 1,
+                f"{method} compares answers to one prompt. Set --samples to 2 or more.",
+            ),
+            (
+                (self.rollout_size or 0) % self.batch_size,
+                "--rollout-size must be a multiple of --batch-size.",
+            ),
+            (self.adaptive_kl and not self.kl_weight, "--adaptive-kl needs a --kl-weight above 0."),
+            (
+                self.reference_free and self.reference,
+                "--reference-free uses no --reference. Leave one out.",
+            ),
+            (
+                self.val == "none" and self.refresh_threshold is not None,
+                "--refresh-threshold needs validation, which --val none turns off.",
+            ),
+            *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
+        ]
+
+    @property
+    def trains_on_reward(self) -> bool:
+        return any(spec.train for spec in self.reward)

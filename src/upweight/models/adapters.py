@@ -1,0 +1,136 @@
+"""Choosing which weights train: all of them, a new LoRA adapter, or one trained before."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from upweight.errors import UserError
+from upweight.settings.model import AdapterSettings
+
+DEFAULT_RANK = 16
+
+
+def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
+    """`task` is PEFT's task type. `new_ids` are added tokens, whose embeddings train too."""
+    continued = isinstance(model, PeftModel)
+    if settings.lora_rank == 0:
+        model = (model.merge_and_unload() if continued else model).requires_grad_(True)
+    elif continued:
+        _require_same_adapter(model.active_peft_config, settings, new_ids)
+    else:
+        model = _add_lora(model, settings, task, new_ids)
+    for parameter in trainable(model).values():
+        parameter.data = parameter.data.float()
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            for name in module.lora_dropout:
+                module.lora_dropout[name] = nn.Dropout(settings.lora_dropout)
+        # transformers checkpoints only in train mode, which would also turn dropout on.
+        if settings.activation_checkpointing and isinstance(module, GradientCheckpointingLayer):
+            module.forward = partial(_checkpointed, module.forward)
+    return model.eval()
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@contextmanager
+def lora_dropout(model: nn.Module) -> Iterator[None]:
+    """Turn the adapter's dropout on. The model's own always stays off."""
+    layers = [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
+    for dropout in layers:
+        dropout.train()
+    try:
+        yield
+    finally:
+        for dropout in layers:
+            dropout.eval()
+
+
+def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
+    rank = settings.lora_rank or DEFAULT_RANK
+    config = LoraConfig(
+        task_type=task,
+        r=rank,
+        lora_alpha=settings.lora_alpha or 2 * rank,
+        lora_dropout=settings.lora_dropout,
+        target_modules=settings.lora_targets or _linear_layers(model),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, new_ids) if new_ids else None,
+        # A pooler that the checkpoint lacks starts at random, so it must be stored.
+        modules_to_save=["pooler"] if task == "SEQ_CLS" and _has_pooler(model) else None,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot add LoRA: {error}\nName the layers with --lora-targets, or use --lora-rank 0."
+        ) from error
+
+
+def _has_pooler(model: Any) -> bool:
+    return any(getattr(part, "pooler", None) is not None for part in (model, model.base_model))
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """Every linear layer of the trunk whose forward pass is really called."""
+    head = model.get_output_embeddings()
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head
+    }
+    trunk = set(model.base_model.modules())
+    return [
+        name
+        for name, module in layers.items()
+        if module in trunk and "pooler" not in name and not name.endswith(_READ_DIRECTLY)
+    ]
+
+
+# State-space layers pass these weights straight to their kernels.
+_READ_DIRECTLY = ("mixer.out_proj", "mixer.dt_proj")
+
+
+def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None or head.weight is embedding.weight:
+        return list(ids)
+    return {
+        name: list(ids) for name, module in model.named_modules() if module in (embedding, head)
+    }
+
+
+def _require_same_adapter(config: Any, settings: AdapterSettings, new_ids: Sequence[int]) -> None:
+    if config.is_prompt_learning:
+        raise UserError("Only adapters that change layers, such as LoRA, can be trained on.")
+    changes = {
+        "--lora-rank": settings.lora_rank not in (None, getattr(config, "r", None)),
+        "--lora-alpha": settings.lora_alpha not in (None, getattr(config, "lora_alpha", None)),
+        "--lora-targets": not all(
+            any(name.endswith(target) for name in config.target_modules)
+            for target in settings.lora_targets
+        ),
+        "--add-tokens": bool(new_ids),
+    }
+    if changed := [name for name, differs in changes.items() if differs]:
+        raise UserError(
+            f"{changed[0]} cannot change an adapter that is being continued. Leave it out, or "
+            "start from a merged model (upweight export RUN --merge)."
+        )
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,52 @@
+"""The device and precision to compute in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from upweight.errors import UserError
+from upweight.settings.model import ModelSettings
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    """Of frozen weights and matrix products. Trained weights are always fp32."""
+    micro_batch_tokens: int
+
+    @classmethod
+    def choose(cls, settings: ModelSettings) -> "Hardware":
+        device = _device(settings.device)
+        if settings.dtype == "auto":
+            dtype = torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
+        else:
+            dtype = getattr(torch, settings.dtype)
+        budget = 1536 if device.type == "cpu" else 4096
+        return cls(device, dtype, settings.micro_batch_tokens or budget)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} is not available here. Try auto or cpu.") from error
+
+
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32, so only real instructions count."""
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

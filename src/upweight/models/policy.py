@@ -1,0 +1,172 @@
+"""A language model that scores and samples groups of token ids."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from upweight.data.records import Group
+from upweight.data.tokens import TextCodec
+from upweight.engine.base import AnswerStates, Engine, Ids
+from upweight.engine.batching import micro_batches, share_prompts
+from upweight.engine.beams import beam_search
+from upweight.engine.logprobs import token_scores
+from upweight.engine.plain import PlainEngine
+from upweight.engine.sampler import Decoding, Sample, Sampler
+from upweight.errors import UserError
+from upweight.models.hardware import Hardware
+from upweight.models.weights import unwrapped
+
+# Decoding keeps only keys and values, so far more tokens fit than in a training pass.
+_DECODING_ROOM = 8
+_DECODING_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One row an answer, padded with zeros."""
+
+    logprobs: Tensor  # [answers, tokens], fp32
+    mask: Tensor
+    kl: Tensor | None = None
+    values: Tensor | None = None
+
+
+class Policy:
+    def __init__(self, model: Any, codec: TextCodec, engine: Engine, hardware: Hardware) -> None:
+        self.model = model
+        self.codec = codec
+        self.engine = engine
+        self.hardware = hardware
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.codec.tokenizer
+
+    def logprobs(
+        self, groups: Sequence[tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
+    ) -> list[Tensor]:
+        """One fp32 tensor of token log-probs for each completion of each group, in order."""
+        singles = [Group(prompt, [answer]) for prompt, answers in groups for answer in answers]
+        self._require_valid(singles)
+        logprobs = [torch.zeros(0, device=self.hardware.device)] * len(singles)
+        filled = [index for index, group in enumerate(singles) if len(group.completions[0])]
+        for batch in self.micro_batches([singles[index] for index in filled]):
+            scores = self.score([singles[filled[place]] for place in batch], temperature)
+            for place, row, mask in zip(batch, scores.logprobs, scores.mask, strict=True):
+                logprobs[filled[place]] = row[mask]
+        return logprobs
+
+    def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
+        return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
+
+    def states(self, groups: Sequence[Group]) -> AnswerStates:
+        with self.hardware.autocast():
+            return self.engine.answer_states(share_prompts(groups))
+
+    def score(
+        self,
+        groups: Sequence[Group],
+        temperature: float = 1.0,
+        reference: AnswerStates | None = None,
+        value_head: Callable[[Tensor], Tensor] | None = None,
+    ) -> Scores:
+        """One forward pass. With the reference's states, also each position's exact KL."""
+        answers = [answer for group in groups for answer in group.completions]
+        targets = torch.tensor([t for answer in answers for t in answer], device=self.model.device)
+        states = self.states(groups)
+        scores = token_scores(states, targets, temperature, reference)
+        rows = partial(by_answer, groups=groups)
+        return Scores(
+            logprobs=rows(scores.logprobs),
+            mask=rows(torch.ones_like(targets, dtype=torch.bool)),
+            kl=None if scores.kl is None else rows(scores.kl),
+            values=rows(value_head(states.hidden)) if value_head else None,
+        )
+
+    @torch.no_grad()
+    def prompt_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[int, Tensor]]:
+        """Each prompt's index and last-layer states, in no fixed order."""
+        for batch in self.micro_batches([Group(prompt, ()) for prompt in prompts]):
+            with self.hardware.autocast():
+                states = self.engine.prompt_states([prompts[index] for index in batch])
+            yield from zip(batch, states, strict=True)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        prompts: Sequence[Ids],
+        keys: Sequence[Sequence[int]],
+        decoding: Decoding,
+        value_head: Callable[[Tensor], Tensor] | None = None,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> list[list[Sample]]:
+        """`decoding.samples` answers for each prompt. A prompt's key seeds its draws."""
+        answers: list[list[Sample]] = [[] for _ in prompts]
+        for batch in self._decoding_batches(prompts, decoding):
+            with self.hardware.autocast():
+                chosen = [prompts[index] for index in batch]
+                rows = self._decode(chosen, [keys[index] for index in batch], decoding, value_head)
+            for place, row in enumerate(rows):
+                answers[batch[place // decoding.samples]].append(row)
+            advance(len(batch))
+        return answers
+
+    def text(self, ids: Ids, stop: Sequence[str]) -> str:
+        """An answer's text, up to its first stop string."""
+        text = self.codec.decode(ids)
+        return text[: min((text.find(s) for s in stop if s in text), default=len(text))]
+
+    def _decode(
+        self,
+        prompts: Sequence[Ids],
+        keys: Sequence[Sequence[int]],
+        decoding: Decoding,
+        value_head: Callable[[Tensor], Tensor] | None,
+    ) -> list[Sample]:
+        has_ended = partial(self._has_ended, decoding.stop)
+        if decoding.beams > 1:
+            stop_ids = sorted(self.codec.stop_ids)
+            return beam_search(unwrapped(self.model), prompts, decoding, stop_ids, has_ended)
+        is_causal = not self.model.config.is_encoder_decoder
+        sampler = Sampler(prompts, keys, decoding, has_ended, is_causal, value_head)
+        self.engine.decode(sampler)
+        return sampler.rows
+
+    def _has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
+        if ids[-1] in self.codec.stop_ids:
+            return True
+        text = self.codec.decode(ids) if stop else ""
+        return any(string in text for string in stop)
+
+    def _decoding_batches(self, prompts: Sequence[Ids], decoding: Decoding) -> list[list[int]]:
+        rows = decoding.samples * decoding.beams
+        shares_prompt = decoding.beams == 1 and not isinstance(self.engine, PlainEngine)
+        copies = 1 if shares_prompt else rows
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        batches = []
+        while order:
+            tokens = copies * len(prompts[order[0]]) + rows * decoding.max_tokens
+            room = _DECODING_ROOM * self.hardware.micro_batch_tokens // tokens
+            size = max(1, min(room, _DECODING_ROWS // rows))
+            batches.append(order[:size])
+            del order[:size]
+        return batches
+
+    def _require_valid(self, singles: Sequence[Group]) -> None:
+        vocabulary = self.model.config.get_text_config().vocab_size
+        for prompt, (answer,) in singles:
+            if not len(prompt):
+                raise UserError("A prompt needs at least one token, such as BOS.")
+            if not all(0 <= token < vocabulary for token in (*prompt, *answer)):
+                raise UserError(f"Token ids must lie between 0 and {vocabulary - 1}.")
+
+
+def by_answer(flat: Tensor, groups: Sequence[Group]) -> Tensor:
+    """[tokens] laid end to end, as [answers, tokens] padded with zeros."""
+    lengths = [len(answer) for group in groups for answer in group.completions]
+    return pad_sequence(list(flat.split(lengths)), batch_first=True)

@@ -1,0 +1,86 @@
+"""The frozen model that a policy is compared with."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from upweight.cache import Cache, digest
+from upweight.data.records import Group
+from upweight.models.adapters import trainable
+from upweight.models.fingerprint import fingerprint
+from upweight.models.policy import Policy
+from upweight.progress import progress
+
+_CACHED_AT_ONCE = 256
+
+
+class Reference:
+    """The policy as it was at some step, or a separate model.
+
+    The first kind is only a copy of the trained weights, swapped in while it is used, so with
+    LoRA it shares the base model. Neither is in memory until needed.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        weights_at: Callable[[int], Mapping[str, Tensor]],
+        load_separate: Callable[[], Policy] | None = None,
+    ) -> None:
+        self._policy = policy
+        self._weights_at = weights_at
+        self._load_separate = load_separate
+        self._separate: Policy | None = None
+        self._weights: dict[str, Tensor] = {}
+        self.step: int | None = None if load_separate else 0
+        """The step whose weights it has, or None for a separate model."""
+
+    def move_to(self, step: int | None) -> None:
+        self.release()
+        self.step = step
+
+    def release(self) -> None:
+        self._separate, self._weights = None, {}
+
+    @contextmanager
+    def active(self) -> Iterator[Policy]:
+        """The reference, without gradients. The policy must not be used meanwhile."""
+        with torch.no_grad():
+            if self.step is None:
+                assert self._load_separate
+                self._separate = self._separate or self._load_separate()
+                yield self._separate
+                return
+            parameters = trainable(self._policy.model)
+            if not self._weights:
+                stored = self._weights_at(self.step)
+                self._weights = {name: stored[name].to(p.device) for name, p in parameters.items()}
+            self._swap(parameters)
+            try:
+                yield self._policy
+            finally:
+                self._swap(parameters)
+
+    def cached_logprobs(self, groups: Sequence[Group], cache: Cache) -> list[Tensor]:
+        """Token log-probs of every completion, each computed once for all runs."""
+        rows = [(prompt, answer) for prompt, answers in groups for answer in answers]
+        logprobs: list[Tensor] = []
+        with self.active() as reference, progress("Reference log-probs", len(rows)) as advance:
+            model = fingerprint(reference)
+            for start in range(0, len(rows), _CACHED_AT_ONCE):
+                stored = cache.fetch(
+                    rows[start : start + _CACHED_AT_ONCE],
+                    key=lambda row: digest("logprobs", model, *map(list, row)),
+                    compute=lambda missing: [
+                        row.tolist() for row in reference.logprobs([(p, [a]) for p, a in missing])
+                    ],
+                )
+                logprobs += map(torch.tensor, stored)
+                advance(len(stored))
+        return logprobs
+
+    def _swap(self, parameters: Mapping[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            parameter.data, self._weights[name] = self._weights[name], parameter.data

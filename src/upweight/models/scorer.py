@@ -1,0 +1,49 @@
+"""A reward model in training: a transformers sequence classifier with one output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from upweight.engine.lora import fuse_lora
+from upweight.models.adapters import make_trainable
+from upweight.models.hardware import Hardware
+from upweight.models.source import Source
+from upweight.models.weights import add_tokens, load_weights
+from upweight.settings.train import TrainSettings
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Any
+    tokenizer: Any
+    hardware: Hardware
+
+
+def build_scorer(source: Source, settings: TrainSettings, regression: bool) -> Scorer:
+    hardware = Hardware.choose(settings)
+    tokenizer = source.tokenizer
+    new_ids: Sequence[int] = add_tokens(source, settings.add_tokens)
+    # Stored with the tokenizer, so that the reward later reads text as it was trained to.
+    tokenizer.model_max_length = min(
+        settings.max_prompt_tokens + settings.max_completion_tokens,
+        tokenizer.model_max_length,
+        source.context or tokenizer.model_max_length,
+    )
+    model = load_weights(
+        AutoModelForSequenceClassification,
+        source,
+        settings,
+        hardware,
+        torch.float32 if settings.lora_rank == 0 else hardware.dtype,
+        new_head=True,
+        num_labels=1,
+        ignore_mismatched_sizes=True,
+    )
+    model.config.problem_type = "regression" if regression else None
+    model = make_trainable(model, settings, "SEQ_CLS", new_ids)
+    if settings.engine != "plain":
+        fuse_lora(model, hardware.dtype)
+    return Scorer(model, tokenizer, hardware)

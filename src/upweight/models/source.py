@@ -1,0 +1,81 @@
+"""Finding a model's files from the name that a user gave."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from upweight.errors import UserError
+from upweight.settings.model import ModelSettings
+from upweight.settings.stored import model_folder
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str
+    adapter: str | None
+    config: Any
+    tokenizer: Any
+
+    @classmethod
+    def find(cls, settings: ModelSettings) -> "Source":
+        """Reads the configuration and the tokenizer, but no weights."""
+        name = model_folder(settings.model)
+        trust = {"trust_remote_code": settings.trust_remote_code}
+        with explained(f"the model {settings.model!r}"):
+            _refuse_unfinished_run(Path(name))
+            adapter = name if _has_file(name, "adapter_config.json") else None
+            base = name
+            if adapter:
+                named = PeftConfig.from_pretrained(adapter).base_model_name_or_path
+                base = model_folder(settings.base_model or named)
+            elif settings.base_model:
+                raise UserError(f"--base-model is for adapters, and {name} is not one.")
+            config = AutoConfig.from_pretrained(base, **trust)
+        own = name if adapter and _has_file(name, "tokenizer_config.json") else base
+        tokenizer_name = model_folder(settings.tokenizer) if settings.tokenizer else own
+        with explained(f"the tokenizer {tokenizer_name!r}"):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, **trust)
+        # Without its files, transformers builds a tokenizer that knows only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise UserError(f"{tokenizer_name} holds no tokenizer. Name one with --tokenizer.")
+        return cls(base, adapter, config, tokenizer)
+
+    @property
+    def context(self) -> int | None:
+        """The most positions that the model takes, if it has a limit."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turn a library's failure to load something into advice."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+        raise UserError(
+            f"Cannot load {what}: {reason}\n"
+            "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
+        ) from error
+
+
+def _has_file(name: str, file: str) -> bool:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
+
+
+def _refuse_unfinished_run(folder: Path) -> None:
+    if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
+        raise UserError(
+            f"The run {folder} has no model yet. Finish it: upweight train --resume --out {folder}"
+        )
+    if stages := sorted(str(model.parent) for model in folder.glob("*/model")):
+        raise UserError(f"{folder} holds several runs. Choose one of: {', '.join(stages)}.")

@@ -1,0 +1,66 @@
+"""The methods by name: the settings that each takes, and its own defaults."""
+
+from typing import Any, Literal
+
+from upweight.settings.base import Settings
+from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.methods import (
+    OfflineSettings,
+    OnlineSettings,
+    PPOSettings,
+    PreferenceSettings,
+    RatioSettings,
+)
+
+MethodName = Literal[
+    "nll", "wbc", "r_gold", "r_lol", "a_lol", "a_lol_ref_free", "a_lol_seq", "a_lol_kl",
+    "dpo", "pro", "reward_model", "ppo", "grpo", "rloo",
+]  # fmt: skip
+
+_BY_REWARD = {"clip": 0.9, "kl_weight": 0.0, "sampling": "none"}
+_BY_ADVANTAGE = _BY_REWARD | {"sampling": "good_priority"}
+_GROUP_RELATIVE = {"clip": 0.2, "kl_weight": 0.0, "samples": 8, "rollout_epochs": 1}
+METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("nll", "wbc", "r_gold", "r_lol"), _BY_REWARD),
+    **dict.fromkeys(("a_lol", "a_lol_ref_free", "a_lol_seq"), _BY_ADVANTAGE),
+    "a_lol_kl": _BY_ADVANTAGE | {"kl_weight": 0.2},
+    "ppo": {"clip": 0.2, "kl_weight": 0.05, "samples": 1, "rollout_epochs": 2},
+    "grpo": _GROUP_RELATIVE,
+    "rloo": _GROUP_RELATIVE | {"kl_weight": 0.05},
+}
+"""For settings that were left unset."""
+
+_FAMILIES = {
+    **dict.fromkeys(("dpo", "pro"), "preference"),
+    "reward_model": "reward_model",
+    **dict.fromkeys(("ppo", "grpo", "rloo"), "online"),
+}
+
+
+def _keys(*groups: type[Settings]) -> set[str]:
+    return {key for group in groups for key in group.model_fields}
+
+
+_FOR_POLICIES = _keys(DecodingSettings, MetricSettings) - {"seed"} | {
+    *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples")
+}
+_ONLINE = _FOR_POLICIES | _keys(RatioSettings, OnlineSettings)
+_OFFLINE = _FOR_POLICIES | _keys(RatioSettings, OfflineSettings)
+_TAKEN = {
+    "dpo": _FOR_POLICIES | {"reference", "beta", "reference_free"},
+    "pro": _FOR_POLICIES | {"sft_weight"},
+    "reward_model": {"reward_loss"},
+    "ppo": _ONLINE | _keys(PPOSettings),
+    "grpo": _ONLINE,
+    "rloo": _ONLINE,
+}
+_NOT_FOR_ALL = _ONLINE | _OFFLINE | _keys(PPOSettings, PreferenceSettings)
+
+
+def family_of(method: str) -> str:
+    return _FAMILIES.get(method, "offline")
+
+
+def refused_keys(method: str) -> set[str]:
+    """The settings that would have no effect on this method."""
+    return _NOT_FOR_ALL - _TAKEN.get(method, _OFFLINE)

@@ -1,0 +1,41 @@
+"""The settings that travel with a trained model, so that it is used as it was trained."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from upweight.errors import UserError
+from upweight.settings.base import Settings
+from upweight.settings.prompts import PromptSettings
+
+FORMAT_VERSION = 1
+_FILE = "upweight.json"
+_KEYS = {*PromptSettings.model_fields, "stop", "quantize", "double_quantize"}
+
+
+def model_folder(name: str) -> str:
+    """A run folder stands for its best model. Any other name stands for itself."""
+    folder = Path(name).expanduser()
+    if (folder / "model").is_dir() and not (folder / "config.json").exists():
+        return str((folder / "model").absolute())
+    return str(folder.absolute()) if folder.exists() else name
+
+
+def store_settings(values: Settings | dict[str, Any], folder: Path) -> None:
+    kept = {key: value for key, value in dict(values).items() if key in _KEYS}
+    content = {"format_version": FORMAT_VERSION, "settings": kept}
+    (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
+
+
+def stored_settings(model: str) -> dict[str, Any]:
+    path = Path(model_folder(model)) / _FILE
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version, settings = content["format_version"], dict(content["settings"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or remove it.") from error
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer upweight. Upgrade to read it.")
+    return settings
