@@ -1,6 +1,7 @@
 """What every loss returns. Both parts add up, so micro-batches never change a result."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,3 +35,15 @@ class Loss:
     """A sum over answers, tokens or pairs. The loop divides it by the whole update's count."""
     figures: dict[str, Mean]
     """What to log. The loss's own terms are named loss/<term>."""
+
+
+def summed(losses: Iterable[Loss]) -> Loss:
+    """The sum of one or more losses that have the same figures."""
+    first, *others = losses
+    return Loss(
+        sum((loss.total for loss in others), first.total),
+        {
+            name: sum((loss.figures[name] for loss in others), mean)
+            for name, mean in first.figures.items()
+        },
+    )

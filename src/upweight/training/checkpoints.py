@@ -1,0 +1,123 @@
+"""Trained weights by step, and the state from which a run resumes."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from upweight.errors import UserError
+from upweight.files import atomic
+
+FORMAT_VERSION = 1
+_KEPT = 2
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """weights-STEP.safetensors, and state-STEP.safetensors, which is written after it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def clear(self) -> None:
+        for kind in ("state", "weights"):
+            for step in self._steps(kind):
+                self._path(kind, step).unlink()
+
+    def save_weights(self, step: int, weights: Mapping[str, Tensor]) -> None:
+        self._write(self._path("weights", step), weights, {})
+
+    def weights(self, step: int) -> dict[str, Tensor]:
+        path = self._path("weights", step)
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path} ({error}). Restore it, or start anew.") from error
+
+    def save_state(self, step: int, state: Mapping[str, Any], pinned: Iterable[int]) -> None:
+        """`pinned` are the earlier steps whose weights this state needs."""
+        tensors: dict[str, Tensor] = {}
+        notes = {"state": _flatten(state, tensors), "pinned": sorted({step, *pinned})}
+        self._write(self._path("state", step), tensors, notes)
+        self._prune()
+
+    def latest_state(self) -> dict[str, Any] | None:
+        """The newest state that can be read along with its weights. None if none was saved."""
+        damaged = []
+        for step in reversed(self._steps("state")):
+            path = self._path("state", step)
+            try:
+                notes = _notes(path)
+                for pinned in notes["pinned"]:
+                    _notes(self._path("weights", pinned))
+                state = _unflatten(notes["state"], load_file(path))
+            except (OSError, SafetensorError) as error:
+                log.warning("The checkpoint of step %d is damaged (%s).", step, error)
+                damaged.append(path)
+                continue
+            for path in damaged:
+                path.replace(path.with_suffix(".damaged"))
+            return state
+        if damaged:
+            raise UserError(f"No checkpoint in {self._folder} is whole. Choose another --out.")
+        return None
+
+    def _prune(self) -> None:
+        steps = self._steps("state")
+        for step in steps[:-_KEPT]:
+            self._path("state", step).unlink()
+        try:
+            needed = {p for s in steps[-_KEPT:] for p in _notes(self._path("state", s))["pinned"]}
+        except SafetensorError:
+            return  # A damaged state cannot say what it needs; the next save drops it.
+        for step in set(self._steps("weights")) - needed:
+            self._path("weights", step).unlink()
+
+    def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+        stored = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
+        with atomic(path) as scratch:
+            metadata = {"upweight": json.dumps({"format_version": FORMAT_VERSION, **notes})}
+            save_file(stored, scratch, metadata)
+
+    def _path(self, kind: str, step: int) -> Path:
+        return self._folder / f"{kind}-{step}.safetensors"
+
+    def _steps(self, kind: str) -> list[int]:
+        paths = self._folder.glob(f"{kind}-*.safetensors")
+        return sorted(int(path.stem.partition("-")[2]) for path in paths)
+
+
+def _notes(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        notes = json.loads(file.metadata()["upweight"])
+    if notes["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer upweight. Upgrade to resume it.")
+    return notes
+
+
+def _flatten(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """A JSON value, with its tensors moved to `tensors`. Pairs keep the type of a dict's keys."""
+    if isinstance(value, Tensor):
+        tensors[name := str(len(tensors))] = value
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"pairs": [[key, _flatten(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return [_flatten(item, tensors) for item in value]
+    return value
+
+
+def _unflatten(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_unflatten(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].clone()
+    return {key: _unflatten(item, tensors) for key, item in value["pairs"]}

@@ -1,0 +1,65 @@
+"""metrics.jsonl, and the trackers that mirror it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from upweight.errors import UserError
+from upweight.files import write_text
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    installed = {str(tracker) for tracker in get_available_trackers()}
+    for name in names:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise UserError(
+                f"Unknown tracker {name!r}. Choose from {sorted(LOGGER_TYPE_TO_CLASS)}."
+            )
+        if name not in installed:
+            raise UserError(f"The tracker {name} is not installed: pip install {name}")
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, trackers: Sequence[str] = ()) -> None:
+        self._path = folder / "metrics.jsonl"
+        self._tracker_names = trackers
+        self._trackers: list[Any] = []
+        self.rows: list[dict[str, Any]] = []
+
+    def open(self, kept_rows: int, config: Mapping[str, Any]) -> None:
+        """Start after the rows that a checkpoint accounts for."""
+        lines = self._path.read_text("utf-8").splitlines()[:kept_rows] if kept_rows else []
+        self.rows = [json.loads(line) for line in lines]
+        write_text(self._path, "".join(f"{line}\n" for line in lines))
+        self._trackers = [_start(name, self._path.parent, config) for name in self._tracker_names]
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        finite = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in row.items()
+        }
+        self.rows.append(finite)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+        numbers = {name: value for name, value in finite.items() if isinstance(value, int | float)}
+        for tracker in self._trackers:
+            tracker.log(numbers, step=row["step"])
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()
+
+
+def _start(name: str, folder: Path, config: Mapping[str, Any]) -> Any:
+    kind = LOGGER_TYPE_TO_CLASS[name]
+    tracker = kind(name, folder) if kind.requires_logging_directory else kind("upweight")
+    tracker.start()
+    scalars = int | float | str
+    tracker.store_init_configuration(
+        {key: value if isinstance(value, scalars) else str(value) for key, value in config.items()}
+    )
+    return tracker

@@ -1,0 +1,115 @@
+"""The folder that a run writes, and the right to write it."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from upweight.errors import UserError
+from upweight.files import require_unused, write_text
+from upweight.run import Run
+from upweight.settings.base import flag
+from upweight.settings.recipes import load_recipe
+from upweight.terminal import printable
+
+FORMAT_VERSION = 1
+
+# These may differ when a run resumes, since none changes what it computes.
+_FREE = {
+    *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
+    *("save_every", "trackers", "max_reward_failures"),
+}
+
+
+def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
+    """Refuse a folder that is in use, unless this is the same run resuming."""
+    if not run.begun:
+        # A run that failed before its first update leaves its log and cache to the next try.
+        if not (run.path / "run.json").exists():
+            require_unused(run.path)
+        return
+    if not resume:
+        remedy = "" if run.finished else ", or continue it with --resume"
+        raise UserError(f"{run.path} already holds a run. Choose another --out{remedy}.")
+    stored = load_recipe(run.config)
+    changed = [
+        f"{flag(key)} was {stored.get(key)!r}, and is now {value!r}"
+        for key, value in settings.items()
+        if key not in _FREE and stored.get(key, value) != value
+    ]
+    if changed:
+        raise UserError(
+            f"Cannot resume {run.path} with other settings: {'; '.join(changed)}. "
+            "Restore them, or choose another --out."
+        )
+
+
+@contextmanager
+def claimed(run: Run, data_digest: str) -> Iterator[None]:
+    """Lock the folder, and copy everything that is logged into its train.log."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(run.path / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is writing {run.path}. Choose another --out.") from None
+    try:
+        _identify(run, data_digest)
+        with _logging_to(run.path / "train.log"):
+            yield
+    finally:
+        lock.release()
+
+
+def write_config(run: Run, settings: Mapping[str, Any]) -> None:
+    write_text(run.config, yaml.dump(dict(settings), Dumper=_QuotingDumper, sort_keys=False))
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """Also quotes text such as 1e5, which recipes read as a number."""
+
+
+_QuotingDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"), None
+)
+
+
+def _identify(run: Run, data_digest: str) -> None:
+    path = run.path / "run.json"
+    if run.begun:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{run.path} was written by a newer upweight. Upgrade to resume it.")
+        if stored["data"] != data_digest:
+            raise UserError(
+                f"Cannot resume {run.path}: the data has changed since it began. "
+                "Restore the files, or choose another --out."
+            )
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "data": data_digest}))
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    logger = logging.getLogger("upweight")
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(_PrintableFormatter())
+    logger.addHandler(handler)
+    try:
+        yield
+    except UserError as error:
+        handler.handle(logging.makeLogRecord({"msg": f"Error: {error}"}))
+        raise
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
