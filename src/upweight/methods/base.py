@@ -1,0 +1,140 @@
+"""What all methods are given, and what those that train a policy share."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from torch.nn import Parameter
+
+from upweight.cache import Cache
+from upweight.data.records import Example, Group
+from upweight.data.tokens import tokenize
+from upweight.errors import UserError
+from upweight.evaluation.intervals import Interval
+from upweight.evaluation.summary import AdvantageStats
+from upweight.models.adapters import trainable
+from upweight.models.loading import build_beside, build_policy
+from upweight.models.reference import Reference
+from upweight.models.saving import save_model
+from upweight.models.source import Source
+from upweight.rewards.total import Rewards
+from upweight.settings.stored import store_settings
+from upweight.settings.train import TrainSettings
+from upweight.training.checkpoints import Checkpoints
+from upweight.training.method import Item, Trainable
+
+HeldOut = Literal["val", "test"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Sequence[Example]
+    val: Sequence[Example] = ()
+    test: Sequence[Example] = ()
+    rewards_are_logits: bool = False
+
+    @property
+    def held_out(self) -> dict[HeldOut, Sequence[Example]]:
+        return {"val": self.val, "test": self.test}
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: TrainSettings
+    source: Source
+    splits: Splits
+    rewards: Rewards
+    cache: Cache
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(Path(self.settings.out).expanduser() / "checkpoints")
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A method's own figures on held-out data. None of them is a reward."""
+
+    figures: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, Interval | None] = field(default_factory=dict)
+
+
+class Method(Trainable[Item]):
+    selects_on: str | None = None
+    """The figure that chooses the best model when there is no reward."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.settings = job.settings
+        self.advantage_stats: AdvantageStats | None = None
+
+    @classmethod
+    def check(cls, settings: TrainSettings, splits: Splits) -> None:
+        """Refuse data that cannot work, before any model loads."""
+
+    def measure(self, split: HeldOut) -> Measured:
+        return Measured()
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def plan(self, items: int, passes_each: int = 1, share: float = 1.0) -> None:
+        """Set the number of updates, and of updates between validations."""
+        settings = self.settings
+        per_epoch = math.ceil(items / settings.batch_size) * passes_each
+        steps = settings.steps or math.ceil((settings.epochs or 1) * per_epoch)
+        self.total_steps = _floor(steps * share)
+        spread = math.ceil(self.total_steps / settings.validations)
+        self.eval_every = _floor(settings.eval_every * share) if settings.eval_every else spread
+
+
+class PolicyMethod(Method[Item]):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        settings = job.settings
+        self.policy = build_policy(job.source, settings, settings, training=settings)
+        self.hardware = self.policy.hardware
+        separate = None
+        if settings.reference:
+            beside = settings.model_copy(update={"model": settings.reference, "base_model": None})
+            separate = partial(build_beside, self.policy, beside)
+        self.reference = Reference(self.policy, job.checkpoints.weights, separate)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return trainable(self.policy.model)
+
+    def pinned_steps(self) -> set[int]:
+        return {self.reference.step or 0}
+
+    def save(self, folder: Path) -> None:
+        save_model(self.policy.model, self.policy.tokenizer, folder)
+        store_settings(self.settings, folder)
+
+    def tokenized(self, examples: Sequence[Example], announce: bool = False) -> list[Group]:
+        tokenized = tokenize(self.policy.codec, examples)
+        if announce and (tokenized.cut_prompts or tokenized.cut_completions):
+            log.info(
+                "Cut %d prompts and %d answers to --max-prompt-tokens and --max-completion-tokens.",
+                tokenized.cut_prompts,
+                tokenized.cut_completions,
+            )
+        return tokenized.groups
+
+
+def require_answers(settings: TrainSettings, splits: Splits) -> None:
+    if not any(example.completions for example in splits.train):
+        raise UserError(
+            f"{settings.method} learns from answers, and {settings.data} has no column of them. "
+            "Name it with --completion-column, or make some with `upweight generate`."
+        )
+
+
+def _floor(steps: float) -> int:
+    return max(1, math.floor(steps + 1e-9))  # 10 * 0.7 must give 7, not 6

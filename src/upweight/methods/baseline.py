@@ -1,0 +1,152 @@
+"""The baseline V(x) that turns logged rewards into advantages."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from upweight.cache import digest
+from upweight.data.scale import RewardScale
+from upweight.data.splits import hold_out
+from upweight.methods.base import Job
+from upweight.methods.logs import LoggedAnswer, Scaling
+from upweight.models.answers import decoding_for, generate_answers
+from upweight.models.fingerprint import fingerprint
+from upweight.models.policy import Policy
+from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
+from upweight.progress import progress
+
+Prompt = tuple[int, ...]
+FOLDS = 5
+_PATIENCE = 2
+
+log = logging.getLogger(__name__)
+
+
+def advantages(
+    reference: Policy,
+    train: Sequence[LoggedAnswer],
+    held_out: Sequence[LoggedAnswer],
+    scaling: Scaling,
+    job: Job,
+) -> list[float]:
+    """R - V(x), unclamped, for the training answers and then the held-out ones."""
+    rows = [*train, *held_out]
+    prompts = list(dict.fromkeys(tuple(row.group.prompt) for row in rows))
+    if scaling.live:
+        targets, fit = _generated_rewards(reference, scaling.live, job), _fit_once
+        log.info("The baseline is fitted on the reference's answers to %d prompts.", len(targets))
+    else:
+        targets, fit = _means((row.group.prompt, row.reward) for row in train), _cross_fit
+        if len(targets) < FOLDS:
+            log.info("With so few prompts, an answer's baseline is the other answers' mean reward.")
+            return _against_the_others(train, held_out)
+        log.info("The baseline is cross-fitted on the logged rewards, in %d folds.", FOLDS)
+
+    settings, max_value = job.settings, scaling.logged.max_value
+    options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"}
+    inputs = fingerprint(reference), prompts, list(targets.items()), options, max_value
+
+    def compute(_: object) -> list[list[float]]:
+        with torch.random.fork_rng():
+            torch.manual_seed(settings.seed)
+            return [_Fitting(reference, targets, max_value, job).values(fit, prompts)]
+
+    (values,) = job.cache.fetch([inputs], lambda it: digest("values", fit.__name__, it), compute)
+    value_of = dict(zip(prompts, values, strict=True))
+    return [row.reward - value_of[tuple(row.group.prompt)] for row in rows]
+
+
+class _Fitting:
+    """The prompts that the estimators learn from, with their states."""
+
+    def __init__(
+        self, reference: Policy, targets: dict[Prompt, float], max_value: float, job: Job
+    ) -> None:
+        self._reference = reference
+        self._max_value = max_value
+        self._settings = job.settings
+        prompts = list(targets)
+        order = np.random.default_rng(job.settings.seed).permutation(len(prompts))
+        self._prompts = [prompts[i] for i in order[: max(job.settings.value_prompts, FOLDS)]]
+        states = dict(self._states(self._prompts))
+        self.targets = Targets(
+            [states[prompt] for prompt in self._prompts],
+            torch.tensor([targets[prompt] for prompt in self._prompts]),
+        )
+
+    def fit(self, targets: Targets, judged_on: Targets, patience: float) -> ValueEstimator:
+        device = self._reference.hardware.device
+        return fit_value(targets, judged_on, self._max_value, self._settings, device, patience)
+
+    def values(
+        self, fit: "Callable[[_Fitting], list[ValueEstimator]]", prompts: Sequence[Prompt]
+    ) -> list[float]:
+        """Prompt i of the fit is valued by estimator i % n, and any other by their mean."""
+        estimators = fit(self)
+        values = {}
+        for fold, estimator in enumerate(estimators):
+            part = slice(fold, None, len(estimators))
+            predicted = estimator.predict(self.targets.states[part]).tolist()
+            values |= dict(zip(self._prompts[part], predicted, strict=True))
+        for prompt, states in self._states([p for p in prompts if p not in values]):
+            values[prompt] = fmean(each.predict([states]).item() for each in estimators)
+        return [values[prompt] for prompt in prompts]
+
+    def _states(self, prompts: Sequence[Prompt]) -> Iterable[tuple[Prompt, torch.Tensor]]:
+        with progress("Reading prompts", len(prompts)) as advance:
+            for index, states in self._reference.prompt_states(prompts):
+                yield prompts[index], states.to("cpu", self._reference.hardware.dtype)
+                advance(1)
+
+
+def _fit_once(fitting: _Fitting) -> list[ValueEstimator]:
+    """As published: keep the epoch with the least training error."""
+    return [fitting.fit(fitting.targets, fitting.targets, patience=np.inf)]
+
+
+def _cross_fit(fitting: _Fitting) -> list[ValueEstimator]:
+    """Estimator k never sees fold k. It stops by fold k + 1, and learns from the others."""
+    folds = np.arange(len(fitting.targets.states)) % FOLDS
+    estimators = []
+    for fold in range(FOLDS):
+        judging = folds == (fold + 1) % FOLDS
+        parts = (np.flatnonzero(part).tolist() for part in ((folds != fold) & ~judging, judging))
+        learnt, judged_on = (fitting.targets[part] for part in parts)
+        estimators.append(fitting.fit(learnt, judged_on, _PATIENCE))
+    return estimators
+
+
+def _generated_rewards(reference: Policy, scale: RewardScale, job: Job) -> dict[Prompt, float]:
+    settings = job.settings
+    examples = job.splits.val or hold_out(job.splits.train, settings.eval_prompts, settings.seed)[1]
+    decoding = decoding_for(reference, settings, settings.eval_temperature, settings.eval_samples)
+    generated = generate_answers(reference, examples, decoding, settings.seed, job.cache)
+    scores = job.rewards.score([one.answer for one in generated])
+    job.rewards.require_healthy(min(settings.max_reward_failures, 1 - 1e-9))
+    return _means(
+        (one.group.prompt, scale(score.total))
+        for one, score in zip(generated, scores, strict=True)
+        if score.total is not None
+    )
+
+
+def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float]:
+    by_prompt = defaultdict(list)
+    for prompt, reward in rewards:
+        by_prompt[tuple(prompt)].append(reward)
+    return {prompt: fmean(values) for prompt, values in by_prompt.items()}
+
+
+def _against_the_others(
+    train: Sequence[LoggedAnswer], held_out: Sequence[LoggedAnswer]
+) -> list[float]:
+    mean, count = fmean(row.reward for row in train), len(train)
+    leave_one_out = count / max(count - 1, 1)
+    return [
+        *((row.reward - mean) * leave_one_out for row in train),
+        *(row.reward - mean for row in held_out),
+    ]

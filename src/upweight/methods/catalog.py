@@ -1,0 +1,21 @@
+"""Each method's class, by name."""
+
+from typing import Any
+
+from upweight.losses.offline import OBJECTIVES
+from upweight.methods.base import Method
+from upweight.methods.group_relative import GRPO, RLOO
+from upweight.methods.offline import Offline
+from upweight.methods.ppo import PPO
+from upweight.methods.preference import DPO, PRO
+from upweight.methods.reward_model import RewardModel
+
+METHODS: dict[str, type[Method[Any]]] = {
+    **dict.fromkeys(OBJECTIVES, Offline),
+    "dpo": DPO,
+    "pro": PRO,
+    "reward_model": RewardModel,
+    "ppo": PPO,
+    "grpo": GRPO,
+    "rloo": RLOO,
+}

@@ -1,0 +1,101 @@
+"""Logged answers with their rewards, on the scale that the offline objectives need."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from upweight.data.records import Answer, Completion, Example, Group
+from upweight.data.scale import RewardScale
+from upweight.methods.base import Job
+
+_RESCORED = 32
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedAnswer:
+    group: Group
+    """The prompt with this one answer."""
+    reward: float
+    preferred: bool
+
+
+@dataclass(frozen=True)
+class Scaling:
+    logged: RewardScale
+    live: RewardScale | None
+    """The same mapping for the reward at hand, if that is what scored the logs."""
+
+
+def has_rewards(examples: Sequence[Example]) -> bool:
+    return any(one.reward is not None for example in examples for one in example.completions)
+
+
+def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
+    """The examples, scored by the reward at hand if they came without any reward."""
+    if has_rewards(examples) or not job.rewards.trained:
+        return examples
+    answers = [_answer(example, one) for example in examples for one in example.completions]
+    scores = iter(job.rewards.score(answers))
+    job.rewards.require_healthy(job.settings.max_reward_failures)
+    return [
+        replace(e, completions=[replace(one, reward=next(scores).total) for one in e.completions])
+        for e in examples
+    ]
+
+
+def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
+    """With `compare`, find out whether the logs share a scale with the reward at hand."""
+    settings, bounds = job.settings, job.rewards.bounds
+    rows = [(e, one, one.reward) for e in train for one in e.completions]
+    logged = [(e, one, reward) for e, one, reward in rows if reward is not None]
+    rewards = [reward for _, _, reward in logged]
+    logits = job.splits.rewards_are_logits and has_rewards(job.splits.train)
+
+    def fit(max_value: float | None) -> RewardScale:
+        return RewardScale.fit(rewards, settings.reward_scale, logits, max_value)
+
+    scale = fit(settings.max_value)
+    if not compare or not job.rewards.trained or settings.value_source == "logs":
+        return Scaling(scale, None)
+    # Logs of logits meet a reward of probabilities only after their sigmoid.
+    squashed = scale.kind == "sigmoid" and bounds == (0.0, 1.0)
+    if settings.value_source == "auto":
+        some = logged[:: max(1, len(logged) // _RESCORED)][:_RESCORED]
+        stored = [scale(reward) if squashed else reward for _, _, reward in some]
+        scores = job.rewards.score([_answer(example, one) for example, one, _ in some])
+        if not _agree(stored, [score.total for score in scores]):
+            log.info("--reward gives other scores than the logs hold, so it only judges the run.")
+            return Scaling(scale, None)
+    if squashed:
+        return Scaling(scale, RewardScale("none", 0.0, 1.0))
+    if settings.max_value is None and bounds and bounds[0] >= 0 and scale.high <= bounds[1]:
+        scale = fit(bounds[1])
+    return Scaling(scale, scale)
+
+
+def logged_answers(
+    examples: Sequence[Example], groups: Sequence[Group], scale: RewardScale | None
+) -> list[LoggedAnswer]:
+    """With a scale, answers that have no reward are left out. Without, every reward is 1."""
+    return [
+        LoggedAnswer(
+            Group(group.prompt, [ids]),
+            scale(one.reward) if scale and one.reward is not None else 1.0,
+            not one.rejected,
+        )
+        for example, group in zip(examples, groups, strict=True)
+        for one, ids in zip(example.completions, group.completions, strict=True)
+        if scale is None or one.reward is not None
+    ]
+
+
+def _answer(example: Example, completion: Completion) -> Answer:
+    return Answer(example.prompt, completion.text, completion.columns, example.gold)
+
+
+def _agree(stored: Sequence[float], fresh: Sequence[float | None]) -> bool:
+    gaps = [abs(old - new) for old, new in zip(stored, fresh, strict=True) if new is not None]
+    return bool(gaps) and fmean(gaps) <= 0.03 * (max(stored) - min(stored)) + 1e-3

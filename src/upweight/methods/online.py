@@ -1,0 +1,229 @@
+"""What PPO, GRPO and RLOO share: sample, score, then make several updates on the result."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from upweight.data.records import Group
+from upweight.engine.sampler import Sample
+from upweight.losses.records import Loss, Mean
+from upweight.methods.base import Job, PolicyMethod
+from upweight.models.answers import as_answer, decoding_for
+from upweight.models.policy import Scores
+from upweight.rewards.total import RewardFailure, Score
+from upweight.training.method import Update
+from upweight.training.order import shuffled_batch
+
+Figures = dict[str, float | str]
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One sampled answer. Tensors hold one value for each of its tokens."""
+
+    prompt: Sequence[int]
+    ids: Sequence[int]
+    logprobs: Tensor
+    rewards: Tensor
+    """The answer's reward, on the tokens that earned it."""
+    values: Tensor
+    reference_logprobs: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    @property
+    def group(self) -> Group:
+        return Group(self.prompt, [self.ids])
+
+    @property
+    def kl(self) -> Tensor:
+        return self.logprobs - self.reference_logprobs
+
+
+class Online(PolicyMethod[Experience]):
+    fewest_samples = 1
+    """A prompt left with fewer scored answers is skipped."""
+    value_head: Callable[[Tensor], Tensor] | None = None
+    """Applied to the policy's states while it samples."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        settings = job.settings
+        decoding = decoding_for(self.policy, settings, settings.temperature, settings.samples or 1)
+        self._decoding = replace(decoding, beams=1, repetition_penalty=1.0)
+        self._rollouts = 0
+        self._groups: list[list[Experience]] = []
+        # The updates still to make on this rollout, each as indices into `_groups`.
+        self._queue: list[list[int]] = []
+        self._is_on_policy = False
+        self.plan(len(job.splits.train), passes_each=settings.rollout_epochs or 1)
+
+    @abstractmethod
+    def credit(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Figures]:
+        """Fill in the advantages of a new rollout."""
+
+    @abstractmethod
+    def minibatch(self, items: list[Experience]) -> Update[Experience]: ...
+
+    @abstractmethod
+    def surrogate(self, items: Sequence[Experience], scores: Scores, old: Tensor) -> Loss: ...
+
+    def prepare(self, step: int) -> None:
+        return
+
+    def update(self, step: int) -> Update[Experience]:
+        self._is_on_policy = not self._queue
+        figures = {} if self._queue else self._roll_out()
+        items = [answer for index in self._queue.pop(0) for answer in self._groups[index]]
+        return replace(self.minibatch(items), figures={"rollout": self._rollouts, **figures})
+
+    def after_update(self, figures: Mapping[str, float]) -> None:
+        if figures["approx_kl"] > (self.settings.target_kl or math.inf):
+            self._queue.clear()
+
+    def micro_batches(self, items: Sequence[Experience]) -> list[list[int]]:
+        return self.policy.micro_batches([item.group for item in items])
+
+    def loss(self, items: Sequence[Experience]) -> Loss:
+        groups = [item.group for item in items]
+        scores = self.policy.score(groups, self.settings.temperature, value_head=self.value_head)
+        sampled = self.padded([item.logprobs for item in items])
+        # Until the first update, any gap to the sampler's log-probs is only rounding, which in
+        # bf16 would add up to a clipped ratio over a long answer.
+        current = scores.logprobs.detach()
+        loss = self.surrogate(items, scores, current if self._is_on_policy else sampled)
+        if self._is_on_policy:
+            loss.figures["sampling_gap"] = Mean.of((current - sampled).abs(), scores.mask)
+        return loss
+
+    def padded(self, rows: Sequence[Tensor]) -> Tensor:
+        return pad_sequence(list(rows), batch_first=True).to(self.hardware.device)
+
+    def state(self) -> dict[str, Any]:
+        pending = self._groups if self._queue else []
+        return {
+            "rollouts": self._rollouts,
+            "queue": self._queue,
+            "groups": [[_stored(answer) for answer in group] for group in pending],
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._rollouts, self._queue = state["rollouts"], state["queue"]
+        self._groups = [[Experience(**answer) for answer in group] for group in state["groups"]]
+
+    def _roll_out(self) -> Figures:
+        settings, train = self.settings, self.job.splits.train
+        size = settings.rollout_size or settings.batch_size
+        rows = shuffled_batch(len(train), size, settings.seed, self._rollouts)
+        prompts = [self.policy.codec.prompt_ids(train[row]) for row in rows]
+        keys = [(settings.seed, self._rollouts + 1, row, 1) for row in rows]
+        sampled = self.policy.sample(prompts, keys, self._decoding, self.value_head)
+        answers = [
+            as_answer(self.policy, train[row], sample.ids, settings.stop)
+            for row, samples in zip(rows, sampled, strict=True)
+            for sample in samples
+        ]
+        scores = self.job.rewards.score(answers)
+        self.job.rewards.require_healthy(settings.max_reward_failures)
+        groups = self._experiences(prompts, sampled, scores)
+        figures = _describe([one for samples in sampled for one in samples], scores, groups)
+        groups, figures["kl"] = self._with_reference(groups)
+        self._groups, own_figures = self.credit(groups)
+        self._queue = self._minibatches()
+        self._rollouts += 1
+        return {**figures, **own_figures, "sample": answers[0].text}
+
+    def _experiences(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampled: Sequence[Sequence[Sample]],
+        scores: Sequence[Score],
+    ) -> list[list[Experience]]:
+        """By prompt. An answer whose reward failed is left out."""
+        totals = (score.total for score in scores)
+        groups = [
+            [
+                _experience(prompt, sample, total)
+                for sample, total in zip(samples, totals, strict=False)
+                if total is not None
+            ]
+            for prompt, samples in zip(prompts, sampled, strict=True)
+        ]
+        if not (usable := [group for group in groups if len(group) >= self.fewest_samples]):
+            raise RewardFailure(
+                f"The reward failed on so many answers that no prompt kept {self.fewest_samples}. "
+                "Mend the reward, then continue with --resume."
+            )
+        return usable
+
+    def _with_reference(
+        self, groups: list[list[Experience]]
+    ) -> tuple[list[list[Experience]], float]:
+        """Also returns the mean KL. Where no penalty needs it, one prompt gives the estimate."""
+        count = len(groups) if self.settings.kl_weight else 1
+        with self.reference.active() as reference:
+            wanted = [answer.group for group in groups[:count] for answer in group]
+            rows = iter(reference.logprobs(wanted, self.settings.temperature))
+        compared = [
+            [replace(answer, reference_logprobs=next(rows).cpu()) for answer in group]
+            for group in groups[:count]
+        ]
+        kl = fmean(answer.kl.sum().item() for group in compared for answer in group)
+        return compared + groups[count:], kl
+
+    def _minibatches(self) -> list[list[int]]:
+        settings, size = self.settings, self.settings.batch_size
+        random = np.random.default_rng([settings.seed, self._rollouts, 2])
+        orders = [
+            random.permutation(len(self._groups)) for _ in range(settings.rollout_epochs or 1)
+        ]
+        return [
+            o[start : start + size].tolist() for o in orders for start in range(0, len(o), size)
+        ]
+
+
+def token_count(items: Sequence[Experience]) -> int:
+    return sum(len(item.ids) for item in items)
+
+
+def _experience(prompt: Sequence[int], sample: Sample, reward: float) -> Experience:
+    logprobs = torch.tensor(sample.logprobs)
+    rewards, zeros = torch.zeros_like(logprobs), torch.zeros_like(logprobs)
+    rewards[-1] = reward
+    values = torch.tensor(sample.values)
+    return Experience(prompt, sample.ids, logprobs, rewards, values, logprobs, zeros, zeros)
+
+
+def _stored(answer: Experience) -> dict[str, Any]:
+    """safetensors refuses tensors that share memory."""
+    values = {field.name: getattr(answer, field.name) for field in fields(answer)}
+    return {name: v.clone() if isinstance(v, Tensor) else v for name, v in values.items()}
+
+
+def _describe(
+    samples: Sequence[Sample], scores: Sequence[Score], groups: Sequence[Sequence[Experience]]
+) -> Figures:
+    columns = {"reward": [score.total for score in scores]} | {
+        f"reward/{name}": [score.components[name] for score in scores]
+        for name in scores[0].components
+    }
+    measured = {name: [v for v in values if v is not None] for name, values in columns.items()}
+    figures: Figures = {name: fmean(values) for name, values in measured.items() if values}
+    figures |= {
+        "reward_failures": len(scores) - len(measured["reward"]),
+        "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
+        "length": fmean(len(sample.ids) for sample in samples),
+        "stop_rate": fmean(sample.stopped for sample in samples),
+    }
+    totals = [[answer.rewards.sum().item() for answer in group] for group in groups]
+    if compared := [rewards for rewards in totals if len(rewards) > 1]:
+        figures["constant_groups"] = fmean(len(set(rewards)) == 1 for rewards in compared)
+    return figures

@@ -1,0 +1,151 @@
+"""Reward models: a classifier that learns rankings, or regresses on scores."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from upweight.data.records import Answer, Example, Group
+from upweight.engine.batching import micro_batches
+from upweight.errors import UserError
+from upweight.losses.preference import ranking_loss, regression_loss
+from upweight.losses.records import Loss, summed
+from upweight.methods.base import HeldOut, Job, Measured, Method, Splits, require_answers
+from upweight.methods.logs import has_rewards
+from upweight.methods.rankings import Ranking, agreement, distinct, rankings_of, require_rankings
+from upweight.models.adapters import lora_dropout, trainable
+from upweight.models.saving import save_model
+from upweight.models.scorer import build_scorer
+from upweight.rewards.encoding import Encoded, classifier_logits, encode_answer
+from upweight.settings.train import TrainSettings
+from upweight.training.method import Update
+from upweight.training.order import shuffled_batch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """A ranking, best first, or one answer with its score."""
+
+    ranking: Ranking
+    answers: Sequence[Encoded]
+    target: float | None
+
+
+class RewardModel(Method[Lesson]):
+    selects_on = "reward_loss"
+
+    @classmethod
+    def check(cls, settings: TrainSettings, splits: Splits) -> None:
+        require_answers(settings, splits)
+        if not _regresses(settings, splits):
+            require_rankings(settings, splits)
+        elif not has_rewards(splits.train):
+            raise UserError(
+                f"{settings.data} has neither comparisons nor scores to learn from. "
+                "Give chosen and rejected columns, or name the scores with --reward-column."
+            )
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._regression = _regresses(job.settings, job.splits)
+        log.info("The reward model learns %s.", "scores" if self._regression else "rankings")
+        self._scorer = build_scorer(job.source, job.settings, self._regression)
+        self.hardware = self._scorer.hardware
+        self._train = self._lessons(job.splits.train, announce=True)
+        self._held_out = {name: self._lessons(part) for name, part in job.splits.held_out.items()}
+        self.plan(len(self._train))
+
+    def parameters(self) -> dict[str, Parameter]:
+        return trainable(self._scorer.model)
+
+    def prepare(self, step: int) -> None:
+        return
+
+    def update(self, step: int) -> Update[Lesson]:
+        rows = shuffled_batch(len(self._train), self.settings.batch_size, self.settings.seed, step)
+        return Update([self._train[row] for row in rows], len(rows))
+
+    def micro_batches(self, items: Sequence[Lesson]) -> list[list[int]]:
+        # The longest answer stands as the prompt, so that lessons sort by their padded width.
+        rows = [[answer["input_ids"] for answer in item.answers] for item in items]
+        groups = [Group(max(answers, key=len), answers) for answers in rows]
+        return micro_batches(groups, _padded_size, self.hardware.micro_batch_tokens)
+
+    def loss(self, items: Sequence[Lesson]) -> Loss:
+        with lora_dropout(self._scorer.model) if self.settings.dropout_applies else nullcontext():
+            return summed(map(_lesson_loss, items, self._score(items)))
+
+    @torch.no_grad()
+    def measure(self, split: HeldOut) -> Measured:
+        lessons, examples = self._held_out[split], self.job.splits.held_out[split]
+        if not lessons:
+            return Measured()
+        losses, score_of = [], {}
+        for batch in self.micro_batches(lessons):
+            items = [lessons[index] for index in batch]
+            for item, scores in zip(items, self._score(items), strict=True):
+                losses.append(_lesson_loss(item, scores))
+                for place, score in zip(item.ranking.places, scores.tolist(), strict=True):
+                    score_of[item.ranking.example, place] = score
+        rankings = [
+            r for r in rankings_of(examples) if all((r.example, p) in score_of for p in r.places)
+        ]
+        ranked = [[score_of[r.example, place] for place in r.places] for r in rankings]
+        measured = agreement(examples, rankings, ranked) if rankings else Measured()
+        measured.figures["reward_loss"] = summed(losses).total.item() / len(losses)
+        return measured
+
+    def save(self, folder: Path) -> None:
+        save_model(self._scorer.model, self._scorer.tokenizer, folder)
+        # An adapter has no configuration of its own to say that there is one output.
+        self._scorer.model.config.save_pretrained(folder)
+
+    def _score(self, items: Sequence[Lesson]) -> Sequence[Tensor]:
+        with self.hardware.autocast():
+            answers = [answer for item in items for answer in item.answers]
+            logits = classifier_logits(self._scorer.model, answers)
+        return logits[:, 0].split([len(item.answers) for item in items])
+
+    def _lessons(self, examples: Sequence[Example], announce: bool = False) -> list[Lesson]:
+        tokenizer = self._scorer.tokenizer
+        encoded = [
+            [
+                encode_answer(tokenizer, Answer(e.prompt, one.text), tokenizer.model_max_length)
+                for one in e.completions
+            ]
+            for e in examples
+        ]
+        if self._regression:
+            return [
+                Lesson(Ranking(index, [place]), [encoded[index][place]], one.reward)
+                for index, example in enumerate(examples)
+                for place, one in enumerate(example.completions)
+                if one.reward is not None
+            ]
+        rankings = distinct(
+            rankings_of(examples), lambda e, p: encoded[e][p]["input_ids"], announce
+        )
+        return [Lesson(r, [encoded[r.example][p] for p in r.places], None) for r in rankings]
+
+
+def _regresses(settings: TrainSettings, splits: Splits) -> bool:
+    if settings.reward_loss != "auto":
+        return settings.reward_loss == "regression"
+    return all(one.ranking is None for example in splits.train for one in example.completions)
+
+
+def _lesson_loss(lesson: Lesson, scores: Tensor) -> Loss:
+    if lesson.target is None:
+        return ranking_loss(scores)
+    return regression_loss(scores, scores.new_tensor([lesson.target]))
+
+
+def _padded_size(groups: Sequence[Group]) -> int:
+    return sum(len(group.completions) for group in groups) * max(len(g.prompt) for g in groups)
