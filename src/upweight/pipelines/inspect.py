@@ -21,9 +21,10 @@ from upweight.data.inspection import (
     Spread,
     Truncation,
 )
-from upweight.data.reading import Dataset
+from upweight.data.reading import Dataset, read_dataset
 from upweight.data.records import Completion, Example, Prompt
 from upweight.data.scale import RewardScale
+from upweight.settings.commands import InspectSettings
 
 HISTOGRAM_BINS = 10
 FIRST_ANSWERS = 4
@@ -37,6 +38,15 @@ class TokenLengths:
     completions: Sequence[int]
     max_prompt_tokens: int
     max_completion_tokens: int
+
+
+def inspect(settings: InspectSettings) -> Inspection:
+    dataset = read_dataset(settings.data, settings)
+    if not (settings.model or settings.tokenizer):
+        return describe(dataset)
+    from upweight.pipelines.inspect_model import measure_with_model  # imports torch
+
+    return describe(dataset, *measure_with_model(dataset, settings))
 
 
 def describe(

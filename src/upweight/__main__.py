@@ -1,0 +1,3 @@
+from upweight.cli.app import main
+
+main()

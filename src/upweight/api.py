@@ -1,0 +1,96 @@
+"""The public functions. Keywords are the commands' flags, with underscores.
+
+Each imports its pipeline when called, so that `import upweight` does not wait for torch.
+"""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from upweight.data.records import Example
+from upweight.pipelines.layers import command_settings, train_settings
+from upweight.progress import show_messages
+from upweight.run import Run
+from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
+from upweight.settings.data import ReadSettings
+from upweight.settings.recipes import load_recipe, overlay, with_stage_changes
+from upweight.settings.rewards import ScoreSettings
+
+if TYPE_CHECKING:
+    from upweight.evaluation.comparison import Comparison
+    from upweight.models.policy import Policy
+
+Place = str | PathLike[str]
+
+
+def train(
+    recipe: Place | None = None, *, set: Mapping[str, Any] | None = None, **settings: Any
+) -> Run:
+    """Train a model, and return its run folder (of several stages, the last one's).
+
+    `recipe` is a YAML file or a shipped recipe's name, which `settings` override. `set` changes
+    single stages, as in `{"ppo.lr": 1e-5}`.
+    """
+    show_messages()
+    values = with_stage_changes(overlay(load_recipe(recipe) if recipe else {}, settings), set or {})
+    if "stages" in values:
+        from upweight.pipelines.stages import train_stages
+
+        return train_stages(values)
+    parsed = train_settings(values)
+    from upweight.pipelines.train import train
+
+    return train(parsed)
+
+
+def score(data: Place, **settings: Any) -> Path:
+    """Write `data` to `out` with each answer's `reward`, and return that file."""
+    show_messages()
+    parsed = command_settings(ScoreSettings, {"data": data, **settings})
+    from upweight.pipelines.score import score
+
+    return score(parsed)
+
+
+def generate(**settings: Any) -> Path:
+    """Write the answers of `model` to the prompts in `data` to `out`, and return that file."""
+    show_messages()
+    parsed = command_settings(GenerateSettings, settings)
+    from upweight.pipelines.generate import generate
+
+    return generate(parsed)
+
+
+def evaluate(**settings: Any) -> Run:
+    """Measure `model` on `data`, and return the folder `out` with its summary and report."""
+    show_messages()
+    parsed = command_settings(EvaluateSettings, settings)
+    from upweight.pipelines.evaluate import evaluate
+
+    return evaluate(parsed)
+
+
+def compare(runs: Sequence[Place], out: Place | None = None) -> "Comparison":
+    """Pair each run with the first. With `out`, also write a CSV file and a page there."""
+    from upweight.pipelines.compare import compare
+
+    places = runs if isinstance(runs, str | Path) else [Path(run) for run in runs]
+    return compare(places, out and Path(out))
+
+
+def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]:
+    """The examples in a file, folder or hub data set: one for each prompt."""
+    from upweight.data.reading import read_dataset
+
+    return read_dataset(str(data), ReadSettings.parse(settings), split).examples
+
+
+def load_policy(model: Place, **settings: Any) -> "Policy":
+    """A frozen model with `logprobs(groups)`, its `tokenizer` and its transformers `model`."""
+    show_messages()
+    parsed = command_settings(LoadSettings, {"model": model, **settings})
+    from upweight.models.loading import build_policy
+    from upweight.models.source import Source
+
+    return build_policy(Source.find(parsed), parsed, parsed)

@@ -1,0 +1,110 @@
+"""Putting a policy to held-out prompts: its answers, their rewards, its KL and its perplexity."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+
+import torch
+
+from upweight.cache import Cache
+from upweight.data.records import Answer, Example, Group
+from upweight.data.tokens import tokenize
+from upweight.engine.sampler import Decoding
+from upweight.errors import UserError
+from upweight.evaluation.records import Output
+from upweight.models.answers import generate_answers
+from upweight.models.policy import Policy
+from upweight.rewards.total import Rewards
+from upweight.settings.commands import EvaluateSettings
+from upweight.settings.train import TrainSettings
+
+UseReference = Callable[[], AbstractContextManager[Policy]]
+
+
+@dataclass(frozen=True)
+class Examiner:
+    settings: TrainSettings | EvaluateSettings
+    decoding: Decoding
+    rewards: Rewards
+    cache: Cache
+
+    def outputs(
+        self, policy: Policy, examples: Sequence[Example], reference: UseReference | None = None
+    ) -> list[Output]:
+        seed = self.settings.seed
+        generated = generate_answers(policy, examples, self.decoding, seed, self.cache)
+        outputs = self._scored([one.answer for one in generated])
+        self.rewards.require_healthy(self.settings.max_reward_failures)
+        groups = [one.group for one in generated]
+        kls = _exact_kl(policy, reference, groups) if reference else [None] * len(groups)
+        return [
+            replace(output, tokens=len(one.group.completions[0]), stopped=one.stopped, kl=kl)
+            for output, one, kl in zip(outputs, generated, kls, strict=True)
+        ]
+
+    def gold(self, examples: Sequence[Example]) -> list[Output]:
+        """The data's own answers, scored like generated ones."""
+        return self._scored(
+            [
+                Answer(example.prompt, one.text, one.columns, example.gold)
+                for example in examples
+                for one in example.completions
+                if not one.rejected
+            ]
+        )
+
+    def description(self) -> dict[str, str]:
+        """What `compare` checks before it pairs two runs."""
+        rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
+        options = asdict(self.decoding).items()
+        return {
+            "scored_by": " + ".join(sorted(rewards)),
+            "decoding": ", ".join(f"{name} {value}" for name, value in options if value),
+        }
+
+    def _scored(self, answers: Sequence[Answer]) -> list[Output]:
+        column = self.settings.knowledge_column
+        return [
+            Output(
+                answer.prompt,
+                answer.text,
+                score.total,
+                score.components,
+                gold=answer.gold,
+                knowledge=answer.columns.get(column) if column else None,
+            )
+            for answer, score in zip(answers, self.rewards.score(answers), strict=True)
+        ]
+
+
+def require_knowledge(column: str | None, examples: Sequence[Example]) -> None:
+    if column and examples and not any(isinstance(e.columns.get(column), str) for e in examples):
+        known = ", ".join(examples[0].columns) or "none"
+        raise UserError(f"--knowledge-column: no column {column!r} holds text. Columns: {known}.")
+
+
+@torch.no_grad()
+def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
+    """exp of the mean, over the data's own answers, of their mean token NLL."""
+    gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
+    logprobs = policy.logprobs(tokenize(policy.codec, gold).groups)
+    if not logprobs:
+        return {}
+    return {"perplexity": math.exp(min(-fmean(row.mean().item() for row in logprobs), 700))}
+
+
+@torch.no_grad()
+def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
+    """For each answer, KL(policy ‖ reference) over the vocabulary, summed over its positions."""
+    totals = [0.0] * len(groups)
+    for batch in policy.micro_batches(groups):
+        chosen = [groups[index] for index in batch]
+        with reference() as frozen:
+            states = frozen.states(chosen)
+        kl = policy.score(chosen, reference=states).kl
+        assert kl is not None
+        for index, total in zip(batch, kl.sum(-1).tolist(), strict=True):
+            totals[index] = total
+    return totals

@@ -1,0 +1,71 @@
+"""`export`: a run's model as a folder of its own."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftConfig
+
+from upweight.errors import UserError
+from upweight.files import atomic, require_unused
+from upweight.models.hardware import Hardware
+from upweight.models.saving import save_model, write_model_card
+from upweight.models.source import Source
+from upweight.models.weights import load_weights
+from upweight.settings.commands import ExportSettings
+from upweight.settings.model import ModelSettings
+from upweight.settings.stored import model_folder, store_settings, stored_settings
+
+log = logging.getLogger(__name__)
+
+
+def export(settings: ExportSettings) -> Path:
+    out = Path(settings.out).expanduser()
+    require_unused(out)
+    stored = stored_settings(settings.run)
+    loading = ModelSettings(
+        model=settings.run,
+        base_model=settings.base_model,
+        trust_remote_code=settings.trust_remote_code,
+        dtype="float32",
+        device="cpu",
+        **{key: value for key, value in stored.items() if key in ModelSettings.model_fields},
+    )
+    source, folder = Source.find(loading), Path(model_folder(settings.run))
+    if not settings.merge or not source.adapter:
+        if not folder.is_dir():
+            raise UserError(f"{settings.run} is no run folder or model folder.")
+        if out.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{out} lies inside the model. Choose another --out.")
+    with atomic(out.resolve()) as scratch:
+        if settings.merge and source.adapter:
+            model = _merged(source, loading).to(getattr(torch, settings.dtype))
+            save_model(model, source.tokenizer, scratch)
+            if stored:
+                store_settings(stored | {"quantize": "none"}, scratch)
+            facts = {"adapter": settings.run, "base_model": source.base}
+            write_model_card(scratch, source.base, facts, "The adapter is merged into the weights.")
+        else:
+            shutil.copytree(folder, scratch)
+    log.info("Wrote %s.", out)
+    return out
+
+
+def _merged(source: Source, settings: ModelSettings) -> Any:
+    """In fp32. A 4-bit base is expanded first, since the adapter was trained on those values."""
+    options: dict[str, Any] = {}
+    auto_class = transformers.AutoModelForCausalLM
+    if PeftConfig.from_pretrained(source.adapter).task_type == "SEQ_CLS":
+        auto_class = transformers.AutoModelForSequenceClassification
+        config = transformers.AutoConfig.from_pretrained(source.adapter)
+        options = {"config": config, "new_head": True, "ignore_mismatched_sizes": True}
+    elif source.config.is_encoder_decoder:
+        auto_class = transformers.AutoModelForSeq2SeqLM
+    hardware = Hardware.choose(settings)
+    model = load_weights(
+        auto_class, source, settings, hardware, torch.float32, expand_4bit=True, **options
+    )
+    return model.merge_and_unload()

@@ -1,0 +1,48 @@
+"""The part of `inspect` that needs a tokenizer or a model."""
+
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from upweight.cache import Cache
+from upweight.data.reading import Dataset
+from upweight.data.tokens import TextCodec, tokenize
+from upweight.methods import baseline
+from upweight.methods.base import Job, Splits
+from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
+from upweight.models.loading import build_policy
+from upweight.models.source import Source, explained
+from upweight.pipelines.inspect import TokenLengths
+from upweight.rewards.total import load_rewards
+from upweight.settings.commands import InspectSettings
+from upweight.settings.stored import model_folder
+from upweight.settings.train import TrainSettings
+
+
+def measure_with_model(
+    dataset: Dataset, settings: InspectSettings
+) -> tuple[TokenLengths, list[float] | None]:
+    """Token counts and, given a model, the advantages that `a_lol` would train on."""
+    if not settings.model:
+        with explained(f"the tokenizer {settings.tokenizer!r}"):
+            tokenizer = AutoTokenizer.from_pretrained(model_folder(settings.tokenizer or ""))
+        return _lengths(dataset, TextCodec(tokenizer, settings, encoder_decoder=False)), None
+    source = Source.find(settings)
+    policy = build_policy(source, settings, settings)
+    cache = Cache(Path(settings.cache_dir).expanduser() if settings.cache_dir else None)
+    corpus = [one.text for example in dataset.examples for one in example.completions]
+    rewards = load_rewards(settings.reward, corpus=corpus, cache=cache, device=settings.device)
+    splits = Splits(dataset.examples, rewards_are_logits=dataset.layout == "pro")
+    job = Job(TrainSettings.parse({**dict(settings), "out": ""}), source, splits, rewards, cache)
+    examples = with_rewards(dataset.examples, job)
+    if not has_rewards(examples):
+        return _lengths(dataset, policy.codec), None
+    scaling = fit_scaling(examples, job, compare=True)
+    answers = logged_answers(examples, tokenize(policy.codec, examples).groups, scaling.logged)
+    advantages = zip(answers, baseline.advantages(policy, answers, [], scaling, job), strict=True)
+    return _lengths(dataset, policy.codec), [a for answer, a in advantages if answer.preferred]
+
+
+def _lengths(dataset: Dataset, codec: TextCodec) -> TokenLengths:
+    limits = codec.settings.max_prompt_tokens, codec.settings.max_completion_tokens
+    return TokenLengths(*codec.lengths(dataset.examples), *limits)
