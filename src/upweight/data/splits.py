@@ -3,10 +3,26 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from upweight.data.records import Example, Prompt
 
+HeldOut = Literal["val", "test"]
+
 _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Sequence[Example]
+    val: Sequence[Example] = ()
+    test: Sequence[Example] = ()
+    rewards_are_logits: bool = False
+
+    @property
+    def held_out(self) -> dict[HeldOut, Sequence[Example]]:
+        return {"val": self.val, "test": self.test}
 
 
 def prompt_key(prompt: Prompt) -> str:

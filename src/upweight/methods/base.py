@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from torch.nn import Parameter
 
 from upweight.cache import Cache
 from upweight.data.records import Example, Group
+from upweight.data.splits import HeldOut, Splits
 from upweight.data.tokens import tokenize
 from upweight.errors import UserError
 from upweight.evaluation.intervals import Interval
@@ -28,21 +28,7 @@ from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.method import Item, Trainable
 
-HeldOut = Literal["val", "test"]
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Splits:
-    train: Sequence[Example]
-    val: Sequence[Example] = ()
-    test: Sequence[Example] = ()
-    rewards_are_logits: bool = False
-
-    @property
-    def held_out(self) -> dict[HeldOut, Sequence[Example]]:
-        return {"val": self.val, "test": self.test}
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from upweight.data.records import Group
+from upweight.data.splits import HeldOut, Splits
 from upweight.errors import UserError
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.kl import token_kl
 from upweight.losses.offline import OBJECTIVES, offline_loss
 from upweight.losses.records import Loss
 from upweight.methods import baseline
-from upweight.methods.base import HeldOut, Job, Measured, PolicyMethod, Splits, require_answers
+from upweight.methods.base import Job, Measured, PolicyMethod, require_answers
 from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
 from upweight.models.adapters import lora_dropout
 from upweight.settings.train import TrainSettings

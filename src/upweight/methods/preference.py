@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Example, Group
+from upweight.data.splits import HeldOut, Splits
 from upweight.errors import UserError
 from upweight.losses.preference import dpo_loss, pro_loss
 from upweight.losses.records import Loss, summed
-from upweight.methods.base import HeldOut, Job, Measured, PolicyMethod, Splits
+from upweight.methods.base import Job, Measured, PolicyMethod
 from upweight.methods.rankings import (
     Ranking,
     agreement,

@@ -8,9 +8,10 @@ from itertools import combinations
 from statistics import fmean
 
 from upweight.data.records import Example
+from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.evaluation.intervals import mean_interval
-from upweight.methods.base import Measured, Splits
+from upweight.methods.base import Measured
 from upweight.settings.train import TrainSettings
 
 log = logging.getLogger(__name__)

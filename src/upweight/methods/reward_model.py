@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from upweight.data.records import Answer, Example, Group
+from upweight.data.splits import HeldOut, Splits
 from upweight.engine.batching import micro_batches
 from upweight.errors import UserError
 from upweight.losses.preference import ranking_loss, regression_loss
 from upweight.losses.records import Loss, summed
-from upweight.methods.base import HeldOut, Job, Measured, Method, Splits, require_answers
+from upweight.methods.base import Job, Measured, Method, require_answers
 from upweight.methods.logs import has_rewards
 from upweight.methods.rankings import Ranking, agreement, distinct, rankings_of, require_rankings
 from upweight.models.adapters import lora_dropout, trainable

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from upweight.data.records import Example
+from upweight.data.splits import HeldOut
 from upweight.errors import UserError
 from upweight.evaluation.labels import number
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output
-from upweight.methods.base import HeldOut, Measured, Method, PolicyMethod
+from upweight.methods.base import Measured, Method, PolicyMethod
 from upweight.models.answers import decoding_for
 from upweight.pipelines.examiner import Examiner, perplexity
 from upweight.training.loop import Validation

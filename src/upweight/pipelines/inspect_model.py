@@ -6,9 +6,10 @@ from transformers import AutoTokenizer
 
 from upweight.cache import Cache
 from upweight.data.reading import Dataset
+from upweight.data.splits import Splits
 from upweight.data.tokens import TextCodec, tokenize
 from upweight.methods import baseline
-from upweight.methods.base import Job, Splits
+from upweight.methods.base import Job
 from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
 from upweight.models.loading import build_policy
 from upweight.models.source import Source, explained

@@ -6,8 +6,7 @@ import xxhash
 
 from upweight.data.reading import has_split, read_dataset
 from upweight.data.records import Example
-from upweight.data.splits import hold_out, prompt_key
-from upweight.methods.base import Splits
+from upweight.data.splits import Splits, hold_out, prompt_key
 from upweight.settings.train import TrainSettings
 
 _HELD_SHARE = 0.1

@@ -8,10 +8,11 @@ import torch
 import yaml
 
 from upweight.cache import Cache
+from upweight.data.splits import Splits
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.files import atomic
-from upweight.methods.base import Job, Method, PolicyMethod, Splits
+from upweight.methods.base import Job, Method, PolicyMethod
 from upweight.methods.catalog import METHODS
 from upweight.models.hardware import Hardware
 from upweight.models.saving import write_model_card
