@@ -1,0 +1,32 @@
+"""Tiny models and toy data, made once for all tests. Nothing may write into them."""
+
+import os
+
+import pytest
+
+import toy
+
+# On tiny models a second thread only adds waiting, and one thread always rounds alike.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def _model(architecture):
+    @pytest.fixture(scope="session")
+    def folder(tmp_path_factory):
+        import tiny
+
+        return tiny.save(tmp_path_factory.mktemp(architecture), architecture)
+
+    return folder
+
+
+def _data(rows):
+    @pytest.fixture(scope="session")
+    def file(tmp_path_factory):
+        return toy.write(tmp_path_factory.mktemp("data") / f"{rows.__name__}.jsonl", rows())
+
+    return file
+
+
+gpt2, llama, t5 = map(_model, ("gpt2", "llama", "t5"))
+toy_prompts, toy_logs, toy_pairs = map(_data, (toy.prompts, toy.logs, toy.pairs))

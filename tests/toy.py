@@ -1,0 +1,72 @@
+"""A toy task in the tiny tokenizer's words: whatever the prompt, say something nice."""
+
+import json
+import random
+from itertools import product
+from pathlib import Path
+
+import upweight
+
+NICE = ["good", "great", "fun"]
+OTHER = ["bad", "dull", "long", "short", "no"]
+_PROMPT_WORDS = ["the", "a", "film", "plot", "was", "is", "very"]
+_PROMPTS = [" ".join(words) for size in (2, 3) for words in product(_PROMPT_WORDS, repeat=size)]
+random.Random(0).shuffle(_PROMPTS)
+
+
+def niceness(text):
+    """The share of nice words."""
+    words = text.split()
+    return sum(word in NICE for word in words) / max(len(words), 1)
+
+
+def reward(completions):
+    return [niceness(text) for text in completions]
+
+
+def prompts(count=40):
+    return [{"prompt": prompt} for prompt in _PROMPTS[:count]]
+
+
+def logs(count=40, answers=4):
+    """`answers` scored rows for each of `count` prompts."""
+    draws = random.Random(1)
+    texts = [(p, _answer(draws, NICE + OTHER)) for p in _PROMPTS[:count] for _ in range(answers)]
+    return [{"prompt": p, "completion": text, "reward": niceness(text)} for p, text in texts]
+
+
+def pairs(count=40):
+    draws = random.Random(2)
+    return [
+        {"prompt": prompt, "chosen": _answer(draws, NICE), "rejected": _answer(draws, OTHER)}
+        for prompt in _PROMPTS[:count]
+    ]
+
+
+def write(path, rows):
+    """Write JSONL, and return the path as text."""
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def train(out, **settings):
+    """`upweight.train` on the CPU in fp32, with answers of at most four tokens."""
+    small = {"device": "cpu", "dtype": "float32", "max_completion_tokens": 4}
+    return upweight.train(out=out, **small | settings)
+
+
+def metrics(run):
+    """The rows of metrics.jsonl, of a run or of its folder."""
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def updates(run):
+    return [row for row in metrics(run) if "loss" in row]
+
+
+def validations(run):
+    return [row for row in metrics(run) if "loss" not in row]
+
+
+def _answer(draws, words):
+    return " ".join(draws.choices(words, k=draws.randint(1, 3)))
