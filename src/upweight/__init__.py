@@ -1,11 +1,16 @@
 """Fine-tune language models on rewards. Only what is exported here is public."""
 
-__version__ = "0.1.0"
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from upweight.api import compare, evaluate, generate, load_policy, read, score, train
 from upweight.data.records import Completion, Example
 from upweight.errors import UserError
 from upweight.run import Run
+
+if TYPE_CHECKING:
+    from upweight.api import compare, evaluate, generate, load_policy, read, score, train
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Completion",
@@ -20,3 +25,14 @@ __all__ = [
     "score",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The functions are imported on first use, which keeps `upweight --help` quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'upweight' has no attribute {name!r}")
+    return getattr(import_module("upweight.api"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

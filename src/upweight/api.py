@@ -4,24 +4,24 @@ Each imports its pipeline when called, so that `import upweight` does not wait f
 """
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from os import fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from upweight.data.records import Example
-from upweight.pipelines.layers import command_settings, train_settings
+from upweight.errors import UserError
+from upweight.files import Place
+from upweight.pipelines.layers import command_settings, train_settings, with_flags
 from upweight.progress import show_messages
 from upweight.run import Run
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
 from upweight.settings.data import ReadSettings
-from upweight.settings.recipes import load_recipe, overlay, with_stage_changes
+from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import ScoreSettings
 
 if TYPE_CHECKING:
     from upweight.evaluation.comparison import Comparison
     from upweight.models.policy import Policy
-
-Place = str | PathLike[str]
 
 
 def train(
@@ -33,12 +33,14 @@ def train(
     single stages, as in `{"ppo.lr": 1e-5}`.
     """
     show_messages()
-    values = with_stage_changes(overlay(load_recipe(recipe) if recipe else {}, settings), set or {})
-    if "stages" in values:
+    written = load_recipe(recipe) if recipe else {}
+    if "stages" in written:
         from upweight.pipelines.stages import train_stages
 
-        return train_stages(values)
-    parsed = train_settings(values)
+        return train_stages(written, settings, set or {})
+    if set:
+        raise UserError("--set is for recipes with stages. Give the setting as a flag of its own.")
+    parsed = train_settings(with_flags(written, settings))
     from upweight.pipelines.train import train
 
     return train(parsed)
@@ -75,15 +77,14 @@ def compare(runs: Sequence[Place], out: Place | None = None) -> "Comparison":
     """Pair each run with the first. With `out`, also write a CSV file and a page there."""
     from upweight.pipelines.compare import compare
 
-    places = runs if isinstance(runs, str | Path) else [Path(run) for run in runs]
-    return compare(places, out and Path(out))
+    return compare(runs, out)
 
 
 def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]:
     """The examples in a file, folder or hub data set: one for each prompt."""
     from upweight.data.reading import read_dataset
 
-    return read_dataset(str(data), ReadSettings.parse(settings), split).examples
+    return read_dataset(fspath(data), ReadSettings.parse(settings), split).examples
 
 
 def load_policy(model: Place, **settings: Any) -> "Policy":

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from upweight.errors import UserError
+from upweight.files import Place
 
 FORMAT_VERSION = 1
+_FILE = f"cache-v{FORMAT_VERSION}.sqlite"
 
 Item = TypeVar("Item")
 
@@ -24,8 +26,8 @@ def digest(*parts: Any) -> str:
 class Cache:
     """JSON values by key, in one SQLite file. Without a folder, nothing is kept."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._path = folder and folder / f"cache-v{FORMAT_VERSION}.sqlite"
+    def __init__(self, folder: Place | None) -> None:
+        self._path = Path(folder, _FILE).expanduser() if folder else None
 
     def fetch(
         self,

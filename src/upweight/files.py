@@ -1,12 +1,16 @@
 """Writes that either finish or leave the old contents in place."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from upweight.errors import UserError
+
+Place = str | os.PathLike[str]
 
 
 @contextmanager
@@ -23,6 +27,20 @@ def atomic(path: Path) -> Iterator[Path]:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def created(path: Path) -> Iterator[Path]:
+    """Like `atomic`, but never replaces what has appeared at `path` while the work went on."""
+    with atomic(path.resolve()) as scratch:
+        yield scratch
+        require_unused(path)
+
+
+def json_line(value: Any, indent: int | None = None) -> str:
+    """JSON that UTF-8 can hold: only a lone surrogate is escaped."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return text.encode(errors="backslashreplace").decode() + "\n"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from upweight.terminal import printable
 
@@ -15,6 +14,8 @@ console = Console(markup=False, highlight=False, emoji=False)
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar by a count."""
+    from rich.progress import MofNCompleteColumn, Progress  # too slow for `upweight --help`
+
     shown = console.is_terminal and logging.getLogger("upweight").isEnabledFor(logging.INFO)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not shown) as bars:
@@ -29,6 +30,26 @@ class _ConsoleHandler(logging.Handler):
             console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
         else:
             console.print(text, soft_wrap=True)
+
+
+class _Recorder(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(printable(self.format(record)) + "\n")
+
+
+@contextmanager
+def recorded_messages() -> Iterator[list[str]]:
+    """Yield a list that collects what upweight logs, for a log file that cannot be opened yet."""
+    logger, recorder = logging.getLogger("upweight"), _Recorder()
+    logger.addHandler(recorder)
+    try:
+        yield recorder.lines
+    finally:
+        logger.removeHandler(recorder)
 
 
 def show_messages() -> None:

@@ -3,14 +3,20 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from upweight.files import Place
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder."""
+    """A run folder. It can be passed wherever a path or a model is asked for."""
 
     path: Path
+
+    @classmethod
+    def at(cls, place: Place) -> Self:
+        return cls(Path(place).expanduser())
 
     @property
     def model(self) -> Path:
@@ -32,12 +38,20 @@ class Run:
 
     @property
     def begun(self) -> bool:
-        """Whether there is work here to protect: a checkpoint or a result."""
-        return self.finished or any(self.path.glob("checkpoints/state-*"))
+        """Whether there is work here to protect: an update or a result."""
+        metrics = self.path / "metrics.jsonl"
+        return (
+            self.finished
+            or any(self.path.glob("checkpoints/state-[1-9]*"))
+            or (metrics.is_file() and b'"loss":' in metrics.read_bytes())
+        )
 
     @property
     def finished(self) -> bool:
         return (self.path / "summary.json").exists()
 
     def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
         return str(self.path)

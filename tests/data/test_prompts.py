@@ -43,11 +43,10 @@ def test_wrap_changes_only_a_copy_of_the_last_user_turn():
     assert CONVERSATION[3]["content"] == "Why?"
 
 
-def test_a_chat_template_can_be_a_file_and_sees_the_columns(tmp_path):
-    path = tmp_path / "chat.jinja"
-    path.write_text("{{ tone }} {{ messages[-1].content }} {{ tools[0].name }}")
+def test_a_chat_template_sees_the_columns():
+    source = "{{ tone }} {{ messages[-1].content }} {{ tools[0].name }}"
     columns = {"tone": "kind", "tools": [{"name": "search"}]}
-    rendered = ChatTemplate(tiny.tokenizer(), str(path)).render(CONVERSATION, columns)
+    rendered = ChatTemplate(tiny.tokenizer(), source).render(CONVERSATION, columns)
     assert rendered == "kind Why? search"
 
 
@@ -63,7 +62,6 @@ def test_columns_cannot_change_how_a_chat_template_is_called():
         ("{% for %}", "not valid Jinja"),
         ("{{ raise_exception('No system turns') }}", "system, user.*No system turns"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("missing.jinja", "--chat-template must be"),
     ],
 )
 def test_a_bad_chat_template_is_the_users_to_mend(source, complaint):

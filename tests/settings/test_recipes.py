@@ -3,19 +3,14 @@ import re
 import pytest
 import yaml
 
+from upweight.data.records import Completion, Example
+from upweight.data.splits import Splits
 from upweight.errors import UserError
-from upweight.rewards.catalog import check_rewards
-from upweight.settings import methods
-from upweight.settings.recipes import load_recipe, overlay, shipped_recipes
-from upweight.settings.train import TrainSettings
+from upweight.pipelines.layers import train_settings
+from upweight.pipelines.selection import require_selectable
+from upweight.pipelines.stages import plan_stages
+from upweight.settings.recipes import load_recipe, shipped_recipes
 from upweight.tasks.registry import TASKS
-
-FAMILIES = {
-    methods.OfflineSettings: {"nll", "a_lol"},
-    methods.PreferenceSettings: {"dpo", "pro", "reward_model"},
-    methods.OnlineSettings: {"ppo", "grpo"},
-    methods.PPOSettings: {"ppo"},
-}
 
 
 @pytest.fixture
@@ -86,21 +81,11 @@ def test_every_task_has_a_recipe_and_every_recipe_a_small_form():
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_stage_of_a_shipped_recipe_is_valid(name):
-    shared = load_recipe(name)
-    known = {"data"}
-    for stage in shared.pop("stages", [{"name": "only"}]):
-        own = overlay({"data": "d", "out": "o", **shared}, stage)
-        assert set(re.findall(r"\$\{(.*?)\}", str(own))) <= known
-        known.add(own.pop("name"))
-
-        defaults = TASKS[own["task"]].defaults if "task" in own else {}
-        settings = TrainSettings.parse({**defaults, **own})
-        check_rewards(settings.reward)
-        for family, members in FAMILIES.items():
-            assert settings.method in members or not family.model_fields.keys() & own.keys()
-        assert not (settings.method == "reward_model" and settings.reward)
-        components = [f"reward/{reward.name}" for reward in settings.reward]
-        assert settings.select in (None, "reward", "perplexity", *settings.metrics, *components)
+    recipe, flags = load_recipe(name), {"data": "d", "out": "o"}
+    stages = plan_stages(recipe, flags, {}) if "stages" in recipe else {"": recipe | flags}
+    for values in stages.values():
+        settings = train_settings(values)
+        require_selectable(settings, Splits([], val=[Example("p", [Completion("c")])]))
         if name.endswith("-small"):
             assert settings.beams == 1
             assert "meteor" not in settings.metrics

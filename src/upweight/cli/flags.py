@@ -1,9 +1,9 @@
 """Flags made from settings, so that each is defined once."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
@@ -27,6 +27,12 @@ _TITLES = {
     "OnlineSettings": "ppo, grpo and rloo",
     "PPOSettings": "ppo",
 }
+_PLACEHOLDERS = {
+    **dict.fromkeys(("model", "base_model", "tokenizer", "reference", "critic"), "MODEL"),
+    **dict.fromkeys(("data", "val", "test"), "DATA"),
+    **dict.fromkeys(("stop", "add_tokens", "prompt_template", "chat_template"), "TEXT"),
+    **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},
+}
 _GROUPS = {
     name: Group(title, sort_key=place) for place, (name, title) in enumerate(_TITLES.items())
 }
@@ -40,7 +46,9 @@ def flags_from(settings: type[Settings]) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *_parameters(settings, skipped={parameter.name for parameter in own})]
+        taken = {parameter.name for parameter in own}
+        added = [_parameter(settings, name) for name in settings.model_fields if name not in taken]
+        parameters = own + added
 
         @wraps(command)
         def with_flags(*args: Any, **kwargs: Any) -> None:
@@ -53,34 +61,40 @@ def flags_from(settings: type[Settings]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _parameters(settings: type[Settings], skipped: set[str]) -> Iterator[inspect.Parameter]:
-    for name, field in settings.model_fields.items():
-        if name in skipped:
-            continue
-        owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
-        options: dict[str, Any] = {"help": _help(field), "group": _GROUPS.get(owner.__name__)}
-        kind: Any = str
-        if field.annotation is bool:
-            kind = bool
-        elif get_origin(field.annotation) is list:
-            kind = list[str]
-            options |= {"consume_multiple": True, "json_list": False, "negative": ()}
-        annotation = Annotated[kind | None, Parameter(**options)]  # type: ignore[valid-type]
-        yield inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-        )
+def _parameter(settings: type[Settings], name: str) -> inspect.Parameter:
+    field = settings.model_fields[name]
+    options: dict[str, Any] = {"help": _help(field), "metavar": _placeholder(name, field)}
+    owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
+    if owner.__name__ in _GROUPS:
+        options["group"] = _GROUPS[owner.__name__]
+    # Never optional: cyclopts would read `--val none` as a flag that was not given.
+    kind: Any = bool if field.annotation is bool else str
+    if get_origin(field.annotation) is list:
+        kind = list[str]
+        options |= {"consume_multiple": True, "json_list": False, "negative": ()}
+    annotation = Annotated[kind, Parameter(show_default=False, **options)]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=kind(), annotation=annotation
+    )
 
 
 def _help(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
-    if choices := _choices(field.annotation):
+    if len(choices := [leaf for leaf in _leaves(field.annotation) if isinstance(leaf, str)]) > 1:
         text += f" One of: {', '.join(choices)}."
+    if field.is_required():
+        text += " Required."
     if isinstance(field.default, int | float | str) and field.default not in (False, ""):
         text += f" Default: {field.default}."
     return text
 
 
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation)) if len(get_args(annotation)) > 1 else []
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+def _placeholder(name: str, field: FieldInfo) -> str:
+    leaves = _leaves(field.annotation)
+    by_type = "N" if int in leaves else "NUMBER" if float in leaves else "NAME"
+    return _PLACEHOLDERS.get(name, by_type) + "..." * (get_origin(field.annotation) is list)
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The plain types and the literal values within a type."""
+    return [leaf for part in get_args(annotation) for leaf in _leaves(part)] or [annotation]

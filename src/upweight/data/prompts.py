@@ -4,7 +4,6 @@ import inspect
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -63,11 +62,11 @@ def wrap(example: Example, template: str, eos: str) -> Prompt:
 
 
 class ChatTemplate:
-    """The tokenizer's chat template, or the user's: Jinja source, or a file that holds it."""
+    """The tokenizer's chat template, or the user's Jinja source."""
 
     def __init__(self, tokenizer: Any, override: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._source = None if override is None else _read_template(override)
+        self._source = override
         self._reserved = {
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.special_tokens_map,
@@ -119,14 +118,3 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
                 "Mend it and pass it as --chat-template."
             ) from error
-
-
-def _read_template(source: str) -> str:
-    if "{{" in source or "{%" in source:
-        return source
-    try:
-        return Path(source).expanduser().read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"--chat-template must be Jinja source or a UTF-8 file that holds it: {error}."
-        ) from error

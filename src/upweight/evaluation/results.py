@@ -20,7 +20,7 @@ from upweight.evaluation.report import render_report
 from upweight.evaluation.summary import FORMAT_VERSION, Summary
 from upweight.evaluation.verdict import judge
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
-from upweight.files import write_text
+from upweight.files import json_line, write_text
 
 Row = TypeVar("Row")
 
@@ -42,11 +42,11 @@ class Results:
             "gold": self.gold,
         }.items():
             if outputs:
-                lines = (_to_json(_as_row(output)) for output in outputs)
+                lines = (json_line(_as_row(output)) for output in outputs)
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
         page = render_report(self.summary, self.before, self.after, self.gold, self.rows)
         write_text(folder / "report.html", page)
-        write_text(folder / "summary.json", _to_json(self.summary.model_dump(), indent=2))
+        write_text(folder / "summary.json", json_line(self.summary.model_dump(), indent=2))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -123,11 +123,6 @@ def _why_no_gain(before: Sequence[Output], after: Sequence[Output]) -> str:
 def _as_row(output: Output) -> dict[str, Any]:
     """JSON has no NaN, so a failed measurement is stored as null."""
     return json.loads(json.dumps(asdict(output)), parse_constant=lambda _: None)
-
-
-def _to_json(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
-    return text.encode(errors="backslashreplace").decode() + "\n"  # escapes lone surrogates
 
 
 def _read_summary(path: Path) -> Summary:

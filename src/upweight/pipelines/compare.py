@@ -1,21 +1,22 @@
 """Put finished runs side by side."""
 
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 
 from upweight.errors import UserError
 from upweight.evaluation.comparison import Comparison, side_by_side
 from upweight.evaluation.comparison_files import as_csv, as_html
 from upweight.evaluation.results import Results
-from upweight.files import require_unused, write_text
+from upweight.files import Place, require_unused, write_text
 
 
-def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Comparison:
+def compare(runs: Sequence[Place], out: Place | None = None) -> Comparison:
     """Pair each `train` or `evaluate` folder with the first, on the prompts that they share.
 
     With `out`, also write compare.csv and compare.html into that new folder.
     """
-    if isinstance(runs, str | Path) or len(runs) < 2:
+    if isinstance(runs, str | PathLike) or len(runs) < 2:
         raise UserError("compare needs at least two runs, as in `upweight compare runs/a runs/b`.")
     folders = [Path(run).expanduser() for run in runs]
     target = None if out is None else Path(out).expanduser()

@@ -15,9 +15,9 @@ from upweight.evaluation.records import Output
 from upweight.methods.base import Measured, Method, PolicyMethod
 from upweight.models.answers import decoding_for
 from upweight.pipelines.examiner import Examiner, perplexity
+from upweight.pipelines.selection import lower_is_better
 from upweight.training.loop import Validation
 
-LOWER_IS_BETTER = {"weighted_nll", "preference_loss", "reward_loss", "perplexity", "repetition"}
 _SHOWN_ANSWERS = 16
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Evidence:
         job, settings = method.job, method.settings
         self._method = method
         self._splits = job.splits
-        self._scores_answers = bool(settings.reward or settings.metrics)
+        self._scores_answers = settings.scores_answers
         self._final: HeldOut = "test" if job.splits.test else "val"
         self.select = settings.select or ("reward" if job.rewards.trained else method.selects_on)
         self._policy_method = method if isinstance(method, PolicyMethod) else None
@@ -63,7 +63,8 @@ class Evidence:
         log.info("Update %d: validation %s %s.", step, self.select, number(value))
         if value is None or math.isnan(value):
             return Validation(figures, -math.inf)
-        return Validation(figures, -value if self.select in LOWER_IS_BETTER else value)
+        is_loss = lower_is_better(self.select, self._method.settings)
+        return Validation(figures, -value if is_loss else value)
 
     def portrait(self, with_kl: bool = False) -> Portrait:
         """On the test prompts or, where there are none, on the validation prompts."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -12,7 +13,6 @@ from upweight.cache import Cache
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokens import tokenize
 from upweight.engine.sampler import Decoding
-from upweight.errors import UserError
 from upweight.evaluation.records import Output
 from upweight.models.answers import generate_answers
 from upweight.models.policy import Policy
@@ -55,7 +55,7 @@ class Examiner:
             ]
         )
 
-    def description(self) -> dict[str, str]:
+    def description(self) -> dict[str, Any]:
         """What `compare` checks before it pairs two runs."""
         rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
         options = asdict(self.decoding).items()
@@ -79,10 +79,14 @@ class Examiner:
         ]
 
 
-def require_knowledge(column: str | None, examples: Sequence[Example]) -> None:
-    if column and examples and not any(isinstance(e.columns.get(column), str) for e in examples):
-        known = ", ".join(examples[0].columns) or "none"
-        raise UserError(f"--knowledge-column: no column {column!r} holds text. Columns: {known}.")
+def reward_facts(rewards: Rewards) -> dict[str, Any]:
+    """For the summary: the rewards that are only reported, and why there may be no gain."""
+    facts: dict[str, Any] = {"report_only": [n for n in rewards.names if n not in rewards.trained]}
+    if not rewards.names:
+        facts["gain_reason"] = "No reward scored the model's answers. Pass --reward to measure one."
+    elif not rewards.trained:
+        facts["gain_reason"] = "Every reward has train=false, so each is reported alone."
+    return facts
 
 
 @torch.no_grad()

@@ -1,20 +1,24 @@
 """`generate`: a model's answers to a file of prompts."""
 
-import json
 import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from upweight.data.columns import NAMES, named
 from upweight.data.reading import stream
+from upweight.data.records import Answer, Example
 from upweight.data.rows import jsonable
-from upweight.errors import UserError
-from upweight.files import atomic, require_unused
-from upweight.models.answers import Generated, decoding_for, generate_answers
-from upweight.models.loading import build_policy
-from upweight.models.source import Source
-from upweight.pipelines.splits import held_out_split
+from upweight.files import created, json_line, require_unused
+from upweight.pipelines.inputs import held_out_split, require_columns
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
+_ABOUT_OLD_ANSWERS = [
+    name
+    for role in ("messages", "chosen", "rejected", "chosen_reward", "rejected_reward", "reward")
+    for name in NAMES[role]
+] + ["label"]
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +26,35 @@ log = logging.getLogger(__name__)
 def generate(settings: GenerateSettings) -> Path:
     """Write a JSON line for each answer, in the order of the input's rows."""
     out = Path(settings.out).expanduser()
-    if out.is_dir() or out.suffix.lower() in {".csv", ".tsv", ".parquet", ".gz"}:
-        raise UserError(f"Answers are written as JSON lines. Give --out a .jsonl file, not {out}.")
     require_unused(out)
     records = stream(settings.data, settings, held_out_split(settings.data))
     examples = [record.example for record in records]
-    policy = build_policy(Source.find(settings), settings, settings)
-    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
-    with atomic(out) as scratch, scratch.open("w", encoding="utf-8") as file:
-        for first in range(0, len(examples), _PROMPTS_AT_ONCE):
-            chunk = examples[first : first + _PROMPTS_AT_ONCE]
-            generated = generate_answers(policy, chunk, decoding, settings.seed, first=first)
-            file.writelines(map(_line, generated))
+    require_columns(examples, settings.prompt_template)
+    asked = (example for example in examples for _ in range(settings.samples))
+    with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
+        for example, answer in zip(asked, _answers(examples, settings), strict=True):
+            file.write(json_line(jsonable(_row(example, answer))))
     log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
     return out
 
 
-def _line(generated: Generated) -> str:
-    answer = generated.answer
+def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:
+    # These import torch, which waits until the data has passed.
+    from upweight.models.answers import decoding_for, generate_answers
+    from upweight.models.loading import build_policy
+    from upweight.models.source import Source
+
+    policy = build_policy(Source.find(settings), settings, settings)
+    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
+    for first in range(0, len(examples), _PROMPTS_AT_ONCE):
+        chunk = examples[first : first + _PROMPTS_AT_ONCE]
+        for generated in generate_answers(policy, chunk, decoding, settings.seed, first=first):
+            yield generated.answer
+
+
+def _row(example: Example, answer: Answer) -> dict[str, Any]:
+    """Without the pairs, labels and scores of the input, which would pass for this answer's."""
+    stale = named(example.columns, _ABOUT_OLD_ANSWERS) if example.completions else []
+    columns = {name: value for name, value in example.columns.items() if name not in stale}
     own = {"prompt": answer.prompt, "completion": answer.text}
-    row = own | dict(answer.columns) | own | ({"gold": answer.gold} if answer.gold else {})
-    text = json.dumps(jsonable(row), ensure_ascii=False)
-    return text.encode(errors="backslashreplace").decode() + "\n"  # escapes lone surrogates
+    return own | ({"gold": answer.gold} if answer.gold else {}) | columns | own

@@ -1,5 +1,6 @@
 """What there is to learn from a data set, before any training."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,10 +25,13 @@ from upweight.data.inspection import (
 from upweight.data.reading import Dataset, read_dataset
 from upweight.data.records import Completion, Example, Prompt
 from upweight.data.scale import RewardScale
+from upweight.evaluation.summary import AdvantageStats
 from upweight.settings.commands import InspectSettings
 
 HISTOGRAM_BINS = 10
 FIRST_ANSWERS = 4
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class TokenLengths:
 
 def inspect(settings: InspectSettings) -> Inspection:
     dataset = read_dataset(settings.data, settings)
+    if settings.reward and not settings.model:
+        log.info("Without --model, no reward is called: only the data's own scores are shown.")
     if not (settings.model or settings.tokenizer):
         return describe(dataset)
     from upweight.pipelines.inspect_model import measure_with_model  # imports torch
@@ -196,9 +202,9 @@ def _wins(first: float, second: float) -> float:
 
 
 def _advantages(advantages: Sequence[float]) -> Advantages:
-    positive = np.array([advantage for advantage in advantages if advantage > 0], dtype=float)
+    stats = AdvantageStats.of(advantages)
     return Advantages(
-        count=len(advantages),
-        positive_share=len(positive) / len(advantages),
-        effective_sample_size=positive.sum() ** 2 / (positive**2).sum() if len(positive) else 0,
+        count=stats.count,
+        positive_share=stats.kept_share,
+        effective_sample_size=stats.effective_size,
     )

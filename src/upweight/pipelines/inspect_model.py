@@ -1,7 +1,5 @@
 """The part of `inspect` that needs a tokenizer or a model."""
 
-from pathlib import Path
-
 from transformers import AutoTokenizer
 
 from upweight.cache import Cache
@@ -13,8 +11,8 @@ from upweight.methods.base import Job
 from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
 from upweight.models.loading import build_policy
 from upweight.models.source import Source, explained
+from upweight.pipelines.inputs import rewards_for
 from upweight.pipelines.inspect import TokenLengths
-from upweight.rewards.total import load_rewards
 from upweight.settings.commands import InspectSettings
 from upweight.settings.stored import model_folder
 from upweight.settings.train import TrainSettings
@@ -30,11 +28,12 @@ def measure_with_model(
         return _lengths(dataset, TextCodec(tokenizer, settings, encoder_decoder=False)), None
     source = Source.find(settings)
     policy = build_policy(source, settings, settings)
-    cache = Cache(Path(settings.cache_dir).expanduser() if settings.cache_dir else None)
-    corpus = [one.text for example in dataset.examples for one in example.completions]
-    rewards = load_rewards(settings.reward, corpus=corpus, cache=cache, device=settings.device)
+    cache = Cache(settings.cache_dir)
+    rewards = rewards_for(settings, dataset.examples, cache, settings.device)
     splits = Splits(dataset.examples, rewards_are_logits=dataset.layout == "pro")
-    job = Job(TrainSettings.parse({**dict(settings), "out": ""}), source, splits, rewards, cache)
+    job = Job(
+        TrainSettings.parse({**dict(settings), "out": "unused"}), source, splits, rewards, cache
+    )
     examples = with_rewards(dataset.examples, job)
     if not has_rewards(examples):
         return _lengths(dataset, policy.codec), None

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from upweight.errors import UserError
+from upweight.run import Run
 from upweight.settings.base import Settings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
-from upweight.settings.families import refused_keys
+from upweight.settings.families import METHOD_DEFAULTS, taken_by
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.recipes import load_recipe, overlay, substitute
 from upweight.settings.stored import stored_settings
@@ -23,15 +25,27 @@ _BORROWED = {
     *PromptSettings.model_fields,
     *DecodingSettings.model_fields,
     *MetricSettings.model_fields,
-}
+} - {"top_k", "top_p"}  # These would turn greedy decoding into sampling.
 """What other commands take from a training recipe."""
 
 
+def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A flag that changes the method also drops what the recipe set for the old one."""
+    old, new = recipe.get("method"), flags.get("method")
+    if old and new and old != new:
+        usual = METHOD_DEFAULTS.get(str(old), {}).items()
+        recipe = {k: v for k, v in taken_by(new, recipe).items() if (k, v) not in usual}
+    return overlay(recipe, flags)
+
+
 def train_settings(values: Mapping[str, Any]) -> TrainSettings:
-    if values.get("resume") and (config := Path(str(values.get("out"))) / "config.yaml").is_file():
-        values = overlay(load_recipe(config), values)
-    refused = refused_keys(str(values.get("method")))
-    inherited = {key: value for key, value in _inherited(values).items() if key not in refused}
+    if values.get("resume") and values.get("out"):
+        run = Run.at(str(values["out"]))
+        if run.config.is_file():
+            values = overlay(load_recipe(run.config), values)
+        elif not values.get("model"):
+            raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
+    inherited = taken_by(values.get("method"), _inherited(values))
     return TrainSettings.parse(_given(overlay(inherited, values)))
 
 
@@ -39,18 +53,24 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
     """`flags` may name a `task`, and a `recipe` whose last stage lends its layout and rewards."""
     flags = _given(flags)
     recipe = load_recipe(flags.pop("recipe")) if "recipe" in flags else {}
-    recipe = overlay(recipe, recipe.get("stages", [{}])[-1])
-    data = Path(str(flags.get("data", "")))
-    places = {"data": str(data if data.is_dir() else data.parent)}
-    borrowed = {key: value for key, value in recipe.items() if key in _BORROWED}
-    lent = _inherited(borrowed | flags) | borrowed
-    taken = {
-        key: substitute(value, places)
-        for key, value in lent.items()
-        if key in kind.model_fields and key not in flags
+    stages = recipe.get("stages", [{}])
+    wanted = kind.model_fields.keys() - flags.keys() | {"task"}
+    lent = {k: v for k, v in overlay(recipe, stages[-1]).items() if k in _BORROWED & wanted}
+    if "stages" in recipe:
+        lent = substitute(lent, _places(flags, [stage["name"] for stage in stages]))
+    values = {k: v for k, v in _inherited(lent | flags).items() if k in wanted} | lent | flags
+    values.pop("task", None)
+    return kind.parse(_given(values))
+
+
+def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:
+    """${data} is the data's folder, and a stage is a folder beside the model's."""
+    data = Path(str(flags.get("data", ""))).expanduser()
+    beside = (Run.at(str(flags.get("model", ""))).path.parent / name for name in stages)
+    return {
+        "data": str(data if data.is_dir() else data.parent),
+        **{folder.name: str(folder) for folder in beside if Run(folder).finished},
     }
-    flags.pop("task", None)
-    return kind.parse(_given(taken) | flags)
 
 
 def _inherited(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from upweight.errors import UserError
-from upweight.files import atomic, require_unused
+from upweight.files import Place, created, require_unused
 from upweight.settings.data import ReadSettings
 from upweight.tasks.registry import get_task
 from upweight.tasks.source import Source
@@ -21,8 +21,8 @@ MANIFEST = "prepared.yaml"
 
 def prepare(
     task: str,
-    source: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    source: Place,
+    out: Place,
     *,
     limit: int | None = None,
     seed: int = 901,
@@ -66,7 +66,7 @@ def _write(prepared: Prepared, folder: Path, origin: dict[str, object]) -> None:
         "rows": {name: len(lines) for name, lines in prepared.files.items()},
         "dropped": dict(prepared.dropped),
     }
-    with atomic(folder.resolve()) as scratch:
+    with created(folder) as scratch:
         for name, lines in prepared.files.items():
             path = scratch / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,6 @@ def _write(prepared: Prepared, folder: Path, origin: dict[str, object]) -> None:
             with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
                 file.writelines(f"{line}\n" for line in lines)
         (scratch / MANIFEST).write_text(yaml.safe_dump(manifest, sort_keys=False), encoding="utf-8")
-        require_unused(folder)  # Converting can take minutes, and `atomic` would replace it.
 
 
 def _rows(count: int) -> str:

@@ -1,12 +1,11 @@
 """Add rewards to a file of answers."""
 
 import glob
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -18,10 +17,11 @@ from upweight.cache import Cache, digest
 from upweight.data.reading import Record, stream
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.files import require_unused
+from upweight.files import json_line, require_unused
+from upweight.pipelines.inputs import rewards_for
 from upweight.progress import progress
 from upweight.rewards.catalog import check_rewards
-from upweight.rewards.total import Rewards, Score, load_rewards
+from upweight.rewards.total import Rewards, Score
 from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,6 @@ class _Survey:
     rows: int = 0
     unanswered: int = 0
     fingerprint: str = ""
-    corpus: list[str] = field(default_factory=list)
 
 
 def score(settings: ScoreSettings) -> Path:
@@ -43,10 +42,8 @@ def score(settings: ScoreSettings) -> Path:
     out = Path(settings.out).expanduser()
     _check(settings, out)
     survey = _survey(settings)
-    cache = Cache(Path(settings.cache_dir).expanduser() if settings.cache_dir else None)
-    rewards = load_rewards(
-        settings.reward, corpus=survey.corpus, cache=cache, device=settings.device
-    )
+    examples = (record.example for record in stream(settings.data, settings))
+    rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
     # The name carries the key, so unfinished work is only ever continued by the same job.
     key = digest(FORMAT_VERSION, survey.fingerprint, rewards.fingerprint)[:16]
     with _continuing(out, key) as (file, done), progress("Scoring", survey.rows, done) as advance:
@@ -68,8 +65,6 @@ def score(settings: ScoreSettings) -> Path:
 
 
 def _check(settings: ScoreSettings, out: Path) -> None:
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Give --out the name of a .jsonl file.")
     require_unused(out)
     if not any(spec.train for spec in settings.reward):
         raise UserError("There is nothing to sum. Give at least one --reward without train=false.")
@@ -85,15 +80,12 @@ def _check(settings: ScoreSettings, out: Path) -> None:
 def _survey(settings: ScoreSettings) -> _Survey:
     """Read the data once before any model loads, so that a broken last line costs no time."""
     survey, contents = _Survey(), xxhash.xxh3_128()
-    needs_corpus = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
     for record in stream(settings.data, settings):
-        texts = [completion.text for completion in record.example.completions]
-        survey.unanswered += not texts
+        answers = len(record.example.completions)
+        survey.unanswered += not answers
         contents.update(ascii(record.example).encode())
-        contents.update(_line(record, [Score(None, {})] * len(texts)))
+        contents.update(_line(record, [Score(None, {})] * answers))
         survey.rows += 1
-        if needs_corpus:
-            survey.corpus += texts
     if survey.unanswered == survey.rows:
         raise UserError(
             f"{settings.data} has no answer to score. Name their column with --completion-column, "
@@ -119,8 +111,7 @@ def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:
 
 def _line(record: Record, scores: Sequence[Score]) -> bytes:
     row = record.with_rewards([s.total for s in scores], [s.components for s in scores])
-    text = json.dumps(row, ensure_ascii=False, default=str)
-    return text.encode(errors="backslashreplace") + b"\n"  # JSON's own escape for a lone surrogate
+    return json_line(row).encode()
 
 
 @contextmanager

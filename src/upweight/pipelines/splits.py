@@ -1,35 +1,46 @@
 """Dividing a run's data into training, validation and test prompts."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import xxhash
 
 from upweight.data.reading import has_split, read_dataset
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out, prompt_key
+from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 
 _HELD_SHARE = 0.1
+_NO_ANSWER_COLUMNS = dict.fromkeys(
+    ("completion_column", "reward_column", "chosen_column", "rejected_column")
+)
+
+log = logging.getLogger(__name__)
 
 
-def read_splits(settings: TrainSettings) -> tuple[Splits, list[str]]:
-    """The splits, and lines that describe them. No test prompt is a validation prompt."""
+def read_splits(settings: TrainSettings) -> Splits:
+    """No test prompt is a validation prompt."""
     dataset = read_dataset(settings.data, settings)
+    log.info("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
-    share = min(limit, max(1, int(_HELD_SHARE * _count(train))))
+    prompts = _count(train)
 
-    def held(split: str, source: str | None, wanted: bool) -> list[Example]:
+    def held(split: str, source: str | None, fewest: int) -> list[Example]:
         nonlocal train
-        if source == "none" or not (source or wanted):
+        if source == "none":
             return []
         if source or has_split(settings.data, split):
-            return read_dataset(source or settings.data, settings, split).examples
-        train, examples = hold_out(train, min(share, _count(train) - 1), seed)
+            return _read_held_out(source or settings.data, settings, split)
+        count = min(max(fewest, int(_HELD_SHARE * prompts)), limit, _count(train) - 1)
+        train, examples = hold_out(train, count, seed)
         return examples
 
-    val = held("val", settings.val, wanted=True)
-    has_verdict = bool(settings.reward or settings.metrics) or settings.family != "offline"
-    test = held("test", settings.test, wanted=has_verdict)
+    val = held("val", settings.val, fewest=1)
+    has_verdict = settings.test or settings.scores_answers or settings.family != "offline"
+    # An interval needs two prompts, which all but the very smallest data can spare.
+    test = held("test", settings.test, fewest=2 if prompts >= 5 else 1) if has_verdict else []
     test = hold_out(test, limit, seed)[1]
     if apart := _without(val, test):
         val = apart
@@ -38,11 +49,10 @@ def read_splits(settings: TrainSettings) -> tuple[Splits, list[str]]:
     val = hold_out(val, limit, seed + 1)[1]
     if settings.train_prompts:
         train = hold_out(train, settings.train_prompts, seed)[1]
-    lines = [
-        f"Read {dataset.describe()}.",
-        f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test.",
-    ]
-    return Splits(train, val, test, rewards_are_logits=dataset.layout == "pro"), lines
+    log.info(
+        f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test."
+    )
+    return Splits(train, val, test, rewards_are_logits=dataset.layout == "pro")
 
 
 def overlap_warnings(splits: Splits) -> list[str]:
@@ -64,9 +74,17 @@ def splits_digest(splits: Splits) -> str:
     return contents.hexdigest()
 
 
-def held_out_split(source: str) -> str:
-    """The split of a folder or hub data set that `generate` and `evaluate` read."""
-    return next((split for split in ("test", "val") if has_split(source, split)), "train")
+def _read_held_out(source: str, settings: TrainSettings, split: str) -> list[Example]:
+    """A file of prompts alone need not have the columns named for answers and scores."""
+    try:
+        return read_dataset(source, settings, split).examples
+    except UserError:
+        with suppress(UserError):
+            bare = read_dataset(source, settings.model_copy(update=_NO_ANSWER_COLUMNS), split)
+            flagged = {getattr(settings, key) for key in _NO_ANSWER_COLUMNS}
+            if bare.layout == "prompts" and not flagged & bare.examples[0].columns.keys():
+                return bare.examples
+        raise
 
 
 def _count(examples: Sequence[Example]) -> int:

@@ -145,14 +145,14 @@ def load_rewards(
 ) -> Rewards:
     """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
     check_rewards(specs)
-    named = _by_unique_name(specs)
+    named = by_unique_name(specs)
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
     built = {name: build(named[name], corpus, cache, device) for name in order}
     return Rewards([Component(name, spec, built[name]) for name, spec in named.items()])
 
 
-def _by_unique_name(specs: Sequence[RewardSpec]) -> dict[str, RewardSpec]:
+def by_unique_name(specs: Sequence[RewardSpec]) -> dict[str, RewardSpec]:
     named: dict[str, RewardSpec] = {}
     for spec in specs:
         name, count = spec.name, 1

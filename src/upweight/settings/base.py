@@ -1,10 +1,12 @@
 """What all settings share: unknown keys fail, and errors read as advice."""
 
 import difflib
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from upweight.errors import UserError
 
@@ -18,8 +20,31 @@ def _as_list(value: Any) -> Any:
 Several = Annotated[list[Item], BeforeValidator(_as_list)]
 """A list, for which a single value may be given."""
 
-Location = Annotated[str, BeforeValidator(lambda v: str(v) if hasattr(v, "__fspath__") else v)]
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 """A path or a hub id."""
+
+
+def _for_json_lines(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_dir() or path.suffix.lower() in {".csv", ".tsv", ".parquet", ".xlsx", ".gz"}:
+        raise ValueError(f"JSON lines are written. Name a .jsonl file, not {name!r}.")
+    return name
+
+
+JsonLinesFile = Annotated[Location, AfterValidator(_for_json_lines)]
+
+
+def anchored(name: str) -> str:
+    """PATH or PATH:SUFFIX, made to mean the same from any folder. A hub id stays as it is."""
+    for path in (name, name.rpartition(":")[0]):
+        if os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
+            return os.path.abspath(expanded) + name.removeprefix(path)  # noqa: PTH100 (keeps links)
+    return name
 
 
 def flag(name: str) -> str:
@@ -53,7 +78,9 @@ class Settings(BaseModel):
             close = difflib.get_close_matches(name.replace("-", "_"), cls.model_fields, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "See --help for the settings."
             return f"Unknown setting {name!r}. {hint}"
-        where = " ".join([flag(name), *inner])
+        # The other parts of a location are list indices and pydantic's names for a union's arms.
+        options = [part for part in inner if part.isidentifier() and part not in ("str", "int")]
+        where = " ".join([flag(name), *options])
         if problem["type"] == "missing":
             return f"{where} is required."
         if problem["type"] == "value_error":

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from upweight.settings.base import Location, Settings
+from upweight.settings.base import JsonLinesFile, Location, Settings
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.model import ModelSettings
@@ -19,8 +19,8 @@ class LoadSettings(PromptSettings, ModelSettings):
 class GenerateSettings(DecodingSettings, ReadSettings, LoadSettings):
     data: Location
     """The prompts: a file, or a folder or hub data set, whose test split is taken."""
-    out: Location
-    """Where to write."""
+    out: JsonLinesFile
+    """The JSONL file to write."""
     samples: PositiveInt = 1
     """Answers per prompt."""
     temperature: NonNegativeFloat | None = None
@@ -42,6 +42,8 @@ class GenerateSettings(DecodingSettings, ReadSettings, LoadSettings):
 
 
 class EvaluateSettings(MetricSettings, RewardSettings, GenerateSettings):
+    out: Location
+    """The folder to write."""
     reference: Location | None = None
     """The model to compare with. Default: a run's starting model. none: no comparison."""
     eval_prompts: PositiveInt | None = None

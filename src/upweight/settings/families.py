@@ -1,5 +1,6 @@
 """The methods by name: the settings that each takes, and its own defaults."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from upweight.settings.base import Settings
@@ -64,3 +65,9 @@ def family_of(method: str) -> str:
 def refused_keys(method: str) -> set[str]:
     """The settings that would have no effect on this method."""
     return _NOT_FOR_ALL - _TAKEN.get(method, _OFFLINE)
+
+
+def taken_by(method: object, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` without the settings that are only for other methods."""
+    refused = refused_keys(str(method))
+    return {key: value for key, value in values.items() if key not in refused}

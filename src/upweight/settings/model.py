@@ -1,6 +1,6 @@
 """Which model to load, and which of its weights to train."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -29,6 +29,10 @@ class ModelSettings(Settings):
     """Tokens per forward pass. Changes memory and speed, never the result."""
     trust_remote_code: bool = False
     """Allow a model to run its own Python code."""
+
+    def with_model(self, name: str) -> Self:
+        """The settings that load another model, such as a reference, in the same way."""
+        return self.model_copy(update={"model": name, "base_model": None})
 
 
 class AdapterSettings(Settings):

@@ -1,8 +1,10 @@
 """How text becomes tokens."""
 
-from pydantic import PositiveInt
+from pathlib import Path
 
-from upweight.settings.base import Settings
+from pydantic import PositiveInt, field_validator
+
+from upweight.settings.base import Location, Settings
 
 
 class PromptSettings(Settings):
@@ -10,9 +12,27 @@ class PromptSettings(Settings):
     """Wraps each prompt, as in 'Question: {prompt} Answer:'. Takes any {column}, and {eos}."""
     chat: bool = False
     """Send plain-text prompts through the chat template too, as one user message."""
-    chat_template: str | None = None
+    chat_template: Location | None = None
     """A Jinja chat template, or a file that holds one, to use in place of the tokenizer's."""
     max_prompt_tokens: PositiveInt = 512
     """Longer prompts lose their beginning."""
     max_completion_tokens: PositiveInt = 128
     """Longer answers lose their end, and generation stops here."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _as_source(cls, given: str | None) -> str | None:
+        """A file is read now, so that the run and its model no longer depend on it."""
+        if given is None or _is_jinja(given):
+            return given
+        try:
+            source = Path(given).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"give Jinja source, or a UTF-8 file of it: {error}.") from None
+        if not _is_jinja(source):
+            raise ValueError(f"{given} holds no Jinja template.")
+        return source
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -138,31 +138,20 @@ def _stages(listed: Any, path: Path) -> list[dict[str, Any]]:
     return stages
 
 
-def substitute(value: Any, places: Mapping[str, str]) -> Any:
-    """Replace each ${NAME} in a setting, at any depth."""
+def substitute(values: Mapping[str, Any], places: Mapping[str, str]) -> dict[str, Any]:
+    """Replace each ${NAME}, at any depth. In a template it stays: a dollar sign and a column."""
 
     def place(match: re.Match[str]) -> str:
         if match[1] not in places:
             known = ", ".join(f"${{{name}}}" for name in places)
-            raise UserError(f"{match[0]} names no earlier stage. Known here: {known or 'none'}.")
+            raise UserError(f"{match[0]} names no earlier stage. Known here: {known}.")
         return places[match[1]]
 
-    if isinstance(value, str):
-        return re.sub(r"\$\{([\w-]+)\}", place, value)
-    if isinstance(value, list):
-        return [substitute(item, places) for item in value]
-    if isinstance(value, Mapping):
-        return {key: substitute(item, places) for key, item in value.items()}
-    return value
+    def filled(value: Any) -> Any:
+        if isinstance(value, str):
+            return re.sub(r"\$\{([\w-]+)\}", place, value)
+        if isinstance(value, list):
+            return [filled(item) for item in value]
+        return substitute(value, places) if isinstance(value, Mapping) else value
 
-
-def with_stage_changes(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply settings named STAGE.KEY to their stages."""
-    names = [stage["name"] for stage in recipe.get("stages", [])]
-    for path, value in changes.items():
-        name, _, key = path.partition(".")
-        if name not in names or not key:
-            known = ", ".join(names) or "none"
-            raise UserError(f"--set takes STAGE.KEY=VALUE, not {path!r}. The stages are: {known}.")
-        recipe = overlay(recipe, {"stages": [{"name": name, key.replace("-", "_"): value}]})
-    return dict(recipe)
+    return {k: v if str(k).endswith("template") else filled(v) for k, v in values.items()}

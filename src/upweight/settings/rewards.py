@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_serializer, model_validator
+from pydantic import Field, PositiveInt, model_serializer, model_validator
 
-from upweight.settings.base import Location, Settings, Several
+from upweight.settings.base import JsonLinesFile, Location, Settings, Several, anchored
 from upweight.settings.data import ReadSettings
 
 _ALWAYS = ("use", "name", "weight", "train")
@@ -81,6 +81,14 @@ class RewardSpec(Settings):
         """`hf`, `function`, or a built-in's name."""
         return _kind(self.use)
 
+    def anchored(self) -> Self:
+        """The same reward, with paths that mean the same from any folder."""
+        paths = {key: anchored(path) for key in ("model", "corpus") if (path := getattr(self, key))}
+        if self.kind in ("hf", "function") and isinstance(self.use, str):
+            prefix = "hf:" * (self.kind == "hf")
+            paths["use"] = prefix + anchored(self.use.removeprefix(prefix))
+        return self.model_copy(update=paths)
+
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
@@ -138,17 +146,10 @@ class RewardSettings(Settings):
 class ScoreSettings(RewardSettings, ReadSettings):
     data: Location
     """The answers to score: a file, a folder of splits or a hub data set id."""
-    out: Location
+    out: JsonLinesFile
     """The JSONL file to write. The same command continues an interrupted one."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
-
-    @field_validator("out")
-    @classmethod
-    def _is_json_lines(cls, out: str) -> str:
-        if Path(out).suffix.lower() in {".csv", ".tsv", ".parquet", ".gz"}:
-            raise ValueError("scores are written as JSON lines. Name a .jsonl file.")
-        return out
 
 
 def model_and_label(use: str) -> tuple[str, str | None]:

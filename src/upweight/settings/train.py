@@ -1,11 +1,10 @@
 """Everything that `train` takes."""
 
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from upweight.settings.base import Location, Settings, Several, flag
+from upweight.settings.base import Location, Settings, Several, anchored, flag
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.families import METHOD_DEFAULTS, MethodName, family_of, refused_keys
@@ -21,7 +20,11 @@ from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
 
-_PLACES = ("model", "base_model", "tokenizer", "reference", "data", "val", "test")
+_PLACES = (
+    *("model", "base_model", "tokenizer", "reference", "critic"),
+    *("data", "val", "test", "out", "cache_dir"),
+)
+_NOT_PLACES = (None, "none", "shared", "separate")
 
 
 class RunSettings(Settings):
@@ -88,6 +91,15 @@ class TrainSettings(
         return family_of(self.method)
 
     @property
+    def trains_on_reward(self) -> bool:
+        return any(spec.train for spec in self.reward)
+
+    @property
+    def scores_answers(self) -> bool:
+        """Whether there is anything to measure the model's own answers with."""
+        return bool(self.reward or self.metrics)
+
+    @property
     def peak_lr(self) -> float:
         return self.lr if self.lr is not None else 2e-5 if self.lora_rank == 0 else 2e-4
 
@@ -104,10 +116,11 @@ class TrainSettings(
     def resolved(self) -> dict[str, Any]:
         """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
         left_out = {"resume", "dry_run", *refused_keys(self.method)}
-        values = self.model_dump(mode="json", exclude=left_out) | {"lr": self.peak_lr}
+        settled = {"lr": self.peak_lr, "reward": [spec.anchored() for spec in self.reward]}
+        values = self.model_copy(update=settled).model_dump(mode="json", exclude=left_out)
         for key in _PLACES:
-            if values.get(key) not in (None, "none") and Path(values[key]).exists():
-                values[key] = str(Path(values[key]).absolute())
+            if values.get(key) not in _NOT_PLACES:
+                values[key] = anchored(values[key])
         return {key: values[key] for key in RunSettings.model_fields if key in values} | values
 
     @field_validator("method", mode="before")
@@ -166,6 +179,10 @@ class TrainSettings(
             ),
             (self.adaptive_kl and not self.kl_weight, "--adaptive-kl needs a --kl-weight above 0."),
             (
+                self.reference == "none",
+                "Training always has a reference. Leave --reference out for the starting model.",
+            ),
+            (
                 self.reference_free and self.reference,
                 "--reference-free uses no --reference. Leave one out.",
             ),
@@ -175,7 +192,3 @@ class TrainSettings(
             ),
             *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
         ]
-
-    @property
-    def trains_on_reward(self) -> bool:
-        return any(spec.train for spec in self.reward)

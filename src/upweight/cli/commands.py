@@ -1,0 +1,114 @@
+"""What each command takes, and which function it calls."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import upweight
+from upweight.cli.flags import flags_from
+from upweight.pipelines.layers import command_settings
+from upweight.progress import console
+from upweight.settings.commands import (
+    EvaluateSettings,
+    ExportSettings,
+    GenerateSettings,
+    InspectSettings,
+)
+from upweight.settings.rewards import ScoreSettings
+from upweight.settings.train import TrainSettings
+
+
+def _text(metavar: str, help: str) -> Parameter:
+    return Parameter(metavar=metavar, help=help, negative=())
+
+
+Data = Annotated[str, _text("DATA", "A file, a folder of splits or a hub data set id.")]
+Task = Annotated[str | None, _text("NAME", "Take a published task's layout and rewards.")]
+Recipe = Annotated[str | None, _text("RECIPE", "Take a training recipe's layout and rewards.")]
+Folder = Annotated[str, _text("DIR", "The folder to write.")]
+
+
+def demo(*, out: Folder = "runs/demo") -> None:
+    from upweight.pipelines.demo import demo
+
+    demo(Path(out).expanduser())
+
+
+@flags_from(InspectSettings)
+def inspect(
+    data: Data,
+    *,
+    json: Annotated[bool, Parameter(help="Print JSON.", negative=())] = False,
+    task: Task = None,
+    recipe: Recipe = None,
+    **flags: Any,
+) -> None:
+    from upweight.cli.inspect_view import show
+    from upweight.pipelines.inspect import inspect
+
+    console.stderr = json
+    given = {"data": data, "task": task, "recipe": recipe, **flags}
+    found = inspect(command_settings(InspectSettings, given))
+    if json:
+        print(found.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        show(found)
+
+
+def prepare(
+    task: Annotated[str, _text("NAME", "The task's name, such as hh, imdb or squad.")],
+    source: Annotated[str, _text("DATA", "The data set's folder, file or hub id.")],
+    *,
+    out: Folder,
+    limit: Annotated[int | None, _text("N", "Keep at most this many rows a file.")] = None,
+    seed: Annotated[int, _text("N", "Fixes samples and missing splits.")] = 901,
+    tokenizer: Annotated[str, _text("MODEL", "Measures token limits.")] = "openai-community/gpt2",
+    encoding: Annotated[str | None, _text("NAME", "The source's text encoding.")] = None,
+) -> None:
+    from upweight.pipelines.prepare import prepare
+
+    prepare(task, source, out, limit=limit, seed=seed, tokenizer=tokenizer, encoding=encoding)
+
+
+@flags_from(ScoreSettings)
+def score(data: Data, *, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
+    upweight.score(data, task=task, recipe=recipe, **flags)
+
+
+@flags_from(TrainSettings)
+def train(
+    recipe: Annotated[str | None, _text("RECIPE", "A YAML file or a shipped recipe.")] = None,
+    *,
+    set: Annotated[list[str] | None, _text("STAGE.KEY=VALUE", "Change one stage.")] = None,
+    **flags: Any,
+) -> None:
+    changes = (change.partition("=") for change in set or [])
+    upweight.train(recipe, set={path: value for path, _, value in changes}, **flags)
+
+
+@flags_from(GenerateSettings)
+def generate(*, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
+    upweight.generate(task=task, recipe=recipe, **flags)
+
+
+@flags_from(EvaluateSettings)
+def evaluate(*, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
+    upweight.evaluate(task=task, recipe=recipe, **flags)
+
+
+def compare(
+    *runs: Annotated[str, _text("RUN", "Folders of train or evaluate. The first is the base.")],
+    out: Annotated[str | None, _text("DIR", "A folder for a CSV file and a page.")] = None,
+) -> None:
+    from upweight.cli.compare_view import show
+
+    show(upweight.compare(runs, out))
+
+
+@flags_from(ExportSettings)
+def export(run: Annotated[str, _text("RUN", "A run folder or an adapter.")], **flags: Any) -> None:
+    settings = ExportSettings.parse({"run": run, **flags})
+    from upweight.pipelines.export import export
+
+    export(settings)

@@ -1,0 +1,128 @@
+"""From checked settings and data to a finished run folder."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from upweight.cache import Cache
+from upweight.data.splits import Splits
+from upweight.evaluation.results import Results, conclude
+from upweight.files import atomic
+from upweight.methods.base import Job, Method, PolicyMethod
+from upweight.methods.catalog import METHODS
+from upweight.models.hardware import Hardware
+from upweight.models.saving import write_model_card
+from upweight.models.source import Source
+from upweight.pipelines.announce import announce
+from upweight.pipelines.evidence import Evidence
+from upweight.pipelines.examiner import reward_facts
+from upweight.pipelines.inputs import rewards_for
+from upweight.pipelines.splits import overlap_warnings, splits_digest
+from upweight.run import Run
+from upweight.settings.train import TrainSettings
+from upweight.training.loop import Loop
+from upweight.training.metrics_log import MetricsLog, check_trackers
+from upweight.training.optimizer import check_optimizer
+from upweight.training.run_folder import claimed, write_config
+
+log = logging.getLogger(__name__)
+
+
+def check_runnable(settings: TrainSettings, splits: Splits) -> None:
+    """The checks that need torch, but no model."""
+    METHODS[settings.method].check(settings, splits)
+    check_optimizer(settings)
+    check_trackers(settings.trackers)
+    Hardware.choose(settings)
+
+
+def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[str]) -> None:
+    """`messages` were printed before the folder was this run's to write, and open its log."""
+    source = Source.find(settings)
+    if settings.reference:  # Some methods first load it for the verdict, after all the training.
+        Source.find(settings.with_model(settings.reference))
+    with claimed(run, splits_digest(splits)):
+        if run.finished:
+            log.info("%s is already finished.", run.path)
+            return
+        with (run.path / "train.log").open("a", encoding="utf-8") as file:
+            file.writelines(messages)
+        _train(run, _build_method(run, settings, source, splits))
+
+
+def _build_method(run: Run, settings: TrainSettings, source: Source, splits: Splits) -> Method[Any]:
+    cache = Cache(settings.cache_dir or run.path / "cache")
+    rewards = rewards_for(settings, splits.train, cache, settings.device)
+    torch.manual_seed(settings.seed)
+    method = METHODS[settings.method](Job(settings, source, splits, rewards, cache))
+    weights = sum(parameter.numel() for parameter in method.parameters().values())
+    log.info(f"Training {weights:,} weights of {settings.model} on {method.hardware}.")
+    if settings.lora_dropout and not settings.dropout_applies:
+        log.info("--lora-dropout is ignored: it would disturb %s's ratios.", settings.method)
+    return method
+
+
+def _train(run: Run, method: Method[Any]) -> None:
+    settings, job = method.settings, method.job
+    evidence = Evidence(method)
+    metrics = MetricsLog(run.path, settings.trackers)
+    validate = evidence.validate if job.splits.val else None
+    loop = Loop(method, settings, job.checkpoints, metrics, validate)
+    loop.prepare(settings.resume and run.begun)  # Until then, the settings were free to change.
+    write_config(run, settings.resolved())
+    log.info("%s: %d updates of %d.", settings.method, method.total_steps, settings.batch_size)
+    loop.run()
+    with atomic(run.model) as folder:
+        method.save(folder)
+
+    results = _judge(method, loop, evidence, metrics)
+    facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
+    write_model_card(run.model, job.source.base, facts, results.summary.verdict)
+    results.save(run.path)
+    announce(results.summary)
+    log.info("Model: %s\nReport: %s", run.model, run.report)
+
+
+def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: MetricsLog) -> Results:
+    settings, job, standing = method.settings, method.job, loop.standing
+    if isinstance(method, PolicyMethod):
+        method.reference.move_to(None if settings.reference else 0)  # undoes any refresh
+    after = evidence.portrait(with_kl=True)
+    loop.load_weights(0)
+    before = evidence.portrait()
+    warnings = overlap_warnings(job.splits)
+    if standing.skipped:
+        warnings.append(f"{standing.skipped} updates were skipped for non-finite gradients.")
+    notes = []
+    if job.splits.val and not job.splits.test:
+        notes.append("Before and after are measured on the prompts that chose the model.")
+    if failures := job.rewards.failures:
+        notes.append(f"A reward failed on {failures:,} of {job.rewards.calls:,} answers.")
+    facts = reward_facts(job.rewards)
+    if not evidence.examiner:
+        facts["gain_reason"] = "A reward model scores answers, and writes none of its own."
+    elif job.rewards.trained and not job.splits.test:
+        facts["gain_reason"] = "No test prompts were held out. Give --test."
+    return conclude(
+        before=before.outputs,
+        after=after.outputs,
+        gold=evidence.gold(),
+        rows=metrics.rows,
+        before_figures=before.measured.figures,
+        after_figures=after.measured.figures,
+        intervals=after.measured.intervals,
+        text_metrics=settings.metrics,
+        warnings=warnings,
+        notes=notes,
+        method=settings.method,
+        model=settings.model,
+        steps=standing.step,
+        best_step=standing.best_step,
+        select=evidence.select if job.splits.val else None,
+        seconds=standing.seconds,
+        advantages=method.advantage_stats,
+        **facts,
+        **(evidence.examiner.description() if evidence.examiner else {}),
+    )

@@ -1,0 +1,41 @@
+"""What several commands do with their data before a model loads."""
+
+from collections.abc import Iterable, Sequence
+
+from upweight.cache import Cache
+from upweight.data.prompts import wrap
+from upweight.data.reading import has_split
+from upweight.data.records import Example
+from upweight.errors import UserError
+from upweight.rewards.total import Rewards, load_rewards
+from upweight.settings.rewards import RewardSettings
+
+
+def held_out_split(source: str) -> str:
+    """The split of a folder or hub data set that `generate` and `evaluate` read."""
+    return next((split for split in ("test", "val") if has_split(source, split)), "train")
+
+
+def require_columns(
+    examples: Sequence[Example], template: str | None = None, knowledge: str | None = None
+) -> None:
+    """Refuse data that lacks a column of --prompt-template, or the --knowledge-column."""
+    if template:
+        for example in examples:
+            wrap(example, template, eos="")
+    if knowledge and examples:
+        if any(isinstance(example.columns.get(knowledge), str) for example in examples):
+            return
+        known = ", ".join(examples[0].columns) or "none"
+        raise UserError(
+            f"--knowledge-column: no column {knowledge!r} holds text. Columns: {known}."
+        )
+
+
+def rewards_for(
+    settings: RewardSettings, train: Iterable[Example], cache: Cache, device: str
+) -> Rewards:
+    """`train` is read only if tfidf is to be fitted on its answers."""
+    needed = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
+    corpus = [one.text for example in train for one in example.completions] if needed else []
+    return load_rewards(settings.reward, corpus=corpus, cache=cache, device=device)

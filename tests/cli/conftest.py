@@ -1,0 +1,1 @@
+from using import base, shell, trained  # noqa: F401

@@ -1,0 +1,65 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from upweight.cache import Cache
+from upweight.errors import UserError
+from upweight.files import atomic, created, json_line, require_unused
+
+
+def test_a_failed_write_leaves_the_old_contents_and_no_scraps(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic(path) as scratch:
+        scratch.write_text("new")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
+    path = tmp_path / "file"
+    with pytest.raises(UserError, match="already exists"), created(path) as scratch:
+        scratch.write_text("ours")
+        path.write_text("theirs")
+    assert path.read_text() == "theirs"
+
+
+def test_only_a_new_path_or_an_empty_folder_is_unused(tmp_path):
+    require_unused(tmp_path)
+    (tmp_path / "file").touch()
+    require_unused(tmp_path / "new" / "deep")
+    for path in (tmp_path, tmp_path / "file", tmp_path / "file" / "below"):
+        with pytest.raises(UserError):
+            require_unused(path)
+
+
+def test_a_json_line_holds_any_text():
+    text = "é\n\ud83d"
+    line = json_line({"text": text}).encode()
+    assert line == '{"text": "é\\n\\ud83d"}\n'.encode()
+    assert json.loads(line) == {"text": text}
+
+
+def test_the_cache_computes_only_what_is_missing_failed_or_damaged(tmp_path):
+    asked = []
+
+    def fetch(*numbers):
+        def double(missing):
+            asked.append(missing)
+            return [2 * number or None for number in missing]
+
+        return Cache(tmp_path).fetch(numbers, str, double)
+
+    assert fetch(0, 1, 2, 1) == [None, 2, 4, 2]
+    with closing(sqlite3.connect(next(tmp_path.iterdir()))) as db, db:
+        db.execute("UPDATE entries SET value = ? WHERE key = '2'", [b"5"])
+    assert fetch(0, 1, 2, 3) == [None, 2, 4, 6]
+    assert asked == [[0, 1, 2], [0, 2, 3]]
+
+
+def test_a_cache_that_cannot_be_used_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="--cache-dir"):
+        Cache(tmp_path / "file").fetch([1], str, list)

@@ -1,0 +1,45 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import upweight
+
+SOURCE = Path(upweight.__file__).parent
+ROOMS = [
+    *("__main__", "cli", "__init__", "api", "pipelines", "tasks", "methods", "training"),
+    *("evaluation", "rewards", "models", "engine", "data", "losses"),
+    *("settings", "run", "cache", "progress", "files", "terminal", "errors"),
+]
+
+
+def room_of(path):
+    return path.relative_to(SOURCE).parts[0].removesuffix(".py")
+
+
+def imported_rooms(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        for name in names:
+            if name.startswith("upweight.") and name != "upweight.__version__":
+                room = name.split(".")[1]
+                yield "api" if room in upweight.__all__ else room
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path.relative_to(SOURCE)} imports {room}"
+        for path in SOURCE.rglob("*.py")
+        for room in imported_rooms(path)
+        if ROOMS.index(room) < ROOMS.index(room_of(path))
+    ]
+    assert not upward
+
+
+def test_only_the_exported_names_are_offered():
+    assert all(callable(getattr(upweight, name)) for name in upweight.__all__)
+    with pytest.raises(AttributeError):
+        upweight.train_settings  # noqa: B018
