@@ -4,6 +4,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from upweight.data.records import Group
+
 WORDS = "good bad film plot the a was is very and not great dull fun long short yes no . ? :"
 SPECIAL = ["<eos>", "<bos>", "<unk>"]
 VOCABULARY = {token: index for index, token in enumerate([*SPECIAL, *WORDS.split()])}
@@ -101,3 +103,78 @@ def save(folder, architecture="gpt2", *, auto=None, seed=0, **overrides):
     auto.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def policy(folder, train=None, **settings):
+    """A policy in fp32 on the CPU. With `train`, a dict of adapter settings, it can be trained."""
+    from upweight.models.loading import build_policy
+    from upweight.models.source import Source
+    from upweight.settings.commands import LoadSettings
+    from upweight.settings.model import AdapterSettings
+
+    parsed = LoadSettings.parse({"model": folder, "dtype": "float32", "device": "cpu", **settings})
+    training = None if train is None else AdapterSettings.parse(train)
+    torch.manual_seed(0)
+    return build_policy(Source.find(parsed), parsed, parsed, training)
+
+
+def nudge(model, seed=0, size=0.05):
+    """Move every trainable weight, as training would. A new adapter's B is then not zero."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += size * torch.randn(weight.shape, generator=generator)
+
+
+def groups(*lengths, seed=0):
+    """Random ids, the pad id among them. Each of `lengths` is (prompt, answer, answer, ...)."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = [
+        [torch.randint(len(VOCABULARY), [n], generator=generator).tolist() for n in group]
+        for group in lengths
+    ]
+    return [Group(prompt, answers) for prompt, *answers in rows]
+
+
+def log_softmaxes(model, groups, temperature=1.0):
+    """[tokens, vocabulary] for each answer, from transformers alone, one row at a time."""
+    rows = []
+    for prompt, answers in groups:
+        for answer in answers:
+            if model.config.is_encoder_decoder:
+                ids, labels = torch.tensor([prompt]), torch.tensor([answer])
+                masks = {"attention_mask": ids >= 0, "decoder_attention_mask": labels >= 0}
+                logits = model(input_ids=ids, labels=labels, **masks).logits[0]
+            else:
+                logits = model(input_ids=torch.tensor([[*prompt, *answer]])).logits
+                logits = logits[0, len(prompt) - 1 : -1]
+            rows.append((logits.float() / temperature).log_softmax(-1))
+    return rows
+
+
+def logprobs(model, groups, temperature=1.0):
+    """What `Policy.logprobs` should give."""
+    answers = [answer for _, answers in groups for answer in answers]
+    rows = log_softmaxes(model, groups, temperature)
+    return [row[range(len(answer)), answer] for row, answer in zip(rows, answers, strict=True)]
+
+
+def gradients(model, logprobs):
+    """By name, of a sum in which every token has another weight."""
+    flat = torch.cat(list(logprobs))
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    loss = (flat * torch.linspace(-1, 2, len(flat))).mean()
+    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    return dict(zip(weights, found, strict=True))
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def untie_head(folder):
+    """Give a saved T5 a head of its own, as Flan-T5 has. transformers builds only tied ones."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(folder)
+    return folder

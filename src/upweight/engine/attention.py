@@ -42,11 +42,15 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
     elif query.dim() == 4:
         return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale)
-    elif query.device.type == "cpu" and key.shape[1] <= _CPU_PRODUCT_KEYS:
+    elif prefers_products(key):
         scores = torch.baddbmm(mask, query, key.mT, alpha=layer.scale)
     else:
         return attend(layer, query[None], key[None], value[None], mask)[0]
     return scores.softmax(-1).to(value.dtype) @ value
+
+
+def prefers_products(key: Tensor) -> bool:
+    return key.device.type == "cpu" and key.shape[1] <= _CPU_PRODUCT_KEYS
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,15 +58,14 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def own_attention(model: Any) -> Iterator[None]:
-    """Let transformers run the model its usual way for a while."""
-    config = model.config
-    was = config._attn_implementation
-    config._attn_implementation = "eager" if was == PACKED else was
+def attention_as(implementation: str, config: Any) -> Iterator[None]:
+    """Only for a while, so that between passes the model is an ordinary transformers one."""
+    was = config._attn_implementation_internal
+    config._attn_implementation_internal = implementation
     try:
         yield
     finally:
-        config._attn_implementation = was
+        config._attn_implementation_internal = was
 
 
 def _packed_attention(

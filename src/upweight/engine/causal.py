@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.attention import PACKED, Layout
+from upweight.engine.attention import PACKED, Layout, attention_as
 from upweight.engine.base import AnswerStates, Ids
 from upweight.engine.head import Head
 from upweight.engine.packing import PackedRow
@@ -19,8 +19,6 @@ class CausalEngine:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model = model
         self._dtype = dtype
-        # For good, not per call: activation checkpointing reruns layers in the backward pass.
-        model.config._attn_implementation = PACKED
 
     def cost(self, groups: Sequence[Group]) -> int:
         return sum(len(prompt) + sum(map(len, completions)) for prompt, completions in groups)
@@ -53,5 +51,6 @@ class CausalEngine:
 
     def _trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         trunk = self._model.base_model
-        output = trunk(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
+        with attention_as(PACKED, trunk.config):
+            output = trunk(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
         return output.last_hidden_state[0]

@@ -44,8 +44,6 @@ def _obstacle(model: Any) -> str | None:
     known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
     if config.model_type not in known or not type(model).__module__.startswith("transformers."):
         return f"the fast one does not serve {config.model_type} models exactly"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "this model's attention is not causal"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "this model's rotary embedding changes with the length of the row"
     head = model.get_output_embeddings()

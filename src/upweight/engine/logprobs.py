@@ -24,7 +24,7 @@ def token_scores(
 
     def score(span: slice) -> tuple[Tensor, Tensor | None]:
         log_softmax = _log_softmax(states, span, temperature)
-        kl = reference and exact_kl(log_softmax, _log_softmax(reference, span, temperature))
+        kl = _kl(log_softmax, _log_softmax(reference, span, temperature)) if reference else None
         return log_softmax.gather(1, targets[span, None])[:, 0], kl
 
     head = states.head
@@ -41,8 +41,13 @@ def token_scores(
     ]
     return TokenScores(
         torch.cat([logprobs for logprobs, _ in chunks]),
-        reference and torch.cat([kl for _, kl in chunks if kl is not None]),
+        torch.cat([kl for _, kl in chunks if kl is not None]) if reference else None,
     )
+
+
+def _kl(own: Tensor, other: Tensor) -> Tensor:
+    """Models with one tokenizer may differ in their spare rows, which stand for no token."""
+    return exact_kl(own[:, : other.shape[1]], other[:, : own.shape[1]])
 
 
 def _log_softmax(states: AnswerStates, span: slice, temperature: float) -> Tensor:

@@ -54,7 +54,7 @@ def _frozen_weight(base: Any, dtype: torch.dtype) -> Tensor:
 def _products(
     x: Tensor, down: Tensor, up: Tensor, base: Any, scale: float
 ) -> tuple[Tensor, Tensor]:
-    low_rank = linear(x, down)
+    low_rank = linear(x, down.to(x.dtype))
     output = linear(x, _frozen_weight(base, x.dtype), base.bias)
     return output.addmm_(low_rank, up.to(x.dtype).T, alpha=scale), low_rank
 

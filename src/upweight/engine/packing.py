@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from upweight.data.records import Group
-from upweight.engine.attention import Layer, additive, attend
+from upweight.engine.attention import Layer, additive, attend, prefers_products
 
 _QUERY_BLOCK = 192
 
@@ -56,7 +56,7 @@ class PackedRow:
     def _causal(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Causal attention for queries that are the last tokens of the keys' sequence."""
         whole = query.shape[1] == key.shape[1] and layer.window is None and layer.softcap is None
-        if whole and query.device.type != "cpu":
+        if whole and not prefers_products(key):
             inputs = query[None], key[None], value[None]
             output = scaled_dot_product_attention(
                 *inputs, is_causal=True, scale=layer.scale, enable_gqa=len(query) != len(key)

@@ -3,6 +3,7 @@
 It serves any architecture, and is the twin that the fast engines are tested against.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from upweight.data.records import Group
-from upweight.engine.attention import own_attention
 from upweight.engine.base import AnswerStates, Ids, pad
 from upweight.engine.sampler import Sampler
+
+_MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 
 
 class PlainEngine:
@@ -31,7 +33,9 @@ class PlainEngine:
         if model.config.is_encoder_decoder:
             ids, mask = pad([prompt for prompt, _ in rows], model.device)
             answer_ids, scored = decoder_inputs(model, groups)
-            output = model(ids, attention_mask=mask, decoder_input_ids=answer_ids, **options)
+            # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
+            decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
+            output = model(ids, attention_mask=mask, **decoder, **options)
             return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
         ids, mask = pad([[*prompt, *answer[:-1]] for prompt, answer in rows], model.device)
         output = model(ids, attention_mask=mask.long(), **options)
@@ -81,24 +85,34 @@ def generate(
 
     checkpoint_config = model.generation_config
     model.generation_config = GenerationConfig(
-        decoder_start_token_id=None if causal else decoder_start(model), pad_token_id=0, **options
+        decoder_start_token_id=None if causal else decoder_start(model),
+        pad_token_id=0,
+        use_cache=model.config.model_type != "rwkv",  # Its cache mixes up the rows of a batch.
+        **options,
     )
     try:
-        with own_attention(model):
-            sequences = model.generate(
-                input_ids=ids,
-                attention_mask=mask.long(),
-                logits_processor=list(processors),
-                stopping_criteria=[criterion],
-            )
+        sequences = model.generate(
+            input_ids=ids,
+            attention_mask=mask.long(),
+            logits_processor=list(processors),
+            stopping_criteria=[criterion],
+        )
     finally:
         model.generation_config = checkpoint_config
     return sequences[:, start:].tolist()
 
 
+def minds_left_padding(model: Any) -> bool:
+    """Whether padding would shift a prompt's positions or enter its state, as in RWKV."""
+    if model.config.is_encoder_decoder or model.config.model_type in _MASK_IS_ENOUGH:
+        return False
+    return "position_ids" not in inspect.signature(model.forward).parameters
+
+
 def decoder_start(model: Any) -> int:
-    start = getattr(model.config, "decoder_start_token_id", None)
-    return model.generation_config.decoder_start_token_id if start is None else start
+    own, generation = getattr(model.config, "decoder_start_token_id", None), model.generation_config
+    choices = own, generation.decoder_start_token_id, generation.bos_token_id
+    return next(token for token in choices if token is not None)
 
 
 def decoder_inputs(model: Any, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:

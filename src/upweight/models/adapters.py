@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from upweight.engine.attention import attention_as
 from upweight.errors import UserError
 from upweight.settings.model import AdapterSettings
 
@@ -23,7 +24,12 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Se
     """`task` is PEFT's task type. `new_ids` are added tokens, whose embeddings train too."""
     continued = isinstance(model, PeftModel)
     if settings.lora_rank == 0:
-        model = (model.merge_and_unload() if continued else model).requires_grad_(True)
+        if getattr(model, "is_quantized", False):
+            raise UserError("This model is stored quantized, so it needs a --lora-rank above 0.")
+        model = model.merge_and_unload() if continued else model
+        for name, weight in model.named_parameters():
+            # What is never saved, such as Marian's sinusoids, must not change.
+            weight.requires_grad_(name not in (model._keys_to_ignore_on_save or ()))
     elif continued:
         _require_same_adapter(model.active_peft_config, settings, new_ids)
     else:
@@ -36,7 +42,7 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Se
                 module.lora_dropout[name] = nn.Dropout(settings.lora_dropout)
         # transformers checkpoints only in train mode, which would also turn dropout on.
         if settings.activation_checkpointing and isinstance(module, GradientCheckpointingLayer):
-            module.forward = partial(_checkpointed, module.forward)
+            module.forward = partial(_checkpointed, model.config, module, module.forward)
     return model.eval()
 
 
@@ -45,19 +51,37 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 @contextmanager
-def lora_dropout(model: nn.Module) -> Iterator[None]:
+def lora_dropout(model: nn.Module, on: bool = True) -> Iterator[None]:
     """Turn the adapter's dropout on. The model's own always stays off."""
-    layers = [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
-    for dropout in layers:
-        dropout.train()
+    modes = {dropout: dropout.training for dropout in _dropouts(model)}
+    for dropout in modes:
+        dropout.train(on)
     try:
         yield
     finally:
-        for dropout in layers:
-            dropout.eval()
+        for dropout, was_on in modes.items():
+            dropout.train(was_on)
+
+
+def classifier_parts(model: Any) -> list[str]:
+    """What a checkpoint may lack. These start at random, so they are trained and stored whole."""
+    pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
+    return pooler + [
+        name
+        for name, part in model.named_children()
+        if part is not model.base_model and list(part.parameters())
+    ]
+
+
+def _dropouts(model: nn.Module) -> list[nn.Module]:
+    return [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
 
 
 def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
+    remedy = "Name the layers with --lora-targets, or use --lora-rank 0."
+    for target in settings.lora_targets:  # PEFT is content if any one of them exists.
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            raise UserError(f"The model has no layer called {target!r}. {remedy}")
     rank = settings.lora_rank or DEFAULT_RANK
     config = LoraConfig(
         task_type=task,
@@ -67,19 +91,12 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequenc
         target_modules=settings.lora_targets or _linear_layers(model),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_token_rows(model, new_ids) if new_ids else None,
-        # A pooler that the checkpoint lacks starts at random, so it must be stored.
-        modules_to_save=["pooler"] if task == "SEQ_CLS" and _has_pooler(model) else None,
+        modules_to_save=classifier_parts(model) if task == "SEQ_CLS" else None,
     )
     try:
         return get_peft_model(model, config)
     except ValueError as error:
-        raise UserError(
-            f"Cannot add LoRA: {error}\nName the layers with --lora-targets, or use --lora-rank 0."
-        ) from error
-
-
-def _has_pooler(model: Any) -> bool:
-    return any(getattr(part, "pooler", None) is not None for part in (model, model.base_model))
+        raise UserError(f"Cannot add LoRA: {error}\n{remedy}") from error
 
 
 def _linear_layers(model: Any) -> list[str]:
@@ -90,7 +107,8 @@ def _linear_layers(model: Any) -> list[str]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
     }
-    trunk = set(model.base_model.modules())
+    is_multimodal = hasattr(model.config, "text_config") and not model.config.is_encoder_decoder
+    trunk = set((model.get_decoder() if is_multimodal else model.base_model).modules())
     return [
         name
         for name, module in layers.items()
@@ -112,8 +130,6 @@ def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[in
 
 
 def _require_same_adapter(config: Any, settings: AdapterSettings, new_ids: Sequence[int]) -> None:
-    if config.is_prompt_learning:
-        raise UserError("Only adapters that change layers, such as LoRA, can be trained on.")
     changes = {
         "--lora-rank": settings.lora_rank not in (None, getattr(config, "r", None)),
         "--lora-alpha": settings.lora_alpha not in (None, getattr(config, "lora_alpha", None)),
@@ -130,7 +146,17 @@ def _require_same_adapter(config: Any, settings: AdapterSettings, new_ids: Seque
         )
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    config: Any, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    attention = config._attn_implementation
+    is_dropping = any(dropout.training for dropout in _dropouts(layer))
+
+    def run(*inputs: Any) -> Any:
+        # The backward pass runs this again, after both have been switched back.
+        with attention_as(attention, config), lora_dropout(layer, is_dropping):
+            return forward(*inputs, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)

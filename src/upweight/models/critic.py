@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -38,9 +39,15 @@ class ValueHead(nn.Linear):
         (folder / MARKER_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION}))
 
     def load(self, folder: Path) -> None:
-        if not (folder / HEAD_FILE).is_file():
-            raise UserError(f"{folder} has lost its value head, {HEAD_FILE}. Restore the file.")
-        self.load_state_dict(load_file(folder / HEAD_FILE))
+        try:
+            if json.loads((folder / MARKER_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer upweight wrote it")
+            self.load_state_dict(load_file(folder / HEAD_FILE))
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot read the value head in {folder} ({error}). "
+                f"Restore it, or remove {MARKER_FILE} to start a new one."
+            ) from error
 
 
 class Critic:

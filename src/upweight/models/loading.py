@@ -1,10 +1,11 @@
 """From settings to a `Policy`."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from upweight.data.tokens import TextCodec
 from upweight.engine.choice import choose_engine
@@ -27,6 +28,25 @@ def build_policy(
     training: AdapterSettings | None = None,
 ) -> Policy:
     """Without `training`, every weight is frozen."""
+    if source.is_classifier:
+        raise UserError(
+            f"{settings.model} is a classifier, and cannot write. "
+            "Give a language model here, and a classifier as --reward hf:MODEL."
+        )
+    return _build(source, settings, prompts, training)
+
+
+def _build(
+    source: Source,
+    settings: ModelSettings,
+    prompts: PromptSettings,
+    training: AdapterSettings | None,
+) -> Policy:
+    if _sees_ahead(source.config):
+        raise UserError(
+            f"{settings.model} does not read left to right, so it cannot write. "
+            "Give a causal or an encoder-decoder language model."
+        )
     hardware = Hardware.choose(settings)
     seq2seq = source.config.is_encoder_decoder
     new_ids = add_tokens(source, training.add_tokens if training else ())
@@ -38,8 +58,8 @@ def build_policy(
     else:
         model.requires_grad_(False)
     engine = choose_engine(unwrapped(model), hardware.dtype, plain=settings.engine == "plain")
-    codec = build_codec(source, prompts, model.generation_config.eos_token_id)
-    return Policy(model, codec, engine, hardware)
+    stop_ids = [*_eos_ids(model.generation_config), *_eos_ids(model.config)]
+    return Policy(model, build_codec(source, prompts, stop_ids), engine, hardware)
 
 
 def build_beside(
@@ -55,16 +75,33 @@ def build_beside(
             f"{settings.model} cannot read the policy's tokens. "
             "Choose a model of the same kind, with the same vocabulary."
         )
-    return build_policy(source, settings, policy.codec.settings, training)
+    build = _build if training else build_policy  # A critic needs only a classifier's trunk.
+    return build(source, settings, policy.codec.settings, training)
 
 
-def build_codec(source: Source, settings: PromptSettings, stop_ids: Any = None) -> TextCodec:
+def build_codec(
+    source: Source, settings: PromptSettings, stop_ids: Sequence[int] = ()
+) -> TextCodec:
     return TextCodec(
         source.tokenizer,
         _within_context(settings, source),
         encoder_decoder=source.config.is_encoder_decoder,
-        stop_ids=[stop_ids] if isinstance(stop_ids, int) else stop_ids or (),
+        stop_ids=stop_ids,
     )
+
+
+def _eos_ids(config: Any) -> list[int]:
+    declared = getattr(config, "eos_token_id", None)
+    return [declared] if isinstance(declared, int) else declared or []
+
+
+def _sees_ahead(config: Any) -> bool:
+    """transformers loads BERT and its kin as causal models, with their attention unmasked."""
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        return not getattr(config, "is_decoder", False)
+    return getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
 
 
 def _within_context(settings: PromptSettings, source: Source) -> PromptSettings:

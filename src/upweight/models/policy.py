@@ -15,7 +15,7 @@ from upweight.engine.base import AnswerStates, Engine, Ids
 from upweight.engine.batching import micro_batches, share_prompts
 from upweight.engine.beams import beam_search
 from upweight.engine.logprobs import token_scores
-from upweight.engine.plain import PlainEngine
+from upweight.engine.plain import PlainEngine, minds_left_padding
 from upweight.engine.sampler import Decoding, Sample, Sampler
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
@@ -51,8 +51,9 @@ class Policy:
         self, groups: Sequence[tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
     ) -> list[Tensor]:
         """One fp32 tensor of token log-probs for each completion of each group, in order."""
-        singles = [Group(prompt, [answer]) for prompt, answers in groups for answer in answers]
-        self._require_valid(singles)
+        if temperature <= 0:
+            raise UserError(f"Log-probs need a temperature above 0, not {temperature}.")
+        singles = [self._checked(prompt, one) for prompt, answers in groups for one in answers]
         logprobs = [torch.zeros(0, device=self.hardware.device)] * len(singles)
         filled = [index for index, group in enumerate(singles) if len(group.completions[0])]
         for batch in self.micro_batches([singles[index] for index in filled]):
@@ -148,22 +149,31 @@ class Policy:
         shares_prompt = decoding.beams == 1 and not isinstance(self.engine, PlainEngine)
         copies = 1 if shares_prompt else rows
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        unpadded = minds_left_padding(unwrapped(self.model))
         batches = []
         while order:
-            tokens = copies * len(prompts[order[0]]) + rows * decoding.max_tokens
+            longest = len(prompts[order[0]])
+            tokens = copies * longest + rows * decoding.max_tokens
             room = _DECODING_ROOM * self.hardware.micro_batch_tokens // tokens
             size = max(1, min(room, _DECODING_ROWS // rows))
-            batches.append(order[:size])
-            del order[:size]
+            batches.append([i for i in order[:size] if not unpadded or len(prompts[i]) == longest])
+            del order[: len(batches[-1])]
         return batches
 
-    def _require_valid(self, singles: Sequence[Group]) -> None:
-        vocabulary = self.model.config.get_text_config().vocab_size
-        for prompt, (answer,) in singles:
-            if not len(prompt):
-                raise UserError("A prompt needs at least one token, such as BOS.")
-            if not all(0 <= token < vocabulary for token in (*prompt, *answer)):
-                raise UserError(f"Token ids must lie between 0 and {vocabulary - 1}.")
+    def _checked(self, prompt: Ids, answer: Ids) -> Group:
+        """As lists, whether they came as those, as arrays or as tensors."""
+        prompt, answer = list(map(int, prompt)), list(map(int, answer))
+        config = self.model.config.get_text_config()
+        if not prompt:
+            raise UserError("A prompt needs at least one token, such as BOS.")
+        if min(prompt + answer) < 0 or max(prompt + answer) >= config.vocab_size:
+            raise UserError(f"Token ids must lie between 0 and {config.vocab_size - 1}.")
+        lengths = len(prompt), len(answer)
+        positions = max(lengths) if self.codec.encoder_decoder else sum(lengths) - 1
+        limit = getattr(config, "max_position_embeddings", None) or positions
+        if positions > limit and not hasattr(config, "rope_parameters"):  # Rotation has no end.
+            raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
+        return Group(prompt, [answer])
 
 
 def by_answer(flat: Tensor, groups: Sequence[Group]) -> Tensor:

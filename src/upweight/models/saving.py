@@ -13,7 +13,8 @@ from upweight import __version__
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
-        model.save_pretrained(folder, save_embedding_layers=False)
+        brought = getattr(model, "brought_embeddings", False)
+        model.save_pretrained(folder, save_embedding_layers=brought)
     else:
         model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -40,7 +40,6 @@ def build_scorer(source: Source, settings: TrainSettings, regression: bool) -> S
         torch.float32 if settings.lora_rank == 0 else hardware.dtype,
         new_head=True,
         num_labels=1,
-        ignore_mismatched_sizes=True,
     )
     model.config.problem_type = "regression" if regression else None
     model = make_trainable(model, settings, "SEQ_CLS", new_ids)

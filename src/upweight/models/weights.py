@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
 from upweight.models.source import Source, explained
+from upweight.models.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
+
+_CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
 
 
 def load_weights(
@@ -25,10 +30,10 @@ def load_weights(
     **options: Any,
 ) -> Any:
     """With `new_head`, weights outside the trunk may be missing from the checkpoint."""
-    if getattr(source.config, "attn_logit_softcapping", None):
+    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if settings.quantize != "none":
-        options["quantization_config"] = _quantization(settings, hardware)
+        options["quantization_config"] = _quantization(settings, hardware, new_head)
     with explained(f"the model {source.base!r}"):
         model, report = auto_class.from_pretrained(
             source.base,
@@ -36,9 +41,10 @@ def load_weights(
             device_map={"": hardware.device},
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, with advice
             **options,
         )
-    missing = sorted(report["missing_keys"])
+    missing = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     if new_head:
         missing = [
             k for k in missing if k.startswith(model.base_model_prefix) and "pooler" not in k
@@ -48,8 +54,8 @@ def load_weights(
             f"{source.base} lacks weights that a {type(model).__name__} needs, such as "
             f"{missing[0]}. Choose a model of that kind."
         )
-    if expand_4bit and settings.quantize != "none":
-        model.dequantize()
+    if expand_4bit and getattr(model, "is_quantized", False):
+        _dequantize(model)
     for layer in model.modules():
         # In eval mode bitsandbytes repacks 4-bit weights for a CPU kernel that has no backward
         # pass, after which every gradient is silently zero.
@@ -58,7 +64,7 @@ def load_weights(
     _grow_vocabulary(model, len(source.tokenizer))
     if source.adapter:
         with explained(f"the adapter {source.adapter!r}"):
-            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
+            model = load_adapter(model, source.adapter, source.base, new_head)
     return model.eval()
 
 
@@ -74,7 +80,7 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def _quantization(settings: ModelSettings, hardware: Hardware) -> Any:
+def _quantization(settings: ModelSettings, hardware: Hardware, new_head: bool) -> Any:
     if find_spec("bitsandbytes") is None:
         raise UserError("--quantize needs bitsandbytes: pip install bitsandbytes")
     return BitsAndBytesConfig(
@@ -82,16 +88,42 @@ def _quantization(settings: ModelSettings, hardware: Hardware) -> Any:
         bnb_4bit_quant_type=settings.quantize,
         bnb_4bit_use_double_quant=settings.double_quantize,
         bnb_4bit_compute_dtype=hardware.dtype,
+        llm_int8_skip_modules=[_CLASSIFIER_LAYERS] if new_head else None,  # They are trained.
     )
+
+
+def _dequantize(model: Any) -> None:
+    """transformers expands GPT-2's layers as `Linear`, whose weights would be saved transposed."""
+    transposed = [n for n, m in model.named_modules() if getattr(m, "source_cls", None) is Conv1D]
+    model.dequantize()
+    for name in transposed:
+        linear = model.get_submodule(name)
+        layer = Conv1D(linear.out_features, linear.in_features)
+        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+        model.set_submodule(name, layer)
 
 
 @torch.no_grad()
 def _grow_vocabulary(model: Any, size: int) -> None:
     """New rows start at the mean of the old, so every load of the model starts alike."""
-    known = len(model.get_input_embeddings().weight)
-    if size <= known:
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if size <= len(embedding):
         return
+
+    def grown(rows: Tensor) -> Tensor:
+        mean = rows.float().mean(0, keepdim=True).to(rows.dtype)
+        return torch.cat([rows, mean.repeat_interleave(size - len(rows), dim=0)])
+
+    if model.config.is_encoder_decoder and "decoder" in model.config.sub_configs:
+        raise UserError(
+            "This model's encoder and decoder each have a vocabulary, and cannot take more tokens. "
+            "Use its own tokenizer, without --add-tokens."
+        )
+    parts = head.named_parameters() if head else []
+    own = {name: grown(rows) for name, rows in parts if rows is not embedding}
+    rows = grown(embedding)
     model.resize_token_embeddings(size, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        if layer is not None:
-            layer.weight[known:] = layer.weight[:known].float().mean(0)
+    model.get_input_embeddings().weight.copy_(rows)
+    # As new parameters, because resizing ties Flan-T5's own head to its embedding.
+    for name, rows in own.items():
+        setattr(model.get_output_embeddings(), name, nn.Parameter(rows))

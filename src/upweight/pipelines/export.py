@@ -11,13 +11,17 @@ from peft import PeftConfig
 
 from upweight.errors import UserError
 from upweight.files import atomic, require_unused
+from upweight.models.critic import HEAD_FILE, MARKER_FILE, OWN_FOLDER
 from upweight.models.hardware import Hardware
 from upweight.models.saving import save_model, write_model_card
 from upweight.models.source import Source
 from upweight.models.weights import load_weights
+from upweight.rewards.checkpoints import read_json
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder, store_settings, stored_settings
+
+_LABEL_KEYS = ("id2label", "label2id", "problem_type")
 
 log = logging.getLogger(__name__)
 
@@ -44,24 +48,39 @@ def export(settings: ExportSettings) -> Path:
         if settings.merge and source.adapter:
             model = _merged(source, loading).to(getattr(torch, settings.dtype))
             save_model(model, source.tokenizer, scratch)
+            _copy_critic(folder, scratch)
             if stored:
                 store_settings(stored | {"quantize": "none"}, scratch)
             facts = {"adapter": settings.run, "base_model": source.base}
             write_model_card(scratch, source.base, facts, "The adapter is merged into the weights.")
         else:
             shutil.copytree(folder, scratch)
+            if settings.base_model:
+                config = PeftConfig.from_pretrained(folder)
+                config.base_model_name_or_path = source.base
+                config.save_pretrained(scratch)
     log.info("Wrote %s.", out)
     return out
+
+
+def _copy_critic(folder: Path, out: Path) -> None:
+    if (folder / OWN_FOLDER).is_dir():
+        shutil.copytree(folder / OWN_FOLDER, out / OWN_FOLDER)
+    for name in (HEAD_FILE, MARKER_FILE):
+        if (folder / name).is_file():
+            shutil.copy(folder / name, out)
 
 
 def _merged(source: Source, settings: ModelSettings) -> Any:
     """In fp32. A 4-bit base is expanded first, since the adapter was trained on those values."""
     options: dict[str, Any] = {}
     auto_class = transformers.AutoModelForCausalLM
-    if PeftConfig.from_pretrained(source.adapter).task_type == "SEQ_CLS":
+    if source.is_classifier:
         auto_class = transformers.AutoModelForSequenceClassification
-        config = transformers.AutoConfig.from_pretrained(source.adapter)
-        options = {"config": config, "new_head": True, "ignore_mismatched_sizes": True}
+        # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
+        config = read_json(model_folder(settings.model), "config.json") or {}
+        labels = {key: config[key] for key in _LABEL_KEYS if key in config}
+        options = {"new_head": True, **labels}
     elif source.config.is_encoder_decoder:
         auto_class = transformers.AutoModelForSeq2SeqLM
     hardware = Hardware.choose(settings)

@@ -1,0 +1,50 @@
+"""Putting a saved adapter on its model: all of it, or none."""
+
+from typing import Any
+
+from peft import (
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+
+from upweight.errors import UserError
+from upweight.models.adapters import classifier_parts
+
+
+def load_adapter(model: Any, adapter: str, base: str, is_classifier: bool) -> Any:
+    """The adapter is left trainable, and will be saved as one of `base`."""
+    config = PeftConfig.from_pretrained(adapter)
+    config.base_model_name_or_path = base
+    try:
+        if is_classifier and config.task_type != "SEQ_CLS":
+            return _with_new_head(model, config, adapter)
+        model = PeftModel.from_pretrained(
+            model, adapter, config=config, is_trainable=True, strict_adapter_check="error"
+        )
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise UserError(
+            f"The adapter {adapter} does not fit {base} as a {type(model).__name__}: "
+            f"{' '.join(str(error).split())[:200]}\n"
+            "Name its own model with --base-model, or merge it first (upweight export --merge)."
+        ) from error
+    # Other trainers store whole embeddings with an adapter, which must then stay with it.
+    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    model.brought_embeddings = bool(load_peft_weights(adapter, device="cpu").keys() - own.keys())
+    return model
+
+
+def _with_new_head(model: Any, config: Any, adapter: str) -> Any:
+    """A language model's adapter, continued under a classifier's head."""
+    config.task_type, config.inference_mode = "SEQ_CLS", False
+    config.modules_to_save = classifier_parts(model)
+    model = get_peft_model(model, config)
+    fresh = get_peft_model_state_dict(model, save_embedding_layers=False)
+    stored = load_peft_weights(adapter, device="cpu")
+    if stray := sorted(stored.keys() - fresh.keys()):
+        raise ValueError(f"there is no place for {stray[0]}")
+    set_peft_model_state_dict(model, fresh | stored)
+    return model
