@@ -1,9 +1,9 @@
 """Tiny models and toy data, made once for all tests. Nothing may write into them."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
-
 import toy
 
 # On tiny models a second thread only adds waiting, and one thread always rounds alike.
@@ -30,3 +30,21 @@ def _data(rows):
 
 gpt2, llama, t5 = map(_model, ("gpt2", "llama", "t5"))
 toy_prompts, toy_logs, toy_pairs = map(_data, (toy.prompts, toy.logs, toy.pairs))
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """`spy(owner, name)` gives a list that gains the arguments and result of each call."""
+
+    def watch(owner, name):
+        calls, original = [], getattr(owner, name)
+
+        def recording(*args, **keywords):
+            result = original(*args, **keywords)
+            calls.append(SimpleNamespace(args=args, result=result))
+            return result
+
+        monkeypatch.setattr(owner, name, recording)
+        return calls
+
+    return watch

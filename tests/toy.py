@@ -68,5 +68,13 @@ def validations(run):
     return [row for row in metrics(run) if "loss" not in row]
 
 
+def weights(run):
+    """Every tensor of a run's model, by file and name."""
+    from safetensors.torch import load_file
+
+    files = {str(p.relative_to(run.model)): p for p in run.model.rglob("*.safetensors")}
+    return {(file, k): v for file, path in files.items() for k, v in load_file(path).items()}
+
+
 def _answer(draws, words):
     return " ".join(draws.choices(words, k=draws.randint(1, 3)))
