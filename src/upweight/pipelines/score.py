@@ -40,6 +40,7 @@ class _Survey:
 def score(settings: ScoreSettings) -> Path:
     """Write the data's rows with their rewards. `out` appears only once it is complete."""
     out = Path(settings.out).expanduser()
+    settings = _without_self_comparison(settings)
     _check(settings, out)
     survey = _survey(settings)
     examples = (record.example for record in stream(settings.data, settings))
@@ -69,12 +70,19 @@ def _check(settings: ScoreSettings, out: Path) -> None:
     if not any(spec.train for spec in settings.reward):
         raise UserError("There is nothing to sum. Give at least one --reward without train=false.")
     check_rewards(settings.reward)
-    for spec in settings.reward:
-        if spec.kind in NEEDS_GOLD and not spec.column:
+
+
+def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
+    """A logged answer is not its own right answer. A recipe's report-only reward may assume so."""
+    circular = [spec for spec in settings.reward if spec.kind in NEEDS_GOLD and not spec.column]
+    for spec in circular:
+        problem = f"{spec.kind} would compare each answer with itself"
+        if spec.train:
             raise UserError(
-                f"{spec.kind} would compare each answer with itself. Name the column of right "
-                f"answers: --reward {spec.kind},column=NAME"
+                f"{problem}. Name the column of right answers: --reward {spec.kind},column=NAME"
             )
+        logger.warning("%s, so it is left out.", problem)
+    return settings.model_copy(update={"reward": [s for s in settings.reward if s not in circular]})
 
 
 def _survey(settings: ScoreSettings) -> _Survey:
