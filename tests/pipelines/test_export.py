@@ -91,16 +91,19 @@ def test_added_tokens_are_merged(tmp_path, architecture):
     assert_merged(exported(tmp_path / "run", merge=True), policy, groups=[([24, 3], [[24, 4]])])
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
-@pytest.mark.parametrize("tokens", [[], ["<new>"]], ids=["same_tokens", "added_token"])
-def test_a_merged_reward_model_gives_the_same_scores(tmp_path, architecture, tokens):
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("gpt2", {}), ("bert", {"add_tokens": "<new>"}), ("llama", {"quantize": "nf4"})],
+)
+def test_a_merged_reward_model_gives_the_same_scores(tmp_path, architecture, options):
     base = tiny.save(tmp_path / "base", architecture, auto=transformers.AutoModel)
     given = {"method": "reward_model", "data": "data.jsonl", "out": "run", "model": base}
-    settings = TrainSettings.parse(given | {"dtype": "float32", "add_tokens": tokens})
+    settings = TrainSettings.parse(given | {"dtype": "float32", **options})
     scorer = build_scorer(Source.find(settings), settings, regression=True)
     tiny.nudge(scorer.model)
     save_model(scorer.model, scorer.tokenizer, tmp_path / "run" / "model")
     scorer.model.config.save_pretrained(tmp_path / "run" / "model")
+    store_settings(settings, tmp_path / "run" / "model")
     out = exported(tmp_path / "run", merge=True)
     merged = transformers.AutoModelForSequenceClassification.from_pretrained(out)
     rows = [{"input_ids": [3, len(scorer.tokenizer) - 1, 5]}, {"input_ids": [6, 0]}]
