@@ -10,6 +10,7 @@ from upweight.engine.allocator import reuse_freed_memory
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.lora import fuse_lora
+from upweight.engine.norm import fuse_norms
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 
@@ -29,6 +30,7 @@ def choose_engine(model: Any, dtype: torch.dtype, plain: bool) -> Engine:
     if plain:
         return PlainEngine(model)
     fuse_lora(model, dtype)
+    fuse_norms(model)
     if model.device.type == "cpu":
         reuse_freed_memory()
     if obstacle := _obstacle(model):

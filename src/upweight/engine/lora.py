@@ -1,5 +1,7 @@
 """A LoRA layer as one autograd function, in the precision of its frozen weight."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,26 @@ def fuse_lora(model: nn.Module, dtype: torch.dtype) -> None:
         if isinstance(layer, LoraLayer) and _is_ordinary(layer, dtype):
             (name,) = layer.active_adapters
             parts = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-            layer.forward = partial(_forward, layer, *parts, layer.scaling[name], dtype)
+            layer.forward = partial(_forward, layer, name, *parts, dtype)
+
+
+def is_idle(layer: Any) -> bool:
+    """Whether a LoRA layer adds nothing, as a new one does: its B is zero."""
+    ordinary = layer.lora_B and not layer.lora_variant
+    return bool(ordinary) and not any(weight.any() for weight in layer.lora_B.parameters())
+
+
+@contextmanager
+def skipping(layers: Sequence[Any]) -> Iterator[None]:
+    """Spare these LoRA layers their low-rank products."""
+    scales = [layer.scaling for layer in layers]
+    for layer in layers:
+        layer.scaling = dict.fromkeys(layer.scaling, 0.0)
+    try:
+        yield
+    finally:
+        for layer, scaling in zip(layers, scales, strict=True):
+            layer.scaling = scaling
 
 
 def _is_ordinary(layer: Any, dtype: torch.dtype) -> bool:
@@ -32,11 +53,14 @@ def _is_ordinary(layer: Any, dtype: torch.dtype) -> bool:
 
 
 def _forward(
-    layer: Any, down: Any, up: Any, dropout: Any, scale: float, dtype: torch.dtype, x: Tensor
+    layer: Any, name: str, down: Any, up: Any, dropout: Any, dtype: torch.dtype, x: Tensor
 ) -> Tensor:
     if layer.disable_adapters or layer.merged or dropout.training:
         return type(layer).forward(layer, x)
-    inputs = x.to(dtype).reshape(-1, x.shape[-1]), down.weight, up.weight, layer.base_layer, scale
+    base, scale = layer.base_layer, layer.scaling[name]
+    if not scale:
+        return linear(x.to(dtype), _frozen_weight(base, dtype), base.bias)
+    inputs = x.to(dtype).reshape(-1, x.shape[-1]), down.weight, up.weight, base, scale
     output = _Lora.apply(*inputs) if torch.is_grad_enabled() else _products(*inputs)[0]
     return output.view(*x.shape[:-1], -1)
 

@@ -51,7 +51,8 @@ class PackedRow:
             for answer in range(prompt + 1, prompt + len(spans)):
                 seen = (torch.cat([part[prompt], part[answer]], dim=1) for part in (keys, values))
                 outputs += self._causal(layer, queries[answer], *seen)
-        return torch.cat(outputs, dim=1)
+        # Joined token by token, the order in which the next product reads them.
+        return torch.cat([output.transpose(0, 1) for output in outputs]).transpose(0, 1)
 
     def _causal(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Causal attention for queries that are the last tokens of the keys' sequence."""

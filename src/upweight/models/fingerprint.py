@@ -1,12 +1,11 @@
 """A name for exactly what a policy computes, to key caches on."""
 
-from typing import Any
-
 import torch
 import xxhash
 from peft.tuners.lora import LoraLayer
 
 from upweight.cache import digest
+from upweight.engine.lora import is_idle
 from upweight.models.policy import Policy
 
 _DESCRIPTIVE = {"_name_or_path", "transformers_version"}
@@ -15,7 +14,8 @@ _DESCRIPTIVE = {"_name_or_path", "transformers_version"}
 def fingerprint(policy: Policy) -> str:
     """Changes with any weight, the configuration, the precision, the device or the engine."""
     adapters = {n: m for n, m in policy.model.named_modules() if isinstance(m, LoraLayer)}
-    idle = tuple(f"{name}.lora_" for name, layer in adapters.items() if _is_idle(layer))
+    # While B is zero A does not count, so runs of any seed and rank share their results.
+    idle = tuple(f"{name}.lora_" for name, layer in adapters.items() if is_idle(layer))
     weights = xxhash.xxh3_128()
     for name, tensor in policy.model.state_dict().items():
         if name.startswith(idle):
@@ -24,7 +24,7 @@ def fingerprint(policy: Policy) -> str:
         weights.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy().data)
     config = {k: v for k, v in policy.model.config.to_dict().items() if k not in _DESCRIPTIVE}
     # LoRA's scale is in neither the weights nor the model's configuration.
-    scales = [layer.scaling for layer in adapters.values() if not _is_idle(layer)]
+    scales = [layer.scaling for layer in adapters.values() if not is_idle(layer)]
     return digest(
         weights.hexdigest(),
         config,
@@ -33,9 +33,3 @@ def fingerprint(policy: Policy) -> str:
         policy.hardware.dtype,
         type(policy.engine).__name__,
     )
-
-
-def _is_idle(layer: Any) -> bool:
-    """While B is zero A does not count, so runs of any seed and rank share their results."""
-    ordinary = layer.lora_B and not layer.lora_variant
-    return bool(ordinary) and not any(weight.any() for weight in layer.lora_B.parameters())

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from upweight.cache import Cache, digest
 from upweight.data.records import Group
+from upweight.engine.lora import is_idle, skipping
 from upweight.models.adapters import trainable
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
@@ -34,6 +36,7 @@ class Reference:
         self._load_separate = load_separate
         self._separate: Policy | None = None
         self._weights: dict[str, Tensor] = {}
+        self._idle: list[LoraLayer] = []
         self.step: int | None = None if load_separate else 0
         """The step whose weights it has, or None for a separate model."""
 
@@ -54,12 +57,17 @@ class Reference:
                 yield self._separate
                 return
             parameters = trainable(self._policy.model)
-            if not self._weights:
+            is_new = not self._weights
+            if is_new:
                 stored = self._weights_at(self.step)
                 self._weights = {name: stored[name].to(p.device) for name, p in parameters.items()}
             self._swap(parameters)
             try:
-                yield self._policy
+                if is_new:
+                    layers = self._policy.model.modules()
+                    self._idle = [m for m in layers if isinstance(m, LoraLayer) and is_idle(m)]
+                with skipping(self._idle):
+                    yield self._policy
             finally:
                 self._swap(parameters)
 

@@ -33,7 +33,7 @@ class Source:
         name = model_folder(settings.model)
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the model {settings.model!r}"):
-            _refuse_unfinished_run(Path(name))
+            _refuse_unusable_folder(name)
             adapter = name if _has_file(name, "adapter_config.json") else None
             if adapter:
                 peft = PeftConfig.from_pretrained(adapter)
@@ -87,7 +87,10 @@ def _has_file(name: str, file: str) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
-def _refuse_unfinished_run(folder: Path) -> None:
+def _refuse_unusable_folder(name: str) -> None:
+    folder = Path(name)
+    if not folder.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UserError(f"There is no model folder {name}. {_ANY_MODEL}")
     if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
         raise UserError(
             f"The run {folder} has no model yet. Finish it: upweight train --resume --out {folder}"
