@@ -102,3 +102,14 @@ def test_prepared_data_trains_and_its_model_exports(shell):
     assert "10 to train on, 3 to validate, 3 to test" in printed
     shell("export run --out merged --merge")
     assert Path("merged/model.safetensors").exists()
+
+
+def test_tfidf_is_fitted_on_the_answers_that_the_run_trained_on(shell):
+    toy.write("test.jsonl", toy.logs(18, answers=1)[12:])
+    given = "--reward tfidf,min_terms=1"
+    shell(
+        f"train {SMALL} --method nll --model tiny --data logs.jsonl --test test.jsonl "
+        f"{given} --steps 1 --out run"
+    )
+    summary = evaluate(shell, f"--model run --data test.jsonl {given}")
+    assert summary["gold"]["reward"] == approx(Run.at("run").summary["gold"]["reward"])

@@ -133,3 +133,9 @@ def test_bad_data_shows_before_any_reward_runs(folder):
     with pytest.raises(UserError, match="no answer to score"):
         run(folder)
     assert not (folder / "calls").exists()
+
+
+def test_a_report_only_reward_that_needs_right_answers_is_left_out(folder, caplog):
+    rows = run(folder, ["length", "token_f1,train=false"])
+    assert rows[0]["reward_components"] == {"length": 1}
+    assert "token_f1 would compare each answer with itself" in caplog.text

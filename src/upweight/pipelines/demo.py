@@ -22,7 +22,7 @@ _OPENINGS = (
     "The {} was",
     "I thought the {} was",
     "Honestly, the {} is",
-    "My review of the {}:",
+    "All in all, the {} felt",
     "After a week with the {}, I",
     "What struck me about the {} was",
     "We tried the {} yesterday, and it",
@@ -53,7 +53,7 @@ def demo(out: Path) -> Run:
         write_text(data / f"{split}_prompts.jsonl", "".join(lines))
 
     log.info("1. %s continues some review openings.", MODEL)
-    sampling = {"data": data / "train_prompts.jsonl", "out": data / "answers.jsonl", "samples": 6}
+    sampling = {"data": data / "train_prompts.jsonl", "out": data / "answers.jsonl", "samples": 5}
     answers = generate(GenerateSettings.parse(_SAMPLING | sampling))
 
     log.info("\n2. A sentiment classifier scores each answer.")
@@ -70,6 +70,7 @@ def demo(out: Path) -> Run:
         "out": out,
         "steps": 80,
         "lr": 5e-4,
+        "validations": 2,
         "eval_temperature": 1.0,
         "eval_samples": 2,
     }
@@ -79,9 +80,13 @@ def demo(out: Path) -> Run:
 
 
 def _show_examples(results: Results) -> None:
-    log.info("\nEvenly spaced examples from the unseen prompts, each with its reward:")
-    pairs = list(zip(results.before, results.after, strict=True))
-    for before, after in pairs[:: len(pairs) // _SHOWN][:_SHOWN]:
+    log.info("\nAnswers to unseen prompts with their rewards, from the best change to the worst:")
+    pairs = sorted(
+        zip(results.before, results.after, strict=True),
+        key=lambda pair: (pair[0].reward or 0) - (pair[1].reward or 0),
+    )
+    for place in range(_SHOWN):
+        before, after = pairs[place * (len(pairs) - 1) // (_SHOWN - 1)]
         log.info("\n%s", before.prompt)
         for side, output in (("before", before), ("after", after)):
             log.info("  %-6s %.2f %s", side, output.reward, output.completion)

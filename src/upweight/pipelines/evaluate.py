@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
 from upweight.cache import Cache
 from upweight.data.reading import has_split, read_dataset
@@ -13,10 +15,12 @@ from upweight.evaluation.results import Results, conclude
 from upweight.files import created, require_unused
 from upweight.pipelines.announce import announce
 from upweight.pipelines.inputs import held_out_split, require_columns, rewards_for
+from upweight.pipelines.splits import read_splits
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.recipes import load_recipe
+from upweight.settings.train import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -77,14 +81,22 @@ def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
         return None
     if settings.reference:
         return settings.with_model(settings.reference)
-    run = Run.at(settings.model)
-    if not (run.finished and run.config.is_file()):
+    if not (began := _run_settings(settings.model)):
         return None
-    began = load_recipe(run.config)
     return settings.model_copy(update={k: began[k] for k in ("model", "base_model", "tokenizer")})
 
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:
-    """What tfidf is fitted on: the training split if there is one. Read only when asked for."""
-    has_train = has_split(settings.data, "train")
-    yield from read_dataset(settings.data, settings).examples if has_train else evaluated
+    """What tfidf is fitted on: as in the run, if the model is one. Read only when asked for."""
+    began = _run_settings(settings.model)
+    if began and Path(began["data"]).exists():
+        yield from read_splits(TrainSettings.parse(began)).train
+    elif has_split(settings.data, "train"):
+        yield from read_dataset(settings.data, settings).examples
+    else:
+        yield from evaluated
+
+
+def _run_settings(model: str) -> dict[str, Any] | None:
+    run = Run.at(model)
+    return load_recipe(run.config) if run.finished and run.config.is_file() else None
