@@ -4,9 +4,11 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch.nn import Parameter
 
@@ -17,7 +19,7 @@ from upweight.data.tokens import tokenize
 from upweight.errors import UserError
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.summary import AdvantageStats
-from upweight.models.adapters import trainable
+from upweight.models.adapters import lora_dropout, trainable
 from upweight.models.loading import build_beside, build_policy
 from upweight.models.reference import Reference
 from upweight.models.saving import save_model
@@ -55,6 +57,7 @@ class Measured:
 class Method(Trainable[Item]):
     selects_on: str | None = None
     """The figure that chooses the best model when there is no reward."""
+    model: Any
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -64,6 +67,12 @@ class Method(Trainable[Item]):
     @classmethod
     def check(cls, settings: TrainSettings, splits: Splits) -> None:
         """Refuse data that cannot work, before any model loads."""
+
+    def parameters(self) -> dict[str, Parameter]:
+        return trainable(self.model)
+
+    def training(self) -> AbstractContextManager[None]:
+        return lora_dropout(self.model) if self.settings.dropout_applies else nullcontext()
 
     def measure(self, split: HeldOut) -> Measured:
         return Measured()
@@ -75,7 +84,7 @@ class Method(Trainable[Item]):
         """Set the number of updates, and of updates between validations."""
         settings = self.settings
         per_epoch = math.ceil(items / settings.batch_size) * passes_each
-        steps = settings.steps or math.ceil((settings.epochs or 1) * per_epoch)
+        steps = settings.steps or _ceil((settings.epochs or 1) * per_epoch)
         self.total_steps = _floor(steps * share)
         spread = math.ceil(self.total_steps / settings.validations)
         self.eval_every = _floor(settings.eval_every * share) if settings.eval_every else spread
@@ -86,21 +95,21 @@ class PolicyMethod(Method[Item]):
         super().__init__(job)
         settings = job.settings
         self.policy = build_policy(job.source, settings, settings, training=settings)
-        self.hardware = self.policy.hardware
+        self.model, self.hardware = self.policy.model, self.policy.hardware
         separate = None
         if settings.reference:
             beside = settings.model_copy(update={"model": settings.reference, "base_model": None})
             separate = partial(build_beside, self.policy, beside)
         self.reference = Reference(self.policy, job.checkpoints.weights, separate)
-
-    def parameters(self) -> dict[str, Parameter]:
-        return trainable(self.policy.model)
+        if separate:
+            with self.reference.active():  # Some methods would first need it after training.
+                pass
 
     def pinned_steps(self) -> set[int]:
         return {self.reference.step or 0}
 
     def save(self, folder: Path) -> None:
-        save_model(self.policy.model, self.policy.tokenizer, folder)
+        save_model(self.model, self.policy.tokenizer, folder)
         store_settings(self.settings, folder)
 
     def tokenized(self, examples: Sequence[Example], announce: bool = False) -> list[Group]:
@@ -122,5 +131,10 @@ def require_answers(settings: TrainSettings, splits: Splits) -> None:
         )
 
 
+# Rounded first, because 100 * 0.29 falls just short of 29, and 25 * 0.28 just beyond 7.
 def _floor(steps: float) -> int:
-    return max(1, math.floor(steps + 1e-9))  # 10 * 0.7 must give 7, not 6
+    return max(1, math.floor(round(steps, 9)))
+
+
+def _ceil(steps: float) -> int:
+    return math.ceil(round(steps, 9))

@@ -11,6 +11,7 @@ import torch
 from upweight.cache import digest
 from upweight.data.scale import RewardScale
 from upweight.data.splits import hold_out
+from upweight.errors import UserError
 from upweight.methods.base import Job
 from upweight.methods.logs import LoggedAnswer, Scaling
 from upweight.models.answers import decoding_for, generate_answers
@@ -45,15 +46,17 @@ def advantages(
             log.info("With so few prompts, an answer's baseline is the other answers' mean reward.")
             return _against_the_others(train, held_out)
         log.info("The baseline is cross-fitted on the logged rewards, in %d folds.", FOLDS)
+    if len(distinct := set(targets.values())) == 1:
+        # An estimator's rounding would pass for advantages.
+        (value,) = distinct
+        return [row.reward - value for row in rows]
 
     settings, max_value = job.settings, scaling.logged.max_value
     options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"}
     inputs = fingerprint(reference), prompts, list(targets.items()), options, max_value
 
     def compute(_: object) -> list[list[float]]:
-        with torch.random.fork_rng():
-            torch.manual_seed(settings.seed)
-            return [_Fitting(reference, targets, max_value, job).values(fit, prompts)]
+        return [_Fitting(reference, targets, max_value, job).values(fit, prompts)]
 
     (values,) = job.cache.fetch([inputs], lambda it: digest("values", fit.__name__, it), compute)
     value_of = dict(zip(prompts, values, strict=True))
@@ -80,6 +83,8 @@ class _Fitting:
 
     def fit(self, targets: Targets, judged_on: Targets, patience: float) -> ValueEstimator:
         device = self._reference.hardware.device
+        # Seeded anew, or a fold's rewards would reach its estimator through how long others ran.
+        torch.manual_seed(self._settings.seed)
         return fit_value(targets, judged_on, self._max_value, self._settings, device, patience)
 
     def values(
@@ -87,7 +92,7 @@ class _Fitting:
     ) -> list[float]:
         """Prompt i of the fit is valued by estimator i % n, and any other by their mean."""
         estimators = fit(self)
-        values = {}
+        values: dict[Prompt, float] = {}
         for fold, estimator in enumerate(estimators):
             part = slice(fold, None, len(estimators))
             predicted = estimator.predict(self.targets.states[part]).tolist()
@@ -126,7 +131,12 @@ def _generated_rewards(reference: Policy, scale: RewardScale, job: Job) -> dict[
     decoding = decoding_for(reference, settings, settings.eval_temperature, settings.eval_samples)
     generated = generate_answers(reference, examples, decoding, settings.seed, job.cache)
     scores = job.rewards.score([one.answer for one in generated])
-    job.rewards.require_healthy(min(settings.max_reward_failures, 1 - 1e-9))
+    job.rewards.require_healthy(settings.max_reward_failures)
+    if all(score.total is None for score in scores):
+        raise UserError(
+            "The reward failed on every answer that was generated to fit the baseline. "
+            "Mend it, or use --value-source logs."
+        )
     return _means(
         (one.group.prompt, scale(score.total))
         for one, score in zip(generated, scores, strict=True)
@@ -138,13 +148,18 @@ def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float
     by_prompt = defaultdict(list)
     for prompt, reward in rewards:
         by_prompt[tuple(prompt)].append(reward)
-    return {prompt: fmean(values) for prompt, values in by_prompt.items()}
+    return {prompt: _mean(values) for prompt, values in by_prompt.items()}
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Exact for equal values, none of which may come out above their mean."""
+    return values[0] + fmean(value - values[0] for value in values)
 
 
 def _against_the_others(
     train: Sequence[LoggedAnswer], held_out: Sequence[LoggedAnswer]
 ) -> list[float]:
-    mean, count = fmean(row.reward for row in train), len(train)
+    mean, count = _mean([row.reward for row in train]), len(train)
     leave_one_out = count / max(count - 1, 1)
     return [
         *((row.reward - mean) * leave_one_out for row in train),

@@ -10,7 +10,8 @@ from torch import Tensor
 from upweight.losses.advantages import grpo_advantages, rloo_advantages
 from upweight.losses.policy_gradient import grpo_loss, rloo_loss
 from upweight.losses.records import Loss
-from upweight.methods.online import Experience, Figures, Online, token_count
+from upweight.methods.experience import Experience, Figures, token_count
+from upweight.methods.online import Online
 from upweight.models.policy import Scores
 from upweight.training.method import Update
 
@@ -24,7 +25,7 @@ class GroupRelative(Online):
     def credit(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Figures]:
         credited = [
             [
-                replace(answer, advantages=advantage.expand_as(answer.logprobs))
+                replace(answer, advantages=advantage.repeat(len(answer.ids)))
                 for answer, advantage in zip(group, self.advantages(group), strict=True)
             ]
             for group in groups

@@ -4,12 +4,16 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import TypeVar
 
 from upweight.data.records import Answer, Completion, Example, Group
 from upweight.data.scale import RewardScale
 from upweight.methods.base import Job
 
 _RESCORED = 32
+_DISAGREE = "--reward gives other scores than the logs hold"
+
+Row = TypeVar("Row")
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +38,11 @@ def has_rewards(examples: Sequence[Example]) -> bool:
 
 
 def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
-    """The examples, scored by the reward at hand if they came without any reward."""
-    if has_rewards(examples) or not job.rewards.trained:
+    """The examples, scored by the reward at hand if the training answers came without rewards.
+
+    Those decide for every split, so that all share one scale.
+    """
+    if has_rewards(job.splits.train) or not job.rewards.trained:
         return examples
     answers = [_answer(example, one) for example in examples for one in example.completions]
     scores = iter(job.rewards.score(answers))
@@ -49,10 +56,12 @@ def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
 def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
     """With `compare`, find out whether the logs share a scale with the reward at hand."""
     settings, bounds = job.settings, job.rewards.bounds
-    rows = [(e, one, one.reward) for e in train for one in e.completions]
-    logged = [(e, one, reward) for e, one, reward in rows if reward is not None]
+    logged = [
+        (e, one, one.reward) for e in train for one in e.completions if one.reward is not None
+    ]
     rewards = [reward for _, _, reward in logged]
-    logits = job.splits.rewards_are_logits and has_rewards(job.splits.train)
+    from_file = has_rewards(job.splits.train)
+    logits = job.splits.rewards_are_logits and from_file
 
     def fit(max_value: float | None) -> RewardScale:
         return RewardScale.fit(rewards, settings.reward_scale, logits, max_value)
@@ -62,13 +71,15 @@ def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
         return Scaling(scale, None)
     # Logs of logits meet a reward of probabilities only after their sigmoid.
     squashed = scale.kind == "sigmoid" and bounds == (0.0, 1.0)
-    if settings.value_source == "auto":
-        some = logged[:: max(1, len(logged) // _RESCORED)][:_RESCORED]
+    if from_file:
+        some = _spread(sorted(logged, key=lambda row: row[2]))
         stored = [scale(reward) if squashed else reward for _, _, reward in some]
         scores = job.rewards.score([_answer(example, one) for example, one, _ in some])
         if not _agree(stored, [score.total for score in scores]):
-            log.info("--reward gives other scores than the logs hold, so it only judges the run.")
-            return Scaling(scale, None)
+            if settings.value_source == "auto":
+                log.info("%s, so it only judges the run.", _DISAGREE)
+                return Scaling(scale, None)
+            log.warning("%s, so advantages mix two scales. Try --value-source logs.", _DISAGREE)
     if squashed:
         return Scaling(scale, RewardScale("none", 0.0, 1.0))
     if settings.max_value is None and bounds and bounds[0] >= 0 and scale.high <= bounds[1]:
@@ -94,6 +105,12 @@ def logged_answers(
 
 def _answer(example: Example, completion: Completion) -> Answer:
     return Answer(example.prompt, completion.text, completion.columns, example.gold)
+
+
+def _spread(rows: Sequence[Row]) -> list[Row]:
+    """A few rows, evenly spaced from the first to the last."""
+    places = {turn * (len(rows) - 1) // (_RESCORED - 1) for turn in range(_RESCORED)}
+    return [rows[place] for place in sorted(places)]
 
 
 def _agree(stored: Sequence[float], fresh: Sequence[float | None]) -> bool:

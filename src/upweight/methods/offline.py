@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -21,7 +21,7 @@ from upweight.losses.records import Loss
 from upweight.methods import baseline
 from upweight.methods.base import Job, Measured, PolicyMethod, require_answers
 from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
-from upweight.models.adapters import lora_dropout
+from upweight.models.policy import Policy
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update
 from upweight.training.order import WeightedDraws, shuffled_batch
@@ -69,7 +69,7 @@ class Offline(PolicyMethod[Draw]):
         self._reference_logprobs: dict[int, Tensor] = {}
 
     def prepare(self, step: int) -> None:
-        self._weights = self._weights or self._weigh()
+        self._weights = self._weights or self._weigh(self.reference.active())
         self._plan_draws()
         if self._cached_reference:
             steps = range(step, self.total_steps)
@@ -95,8 +95,7 @@ class Offline(PolicyMethod[Draw]):
         if self._live_reference:
             with self.reference.active() as reference:
                 reference_states = reference.states(groups)
-        with lora_dropout(self.policy.model) if settings.dropout_applies else nullcontext():
-            scores = self.policy.score(groups, reference=reference_states)
+        scores = self.policy.score(groups, reference=reference_states)
         cached = [draw.reference_logprobs for draw in items if draw.reference_logprobs is not None]
         reference_logprobs = pad_sequence(cached, batch_first=True).to(device) if cached else None
         kl = scores.kl
@@ -130,16 +129,7 @@ class Offline(PolicyMethod[Draw]):
         if self._reference_merit is None:
             self._reference_merit = merit
         elif threshold is not None and merit > self._reference_merit + threshold:
-            log.info("The model of update %d is the new reference.", step)
-            self.reference.move_to(step)
-            self._reference_merit = merit
-            # Held-out weights stay, so that validations remain comparable.
-            self._weights["train"] = self._weigh()["train"]
-            if max(self._drawable_weights()) > 0:
-                self.prepare(step)
-            else:
-                log.warning("No logged answer beats the new reference, so training ends here.")
-                self.total_steps = step
+            self._refresh(step, merit)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -155,7 +145,7 @@ class Offline(PolicyMethod[Draw]):
 
     def _read_logs(self) -> None:
         job, weight = self.job, self._objective.weight
-        splits = {"train": job.splits.train, **job.splits.held_out}
+        splits = {"train": job.splits.train, "val": job.splits.val, "test": job.splits.test}
         scale = None
         if weight != "one":
             splits = {name: with_rewards(examples, job) for name, examples in splits.items()}
@@ -170,28 +160,40 @@ class Offline(PolicyMethod[Draw]):
         if unscored := logged - len(self._answers["train"]):
             log.warning("Left out %d answers that have no reward.", unscored)
 
-    def _weigh(self) -> dict[str, list[float]]:
+    def _refresh(self, step: int, merit: float) -> None:
+        """Make the policy the reference, if there is still something to learn against it."""
+        if step == self.total_steps:
+            return
+        weights = self._weigh(nullcontext(self.policy))["train"]
+        if not any(self._drawable(weights)):
+            log.warning("No logged answer beats update %d's model, so the reference stays.", step)
+            return
+        log.info("The model of update %d is the new reference.", step)
+        self.reference.move_to(step)
+        self._reference_merit = merit
+        self._weights["train"] = weights  # Held-out ones stay, so validations remain comparable.
+        self.prepare(step)
+
+    def _weigh(self, reference: AbstractContextManager[Policy]) -> dict[str, list[float]]:
         answers = self._answers
         if self._objective.weight != "advantage":
             return {split: [row.reward for row in rows] for split, rows in answers.items()}
         held_out = [*answers["val"], *answers["test"]]
-        with self.reference.active() as reference:
-            flat = baseline.advantages(
-                reference, answers["train"], held_out, self._scaling, self.job
-            )
+        with reference as model:
+            flat = baseline.advantages(model, answers["train"], held_out, self._scaling, self.job)
         remaining = iter(flat)
         return {split: list(islice(remaining, len(rows))) for split, rows in answers.items()}
 
     def _eligible(self, preferred: bool) -> bool:
         return preferred or self.settings.sampling == "all_priority"
 
-    def _drawable_weights(self) -> list[float]:
-        rows = zip(self._answers["train"], self._weights["train"], strict=True)
+    def _drawable(self, weights: Sequence[float]) -> list[float]:
+        rows = zip(self._answers["train"], weights, strict=True)
         return [max(weight, 0) * self._eligible(answer.preferred) for answer, weight in rows]
 
     def _plan_draws(self) -> None:
         settings, answers = self.settings, self._answers["train"]
-        weights = self._drawable_weights()
+        weights = self._drawable(self._weights["train"])
         kept = sum(weight > 0 for weight in weights)
         by_advantage = self._objective.weight == "advantage"
         if not kept:

@@ -3,49 +3,23 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from upweight.data.records import Group
 from upweight.engine.sampler import Sample
 from upweight.losses.records import Loss, Mean
 from upweight.methods.base import Job, PolicyMethod
+from upweight.methods.experience import Experience, Figures, describe, experience_of, stored
 from upweight.models.answers import as_answer, decoding_for
 from upweight.models.policy import Scores
 from upweight.rewards.total import RewardFailure, Score
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
-
-Figures = dict[str, float | str]
-
-
-@dataclass(frozen=True)
-class Experience:
-    """One sampled answer. Tensors hold one value for each of its tokens."""
-
-    prompt: Sequence[int]
-    ids: Sequence[int]
-    logprobs: Tensor
-    rewards: Tensor
-    """The answer's reward, on the tokens that earned it."""
-    values: Tensor
-    reference_logprobs: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-    @property
-    def group(self) -> Group:
-        return Group(self.prompt, [self.ids])
-
-    @property
-    def kl(self) -> Tensor:
-        return self.logprobs - self.reference_logprobs
 
 
 class Online(PolicyMethod[Experience]):
@@ -75,9 +49,6 @@ class Online(PolicyMethod[Experience]):
 
     @abstractmethod
     def surrogate(self, items: Sequence[Experience], scores: Scores, old: Tensor) -> Loss: ...
-
-    def prepare(self, step: int) -> None:
-        return
 
     def update(self, step: int) -> Update[Experience]:
         self._is_on_policy = not self._queue
@@ -112,7 +83,7 @@ class Online(PolicyMethod[Experience]):
         return {
             "rollouts": self._rollouts,
             "queue": self._queue,
-            "groups": [[_stored(answer) for answer in group] for group in pending],
+            "groups": [[stored(answer) for answer in group] for group in pending],
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -134,7 +105,7 @@ class Online(PolicyMethod[Experience]):
         scores = self.job.rewards.score(answers)
         self.job.rewards.require_healthy(settings.max_reward_failures)
         groups = self._experiences(prompts, sampled, scores)
-        figures = _describe([one for samples in sampled for one in samples], scores, groups)
+        figures = describe([one for samples in sampled for one in samples], scores, groups)
         groups, figures["kl"] = self._with_reference(groups)
         self._groups, own_figures = self.credit(groups)
         self._queue = self._minibatches()
@@ -151,7 +122,7 @@ class Online(PolicyMethod[Experience]):
         totals = (score.total for score in scores)
         groups = [
             [
-                _experience(prompt, sample, total)
+                experience_of(prompt, sample, total)
                 for sample, total in zip(samples, totals, strict=False)
                 if total is not None
             ]
@@ -188,42 +159,3 @@ class Online(PolicyMethod[Experience]):
         return [
             o[start : start + size].tolist() for o in orders for start in range(0, len(o), size)
         ]
-
-
-def token_count(items: Sequence[Experience]) -> int:
-    return sum(len(item.ids) for item in items)
-
-
-def _experience(prompt: Sequence[int], sample: Sample, reward: float) -> Experience:
-    logprobs = torch.tensor(sample.logprobs)
-    rewards, zeros = torch.zeros_like(logprobs), torch.zeros_like(logprobs)
-    rewards[-1] = reward
-    values = torch.tensor(sample.values)
-    return Experience(prompt, sample.ids, logprobs, rewards, values, logprobs, zeros, zeros)
-
-
-def _stored(answer: Experience) -> dict[str, Any]:
-    """safetensors refuses tensors that share memory."""
-    values = {field.name: getattr(answer, field.name) for field in fields(answer)}
-    return {name: v.clone() if isinstance(v, Tensor) else v for name, v in values.items()}
-
-
-def _describe(
-    samples: Sequence[Sample], scores: Sequence[Score], groups: Sequence[Sequence[Experience]]
-) -> Figures:
-    columns = {"reward": [score.total for score in scores]} | {
-        f"reward/{name}": [score.components[name] for score in scores]
-        for name in scores[0].components
-    }
-    measured = {name: [v for v in values if v is not None] for name, values in columns.items()}
-    figures: Figures = {name: fmean(values) for name, values in measured.items() if values}
-    figures |= {
-        "reward_failures": len(scores) - len(measured["reward"]),
-        "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
-        "length": fmean(len(sample.ids) for sample in samples),
-        "stop_rate": fmean(sample.stopped for sample in samples),
-    }
-    totals = [[answer.rewards.sum().item() for answer in group] for group in groups]
-    if compared := [rewards for rewards in totals if len(rewards) > 1]:
-        figures["constant_groups"] = fmean(len(set(rewards)) == 1 for rewards in compared)
-    return figures

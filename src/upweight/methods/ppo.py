@@ -15,7 +15,8 @@ from upweight.losses.policy_gradient import clipped_policy_loss, clipped_value_l
 from upweight.losses.records import Loss
 from upweight.losses.running import KLController, RunningMoments
 from upweight.methods.base import Job
-from upweight.methods.online import Experience, Figures, Online, token_count
+from upweight.methods.experience import Experience, Figures, token_count
+from upweight.methods.online import Online
 from upweight.models.critic import Critic
 from upweight.models.policy import Scores
 from upweight.training.method import Update
@@ -93,9 +94,9 @@ class PPO(Online):
         """The rewards, with their total standardised, less the KL penalty at every token."""
         rewards = answer.rewards
         if self.settings.normalize_rewards:
-            shift, unit = self._moments.standardize([0.0, 1.0])
-            rewards = rewards * (unit - shift)
-            rewards[-1] += shift
+            zero, one, total = self._moments.standardize([0.0, 1.0, rewards.sum().item()])
+            rewards = rewards * (one - zero)
+            rewards[-1] += total - rewards.sum()
         return rewards - self._kl.weight * answer.kl
 
     @torch.no_grad()

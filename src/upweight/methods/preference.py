@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +21,6 @@ from upweight.methods.rankings import (
     rankings_of,
     require_rankings,
 )
-from upweight.models.adapters import lora_dropout
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
@@ -62,9 +60,6 @@ class Preference(PolicyMethod[Comparison]):
     def preferences(self, comparison: Comparison, sums: Tensor) -> Tensor:
         """How much the policy likes each answer."""
 
-    def prepare(self, step: int) -> None:
-        return
-
     def update(self, step: int) -> Update[Comparison]:
         rows = shuffled_batch(len(self._train), self.settings.batch_size, self.settings.seed, step)
         return Update([self._train[row] for row in rows], len(rows))
@@ -73,8 +68,7 @@ class Preference(PolicyMethod[Comparison]):
         return self.policy.micro_batches([item.group for item in items])
 
     def loss(self, items: Sequence[Comparison]) -> Loss:
-        with lora_dropout(self.policy.model) if self.settings.dropout_applies else nullcontext():
-            scores = self.policy.score([item.group for item in items])
+        scores = self.policy.score([item.group for item in items])
         sums = scores.logprobs.sum(-1).split([len(item.group.completions) for item in items])
         return summed(map(self.comparison_loss, items, sums))
 
@@ -129,6 +123,13 @@ class DPO(Preference):
 
 
 class PRO(Preference):
+    @classmethod
+    def check(cls, settings: TrainSettings, splits: Splits) -> None:
+        super().check(settings, splits)
+        examples = [*splits.train, *splits.val, *splits.test]
+        for ranking in rankings_of(examples):
+            _supervised_rank(examples[ranking.example], ranking)
+
     def rankings(self, examples: Sequence[Example]) -> list[Ranking]:
         return rankings_of(examples)
 
@@ -137,11 +138,9 @@ class PRO(Preference):
         rewards = [answer.reward for answer in answers]
         # A ranking without scores counts as evenly spaced.
         spaced = torch.linspace(1, 0, len(answers)) if None in rewards else torch.tensor(rewards)
-        sft_index = answers[0].columns.get("sft_index", 0)
-        if sft_index not in range(len(answers)):
-            raise UserError(f"sft_index is {sft_index!r} in a ranking of {len(answers)} answers.")
+        supervised = _supervised_rank(comparison.example, comparison.ranking)
         lengths = _lengths(comparison, sums)
-        return pro_loss(sums, lengths, spaced.to(sums), int(sft_index), self.settings.sft_weight)
+        return pro_loss(sums, lengths, spaced.to(sums), supervised, self.settings.sft_weight)
 
     def preferences(self, comparison: Comparison, sums: Tensor) -> Tensor:
         return sums / _lengths(comparison, sums)
@@ -150,6 +149,19 @@ class PRO(Preference):
 def answer_sums(logprobs: Sequence[Tensor], items: Sequence[Comparison]) -> list[Tensor]:
     rows = iter(logprobs)
     return [torch.stack([next(rows).sum() for _ in item.group.completions]) for item in items]
+
+
+def _supervised_rank(example: Example, ranking: Ranking) -> int:
+    """Where the answer that its row names in sft_index stands in the ranking, or else 0."""
+    best = example.completions[ranking.places[0]]
+    if best.ranking is None or not (index := best.columns.get("sft_index")):
+        return 0
+    row = [place for place, one in enumerate(example.completions) if one.ranking == best.ranking]
+    if index not in range(len(row)):
+        raise UserError(
+            f"sft_index is {index!r} in a ranking of {len(row)} answers. It counts them from 0."
+        )
+    return ranking.places.index(place) if (place := row[int(index)]) in ranking.places else 0
 
 
 def _lengths(comparison: Comparison, like: Tensor) -> Tensor:

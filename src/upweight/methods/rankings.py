@@ -2,12 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, groupby
 from statistics import fmean
 
-from upweight.data.records import Example
+from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.evaluation.intervals import mean_interval
@@ -20,31 +20,27 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Ranking:
     example: int
-    places: Sequence[int]
+    places: tuple[int, ...]
     """Indices of the example's completions, best first."""
 
 
 def rankings_of(examples: Sequence[Example]) -> list[Ranking]:
-    """Each row that compares answers, in its own order. A prompt's single scored answers are
-    ranked by reward, leaving out those that tie with an earlier one.
+    """Each row that compares answers, in its own order, and each prompt's single scored answers,
+    by reward. No ranking holds two answers that tie.
     """
-    rankings = []
-    for index, example in enumerate(examples):
-        compared: dict[int, list[int]] = defaultdict(list)
-        scored: dict[float, int] = {}
-        for place, completion in enumerate(example.completions):
-            if completion.ranking is not None:
-                compared[completion.ranking].append(place)
-            elif completion.reward is not None:
-                scored.setdefault(completion.reward, place)
-        by_reward = [scored[reward] for reward in sorted(scored, reverse=True)]
-        rankings += [Ranking(index, p) for p in (*compared.values(), by_reward) if len(p) > 1]
-    return rankings
+    return [
+        Ranking(index, places)
+        for index, example in enumerate(examples)
+        for tiers in _tiers(example.completions)
+        if len(tiers) > 1
+        for places in _untied(tiers)
+    ]
 
 
 def pairs_of(rankings: Sequence[Ranking]) -> list[Ranking]:
     """The best answer of each ranking against each of the others."""
-    return [Ranking(r.example, [r.places[0], worse]) for r in rankings for worse in r.places[1:]]
+    pairs = (Ranking(r.example, (r.places[0], worse)) for r in rankings for worse in r.places[1:])
+    return list(dict.fromkeys(pairs))
 
 
 def distinct(
@@ -85,6 +81,34 @@ def agreement(
         {name: fmean(values) for name, values in by_prompt.items()},
         {name: mean_interval(values) for name, values in by_prompt.items()},
     )
+
+
+def _tiers(completions: Sequence[Completion]) -> Iterator[list[list[int]]]:
+    """For each set of compared answers, their places from best to worst, with ties together."""
+    rows: dict[int, list[int]] = defaultdict(list)
+    scored: dict[float, list[int]] = defaultdict(list)
+    for place, one in enumerate(completions):
+        if one.ranking is not None:
+            rows[one.ranking].append(place)
+        elif one.reward is not None:
+            scored[one.reward].append(place)
+
+    def level(place: int) -> object:
+        # A chosen answer stays above a rejected one, whatever their scores.
+        one = completions[place]
+        return place if one.reward is None else (one.reward, one.rejected)
+
+    for row in rows.values():
+        yield [list(tied) for _, tied in groupby(row, level)]
+    yield [scored[reward] for reward in sorted(scored, reverse=True)]
+
+
+def _untied(tiers: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+    """The fewest rankings that use every answer, each with at most one of a tier."""
+    best, *middle, worst = tiers
+    for turn in range(max(map(len, tiers))):
+        between = (tier[turn] for tier in middle if turn < len(tier))
+        yield best[turn % len(best)], *between, worst[turn % len(worst)]
 
 
 def _wins(scores: Sequence[float]) -> list[float]:

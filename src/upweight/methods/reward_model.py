@@ -1,14 +1,14 @@
 """Reward models: a classifier that learns rankings, or regresses on scores."""
 
+import copy
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from peft import PeftModel, get_base_model_state_dict
 from torch import Tensor
-from torch.nn import Parameter
 
 from upweight.data.records import Answer, Example, Group
 from upweight.data.splits import HeldOut, Splits
@@ -19,10 +19,10 @@ from upweight.losses.records import Loss, summed
 from upweight.methods.base import Job, Measured, Method, require_answers
 from upweight.methods.logs import has_rewards
 from upweight.methods.rankings import Ranking, agreement, distinct, rankings_of, require_rankings
-from upweight.models.adapters import lora_dropout, trainable
 from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
 from upweight.rewards.encoding import Encoded, classifier_logits, encode_answer
+from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
@@ -57,17 +57,13 @@ class RewardModel(Method[Lesson]):
         super().__init__(job)
         self._regression = _regresses(job.settings, job.splits)
         log.info("The reward model learns %s.", "scores" if self._regression else "rankings")
-        self._scorer = build_scorer(job.source, job.settings, self._regression)
-        self.hardware = self._scorer.hardware
+        scorer = build_scorer(job.source, job.settings, self._regression)
+        self.model, self._tokenizer, self.hardware = scorer.model, scorer.tokenizer, scorer.hardware
+        # A cache of keys would be filled twice where activations are recomputed.
+        self.model.config.get_text_config().use_cache = False
         self._train = self._lessons(job.splits.train, announce=True)
         self._held_out = {name: self._lessons(part) for name, part in job.splits.held_out.items()}
         self.plan(len(self._train))
-
-    def parameters(self) -> dict[str, Parameter]:
-        return trainable(self._scorer.model)
-
-    def prepare(self, step: int) -> None:
-        return
 
     def update(self, step: int) -> Update[Lesson]:
         rows = shuffled_batch(len(self._train), self.settings.batch_size, self.settings.seed, step)
@@ -80,8 +76,7 @@ class RewardModel(Method[Lesson]):
         return micro_batches(groups, _padded_size, self.hardware.micro_batch_tokens)
 
     def loss(self, items: Sequence[Lesson]) -> Loss:
-        with lora_dropout(self._scorer.model) if self.settings.dropout_applies else nullcontext():
-            return summed(map(_lesson_loss, items, self._score(items)))
+        return summed(map(_lesson_loss, items, self._score(items)))
 
     @torch.no_grad()
     def measure(self, split: HeldOut) -> Measured:
@@ -104,18 +99,23 @@ class RewardModel(Method[Lesson]):
         return measured
 
     def save(self, folder: Path) -> None:
-        save_model(self._scorer.model, self._scorer.tokenizer, folder)
-        # An adapter has no configuration of its own to say that there is one output.
-        self._scorer.model.config.save_pretrained(folder)
+        save_model(self.model, self._tokenizer, folder)
+        store_settings(self.settings, folder)
+        if isinstance(self.model, PeftModel):
+            # Only a configuration can say that there is one output, and where transformers finds
+            # one beside an adapter, it looks there for the frozen weights too.
+            base = copy.copy(self.model.get_base_model())
+            base.hf_quantizer = None  # It would save every weight, in place of those given.
+            base.save_pretrained(folder, state_dict=get_base_model_state_dict(self.model))
 
     def _score(self, items: Sequence[Lesson]) -> Sequence[Tensor]:
         with self.hardware.autocast():
             answers = [answer for item in items for answer in item.answers]
-            logits = classifier_logits(self._scorer.model, answers)
+            logits = classifier_logits(self.model, answers)
         return logits[:, 0].split([len(item.answers) for item in items])
 
     def _lessons(self, examples: Sequence[Example], announce: bool = False) -> list[Lesson]:
-        tokenizer = self._scorer.tokenizer
+        tokenizer = self._tokenizer
         encoded = [
             [
                 encode_answer(tokenizer, Answer(e.prompt, one.text), tokenizer.model_max_length)
@@ -125,7 +125,7 @@ class RewardModel(Method[Lesson]):
         ]
         if self._regression:
             return [
-                Lesson(Ranking(index, [place]), [encoded[index][place]], one.reward)
+                Lesson(Ranking(index, (place,)), [encoded[index][place]], one.reward)
                 for index, example in enumerate(examples)
                 for place, one in enumerate(example.completions)
                 if one.reward is not None

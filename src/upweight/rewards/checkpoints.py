@@ -24,6 +24,8 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
     source = model_folder(name)
     with loading(name):
         if adapter := read_json(source, "adapter_config.json"):
+            if any(Path(source).glob("model*.safetensors")):
+                return _load_adapter_with_base(source, dtype)
             return _load_adapter(source, model_folder(adapter["base_model_name_or_path"]), dtype)
         config = read_json(source, "config.json")
         if not config:
@@ -99,6 +101,20 @@ def _require_trained(source: str, missing: set[str]) -> None:
             "so its scores would be random. Name a sequence classifier, or train one with "
             "--method reward_model."
         )
+
+
+def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
+    """As `reward_model` saves it: with the frozen weights, which may be 4-bit or have grown."""
+    from peft.tuners.lora import LoraLayer
+
+    model = _load_whole(AutoModelForSequenceClassification, source, dtype)
+    quantized = getattr(model, "is_quantized", False)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and not quantized:  # 4 bits would round the adapter away.
+            layer.merge()
+        elif hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # That kernel rounds otherwise than training.
+    return model, load_tokenizer(source, model)
 
 
 def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]:

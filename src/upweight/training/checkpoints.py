@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -15,6 +17,7 @@ from upweight.files import atomic
 
 FORMAT_VERSION = 1
 _KEPT = 2
+_DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +39,8 @@ class Checkpoints:
     def weights(self, step: int) -> dict[str, Tensor]:
         path = self._path("weights", step)
         try:
-            return load_file(path)
-        except (OSError, SafetensorError) as error:
+            return _read(path)
+        except _DAMAGE as error:
             raise UserError(f"Cannot read {path} ({error}). Restore it, or start anew.") from error
 
     def save_state(self, step: int, state: Mapping[str, Any], pinned: Iterable[int]) -> None:
@@ -55,9 +58,9 @@ class Checkpoints:
             try:
                 notes = _notes(path)
                 for pinned in notes["pinned"]:
-                    _notes(self._path("weights", pinned))
-                state = _unflatten(notes["state"], load_file(path))
-            except (OSError, SafetensorError) as error:
+                    _read(self._path("weights", pinned))
+                state = _unflatten(notes["state"], _read(path))
+            except _DAMAGE as error:
                 log.warning("The checkpoint of step %d is damaged (%s).", step, error)
                 damaged.append(path)
                 continue
@@ -74,16 +77,17 @@ class Checkpoints:
             self._path("state", step).unlink()
         try:
             needed = {p for s in steps[-_KEPT:] for p in _notes(self._path("state", s))["pinned"]}
-        except SafetensorError:
+        except _DAMAGE:
             return  # A damaged state cannot say what it needs; the next save drops it.
         for step in set(self._steps("weights")) - needed:
             self._path("weights", step).unlink()
 
     def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
         stored = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
+        notes = {"format_version": FORMAT_VERSION, **notes}
+        notes["checksum"] = _checksum(stored, notes)
         with atomic(path) as scratch:
-            metadata = {"upweight": json.dumps({"format_version": FORMAT_VERSION, **notes})}
-            save_file(stored, scratch, metadata)
+            save_file(stored, scratch, {"upweight": json.dumps(notes)})
 
     def _path(self, kind: str, step: int) -> Path:
         return self._folder / f"{kind}-{step}.safetensors"
@@ -99,6 +103,21 @@ def _notes(path: Path) -> dict[str, Any]:
     if notes["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer upweight. Upgrade to resume it.")
     return notes
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    notes, tensors = _notes(path), load_file(path)
+    if notes.pop("checksum") != _checksum(tensors, notes):
+        raise ValueError(f"{path.name} has changed since it was written")
+    return tensors
+
+
+def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> str:
+    """A power cut can leave a file of the right size with zeros in it."""
+    contents = xxhash.xxh3_64(json.dumps(notes).encode())
+    for name in sorted(tensors):
+        contents.update(tensors[name].unsqueeze(-1).view(torch.uint8).numpy().data)
+    return contents.hexdigest()
 
 
 def _flatten(value: Any, tensors: dict[str, Tensor]) -> Any:

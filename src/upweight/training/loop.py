@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -100,17 +101,20 @@ class Loop:
         began = time.perf_counter() - standing.seconds
         bar = progress("Training", method.total_steps, standing.step)
         with deferred_interrupts() as interrupted, bar as advance:
-            while standing.step < method.total_steps:
-                figures = self._apply(self._saving_on_failure(method.update))
+            while standing.step < method.total_steps and not interrupted.is_set():
+                with self._saving_on_failure():
+                    update = method.update(standing.step)
+                figures = self._apply(update)
                 standing.step += 1
                 standing.seconds = time.perf_counter() - began
                 self._metrics.add({"step": standing.step, **figures, "seconds": standing.seconds})
                 advance(1)
-                if interrupted.is_set():
-                    self._save(announce=True)
-                    raise KeyboardInterrupt
                 self._stop_if_diverged()
-                self._validate_and_save()
+                if not interrupted.is_set():
+                    self._validate_and_save()
+            if interrupted.is_set():
+                self._save(announce=True)
+                raise KeyboardInterrupt
 
     def _apply(self, update: Update[Any]) -> dict[str, Any]:
         """One optimizer update. Returns its row of metrics."""
@@ -118,7 +122,8 @@ class Loop:
         lr = settings.peak_lr * lr_factor(standing.step, self._method.total_steps, settings)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        loss, figures = self._backward(update)
+        with self._method.training():
+            loss, figures = self._backward(update)
         self._scaler.unscale_(self._optimizer)
         limit = settings.max_grad_norm or torch.inf
         grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
@@ -139,6 +144,7 @@ class Loop:
         for parameter in self._parameters.values():
             # Zeros, not None: an update in which every weight is zero still moves the optimizer.
             parameter.grad = torch.zeros_like(parameter)
+        # The scaler starts on its first use, which such an update would otherwise never make.
         total = self._scaler.scale(torch.zeros((), device=self._method.hardware.device))
         means: dict[str, Mean] = defaultdict(Mean)
         for batch in self._method.micro_batches(update.items):
@@ -157,7 +163,8 @@ class Loop:
         due = at_end or step % method.eval_every == 0
         improved = False
         if self._validate and due and standing.validated_step != step:
-            improved = self._record(self._saving_on_failure(self._validate))
+            with self._saving_on_failure():
+                improved = self._record(self._validate(step))
         if at_end or improved or step % (self._settings.save_every or method.eval_every) == 0:
             self._save()
 
@@ -177,13 +184,14 @@ class Loop:
         if self.standing.skipped_streak >= min(_SKIPPED_STREAK_LIMIT, self._method.total_steps):
             raise UserError(
                 f"The last {self.standing.skipped_streak} gradients were not finite. "
-                "Lower --lr, or use --dtype float32."
+                "Start anew in another --out, with a lower --lr or with --dtype float32."
             )
 
-    def _saving_on_failure(self, work: Callable[[int], Any]) -> Any:
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
         """Rewards can fail, and the training so far must outlive them."""
         try:
-            return work(self.standing.step)
+            yield
         except Exception:
             if self.standing.step:
                 self._save(announce=True)

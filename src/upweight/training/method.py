@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -33,10 +34,6 @@ class Trainable(ABC, Generic[Item]):
     def parameters(self) -> dict[str, Parameter]: ...
 
     @abstractmethod
-    def prepare(self, step: int) -> None:
-        """Do the work that precedes training, whether it starts at 0 or resumes at `step`."""
-
-    @abstractmethod
     def update(self, step: int) -> Update[Item]:
         """The update after `step` earlier ones. If it raises, the method's state is unchanged."""
 
@@ -46,12 +43,23 @@ class Trainable(ABC, Generic[Item]):
     @abstractmethod
     def loss(self, items: Sequence[Item]) -> Loss: ...
 
+    def prepare(self, step: int) -> None:
+        """Do the work that precedes training, whether it starts at 0 or resumes at `step`."""
+        return
+
+    def training(self) -> AbstractContextManager[None]:
+        """Spans an update's backward passes too, since they may repeat the forward ones."""
+        return nullcontext()
+
     def after_update(self, figures: Mapping[str, float]) -> None:
         """See the figures of the update just made."""
         return
 
     def after_new_best(self, step: int, merit: float) -> None:
-        """The weights of `step` are saved, and have the best validation merit so far."""
+        """The weights of `step` are saved, and have the best validation merit so far.
+
+        If it raises, the method's state is unchanged.
+        """
         return
 
     def pinned_steps(self) -> set[int]:

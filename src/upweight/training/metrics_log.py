@@ -1,8 +1,10 @@
 """metrics.jsonl, and the trackers that mirror it."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from upweight.errors import UserError
 from upweight.files import write_text
+
+log = logging.getLogger(__name__)
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -32,9 +36,13 @@ class MetricsLog:
 
     def open(self, kept_rows: int, config: Mapping[str, Any]) -> None:
         """Start after the rows that a checkpoint accounts for."""
-        lines = self._path.read_text("utf-8").splitlines()[:kept_rows] if kept_rows else []
-        self.rows = [json.loads(line) for line in lines]
-        write_text(self._path, "".join(f"{line}\n" for line in lines))
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        with suppress(ValueError):  # The rows before a damaged one still count.
+            for line in lines[:kept_rows]:
+                self.rows.append(json.loads(line))
+        if lost := kept_rows - len(self.rows):
+            log.warning("%s has lost %d rows, so the report will lack them.", self._path, lost)
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))
         self._trackers = [_start(name, self._path.parent, config) for name in self._tracker_names]
 
     def add(self, row: Mapping[str, Any]) -> None:

@@ -1,0 +1,79 @@
+"""The record of a sampled answer, and what is logged about a rollout of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from upweight.data.records import Group
+from upweight.engine.sampler import Sample
+from upweight.rewards.total import Score
+
+Figures = dict[str, float | str]
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One sampled answer. Tensors hold one value for each of its tokens."""
+
+    prompt: Sequence[int]
+    ids: Sequence[int]
+    logprobs: Tensor
+    rewards: Tensor
+    """The answer's reward, on the tokens that earned it."""
+    values: Tensor
+    reference_logprobs: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    @property
+    def group(self) -> Group:
+        return Group(self.prompt, [self.ids])
+
+    @property
+    def kl(self) -> Tensor:
+        return self.logprobs - self.reference_logprobs
+
+
+def token_count(items: Sequence[Experience]) -> int:
+    return sum(len(item.ids) for item in items)
+
+
+def experience_of(prompt: Sequence[int], sample: Sample, reward: float) -> Experience:
+    """The reward goes on the last token. The reference and the credit are filled in later."""
+    logprobs = torch.tensor(sample.logprobs)
+    rewards, zeros = torch.zeros_like(logprobs), torch.zeros_like(logprobs)
+    rewards[-1] = reward
+    values = torch.tensor(sample.values)
+    return Experience(prompt, sample.ids, logprobs, rewards, values, logprobs, zeros, zeros)
+
+
+def stored(answer: Experience) -> dict[str, Any]:
+    """safetensors refuses tensors that share memory."""
+    values = {field.name: getattr(answer, field.name) for field in fields(answer)}
+    return {name: v.clone() if isinstance(v, Tensor) else v for name, v in values.items()}
+
+
+def describe(
+    samples: Sequence[Sample], scores: Sequence[Score], groups: Sequence[Sequence[Experience]]
+) -> Figures:
+    """A rollout's diagnostics. `groups` hold only the answers that are trained on."""
+    columns = {"reward": [score.total for score in scores]} | {
+        f"reward/{name}": [score.components[name] for score in scores]
+        for name in scores[0].components
+    }
+    measured = {name: [v for v in values if v is not None] for name, values in columns.items()}
+    figures: Figures = {name: fmean(values) for name, values in measured.items() if values}
+    figures |= {
+        "reward_failures": len(scores) - len(measured["reward"]),
+        "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
+        "length": fmean(len(sample.ids) for sample in samples),
+        "stop_rate": fmean(sample.stopped for sample in samples),
+    }
+    totals = [[answer.rewards.sum().item() for answer in group] for group in groups]
+    if compared := [rewards for rewards in totals if len(rewards) > 1]:
+        figures["constant_groups"] = fmean(len(set(rewards)) == 1 for rewards in compared)
+    return figures

@@ -1,0 +1,229 @@
+"""Rollouts: what is trained on, what a failing reward does, and how credit is given."""
+
+from dataclasses import replace
+from statistics import fmean, stdev
+
+import pytest
+import tiny
+import torch
+import toy
+from pytest import approx
+
+from upweight.methods import online
+from upweight.methods.online import Online
+from upweight.models.policy import Policy
+from upweight.rewards.total import RewardFailure
+
+PLAIN_PPO = {"method": "ppo", "rollout_size": 4, "rollout_epochs": 1, "kl_weight": 0}
+PLAIN_PPO |= {"whiten_advantages": False, "normalize_rewards": False}
+
+
+@pytest.fixture
+def train(gpt2, toy_prompts, tmp_path):
+    def run(out="run", **settings):
+        usual = {"method": "grpo", "reward": toy.reward, "batch_size": 4, "samples": 4, "steps": 1}
+        usual |= {"model": gpt2, "data": toy_prompts, "val": "none", "test": "none"}
+        return toy.train(tmp_path / out, **usual | settings)
+
+    return run
+
+
+@pytest.fixture
+def updates(spy):
+    return spy(Online, "update")
+
+
+def test_the_sampled_ids_are_trained_on_and_empty_answers_are_scored(train, updates, spy):
+    rollouts, scored, texts = spy(Policy, "sample"), spy(Policy, "score"), []
+
+    def remembering(completions):
+        texts.extend(completions)
+        return toy.reward(completions)
+
+    [row] = toy.updates(train(reward=remembering, samples=32, temperature=3))
+    sampled = sorted(one.ids for group in rollouts[0].result for one in group)
+    trained = [call.args[1] for call in scored if call.result.logprobs.requires_grad]
+    assert sorted(group.completions[0] for batch in trained for group in batch) == sampled
+    # Text hides BOS, so encoding it again would have lost these tokens.
+    assert any(tiny.VOCABULARY["<bos>"] in ids for ids in sampled)
+    assert [0] in sampled and "" in texts
+    assert (len(texts), row["reward_failures"]) == (128, 0)
+
+
+@pytest.mark.parametrize("method", ["ppo", "grpo", "rloo"])
+def test_failed_rewards_are_counted_and_left_out(method, train, updates):
+    def patchy(completions):
+        # The first prompt keeps one answer, the second two, the others all four.
+        return [None, float("nan"), None, 3, None, float("inf"), 5, 3] + [4] * 8
+
+    [row] = toy.updates(train(method=method, reward=patchy, rollout_size=4))
+    rewards = sorted(item.rewards.sum().item() for item in updates[0].result.items)
+    assert rewards == [3] * (2 if method == "ppo" else 1) + [4] * 8 + [5]
+    assert (row["reward_failures"], row["reward"]) == (5, approx(43 / 11))
+
+
+@pytest.mark.parametrize("allowed", [0.2, 1])
+def test_too_many_failures_stop_with_a_checkpoint_that_resumes(allowed, train):
+    calls = []
+
+    def service(completions):
+        calls.append(completions)
+        return [None] * len(completions) if len(calls) == 3 else toy.reward(completions)
+
+    settings = {"reward": service, "steps": 4, "save_every": 100, "max_reward_failures": allowed}
+    with pytest.raises(RewardFailure, match="Mend the reward"):
+        train(**settings)
+    resumed = train(resume=True, **settings)
+    assert len(calls) == 5
+    torch.testing.assert_close(
+        toy.weights(resumed), toy.weights(train("whole", **settings)), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("method", ["grpo", "rloo"])
+def test_equal_rewards_give_exactly_no_gradient(method, train):
+    def constant(completions):
+        return [0.2] * len(completions)
+
+    [row] = toy.updates(train(method=method, reward=constant, samples=7, kl_weight=0))
+    assert (row["loss"], row["grad_norm"], row["constant_groups"]) == (0, 0, 1)
+
+
+def test_group_advantages_compare_answers_to_one_prompt(train, updates, tmp_path):
+    def scores(completions):
+        return [0, 1, 5, 10, 10, 10]
+
+    settings = {"reward": scores, "batch_size": 2, "samples": 3}
+    train("grpo", **settings)
+    train("rloo", method="rloo", kl_weight=0, **settings)
+    train(
+        "kl",
+        method="rloo",
+        kl_weight=0.5,
+        reference=tiny.save(tmp_path / "other", seed=1),
+        **settings,
+    )
+    grpo, rloo, penalized = (
+        sorted(call.result.items, key=lambda item: item.rewards.sum()) for call in updates
+    )
+    spread = stdev([0, 1, 5]) + 1e-4
+    assert [a.advantages[0] * spread for a in grpo] == approx([-2, -1, 3, 0, 0, 0])
+    assert [a.advantages[0] for a in rloo] == approx([-3, -1.5, 4.5, 0, 0, 0])
+    first, *others = (answer.kl.sum().item() for answer in penalized[3:])
+    assert abs(first - fmean(others)) > 0.1
+    assert penalized[3].advantages[0] == approx(-0.5 * (first - fmean(others)), abs=1e-5)
+
+
+@pytest.fixture
+def early_bonus(monkeypatch):
+    """Every answer also earns 2 on its first token."""
+    build = online.experience_of
+
+    def with_bonus(*args):
+        experience = build(*args)
+        bonus = 2.0 * (torch.arange(len(experience.ids)) == 0)
+        return replace(experience, rewards=experience.rewards + bonus)
+
+    monkeypatch.setattr(online, "experience_of", with_bonus)
+
+
+def test_a_return_holds_the_rewards_from_its_token_on(train, updates, early_bonus):
+    def one(completions):
+        return [1] * len(completions)
+
+    train(reward=one, gamma=0.5, gae_lambda=1, steps=3, lr=0.01, temperature=3, **PLAIN_PPO)
+    expected = {1: [3], 2: [2.5, 1], 3: [2.25, 0.5, 1], 4: [2.125, 0.25, 0.5, 1]}
+    answers = [item for call in updates for item in call.result.items]
+    assert len({len(answer.ids) for answer in answers}) > 2
+    assert answers[-1].values.abs().min() > 0
+    for answer in answers:
+        assert answer.returns.tolist() == approx(expected[len(answer.ids)], abs=1e-5)
+        torch.testing.assert_close(answer.advantages, answer.returns - answer.values)
+
+
+def test_the_kl_penalty_falls_on_every_token(train, updates, tmp_path):
+    reference = tiny.save(tmp_path / "other", seed=1)
+    train(**PLAIN_PPO | {"kl_weight": 0.5, "gamma": 0, "reference": reference})
+    for answer in updates[0].result.items:
+        assert answer.kl.abs().min() > 0
+        torch.testing.assert_close(answer.returns, answer.rewards - 0.5 * answer.kl)
+
+
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_totals_are_standardised_by_all_rewards_so_far(offset, train, updates, early_bonus):
+    def shifted(completions):
+        return [offset + len(text) / 16 for text in completions]
+
+    train(**PLAIN_PPO | {"reward": shifted, "normalize_rewards": True, "gae_lambda": 1, "steps": 2})
+    seen = []
+    for call in updates:
+        totals = [answer.rewards.sum().item() for answer in call.result.items]
+        seen += totals
+        expected = [(total - fmean(seen)) / stdev(seen) for total in totals]
+        assert [answer.returns[0] for answer in call.result.items] == approx(expected, abs=5e-3)
+
+
+def test_advantages_are_whitened_over_each_update(train, updates):
+    train(method="ppo", rollout_size=8, steps=2)
+    for call in updates:
+        flat = torch.cat([item.advantages for item in call.result.items])
+        assert (flat.mean(), flat.std(), len(flat)) == approx(
+            (0, 1, call.result.denominator), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_rollout_values_are_the_critics(critic, engine, train, updates):
+    run = train(critic=critic, engine=engine, steps=2, lr=0.01, **PLAIN_PPO)
+    stored = torch.cat([item.values for item in updates[1].result.items])
+    assert stored.abs().max() > 0.01
+    assert toy.updates(run)[1]["value"] == approx(stored.mean().item(), abs=1e-5)
+    folder = run.model / ("critic" if critic == "separate" else "")
+    assert (folder / "value_head.safetensors").is_file()
+
+
+@pytest.mark.parametrize(("target", "factor"), [(1e-3, 1.02), (1e3, 0.98)])
+def test_the_kl_weight_adapts_after_each_rollout(target, factor, train, tmp_path):
+    # 16 answers of a horizon of 160, with the error clamped at ±0.2.
+    settings = {"kl_weight": 0.1, "adaptive_kl": target, "adaptive_kl_horizon": 160, "steps": 3}
+    run = train(reference=tiny.save(tmp_path / "other", seed=1), **PLAIN_PPO | settings)
+    assert [row["kl_weight"] for row in toy.updates(run)] == approx(
+        [0.1, 0.1 * factor, 0.1 * factor**2]
+    )
+
+
+@pytest.mark.parametrize(("target", "rollouts"), [(1e-6, [1, 1, 2, 2]), (1e3, [1, 1, 1, 2])])
+def test_a_rollout_is_left_once_the_policy_passes_the_target_kl(target, rollouts, train):
+    run = train(rollout_epochs=3, target_kl=target, steps=4, lr=0.01)
+    assert [row["rollout"] for row in toy.updates(run)] == rollouts
+
+
+def test_an_epoch_takes_each_prompt_once_for_each_pass(train, updates):
+    train(rollout_size=32, batch_size=16, rollout_epochs=2, samples=2, steps=None, epochs=1)
+    batches = [{tuple(item.prompt) for item in call.result.items} for call in updates]
+    assert [len(batch) for batch in batches] == [16, 16, 16, 16, 8, 8]
+    assert batches[0] | batches[1] == batches[2] | batches[3]
+    assert batches[0] not in batches[2:]
+    assert len(set.union(*batches)) == 40
+
+
+def test_a_rollout_logs_its_diagnostics(train, spy):
+    rollouts = spy(Policy, "sample")
+    rewards = [{"use": toy.reward, "name": "nice", "weight": 2}, "length,train=false"]
+    [row] = toy.updates(train(reward=rewards, temperature=2))
+    samples = [one for group in rollouts[0].result for one in group]
+    texts = [tiny.tokenizer().decode([t for t in one.ids if t > 1]) for one in samples]
+    scores = toy.reward(texts)
+    expected = {
+        "reward": 2 * fmean(scores),
+        "reward/nice": fmean(scores),
+        "reward/length": fmean(len(text.split()) for text in texts),
+        "entropy": fmean(entropy for one in samples for entropy in one.entropies),
+        "length": fmean(len(one.ids) for one in samples),
+        "stop_rate": fmean(one.ids[-1] == 0 for one in samples),
+        "constant_groups": fmean(len(set(scores[i : i + 4])) == 1 for i in range(0, 16, 4)),
+        "kl": 0,
+    }
+    assert {name: row[name] for name in expected} == approx(expected, abs=1e-4)
+    assert row["sample"].strip() == texts[0]
