@@ -23,7 +23,7 @@ from upweight.training.metrics_log import MetricsLog
 class KnownAdvantages(Offline):
     """The value fit precedes training on both sides, so neither is timed on it."""
 
-    def _weigh(self) -> dict[str, list[float]]:
+    def _weigh(self, reference: object) -> dict[str, list[float]]:
         return {split: [row.reward for row in rows] for split, rows in self._answers.items()}
 
 
@@ -62,7 +62,7 @@ def _trainer(
 ) -> Callable[[], float]:
     common = {
         "model": work.MODEL,
-        "data": "",
+        "data": "in memory",
         "out": folder,
         "dtype": "bfloat16",
         "lora_rank": work.LORA_RANK,
