@@ -134,7 +134,7 @@ def test_nothing_is_overwritten(tmp_path):
     for out, message in [(tmp_path / "base", "already exists"), (run / "model/copy", "inside")]:
         with pytest.raises(UserError, match=message):
             export(ExportSettings(run=run, out=out))
-    with pytest.raises(UserError, match="Cannot load"):
+    with pytest.raises(UserError, match="There is no model folder"):
         exported(tmp_path / "absent")
     assert contents(run / "model") == before
     assert not (tmp_path / "out").exists()
