@@ -11,7 +11,8 @@ from upweight.terminal import printable
 
 
 def dataset(*examples, layout="log"):
-    return Dataset(list(examples), layout, {"prompt": "prompt"}, len(examples), {"empty": 2})
+    columns = {"prompt": "prompt", "reward": "reward"}
+    return Dataset(list(examples), layout, columns, len(examples), {"empty": 2})
 
 
 LOG = dataset(

@@ -64,3 +64,9 @@ def test_the_description_gives_the_mapping():
     assert "sigmoid to between 0.5 and 0.881" in RewardScale.fit([0, 2], logits=True).describe()
     assert "as they are, out of 4" in RewardScale.fit([1, 3], max_value=4).describe()
     assert RewardScale.fit([5]).describe() == "Every reward is 5, which counts as 1."
+
+
+def test_clamp_keeps_the_scale_and_cuts_what_lies_outside():
+    scale = RewardScale.fit([-0.1, 0.5, 1.7], "clamp", max_value=2)
+    assert [scale(raw) for raw in (-0.1, 0.5, 1.7, 2.5)] == [0, 0.5, 1.7, 2]
+    assert "clamped to between 0 and 2" in scale.describe()

@@ -187,3 +187,9 @@ def test_a_tokenizer_without_eos_borrows_the_models_or_is_refused():
 def test_importing_needs_no_torch():
     code = "import sys, upweight.data.tokens; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_bos_appears_once_under_the_users_chat_template(start):
+    prompt, _ = spell(make(pieces("<bos> $A"), chat_template=start + CHAT), ASK, "yo")
+    assert prompt.startswith("<bos>") and prompt.count("<bos>") == 1

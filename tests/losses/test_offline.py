@@ -126,9 +126,9 @@ def test_micro_batches_add_up():
 
 def test_what_each_objective_needs():
     by_reward = {name for name, objective in OBJECTIVES.items() if objective.weight == "reward"}
-    free = {name for name, objective in OBJECTIVES.items() if not objective.needs_reference}
+    by_ratio = {name for name, objective in OBJECTIVES.items() if objective.ratio}
     assert by_reward == {"wbc", "r_gold", "r_lol"}
-    assert free == {"nll", "wbc", "r_gold", "a_lol_ref_free"}
+    assert by_ratio == {"r_lol", "a_lol", "a_lol_seq"}
     with pytest.raises(ValueError, match="reference"):
         offline_loss(OBJECTIVES["a_lol"], padded(POLICY), MASK, WEIGHTS)
     with pytest.raises(ValueError, match="KL of each token"):

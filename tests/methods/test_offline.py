@@ -218,3 +218,10 @@ def test_a_policy_that_no_logged_answer_beats_trains_on_to_the_last_step(train, 
     run = train(toy.logs(), reward=perfect_once_trained, steps=4, eval_every=2, **settings)
     assert "the reference stays" in caplog.text
     assert len(toy.updates(run)) == 4
+
+
+def test_pairs_without_scores_are_scored_by_the_reward_at_hand(train, spy):
+    updates = spy(Offline, "update")
+    pairs = [{"prompt": "the film", "chosen": "good bad bad bad", "rejected": "bad"}]
+    train(pairs, method="wbc", reward=toy.reward, steps=1, **BARE)
+    assert [draw.weight for draw in updates[0].result.items] == [0.25]

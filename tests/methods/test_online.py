@@ -64,17 +64,20 @@ def test_failed_rewards_are_counted_and_left_out(method, train, updates):
 
 @pytest.mark.parametrize("allowed", [0.2, 1])
 def test_too_many_failures_stop_with_a_checkpoint_that_resumes(allowed, train):
-    calls = []
+    answered, mended = [], []
 
     def service(completions):
-        calls.append(completions)
-        return [None] * len(completions) if len(calls) == 3 else toy.reward(completions)
+        if len(answered) == 2 and not mended:
+            return [None] * len(completions)
+        answered.append(completions)
+        return toy.reward(completions)
 
     settings = {"reward": service, "steps": 4, "save_every": 100, "max_reward_failures": allowed}
     with pytest.raises(RewardFailure, match="Mend the reward"):
         train(**settings)
+    mended.append(True)
     resumed = train(resume=True, **settings)
-    assert len(calls) == 5
+    assert len(answered) == 4
     torch.testing.assert_close(
         toy.weights(resumed), toy.weights(train("whole", **settings)), rtol=0, atol=0
     )
@@ -227,3 +230,23 @@ def test_a_rollout_logs_its_diagnostics(train, spy):
     }
     assert {name: row[name] for name in expected} == approx(expected, abs=1e-4)
     assert row["sample"].strip() == texts[0]
+
+
+def test_a_function_can_reward_single_tokens(train, updates):
+    def first_token(completion_ids):
+        return [{"tokens": [1.0] + [0.0] * (len(ids) - 1)} for ids in completion_ids]
+
+    rewards = [{"use": first_token, "weight": 0.5}, lambda completions: [2] * len(completions)]
+    [row] = toy.updates(train(**PLAIN_PPO, reward=rewards, gae_lambda=1))
+    answers = [answer for answer in updates[0].result.items if len(answer.ids) == 4]
+    assert answers and row["reward"] == 2.5
+    for answer in answers:
+        assert answer.rewards.tolist() == [0.5, 0, 0, 2]
+        assert answer.returns.tolist() == approx([2.5, 2, 2, 2])
+
+
+def test_a_rollout_whose_only_reward_failed_gives_way_to_the_next(train):
+    outcomes = iter([None, 1.0, 0.0])
+    single = {**PLAIN_PPO, "rollout_size": 1, "batch_size": 1, "samples": 1, "steps": 2}
+    rows = toy.updates(train(**single, reward=lambda completions: [next(outcomes)]))
+    assert [(row["rollout"], row["reward"]) for row in rows] == [(2, 1.0), (3, 0.0)]

@@ -113,3 +113,9 @@ def test_tfidf_is_fitted_on_the_answers_that_the_run_trained_on(shell):
     )
     summary = evaluate(shell, f"--model run --data test.jsonl {given}")
     assert summary["gold"]["reward"] == approx(Run.at("run").summary["gold"]["reward"])
+
+
+@pytest.mark.parametrize(("data", "warned"), [("logs", True), ("val", True), ("test", False)])
+def test_prompts_that_made_the_model_are_not_taken_for_new_ones(shell, trained, data, warned):
+    summary = evaluate(shell, f"--model {trained} --data {trained.path.parent}/{data}.jsonl")
+    assert any("may overstate" in warning for warning in summary["warnings"]) == warned

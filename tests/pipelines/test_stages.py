@@ -105,6 +105,7 @@ def test_a_mistake_in_any_stage_shows_before_the_first_one_runs(shell, flags, na
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_passes_a_dry_run(shell, name):
     columns = {"head": "h", "relation": "r", "knowledge": "k", "answers": ["a"]}
+    columns |= {"question": "q", "context": "c"}
     Path("data/pairs").mkdir(parents=True)
     for folder in ("data", "data/pairs"):
         toy.write(f"{folder}/train.jsonl", [row | columns for row in toy.pairs(12)])

@@ -194,3 +194,11 @@ def test_the_python_api_takes_paths_runs_and_callables(shell, trained):
     assert upweight.compare([judged, judged], Path("compared")).runs[1].difference.mean == 0
     with pytest.raises(UserError, match="Did you mean 'steps'"):
         upweight.train(model=run, data=logs, out="typo", stesp=1)
+
+
+def test_the_model_of_every_checkpoint_can_be_kept(shell):
+    given = "--model tiny --data logs.jsonl --method nll --val none --steps 4 --save-every 2"
+    shell(f"train {SMALL} {given} --keep-models --out run")
+    early, last = sorted(Path("run/checkpoints").glob("model-*/adapter_model.safetensors"))
+    assert early.read_bytes() != last.read_bytes() == weights("run")
+    shell(f"generate {SMALL} --model run/checkpoints/model-2 --data prompts.jsonl --out a.jsonl")

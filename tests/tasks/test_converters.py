@@ -296,7 +296,9 @@ def test_squad_keeps_unanswerable_questions_and_writes_pairs(prepared):
     train = {"version": "v2.0", "data": [article("A"), article("B")]}
     out = prepared("squad", {"train-v2.0.json": train, "dev-v2.0.json": {"data": [article("C")]}})
     assert out["test"][0] == {
-        "prompt": "Question: Who?\n\nContext: C",
+        "prompt": "Context: C\n\nQuestion: Who?",
+        "question": "Who?",
+        "context": "C",
         "completion": " Ann",
         "answers": ["Ann", "Ann Lee"],
     }

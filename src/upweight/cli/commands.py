@@ -14,6 +14,7 @@ from upweight.settings.commands import (
     ExportSettings,
     GenerateSettings,
     InspectSettings,
+    PrepareSettings,
 )
 from upweight.settings.rewards import ScoreSettings
 from upweight.settings.train import TrainSettings
@@ -56,19 +57,15 @@ def inspect(
         show(found)
 
 
+@flags_from(PrepareSettings)
 def prepare(
     task: Annotated[str, _text("NAME", "The task's name, such as hh, imdb or squad.")],
     source: Annotated[str, _text("DATA", "The data set's folder, file or hub id.")],
-    *,
-    out: Folder,
-    limit: Annotated[int | None, _text("N", "Keep at most this many rows a file.")] = None,
-    seed: Annotated[int, _text("N", "Fixes samples and missing splits.")] = 901,
-    tokenizer: Annotated[str, _text("MODEL", "Measures token limits.")] = "openai-community/gpt2",
-    encoding: Annotated[str | None, _text("NAME", "The source's text encoding.")] = None,
+    **flags: Any,
 ) -> None:
     from upweight.pipelines.prepare import prepare
 
-    prepare(task, source, out, limit=limit, seed=seed, tokenizer=tokenizer, encoding=encoding)
+    prepare(task, source, flags.pop("out", None), **flags)
 
 
 @flags_from(ScoreSettings)

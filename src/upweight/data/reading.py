@@ -14,7 +14,7 @@ from typing import Any
 from upweight.data.columns import NAMES, named
 from upweight.data.layouts import Layout, recognise
 from upweight.data.parsing import NO_PROMPT, Parsed, parse
-from upweight.data.records import Completion, Example
+from upweight.data.records import Completion, Example, RewardKind
 from upweight.data.rows import Row, jsonable
 from upweight.data.sources import read_rows, source_has_split
 from upweight.data.splits import prompt_key
@@ -39,6 +39,12 @@ class Dataset:
     """How many rows the examples were made from. Dropped rows come on top."""
     dropped: dict[str, int]
     """How many rows were left out, by reason."""
+
+    @property
+    def reward_kind(self) -> RewardKind:
+        if not self.columns.keys() & {"reward", "chosen_reward", "components", "label"}:
+            return "implied"
+        return "logits" if self.layout == "pro" else "scores"
 
     def describe(self) -> str:
         answers = sum(len(example.completions) for example in self.examples)

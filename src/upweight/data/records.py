@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 
 class Message(TypedDict):
@@ -11,6 +11,9 @@ class Message(TypedDict):
 
 
 Prompt = str | list[Message]
+
+RewardKind = Literal["scores", "logits", "implied"]
+"""What a file's rewards are. Implied ones stand only for the order of compared answers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,12 @@ class Example:
     def gold(self) -> list[str]:
         """The answers to compare a generated one with: all those not marked as rejected."""
         return [completion.text for completion in self.completions if not completion.rejected]
+
+    @property
+    def answers(self) -> list["Answer"]:
+        """Each completion as a reward reads it."""
+        gold = self.gold
+        return [Answer(self.prompt, one.text, one.columns, gold) for one in self.completions]
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ class RewardScale:
     def fit(
         cls,
         rewards: Iterable[float],
-        kind: Literal["auto", "none", "sigmoid", "minmax"] = "auto",
+        kind: Literal["auto", "none", "clamp", "sigmoid", "minmax"] = "auto",
         logits: bool = False,
         max_value: float | None = None,
     ) -> Self:
@@ -36,12 +36,14 @@ class RewardScale:
         if kind == "auto":
             in_range = low >= 0 and high <= (max_value or 1.0)
             kind = "sigmoid" if logits else "none" if in_range else "minmax"
+        if kind == "clamp":
+            return cls("none", low, high, max_value or max(high, 1.0))
         if kind != "none":
             return cls(kind, low, high)
         if low < 0:
             raise UserError(
                 f"Rewards go down to {low:g}, and a negative weight would push an answer down "
-                "without limit. Use --reward-scale minmax, or sigmoid if they are logits."
+                "without limit. Use --reward-scale minmax or clamp, or sigmoid if they are logits."
             )
         if max_value is not None and high > max_value:
             raise UserError(
@@ -68,6 +70,8 @@ class RewardScale:
         if self.low == self.high:
             return f"Every reward is {self.low:g}, which counts as {self(self.low):.3g}."
         span = f"Rewards from {self.low:g} to {self.high:g}"
+        if self.kind == "none" and (self.low < 0 or self.high > self.max_value):
+            return f"{span} are clamped to between 0 and {self.max_value:g}."
         if self.kind == "none":
             return f"{span} are used as they are, out of {self.max_value:g}."
         how = "by a sigmoid" if self.kind == "sigmoid" else "linearly"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from upweight.data.records import Example, Prompt
+from upweight.data.records import Example, Prompt, RewardKind
 
 HeldOut = Literal["val", "test"]
 
@@ -18,7 +18,7 @@ class Splits:
     train: Sequence[Example]
     val: Sequence[Example] = ()
     test: Sequence[Example] = ()
-    rewards_are_logits: bool = False
+    reward_kind: RewardKind = "scores"
 
     @property
     def held_out(self) -> dict[HeldOut, Sequence[Example]]:

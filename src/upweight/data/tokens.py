@@ -125,8 +125,9 @@ class TextCodec:
         texts = [self.prompt_text(example) for example in examples]
         prompts = []
         for example, ids in zip(examples, self._encode(texts), strict=True):
-            # A chat template writes its own BOS, if the model wants one.
-            if self.encoder_decoder or not (self._chat and self._is_chat(example)):
+            # The tokenizer's own chat template writes BOS, if the model wants one.
+            own_template = self._chat and not self.settings.chat_template
+            if self.encoder_decoder or not (own_template and self._is_chat(example)):
                 ids = self._prompt_frame.around(ids)
             prompts.append(ids or [self._eos if bos is None else bos])
         return prompts

@@ -37,12 +37,6 @@ class Objective:
     """One weight per token, from log π, or from log π - log π_ref if `ratio` is set."""
     ratio: bool = False
     """The importance is a ratio to the reference: it is clipped, and a KL penalty replaces it."""
-    penalized: bool = False
-    """A KL penalty is part of the objective's definition."""
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.ratio or self.penalized
 
 
 OBJECTIVES = {
@@ -53,7 +47,7 @@ OBJECTIVES = {
     "a_lol": Objective("advantage", _answer_ratio, ratio=True),
     "a_lol_ref_free": Objective("advantage"),
     "a_lol_seq": Objective("advantage", bounded_exp, ratio=True),
-    "a_lol_kl": Objective("advantage", penalized=True),
+    "a_lol_kl": Objective("advantage"),  # with a KL weight by default
 }
 
 

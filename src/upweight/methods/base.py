@@ -98,8 +98,7 @@ class PolicyMethod(Method[Item]):
         self.model, self.hardware = self.policy.model, self.policy.hardware
         separate = None
         if settings.reference:
-            beside = settings.model_copy(update={"model": settings.reference, "base_model": None})
-            separate = partial(build_beside, self.policy, beside)
+            separate = partial(build_beside, self.policy, settings.with_model(settings.reference))
         self.reference = Reference(self.policy, job.checkpoints.weights, separate)
         if separate:
             with self.reference.active():  # Some methods would first need it after training.

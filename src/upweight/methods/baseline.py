@@ -53,7 +53,8 @@ def advantages(
 
     settings, max_value = job.settings, scaling.logged.max_value
     options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"}
-    inputs = fingerprint(reference), prompts, list(targets.items()), options, max_value
+    data = [(digest(prompt), targets.get(prompt)) for prompt in (*targets, *prompts)]
+    inputs = fingerprint(reference), data, options, max_value
 
     def compute(_: object) -> list[list[float]]:
         return [_Fitting(reference, targets, max_value, job).values(fit, prompts)]

@@ -42,11 +42,14 @@ def token_count(items: Sequence[Experience]) -> int:
     return sum(len(item.ids) for item in items)
 
 
-def experience_of(prompt: Sequence[int], sample: Sample, reward: float) -> Experience:
-    """The reward goes on the last token. The reference and the credit are filled in later."""
+def experience_of(
+    prompt: Sequence[int], sample: Sample, reward: float, by_token: Sequence[float]
+) -> Experience:
+    """What `by_token` does not place of the reward goes on the last token."""
     logprobs = torch.tensor(sample.logprobs)
-    rewards, zeros = torch.zeros_like(logprobs), torch.zeros_like(logprobs)
-    rewards[-1] = reward
+    zeros = torch.zeros_like(logprobs)
+    rewards = torch.tensor(by_token) if by_token else zeros.clone()
+    rewards[-1] += reward - sum(by_token)
     values = torch.tensor(sample.values)
     return Experience(prompt, sample.ids, logprobs, rewards, values, logprobs, zeros, zeros)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
-from upweight.data.records import Answer, Completion, Example, Group
+from upweight.data.records import Example, Group
 from upweight.data.scale import RewardScale
 from upweight.methods.base import Job
 
@@ -42,9 +42,9 @@ def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
 
     Those decide for every split, so that all share one scale.
     """
-    if has_rewards(job.splits.train) or not job.rewards.trained:
+    if not _scored_here(job):
         return examples
-    answers = [_answer(example, one) for example in examples for one in example.completions]
+    answers = [answer for example in examples for answer in example.answers]
     scores = iter(job.rewards.score(answers))
     job.rewards.require_healthy(job.settings.max_reward_failures)
     return [
@@ -57,11 +57,14 @@ def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
     """With `compare`, find out whether the logs share a scale with the reward at hand."""
     settings, bounds = job.settings, job.rewards.bounds
     logged = [
-        (e, one, one.reward) for e in train for one in e.completions if one.reward is not None
+        (example, place, one.reward)
+        for example in train
+        for place, one in enumerate(example.completions)
+        if one.reward is not None
     ]
     rewards = [reward for _, _, reward in logged]
-    from_file = has_rewards(job.splits.train)
-    logits = job.splits.rewards_are_logits and from_file
+    from_file = not _scored_here(job)
+    logits = job.splits.reward_kind == "logits" and from_file
 
     def fit(max_value: float | None) -> RewardScale:
         return RewardScale.fit(rewards, settings.reward_scale, logits, max_value)
@@ -74,7 +77,7 @@ def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
     if from_file:
         some = _spread(sorted(logged, key=lambda row: row[2]))
         stored = [scale(reward) if squashed else reward for _, _, reward in some]
-        scores = job.rewards.score([_answer(example, one) for example, one, _ in some])
+        scores = job.rewards.score([example.answers[place] for example, place, _ in some])
         if not _agree(stored, [score.total for score in scores]):
             if settings.value_source == "auto":
                 log.info("%s, so it only judges the run.", _DISAGREE)
@@ -103,8 +106,9 @@ def logged_answers(
     ]
 
 
-def _answer(example: Example, completion: Completion) -> Answer:
-    return Answer(example.prompt, completion.text, completion.columns, example.gold)
+def _scored_here(job: Job) -> bool:
+    unscored = job.splits.reward_kind == "implied" or not has_rewards(job.splits.train)
+    return unscored and bool(job.rewards.trained)
 
 
 def _spread(rows: Sequence[Row]) -> list[Row]:

@@ -11,15 +11,18 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from upweight.engine.sampler import Sample
 from upweight.losses.records import Loss, Mean
 from upweight.methods.base import Job, PolicyMethod
 from upweight.methods.experience import Experience, Figures, describe, experience_of, stored
 from upweight.models.answers import as_answer, decoding_for
 from upweight.models.policy import Scores
-from upweight.rewards.total import RewardFailure, Score
+from upweight.rewards.total import RewardFailure
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
+
+_UNUSABLE_ROLLOUTS = 20
+_FEWEST_TO_JUDGE = 16
+"""Fewer answers say too little about how often a reward fails."""
 
 
 class Online(PolicyMethod[Experience]):
@@ -91,49 +94,49 @@ class Online(PolicyMethod[Experience]):
         self._groups = [[Experience(**answer) for answer in group] for group in state["groups"]]
 
     def _roll_out(self) -> Figures:
-        settings, train = self.settings, self.job.splits.train
+        for number in range(self._rollouts, self._rollouts + _UNUSABLE_ROLLOUTS):
+            groups, figures = self._collect(number)
+            if groups:
+                break
+        else:
+            raise RewardFailure(
+                f"The reward failed so often that {_UNUSABLE_ROLLOUTS} rollouts in a row had "
+                "nothing to learn from. Mend the reward, then continue with --resume."
+            )
+        groups, figures["kl"] = self._with_reference(groups)
+        self._groups, own_figures = self.credit(groups)
+        self._queue = self._minibatches()
+        self._rollouts = number + 1
+        return figures | own_figures
+
+    def _collect(self, number: int) -> tuple[list[list[Experience]], Figures]:
+        """A rollout's answers by prompt, without those whose reward failed."""
+        settings, train, rewards = self.settings, self.job.splits.train, self.job.rewards
         size = settings.rollout_size or settings.batch_size
-        rows = shuffled_batch(len(train), size, settings.seed, self._rollouts)
+        rows = shuffled_batch(len(train), size, settings.seed, number)
         prompts = [self.policy.codec.prompt_ids(train[row]) for row in rows]
-        keys = [(settings.seed, self._rollouts + 1, row, 1) for row in rows]
+        keys = [(settings.seed, number + 1, row, 1) for row in rows]
         sampled = self.policy.sample(prompts, keys, self._decoding, self.value_head)
         answers = [
             as_answer(self.policy, train[row], sample.ids, settings.stop)
             for row, samples in zip(rows, sampled, strict=True)
             for sample in samples
         ]
-        scores = self.job.rewards.score(answers)
-        self.job.rewards.require_healthy(settings.max_reward_failures)
-        groups = self._experiences(prompts, sampled, scores)
-        figures = describe([one for samples in sampled for one in samples], scores, groups)
-        groups, figures["kl"] = self._with_reference(groups)
-        self._groups, own_figures = self.credit(groups)
-        self._queue = self._minibatches()
-        self._rollouts += 1
-        return {**figures, **own_figures, "sample": answers[0].text}
-
-    def _experiences(
-        self,
-        prompts: Sequence[Sequence[int]],
-        sampled: Sequence[Sequence[Sample]],
-        scores: Sequence[Score],
-    ) -> list[list[Experience]]:
-        """By prompt. An answer whose reward failed is left out."""
-        totals = (score.total for score in scores)
+        scores = rewards.score(answers)
+        if rewards.calls >= _FEWEST_TO_JUDGE:
+            rewards.require_healthy(settings.max_reward_failures)
+        remaining = iter(scores)
         groups = [
             [
-                experience_of(prompt, sample, total)
-                for sample, total in zip(samples, totals, strict=False)
-                if total is not None
+                experience_of(prompt, sample, score.total, score.by_token)
+                for sample, score in zip(samples, remaining, strict=False)
+                if score.total is not None
             ]
             for prompt, samples in zip(prompts, sampled, strict=True)
         ]
-        if not (usable := [group for group in groups if len(group) >= self.fewest_samples]):
-            raise RewardFailure(
-                f"The reward failed on so many answers that no prompt kept {self.fewest_samples}. "
-                "Mend the reward, then continue with --resume."
-            )
-        return usable
+        groups = [group for group in groups if len(group) >= self.fewest_samples]
+        figures = describe([one for samples in sampled for one in samples], scores, groups)
+        return groups, figures | {"sample": answers[0].text}
 
     def _with_reference(
         self, groups: list[list[Experience]]

@@ -1,5 +1,7 @@
 """A name for exactly what a policy computes, to key caches on."""
 
+from collections.abc import Mapping
+
 import torch
 import xxhash
 from peft.tuners.lora import LoraLayer
@@ -16,20 +18,23 @@ def fingerprint(policy: Policy) -> str:
     adapters = {n: m for n, m in policy.model.named_modules() if isinstance(m, LoraLayer)}
     # While B is zero A does not count, so runs of any seed and rank share their results.
     idle = tuple(f"{name}.lora_" for name, layer in adapters.items() if is_idle(layer))
-    weights = xxhash.xxh3_128()
-    for name, tensor in policy.model.state_dict().items():
-        if name.startswith(idle):
-            continue
-        weights.update(name.encode())
-        weights.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy().data)
+    stored = {k: v for k, v in policy.model.state_dict().items() if not k.startswith(idle)}
     config = {k: v for k, v in policy.model.config.to_dict().items() if k not in _DESCRIPTIVE}
     # LoRA's scale is in neither the weights nor the model's configuration.
     scales = [layer.scaling for layer in adapters.values() if not is_idle(layer)]
     return digest(
-        weights.hexdigest(),
+        weights_digest(stored),
         config,
         scales,
         policy.hardware.device.type,
         policy.hardware.dtype,
         type(policy.engine).__name__,
     )
+
+
+def weights_digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    contents = xxhash.xxh3_128()
+    for name, tensor in tensors.items():
+        contents.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        contents.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return contents.hexdigest()

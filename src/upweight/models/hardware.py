@@ -19,7 +19,7 @@ class Hardware:
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> "Hardware":
-        device = _device(settings.device)
+        device = choose_device(settings.device)
         if settings.dtype == "auto":
             dtype = torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
         else:
@@ -36,7 +36,7 @@ class Hardware:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

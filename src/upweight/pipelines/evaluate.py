@@ -9,13 +9,14 @@ from typing import Any
 from upweight.cache import Cache
 from upweight.data.reading import has_split, read_dataset
 from upweight.data.records import Example
-from upweight.data.splits import hold_out
+from upweight.data.splits import Splits, hold_out
+from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.files import created, require_unused
 from upweight.pipelines.announce import announce
 from upweight.pipelines.inputs import held_out_split, require_columns, rewards_for
-from upweight.pipelines.splits import read_splits
+from upweight.pipelines.splits import overlap_warnings, read_splits
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.settings.commands import EvaluateSettings
@@ -71,6 +72,7 @@ def _examine(
         text_metrics=settings.metrics,
         model=settings.model,
         notes=[f"Before is {beside.model}."] if beside else [],
+        warnings=_seen_in_training(settings.model, examples),
         **reward_facts(rewards),
         **examiner.description(),
     )
@@ -88,13 +90,29 @@ def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:
     """What tfidf is fitted on: as in the run, if the model is one. Read only when asked for."""
-    began = _run_settings(settings.model)
-    if began and Path(began["data"]).exists():
-        yield from read_splits(TrainSettings.parse(began)).train
+    if splits := _run_splits(settings.model):
+        yield from splits.train
     elif has_split(settings.data, "train"):
         yield from read_dataset(settings.data, settings).examples
     else:
         yield from evaluated
+
+
+def _seen_in_training(model: str, examples: Sequence[Example]) -> list[str]:
+    splits = _run_splits(model)
+    return overlap_warnings(Splits([*splits.train, *splits.val], test=examples)) if splits else []
+
+
+def _run_splits(model: str) -> Splits | None:
+    """The data of the run that `model` names, if it is one and its files are still there."""
+    began = _run_settings(model)
+    if not began or not Path(began["data"]).exists():
+        return None
+    try:
+        return read_splits(TrainSettings.parse(began), log.debug)
+    except UserError as error:
+        log.info("The run's own data is not compared with this: %s", error)
+        return None
 
 
 def _run_settings(model: str) -> dict[str, Any] | None:

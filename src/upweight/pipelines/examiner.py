@@ -48,9 +48,9 @@ class Examiner:
         """The data's own answers, scored like generated ones."""
         return self._scored(
             [
-                Answer(example.prompt, one.text, one.columns, example.gold)
+                answer
                 for example in examples
-                for one in example.completions
+                for answer, one in zip(example.answers, example.completions, strict=True)
                 if not one.rejected
             ]
         )

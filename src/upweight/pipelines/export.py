@@ -10,7 +10,7 @@ import transformers
 from peft import PeftConfig
 
 from upweight.errors import UserError
-from upweight.files import atomic, require_unused
+from upweight.files import created, require_unused
 from upweight.models.critic import HEAD_FILE, MARKER_FILE, OWN_FOLDER
 from upweight.models.hardware import Hardware
 from upweight.models.saving import save_model, write_model_card
@@ -44,7 +44,7 @@ def export(settings: ExportSettings) -> Path:
             raise UserError(f"{settings.run} is no run folder or model folder.")
         if out.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{out} lies inside the model. Choose another --out.")
-    with atomic(out.resolve()) as scratch:
+    with created(out) as scratch:
         if settings.merge and source.adapter:
             model = _merged(source, loading).to(getattr(torch, settings.dtype))
             save_model(model, source.tokenizer, scratch)

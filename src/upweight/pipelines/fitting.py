@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,8 @@ def _train(run: Run, method: Method[Any]) -> None:
     evidence = Evidence(method)
     metrics = MetricsLog(run.path, settings.trackers)
     validate = evidence.validate if job.splits.val else None
-    loop = Loop(method, settings, job.checkpoints, metrics, validate)
+    keep = partial(_keep_model, run, method) if settings.keep_models else None
+    loop = Loop(method, settings, job.checkpoints, metrics, validate, keep)
     loop.prepare(settings.resume and run.begun)  # Until then, the settings were free to change.
     write_config(run, settings.resolved())
     log.info("%s: %d updates of %d.", settings.method, method.total_steps, settings.batch_size)
@@ -85,13 +87,18 @@ def _train(run: Run, method: Method[Any]) -> None:
     log.info("Model: %s\nReport: %s", run.model, run.report)
 
 
+def _keep_model(run: Run, method: Method[Any], step: int) -> None:
+    with atomic(run.path / "checkpoints" / f"model-{step}") as folder:
+        method.save(folder)
+
+
 def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: MetricsLog) -> Results:
     settings, job, standing = method.settings, method.job, loop.standing
     if isinstance(method, PolicyMethod):
         method.reference.move_to(None if settings.reference else 0)  # undoes any refresh
     after = evidence.portrait(with_kl=True)
     loop.load_weights(0)
-    before = evidence.portrait()
+    before = evidence.portrait(with_kl=bool(settings.reference))
     warnings = overlap_warnings(job.splits)
     if standing.skipped:
         warnings.append(f"{standing.skipped} updates were skipped for non-finite gradients.")

@@ -160,7 +160,9 @@ def _rewards(dataset: Dataset, sized: list[tuple[Completion, int]]) -> Rewards |
     return Rewards(
         spread=_spread(rewards),
         histogram=_histogram(rewards),
-        mapping=RewardScale.fit(rewards, kind="auto", logits=dataset.layout == "pro").describe(),
+        mapping=RewardScale.fit(
+            rewards, kind="auto", logits=dataset.reward_kind == "logits"
+        ).describe(),
         length_correlation=np.corrcoef(rewards, sizes)[0, 1] if varies else None,
         prompts_with_contrast=sum(len(level) > 1 for level in levels),
         component_means={name: float(np.mean(scores)) for name, scores in components.items()},

@@ -30,7 +30,7 @@ def measure_with_model(
     policy = build_policy(source, settings, settings)
     cache = Cache(settings.cache_dir)
     rewards = rewards_for(settings, dataset.examples, cache, settings.device)
-    splits = Splits(dataset.examples, rewards_are_logits=dataset.layout == "pro")
+    splits = Splits(dataset.examples, reward_kind=dataset.reward_kind)
     job = Job(
         TrainSettings.parse({**dict(settings), "out": "unused"}), source, splits, rewards, cache
     )

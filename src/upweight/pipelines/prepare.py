@@ -3,11 +3,12 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from upweight.errors import UserError
 from upweight.files import Place, created, require_unused
+from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
 from upweight.tasks.registry import get_task
 from upweight.tasks.source import Source
@@ -19,34 +20,14 @@ FORMAT_VERSION = 1
 MANIFEST = "prepared.yaml"
 
 
-def prepare(
-    task: str,
-    source: Place,
-    out: Place,
-    *,
-    limit: int | None = None,
-    seed: int = 901,
-    tokenizer: str = "openai-community/gpt2",
-    encoding: str | None = None,
-) -> Path:
-    """Convert a public data set for a task, and return the folder of its splits.
-
-    Args:
-        task: The task's name.
-        source: The data set's folder, one of its files, or its hub id.
-        out: The folder to write. It must be new or empty.
-        limit: Keep at most this many rows in each file, chosen at random by prompt.
-        seed: Fixes every sample, and the splits that the source lacks.
-        tokenizer: Measures the token limits of the Reddit and knowledge tasks.
-        encoding: The text encoding, where it is not UTF-8, UTF-16 or Windows-1252.
-    """
-    declared = get_task(task)
-    if limit is not None and limit < 1:
-        raise UserError(f"--limit must be at least 1, not {limit}.")
-    folder = Path(out).expanduser()
+def prepare(task: str, source: Place, out: Place, **options: Any) -> Path:
+    """Convert a public data set for a task, and return the folder of its splits."""
+    settings = PrepareSettings.parse({"out": out, **options})
+    declared, seed, limit = get_task(task), settings.seed, settings.limit
+    folder = Path(settings.out).expanduser()
     require_unused(folder)
-
-    files = Source(os.fspath(source), seed, tokenizer, ReadSettings.parse({"encoding": encoding}))
+    reading = ReadSettings.parse({"encoding": settings.encoding})
+    files = Source(os.fspath(source), seed, settings.tokenizer, reading)
     prepared = split_rows(declared.converter(files), seed, limit)
     prepared.dropped.update(files.skipped)
     origin = {"task": declared.name, "source": os.fspath(source), "seed": seed, "limit": limit}

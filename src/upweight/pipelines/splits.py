@@ -1,7 +1,7 @@
 """Dividing a run's data into training, validation and test prompts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import xxhash
@@ -20,10 +20,10 @@ _NO_ANSWER_COLUMNS = dict.fromkeys(
 log = logging.getLogger(__name__)
 
 
-def read_splits(settings: TrainSettings) -> Splits:
+def read_splits(settings: TrainSettings, tell: Callable[..., None] = log.info) -> Splits:
     """No test prompt is a validation prompt."""
     dataset = read_dataset(settings.data, settings)
-    log.info("Read %s.", dataset.describe())
+    tell("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
     prompts = _count(train)
 
@@ -49,17 +49,15 @@ def read_splits(settings: TrainSettings) -> Splits:
     val = hold_out(val, limit, seed + 1)[1]
     if settings.train_prompts:
         train = hold_out(train, settings.train_prompts, seed)[1]
-    log.info(
-        f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test."
-    )
-    return Splits(train, val, test, rewards_are_logits=dataset.layout == "pro")
+    tell(f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test.")
+    return Splits(train, val, test, reward_kind=dataset.reward_kind)
 
 
 def overlap_warnings(splits: Splits) -> list[str]:
     judged = splits.test or splits.val
     if seen := len(judged) - len(_without(judged, splits.train)):
         return [
-            f"{seen} of the {len(judged)} held-out prompts are also in the training data, "
+            f"{seen} of the {len(judged)} held-out prompts also helped to make the model, "
             "so the result may overstate how the model does on new prompts."
         ]
     return []

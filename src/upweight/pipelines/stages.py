@@ -105,6 +105,10 @@ def _check(stages: Mapping[str, Values]) -> None:
     for name, settings in list(planned.items())[1:]:
         if not (runs[name].begun or settings.dry_run or Path(settings.data).is_relative_to(out)):
             checked_splits(settings)
+        if not (runs[name].begun or settings.dry_run or Path(settings.model).is_relative_to(out)):
+            from upweight.models.source import Source  # imports torch
+
+            Source.find(settings)
 
 
 def _unfinished_inputs(

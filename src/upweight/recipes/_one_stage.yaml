@@ -5,8 +5,9 @@ validations: 8
 sampling: good_priority
 clip: 0.9
 kl_estimator: kl
-reward_scale: none
+reward_scale: clamp
 value_source: generations
 value_epochs: 5
 value_lr: 2e-5
 value_batch_size: 64
+value_prompts: 10000

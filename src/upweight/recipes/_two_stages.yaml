@@ -12,8 +12,9 @@ stages:
     sampling: good_priority
     clip: 0.9
     kl_estimator: kl
-    reward_scale: none
+    reward_scale: clamp
     value_source: generations
     value_epochs: 5
     value_lr: 2e-5
     value_batch_size: 64
+    value_prompts: 10000

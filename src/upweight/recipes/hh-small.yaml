@@ -2,6 +2,5 @@
 extends: _hh_small
 method: a_lol
 steps: 16
-reward_scale: sigmoid
 value_source: logs
 value_prompts: 128

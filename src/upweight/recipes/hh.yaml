@@ -5,8 +5,8 @@ sampling: good_priority
 shrink_steps: true
 clip: 0.9
 kl_estimator: kl
-reward_scale: sigmoid
 value_source: generations
 value_epochs: 10
 value_lr: 1e-5
 value_batch_size: 16
+value_prompts: 10000

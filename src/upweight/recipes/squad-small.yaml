@@ -1,7 +1,8 @@
 # The classic pipeline, for a CPU. The reward model learns from the pairs that `prepare` writes.
 extends: _small
 model: google/flan-t5-small
-max_prompt_tokens: 288
+prompt_template: "{prompt}\n\nAnswer:"  # the question last, since a long prompt loses its beginning
+max_prompt_tokens: 224
 max_completion_tokens: 12
 eval_prompts: 64
 stages:
@@ -14,8 +15,11 @@ stages:
     model: sentence-transformers/all-MiniLM-L6-v2
     data: ${data}/pairs
     lora_rank: 0
-    lr: 5e-5
-    steps: 60
+    lr: 1e-4
+    max_prompt_tokens: 32  # It reads little more than the question and the answer.
+    batch_size: 16
+    steps: 100
+    eval_prompts: 256
   - name: ppo
     task: squad
     method: ppo

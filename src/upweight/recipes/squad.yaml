@@ -34,7 +34,7 @@ stages:
       - use: hf:${reward_model}
         name: reward_model
         output: logit
-        template: '{prompt}  {completion}'
+        template: "Answer the following question based on the given context.\n\nQuestion: {question}\n\nContext: {context}\n\nAnswer:  {completion}"
       - {use: exact_match, column: answers, train: false}
       - {use: token_f1, column: answers, train: false}
     lr: 1e-5
@@ -42,7 +42,8 @@ stages:
     batch_size: 1
     rollout_size: 1
     rollout_epochs: 4
-    steps: 12000  # 3,000 questions, each used for 4 updates
+    train_prompts: 1000
+    epochs: 3
     temperature: 0.7
     kl_weight: 0.2
     adaptive_kl: 6

@@ -1,7 +1,7 @@
 """What every kind of reward is turned into."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ UNIT: Bounds = (0.0, 1.0)
 @dataclass(frozen=True, slots=True)
 class Reward:
     score: Callable[[Sequence[Answer]], Sequence[Any]]
-    """One value per answer. Any that is not a finite number is a failure, as is raising."""
+    """Per answer, a finite number or its tokens' rewards. All else is a failure, as is raising."""
     bounds: Bounds | None = None
     fingerprint: str = ""
     """Changes with whatever the scores depend on besides the settings: weights, code, a corpus."""
@@ -44,3 +44,18 @@ def finite(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
+
+
+def token_rewards(value: Any, answer: Answer) -> list[float] | None:
+    """From {"tokens": [...]}, if that holds a finite number for each sampled token."""
+    if not isinstance(value, Mapping) or not answer.token_ids:
+        return None
+    rewards = [finite(reward) for reward in value.get("tokens", ())]
+    numbers = [reward for reward in rewards if reward is not None]
+    return numbers if len(numbers) == len(rewards) == len(answer.token_ids) else None
+
+
+def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | None:
+    """A reward's result as JSON, or None if it is a failure."""
+    tokens = token_rewards(value, answer)
+    return {"tokens": tokens} if tokens else finite(value)

@@ -14,7 +14,7 @@ from typing import Any
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.rewards.base import Reward, finite
+from upweight.rewards.base import Reward, checked
 from upweight.settings.rewards import UNSAVED, RewardSpec, address
 
 
@@ -40,7 +40,7 @@ def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
         return cache.fetch(
             answers,
             lambda a: digest(fingerprint, a.prompt, a.text, dict(a.columns), a.gold, a.token_ids),
-            lambda missing: [finite(value) for value in call(missing)],
+            lambda missing: list(map(checked, call(missing), missing)),
         )
 
     return Reward(call_unless_cached if spec.cache else call, fingerprint=fingerprint)

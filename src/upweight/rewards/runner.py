@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from upweight.cache import Cache, digest
 from upweight.errors import UserError
+from upweight.models.fingerprint import weights_digest
+from upweight.models.hardware import choose_device
 from upweight.rewards.encoding import Encoded
 
 FORMAT_VERSION = 1
@@ -29,7 +30,7 @@ class Runner:
         self, model: PreTrainedModel, forward: Forward, purpose: str, cache: Cache, device: str
     ) -> None:
         self.fingerprint = digest(FORMAT_VERSION, purpose, _fingerprint(model))
-        self._model = _place(model.eval().requires_grad_(False), device)
+        self._model = model.eval().requires_grad_(False).to(choose_device(device))
         self._model.config.use_cache = False
         self._forward = forward
         self._cache = cache
@@ -83,18 +84,5 @@ def token_limit(model: PreTrainedModel, asked: int | None, usual: int) -> int:
 
 
 def _fingerprint(model: PreTrainedModel) -> str:
-    weights = xxhash.xxh3_128()
-    for name, tensor in model.state_dict().items():
-        weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        weights.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     config = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
-    return digest(weights.hexdigest(), config)
-
-
-def _place(model: PreTrainedModel, device: str) -> PreTrainedModel:
-    if device == "auto":
-        return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    try:
-        return model.to(torch.device(device))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Cannot use --device {device} ({error}). Try --device cpu.") from error
+    return digest(weights_digest(model.state_dict()), config)

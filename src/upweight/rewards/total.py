@@ -4,12 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.rewards.base import Bounds, Reward, finite
+from upweight.rewards.base import Bounds, Reward, finite, token_rewards
 from upweight.rewards.catalog import build, check_rewards, loads_model
 from upweight.settings.rewards import RewardSpec
 
@@ -28,12 +28,19 @@ class Score:
     """The weighted sum of the trained components. None if one failed, or none is trained."""
     components: dict[str, float | None]
     """Every reward's own score, unweighted."""
+    by_token: Sequence[float] = ()
+    """The part of the total that trained rewards gave to single tokens, if any did."""
 
 
 class Component(NamedTuple):
     name: str
     spec: RewardSpec
     reward: Reward
+
+
+class _Scored(NamedTuple):
+    value: float
+    by_token: Sequence[float] = ()
 
 
 class _Failed(NamedTuple):
@@ -77,7 +84,7 @@ class Rewards:
             return []
         columns = {c.name: self._score_component(c, answers) for c in self._components}
         rows = [{name: columns[name][i] for name in columns} for i in range(len(answers))]
-        scores = [Score(self._total(row), row) for row in rows]
+        scores = [self._combine(row) for row in rows]
         self.calls += len(answers)
         self.failures += sum(None in row.values() for row in rows)
         self._recently_failed += [bool(self.trained) and s.total is None for s in scores]
@@ -94,6 +101,15 @@ class Rewards:
                 "Mend the reward, or raise --max-reward-failures."
             )
 
+    def _combine(self, row: dict[str, _Scored | None]) -> Score:
+        values = {name: None if scored is None else scored.value for name, scored in row.items()}
+        placed = [
+            [weight * reward for reward in scored.by_token]
+            for name, weight in self._weights.items()
+            if (scored := row[name]) and scored.by_token
+        ]
+        return Score(self._total(values), values, tuple(map(sum, zip(*placed, strict=True))))
+
     def _total(self, row: dict[str, float | None]) -> float | None:
         total = 0.0
         for name, weight in self._weights.items():
@@ -105,7 +121,7 @@ class Rewards:
 
     def _score_component(
         self, component: Component, answers: Sequence[Answer]
-    ) -> list[float | None]:
+    ) -> list[_Scored | None]:
         outcomes = _attempt(component, answers)
         if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, _Failed)]:
             self._record(component.name, reasons)
@@ -123,7 +139,7 @@ class Rewards:
             self._last_reason = f"{name} {reason}"
 
 
-def _attempt(component: Component, answers: Sequence[Answer]) -> list[float | _Failed]:
+def _attempt(component: Component, answers: Sequence[Answer]) -> list[_Scored | _Failed]:
     try:
         values = component.reward.score(answers)
     except UserError:
@@ -134,10 +150,14 @@ def _attempt(component: Component, answers: Sequence[Answer]) -> list[float | _F
         # One bad answer must not cost the others their scores.
         logger.debug("Reward %s raised on a batch.", component.name, exc_info=True)
         return [outcome for answer in answers for outcome in _attempt(component, [answer])]
-    return [
-        _Failed(f"returned {value!r:.80}") if (number := finite(value)) is None else number
-        for value in values
-    ]
+    return list(map(_outcome, values, answers))
+
+
+def _outcome(value: Any, answer: Answer) -> _Scored | _Failed:
+    if tokens := token_rewards(value, answer):
+        return _Scored(sum(tokens), tokens)
+    number = finite(value)
+    return _Failed(f"returned {value!r:.80}") if number is None else _Scored(number)
 
 
 def load_rewards(

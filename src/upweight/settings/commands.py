@@ -70,3 +70,16 @@ class ExportSettings(Settings):
     """The model under the adapter, in place of the one that the adapter names."""
     trust_remote_code: bool = False
     """Allow the model to run its own Python code."""
+
+
+class PrepareSettings(Settings):
+    out: Location
+    """The folder to write."""
+    limit: PositiveInt | None = None
+    """Keep at most this many rows in each file, chosen at random by prompt."""
+    seed: int = 901
+    """Fixes every sample, and the splits that the source lacks."""
+    tokenizer: Location = "openai-community/gpt2"
+    """Measures the token limits of the Reddit and knowledge tasks."""
+    encoding: str | None = None
+    """The source's text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""

@@ -27,7 +27,7 @@ class OfflineSettings(Settings):
     """Multiply --steps and --eval-every by the share with positive advantage, as published."""
     kl_estimator: Estimator = "full"
     """How the KL penalty is measured. Only full runs the reference during training."""
-    reward_scale: Literal["auto", "none", "sigmoid", "minmax"] = "auto"
+    reward_scale: Literal["auto", "none", "clamp", "sigmoid", "minmax"] = "auto"
     """How logged rewards are mapped to the objective's range."""
     max_value: PositiveFloat | None = None
     """The highest possible reward, where they are not rescaled. Default: from the data."""

@@ -62,6 +62,8 @@ class RunSettings(Settings):
     """The validation figure that chooses the best model. Default: reward, if there is one."""
     save_every: PositiveInt | None = None
     """Updates between checkpoints. Default: at each validation."""
+    keep_models: bool = False
+    """Keep the model of every checkpoint, as checkpoints/model-STEP."""
     resume: bool = False
     """Continue the run in --out from its last checkpoint."""
     dry_run: bool = False

@@ -195,7 +195,8 @@ _DECLARED = [
         squad.convert,
         {
             "prompt_template": (
-                "Answer the following question based on the given context.\n\n{prompt}\n\nAnswer:"
+                "Answer the following question based on the given context.\n\n"
+                "Question: {question}\n\nContext: {context}\n\nAnswer:"
             ),
             "reward": [
                 {"use": "token_f1", "column": "answers"},

@@ -34,10 +34,12 @@ def convert(source: Source) -> Converted:
         if not question.text or not question.context:
             yield Dropped("the question or its paragraph is empty")
             continue
-        prompt = f"Question: {question.text}\n\nContext: {question.context}"
+        # The question comes last, where truncation spares it.
+        prompt = f"Context: {question.context}\n\nQuestion: {question.text}"
         answers = list(dict.fromkeys(question.answers)) or [NO_ANSWER]
         right = f" {answers[0]}"  # It follows "Answer:".
         values = {"prompt": prompt, "completion": right, "answers": answers}
+        values |= {"question": question.text, "context": question.context}
         yield Row(values, question.split, question.article)
         for wrong in _wrong_answers(question, spans[question.context], rng):
             pair = {"prompt": prompt, "chosen": right, "rejected": f" {wrong}"}

@@ -53,12 +53,14 @@ class Loop:
         checkpoints: Checkpoints,
         metrics: MetricsLog,
         validate: Callable[[int], Validation] | None,
+        after_save: Callable[[int], None] | None = None,
     ) -> None:
         self._method = method
         self._settings = settings
         self._checkpoints = checkpoints
         self._metrics = metrics
         self._validate = validate
+        self._after_save = after_save
         self._parameters = method.parameters()
         self._optimizer = build_optimizer(self._parameters, settings, settings.peak_lr)
         self._scaler = torch.GradScaler(
@@ -208,6 +210,8 @@ class Loop:
             "scaler": self._scaler.state_dict(),
             "method": self._method.state(),
         }
+        if self._after_save and standing.step:
+            self._after_save(standing.step)
         pinned = {0, standing.best_step, *self._method.pinned_steps()}
         self._checkpoints.save_state(standing.step, state, pinned)
         if announce:

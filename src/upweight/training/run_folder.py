@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 # These may differ when a run resumes, since none changes what it computes.
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
-    *("save_every", "trackers", "max_reward_failures"),
+    *("save_every", "keep_models", "trackers", "max_reward_failures"),
 }
 
 
