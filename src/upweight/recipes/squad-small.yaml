@@ -12,13 +12,12 @@ stages:
     steps: 50
   - name: reward_model
     method: reward_model
-    model: sentence-transformers/all-MiniLM-L6-v2
+    model: distilbert/distilbert-base-uncased
     data: ${data}/pairs
-    lora_rank: 0
-    lr: 1e-4
-    max_prompt_tokens: 32  # It reads little more than the question and the answer.
+    max_prompt_tokens: 20  # It reads little more than the question and the answer.
     batch_size: 16
-    steps: 100
+    steps: 120
+    val: none
     eval_prompts: 256
   - name: ppo
     task: squad
