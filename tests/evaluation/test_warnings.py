@@ -81,6 +81,7 @@ def updates(count=20, **figures):
         ([*updates(), {"step": 20, "val/kl": -5}], []),
         (updates(kl=lambda s: (-1) ** s), []),
         (updates(kl=lambda s: -1e-7), []),
+        (updates(5, kl=lambda s: (0.08, -0.2, -0.28, -0.16, -0.09)[s % 5]), []),
         (updates(3, kl=lambda s: -1), []),
         (updates(kl=lambda s: -s / 10), ["Negative KL"]),
         (updates(constant_groups=lambda s: 1.0), ["Constant rewards"]),

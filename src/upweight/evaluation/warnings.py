@@ -170,6 +170,9 @@ def _negative_kl(kl: list[float]) -> str | None:
     recent = _recent(kl)
     if not recent or fmean(value < NEGATIVE_KL for value in recent) < PERSISTENT:
         return None
+    # A few answers' estimate of a KL near zero falls below it by chance.
+    if (mean := change_interval(recent)) is None or mean.high >= 0:
+        return None
     return (
         f"Negative KL: it averaged {fmean(recent):.2f} over the last {len(recent)} updates, so the "
         "penalty acts as a bonus. Sampling with --top-k or --top-p is the usual cause."
