@@ -1,5 +1,6 @@
 """Fine-tune language models on rewards. Only what is exported here is public."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from upweight.api import compare, evaluate, generate, load_policy, read, score, train
 
 __version__ = "0.1.0"
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Completion",

@@ -93,7 +93,8 @@ def test_a_model_without_a_tokenizer_takes_a_separate_one(tmp_path):
 def test_an_unknown_model_is_named(tmp_path, name):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file.gguf").write_text("text")
-    with pytest.raises(UserError, match=f"Cannot load the model .*{name}"):
+    problem = "There is no model folder" if name == "absent" else "Cannot load the model"
+    with pytest.raises(UserError, match=f"{problem} .*{name}"):
         tiny.policy(tmp_path / name)
 
 
