@@ -8,8 +8,8 @@ import upweight
 SOURCE = Path(upweight.__file__).parent
 ROOMS = [
     *("__main__", "cli", "__init__", "api", "pipelines", "tasks", "methods", "training"),
-    *("evaluation", "rewards", "models", "engine", "data", "losses"),
-    *("settings", "run", "cache", "progress", "files", "terminal", "errors"),
+    *("evaluation", "rewards", "judges", "models", "engine", "data", "losses"),
+    *("settings", "run", "cache", "progress", "processes", "files", "terminal", "errors"),
 ]
 
 

@@ -17,6 +17,19 @@ RewardKind = Literal["scores", "logits", "implied"]
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    """One image of a prompt: a file, bytes that the data held, or only a name."""
+
+    digest: str
+    """In hex. Equal for equal contents and names, wherever the file lies."""
+    path: str | None = field(default=None, repr=False)
+    """Absolute."""
+    content: bytes | None = field(default=None, repr=False)
+    name: str | None = None
+    """From the image_id column: its key in a file of stored features."""
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """One logged answer. `reward` is on the file's own scale."""
 
@@ -38,6 +51,7 @@ class Example:
     completions: Sequence[Completion] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The other columns of the prompt's first row."""
+    images: Sequence[Picture] = ()
 
     @property
     def gold(self) -> list[str]:
@@ -48,7 +62,10 @@ class Example:
     def answers(self) -> list["Answer"]:
         """Each completion as a reward reads it."""
         gold = self.gold
-        return [Answer(self.prompt, one.text, one.columns, gold) for one in self.completions]
+        return [
+            Answer(self.prompt, one.text, one.columns, gold, images=self.images)
+            for one in self.completions
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +78,7 @@ class Answer:
     gold: Sequence[str] = ()
     token_ids: Sequence[int] | None = None
     """The policy's ids, where the answer was sampled."""
+    images: Sequence[Picture] = ()
 
 
 class Group(NamedTuple):

@@ -36,7 +36,8 @@ def decoding_for(
 
 
 def as_answer(policy: Policy, example: Example, ids: Sequence[int], stop: Sequence[str]) -> Answer:
-    return Answer(example.prompt, policy.text(ids, stop), example.columns, example.gold, ids)
+    text = policy.text(ids, stop)
+    return Answer(example.prompt, text, example.columns, example.gold, ids, example.images)
 
 
 def generate_answers(

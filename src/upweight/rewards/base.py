@@ -12,12 +12,23 @@ UNIT: Bounds = (0.0, 1.0)
 
 
 @dataclass(frozen=True, slots=True)
+class Failure:
+    """In place of a score: why there is none."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Reward:
     score: Callable[[Sequence[Answer]], Sequence[Any]]
     """Per answer, a finite number or its tokens' rewards. All else is a failure, as is raising."""
     bounds: Bounds | None = None
     fingerprint: str = ""
     """Changes with whatever the scores depend on besides the settings: weights, code, a corpus."""
+    central: bool = False
+    """Only a run's first process calls it, so that its limits hold for the whole run."""
+    usage: Callable[[], Mapping[str, float]] = dict
+    """What it has spent so far, such as calls and tokens."""
 
 
 @dataclass(frozen=True, slots=True)

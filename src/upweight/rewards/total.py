@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.rewards.base import Bounds, Reward, finite, token_rewards
+from upweight.rewards.base import Bounds, Failure, Reward, finite, token_rewards
 from upweight.rewards.catalog import build, check_rewards, loads_model
 from upweight.settings.rewards import RewardSpec
 
@@ -41,10 +41,6 @@ class Component(NamedTuple):
 class _Scored(NamedTuple):
     value: float
     by_token: Sequence[float] = ()
-
-
-class _Failed(NamedTuple):
-    reason: str
 
 
 class Rewards:
@@ -123,9 +119,9 @@ class Rewards:
         self, component: Component, answers: Sequence[Answer]
     ) -> list[_Scored | None]:
         outcomes = _attempt(component, answers)
-        if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, _Failed)]:
+        if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, Failure)]:
             self._record(component.name, reasons)
-        return [None if isinstance(outcome, _Failed) else outcome for outcome in outcomes]
+        return [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
 
     def _record(self, name: str, reasons: list[str]) -> None:
         before = self.failures_by_name[name]
@@ -139,25 +135,27 @@ class Rewards:
             self._last_reason = f"{name} {reason}"
 
 
-def _attempt(component: Component, answers: Sequence[Answer]) -> list[_Scored | _Failed]:
+def _attempt(component: Component, answers: Sequence[Answer]) -> list[_Scored | Failure]:
     try:
         values = component.reward.score(answers)
     except UserError:
         raise
     except Exception as error:
         if len(answers) == 1:
-            return [_Failed(f"raised {error!r}")]
+            return [Failure(f"raised {error!r}")]
         # One bad answer must not cost the others their scores.
         logger.debug("Reward %s raised on a batch.", component.name, exc_info=True)
         return [outcome for answer in answers for outcome in _attempt(component, [answer])]
     return list(map(_outcome, values, answers))
 
 
-def _outcome(value: Any, answer: Answer) -> _Scored | _Failed:
+def _outcome(value: Any, answer: Answer) -> _Scored | Failure:
+    if isinstance(value, Failure):
+        return value
     if tokens := token_rewards(value, answer):
         return _Scored(sum(tokens), tokens)
     number = finite(value)
-    return _Failed(f"returned {value!r:.80}") if number is None else _Scored(number)
+    return Failure(f"returned {value!r:.80}") if number is None else _Scored(number)
 
 
 def load_rewards(

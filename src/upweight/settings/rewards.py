@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_serializer, model_validator
 from upweight.settings.base import JsonLinesFile, Location, Settings, Several, anchored
 from upweight.settings.data import ReadSettings
 
-_ALWAYS = ("use", "name", "weight", "train")
+_ALWAYS = ("use", "name", "weight", "train", "sentences", "neutral")
 _MODEL = ("model", "template", "pair_template", "max_tokens", "dtype")
 _CLASSIFIER = (*_MODEL, "label", "output")
 CLASSIFIERS = (
@@ -47,6 +47,10 @@ class RewardSpec(Settings):
     """Its factor in the total."""
     train: bool = True
     """False reports it and leaves it out of the total."""
+    sentences: bool = False
+    """Score each sentence of an answer by itself."""
+    neutral: float = 0.5
+    """The sentence score that is neither rewarded nor punished."""
     model: Location | None = None
     """A model in place of a built-in's own."""
     label: str | int | None = None
