@@ -6,7 +6,7 @@ import pytest
 
 from upweight.data.reading import has_split, read_dataset
 from upweight.data.records import Example
-from upweight.data.splits import hold_out, prompt_key
+from upweight.data.splits import hold_out
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 
@@ -101,6 +101,6 @@ def test_hold_out_keeps_prompts_whole_and_order_intact():
 
 
 def test_prompt_keys_tell_text_from_messages():
-    key = prompt_key([{"role": "user", "content": "q"}])
-    assert key == prompt_key([{"content": "q", "role": "user"}])
-    assert key != prompt_key(key)
+    key = Example([{"role": "user", "content": "q"}]).key
+    assert key == Example([{"content": "q", "role": "user"}]).key
+    assert key != Example(key).key

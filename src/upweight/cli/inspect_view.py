@@ -73,6 +73,9 @@ def _counts(found: Inspection) -> Entries:
     several = counts.prompts_with_several_answers
     yield "rows", f"{counts.rows:,}"
     yield "prompts", f"{counts.prompts:,} ({several:,} with several answers)"
+    if images := found.images:
+        yield "images", f"{images.distinct:,} distinct ({images.without_a_file:,} without a file)"
+        yield "prompts with images", f"{images.prompts:,} (up to {images.most_in_a_prompt:,} each)"
     if counts.answers:
         kinds = f"{counts.scored:,} scored, {counts.rejected:,} rejected"
         yield "answers", f"{counts.answers:,} ({kinds}, {counts.empty_answers:,} empty)"

@@ -12,6 +12,7 @@ _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assis
 _ROLES |= {"model": "assistant", "ai": "assistant"}
 _PRO_TURN = re.compile(r"<\|(prompter|assistant)\|>(.*)", re.DOTALL)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _ASSISTANT_TURN = "\n\nAssistant:"
 
 
@@ -44,7 +45,24 @@ def read_exchange(prompt: Prompt | None, value: Any) -> tuple[Prompt, str | None
         context = [*opening, *context]
     if last["role"] != "assistant":
         return [*context, last], None
+    if "images" in last:
+        raise CellError("the answer holds an image, and only a prompt can. Remove it.")
     return context, None if "tool_calls" in last and not last["content"] else last["content"]
+
+
+def take_images(prompt: Prompt) -> tuple[Prompt, list[Any]]:
+    """The prompt as text alone, and the parts that held its images or stood for them."""
+    if isinstance(prompt, str) or not any("images" in message for message in prompt):
+        return prompt, []
+    messages: list[dict[str, Any]] = [dict(message) for message in prompt]
+    several_turns = sum(message["role"] == "user" for message in prompt) > 1
+    parts = []
+    for message in messages:
+        own = message.pop("images", [])
+        parts += own
+        if own and several_turns:
+            message["image_count"] = len(own)
+    return cast(list[Message], messages), parts
 
 
 def split_texts(chosen: str, rejected: str) -> tuple[Prompt, str, str]:
@@ -93,9 +111,20 @@ def _message(item: Any) -> Message:
     if not isinstance(speaker, str) or not fields.keys() & {"content", "value", "tool_calls"}:
         raise CellError(f"a chat message needs a 'role' and a 'content', unlike {quote(item)}.")
     content = fields.pop("content" if "content" in fields else "value", None)
+    images = fields.get("images") or []
+    fields["images"] = [*images] if isinstance(images, list) else [images]
+    if isinstance(content, list):
+        fields["images"] += filter(_is_image, content)
+        content = [part for part in content if not _is_image(part)]
     # Chat templates may use the other fields, such as a name or tool calls.
     others = {key: value for key, value in fields.items() if value not in (None, [])}
     return cast(Message, {**_turn(speaker, _content(content)), **others})
+
+
+def _is_image(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in _IMAGE_PARTS or (not part.get("type") and bool(part.get("image")))
 
 
 def _content(content: Any) -> str:
@@ -103,5 +132,5 @@ def _content(content: Any) -> str:
         return "" if content is None else text(content)
     for part in content:
         if not isinstance(part, dict) or part.get("text") is None:
-            raise CellError(f"only text can be read from a message, not {quote(part)}.")
+            raise CellError(f"only text and images can be read from a message, not {quote(part)}.")
     return "".join(text(part["text"]) for part in content)

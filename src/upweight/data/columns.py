@@ -29,11 +29,16 @@ _NAMES = {
     "components": "reward_components",
     "metadata": "meta_data",
     "input": "input context",
+    "image": "image image_path image_file",
+    "images": "images image_paths",
+    "image_id": "image_id",
 }
 NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 """Each role's usual names. Where a file has several, the earliest here wins."""
 
-_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected")
+IMAGE_ROLES = ("image", "images", "image_id")
+
+_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")
 
 
 def plain(name: str) -> str:
@@ -76,4 +81,6 @@ def listing(row: Row) -> str:
 
 def _given(settings: ReadSettings) -> dict[str, str]:
     names = {role: getattr(settings, f"{role}_column") for role in _FLAGGED}
+    if names["image"] == "none":
+        del names["image"]
     return {role: name for role, name in names.items() if name is not None}

@@ -45,6 +45,15 @@ class Counts(_Record):
     """Those of them whose reward differs from the first copy's."""
 
 
+class Images(_Record):
+    prompts: int
+    """How many prompts have any."""
+    distinct: int
+    most_in_a_prompt: int
+    without_a_file: int
+    """Distinct images that have only an image_id."""
+
+
 class Bin(_Record):
     low: float
     high: float
@@ -98,6 +107,7 @@ class Inspection(_Record):
     dropped: dict[str, int]
     first_example: FirstExample
     counts: Counts
+    images: Images | None
     length_unit: str
     prompt_lengths: Lengths
     answer_lengths: Lengths | None

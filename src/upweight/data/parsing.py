@@ -6,9 +6,10 @@ from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from upweight.data import cells, chats
-from upweight.data.columns import listing, plain
+from upweight.data.columns import IMAGE_ROLES, listing, plain
 from upweight.data.layouts import SCORE_ROLES, Layout
-from upweight.data.records import Completion, Example, Prompt
+from upweight.data.pictures import PictureReader, sources, with_names
+from upweight.data.records import Completion, Example, Picture, Prompt
 from upweight.data.rows import CellError, Row, quote
 
 Value = TypeVar("Value")
@@ -16,7 +17,7 @@ Value = TypeVar("Value")
 NO_PROMPT = "no prompt"
 
 _RANKED = ("pairs", "pro", "pro-scored", "ranked")
-_OPTIONAL = (*SCORE_ROLES, "metadata", "input")
+_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "metadata", "input")
 _NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
 _plain = cache(plain)
 
@@ -29,16 +30,19 @@ class Parsed(NamedTuple):
     """Why the row cannot be learned from, if so."""
 
 
-def parse(row: Row, layout: Layout, number: int) -> Parsed:
+def parse(row: Row, layout: Layout, number: int, pictures: PictureReader | None) -> Parsed:
     """Read a row. `number` tells its ranking from those of other rows."""
     fields = _Fields(row, layout)
     prompt, texts = fields.exchange()
     columns = fields.other_columns()
     if prompt is None:
         return Parsed(Example("", (), columns), [], "answers to different prompts")
+    prompt, image_parts = chats.take_images(prompt)
+    images = fields.images(pictures, image_parts) if pictures else ()
+    blank = None if images else _blank(prompt)
     if not texts or None in texts:
-        flaw = _blank(prompt) if layout.name == "prompts" else "no answer"
-        return Parsed(Example(prompt, (), columns), [], flaw)
+        flaw = blank if layout.name == "prompts" else "no answer"
+        return Parsed(Example(prompt, (), columns, images), [], flaw)
     components = fields.components(len(texts))
     rewards = fields.rewards(components)
     rejected = fields.read("label", _label) is False
@@ -53,7 +57,7 @@ def parse(row: Row, layout: Layout, number: int) -> Parsed:
         completions = [
             replace(c, rejected=n > 0, ranking=number) for n, c in enumerate(completions)
         ]
-    return Parsed(Example(prompt, completions, columns), positions, _blank(prompt))
+    return Parsed(Example(prompt, completions, columns, images), positions, blank)
 
 
 @dataclass(slots=True)
@@ -98,6 +102,16 @@ class _Fields:
         agree = None in texts or prompts.count(prompts[0]) == len(prompts)
         return prompts[0] if agree else None, list(texts)
 
+    def images(self, pictures: PictureReader, parts: list[Any]) -> tuple[Picture, ...]:
+        """From the row's columns, or from the `parts` of its messages."""
+        if not parts and self.layout.columns.keys().isdisjoint(IMAGE_ROLES):
+            return ()
+        found = self.read("images", pictures) or self.read("image", pictures)
+        if parts:
+            role = next(filter(self.has, ("messages", "chosen", "prompt", "completion")))
+            found = self.read(role, lambda _: _for_parts(parts, found, pictures))
+        return tuple(self.read("image_id", partial(with_names, found)))
+
     def components(self, count: int) -> list[Mapping[str, float]]:
         def scores(value: Any) -> list[Mapping[str, float]]:
             return [self._named_scores(item) for item in _one_each(value, count)]
@@ -121,7 +135,7 @@ class _Fields:
     def other_columns(self) -> Mapping[str, Any]:
         """What rewards and templates may use. As in TRL, that includes a gold `answer`."""
         roles = self.layout.columns
-        used = [roles.get(role) for role in ("prompt", "reward", "components")]
+        used = [roles.get(role) for role in ("prompt", "reward", "components", "image", "images")]
         if _plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
             used.append(roles["completion"])
         columns = {name: value for name, value in self.row.values.items() if name not in used}
@@ -156,6 +170,20 @@ class _Fields:
         scores = {name: self.layout.score(item) for name, item in value.items()}
         found = {name: score for name, score in scores.items() if score is not None}
         return _NOTHING if "final_reward" in scores.keys() - found.keys() else found
+
+
+def _for_parts(parts: list[Any], listed: list[Picture], pictures: PictureReader) -> list[Picture]:
+    """A part holds its image, or stands for the next of those `listed` in a column."""
+    empty = sum(not sources(part) for part in parts)
+    if not empty and listed == pictures(parts):
+        return listed
+    if empty != len(listed):
+        raise CellError(
+            f"the messages leave room for {empty} images, and the row's image column has "
+            f'{len(listed)}. Write one {{"type": "image"}} for each.'
+        )
+    rest = iter(listed)
+    return [picture for part in parts for picture in pictures(part) or [next(rest)]]
 
 
 def _rank_by_reward(

@@ -6,18 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from upweight.data.columns import NAMES, named
-from upweight.data.layouts import Layout, recognise
+from upweight.data.layouts import Layout, image_roles, recognise
 from upweight.data.parsing import NO_PROMPT, Parsed, parse
+from upweight.data.pictures import PictureReader
 from upweight.data.records import Completion, Example, RewardKind
 from upweight.data.rows import Row, jsonable
-from upweight.data.sources import read_rows, source_has_split
-from upweight.data.splits import prompt_key
+from upweight.data.sources import read_rows, source_folder, source_has_split
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
@@ -62,11 +62,20 @@ class Record:
 
     _row: Row
     _parsed: Parsed
+    _layout: Layout
+    _pictures: PictureReader | None
 
     @property
     def row(self) -> dict[str, Any]:
-        """The row as the file has it, ready to be written as JSON."""
-        return jsonable(self._row.values)
+        """The row as the file has it, ready to be written as JSON in any folder."""
+        values = self._row.values
+        if self._pictures and self.example.images:
+            values = dict(values)
+            for role, column in self._layout.columns.items():
+                if column in values:
+                    is_source = role in ("image", "images")
+                    values[column] = self._pictures.absolute(values[column], is_source)
+        return jsonable(values)
 
     @property
     def where(self) -> str:
@@ -89,7 +98,7 @@ class Record:
             "reward_components": parts if len(parts) > 1 else next(iter(parts), {}),
         }
         replaced = named(self._row.values, new)
-        return jsonable({k: v for k, v in self._row.values.items() if k not in replaced} | new)
+        return {k: v for k, v in self.row.items() if k not in replaced} | jsonable(new)
 
 
 @contextmanager
@@ -121,7 +130,7 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
             first_flawed.setdefault(flaw, record.where)
             continue
         rows += 1
-        key = (prompt_key(example.prompt), *map(repr, filled_in))
+        key = (example.key, *map(repr, filled_in))
         groups.setdefault(key, (example, []))[1].extend(example.completions)
     if not groups:
         raise UserError(
@@ -130,7 +139,7 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
         )
     for flaw, where in first_flawed.items():
         log.warning(f"Left out {_some(dropped[flaw], 'row')} with {flaw}. The first: {where}.")
-    examples = [Example(first.prompt, answers, first.columns) for first, answers in groups.values()]
+    examples = [replace(first, completions=answers) for first, answers in groups.values()]
     return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
 
 
@@ -155,12 +164,19 @@ def _open(
     if not sample:
         raise UserError(f"{source} is empty: it has no rows of data. Check how it was exported.")
     layout = recognise(sample, settings)
-    checked = chain(sample, _without_surprises(rows, sample, layout))
-    return layout, (Record(row, parse(row, layout, n)) for n, row in enumerate(checked))
+    checked = chain(sample, _without_surprises(rows, sample, layout, image_roles(settings)))
+    text_alone = settings.image_column == "none"
+    pictures = None if text_alone else PictureReader(source_folder(source, split))
+    return layout, (
+        Record(row, parse(row, layout, number, pictures), layout, pictures)
+        for number, row in enumerate(checked)
+    )
 
 
-def _without_surprises(rows: Iterator[Row], sample: list[Row], layout: Layout) -> Iterator[Row]:
-    """Refuse answers or scores that begin after the sample, which would go unread."""
+def _without_surprises(
+    rows: Iterator[Row], sample: list[Row], layout: Layout, late_roles: Sequence[str]
+) -> Iterator[Row]:
+    """Answers or scores that begin after the sample are refused. `late_roles` join the layout."""
     seen = {column for row in sample for column in row.values}
     watched = () if "reward" in layout.columns else NAMES["reward"]
     watched += NAMES["completion"] if layout.name == "prompts" else ()
@@ -172,6 +188,9 @@ def _without_surprises(rows: Iterator[Row], sample: list[Row], layout: Layout) -
                     f"none of the first {SAMPLE_ROWS:,} rows has this column. "
                     "Add it to the first row, as null if there is no value.",
                 )
+            for role in late_roles:
+                for column in named(new, NAMES[role]):
+                    layout.columns.setdefault(role, column)
             seen |= new
         yield row
 

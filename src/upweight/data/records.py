@@ -1,8 +1,11 @@
 """The records that pass between the parts."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypedDict
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class Message(TypedDict):
@@ -29,6 +32,14 @@ class Picture:
     """From the image_id column: its key in a file of stored features."""
 
 
+class Sentence(NamedTuple):
+    """A stretch of a logged answer, with a reward of its own on the scale of the answer's."""
+
+    start: int
+    end: int
+    reward: float
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     """One logged answer. `reward` is on the file's own scale."""
@@ -41,6 +52,7 @@ class Completion:
     """The other columns of the answer's row."""
     ranking: int | None = None
     """Answers that one row compared share this number, and are stored best first."""
+    sentences: Sequence[Sentence] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +64,12 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The other columns of the prompt's first row."""
     images: Sequence[Picture] = ()
+
+    @property
+    def key(self) -> str:
+        """Equal for equal prompts with equal images, and only for them."""
+        prompt = _ENCODER.encode(self.prompt)
+        return " ".join([prompt, *(one.digest for one in self.images)]) if self.images else prompt
 
     @property
     def gold(self) -> list[str]:

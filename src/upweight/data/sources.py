@@ -41,6 +41,15 @@ def read_rows(
         yield from read_hub(name, matches[0])
 
 
+def source_folder(source: str | Path, split: str) -> Path:
+    """Where the data's own paths start: beside its file, or here for a hub data set."""
+    name, named_split = _parse(source)
+    path = Path(name).absolute()
+    if path.is_dir():
+        return _split_files(path, named_split or split)[0].parent
+    return path.parent if path.is_file() else Path.cwd()
+
+
 def source_has_split(source: str | Path, split: str) -> bool:
     name, named_split = _parse(source)
     path = Path(name)

@@ -1,16 +1,13 @@
 """Splitting by prompt, so that no held-out prompt is also trained on."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from upweight.data.records import Example, Prompt, RewardKind
+from upweight.data.records import Example, RewardKind
 
 HeldOut = Literal["val", "test"]
-
-_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
 @dataclass(frozen=True)
@@ -25,20 +22,15 @@ class Splits:
         return {"val": self.val, "test": self.test}
 
 
-def prompt_key(prompt: Prompt) -> str:
-    """Equal for equal prompts, and only for them."""
-    return _ENCODER.encode(prompt)
-
-
 def hold_out(
     examples: Sequence[Example], count: int, seed: int
 ) -> tuple[list[Example], list[Example]]:
     """The rest, and the examples of `count` prompts, each in their original order.
 
-    A hash of seed and prompt decides, so reordering a file holds out the same prompts.
+    A hash of seed and key decides, so reordering a file holds out the same prompts.
     """
     tickets = [
-        hashlib.blake2b(f"{seed}:{prompt_key(example.prompt)}".encode(), digest_size=16).digest()
+        hashlib.blake2b(f"{seed}:{example.key}".encode(), digest_size=16).digest()
         for example in examples
     ]
     drawn = set(sorted(set(tickets))[: max(count, 0)])

@@ -15,6 +15,7 @@ from upweight.data.inspection import (
     Counts,
     FirstAnswer,
     FirstExample,
+    Images,
     Inspection,
     Lengths,
     Preferences,
@@ -74,6 +75,7 @@ def describe(
         dropped=dataset.dropped,
         first_example=_first(examples[0]),
         counts=_counts(dataset, answers),
+        images=_images(examples),
         length_unit="tokens" if lengths else "words",
         prompt_lengths=_lengths(prompt_sizes, prompt_limit),
         answer_lengths=_lengths(sizes, answer_limit) if answers else None,
@@ -124,6 +126,18 @@ def _counts(dataset: Dataset, answers: list[Completion]) -> Counts:
         prompts_with_several_answers=sum(len(e.completions) > 1 for e in dataset.examples),
         duplicate_answers=duplicates,
         conflicting_duplicates=conflicts,
+    )
+
+
+def _images(examples: Sequence[Example]) -> Images | None:
+    distinct = {picture.digest: picture for example in examples for picture in example.images}
+    if not distinct:
+        return None
+    return Images(
+        prompts=sum(bool(example.images) for example in examples),
+        distinct=len(distinct),
+        most_in_a_prompt=max(len(example.images) for example in examples),
+        without_a_file=sum(not (one.path or one.content) for one in distinct.values()),
     )
 
 

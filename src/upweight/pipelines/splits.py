@@ -8,7 +8,7 @@ import xxhash
 
 from upweight.data.reading import has_split, read_dataset
 from upweight.data.records import Example
-from upweight.data.splits import Splits, hold_out, prompt_key
+from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 
@@ -86,9 +86,9 @@ def _read_held_out(source: str, settings: TrainSettings, split: str) -> list[Exa
 
 
 def _count(examples: Sequence[Example]) -> int:
-    return len({prompt_key(example.prompt) for example in examples})
+    return len({example.key for example in examples})
 
 
 def _without(examples: Sequence[Example], others: Sequence[Example]) -> list[Example]:
-    taken = {prompt_key(example.prompt) for example in others}
-    return [example for example in examples if prompt_key(example.prompt) not in taken]
+    taken = {example.key for example in others}
+    return [example for example in examples if example.key not in taken]

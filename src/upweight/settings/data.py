@@ -18,6 +18,8 @@ class ReadSettings(Settings):
     """The column that holds the better answer of a pair."""
     rejected_column: str | None = None
     """The column that holds the worse answer of a pair."""
+    image_column: str | None = None
+    """The column that holds a prompt's images. `none` reads the text alone."""
     encoding: str | None = None
     """The data's text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
     decimal_mark: Literal["point", "comma"] | None = None
