@@ -3,6 +3,7 @@ import json
 import pytest
 
 from upweight.data.reading import read_dataset, stream
+from upweight.data.records import Sentence
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
@@ -247,3 +248,36 @@ def test_scores_that_begin_late_are_never_ignored(read):
     assert answers(read(unscored, GOOD).examples[0]) == [("a", None, False), ("a", 1, False)]
     with pytest.raises(UserError, match="line 1001, column 'reward'"):
         read(*[unscored] * 1000, GOOD)
+
+
+SENTENCES = [{"text": "Yes.", "reward": 1}, {"text": "No.", "reward": 0.5}]
+JUDGED = {"prompt": "q", "completion": "Yes. No.", "sentence_rewards": SENTENCES}
+
+
+def test_stored_sentences_give_the_reward_where_no_column_does(read):
+    for cell in (SENTENCES, json.dumps(SENTENCES), [SENTENCES]):
+        dataset = read(JUDGED | {"sentence_rewards": cell}, JUDGED | {"sentence_rewards": None})
+        judged, unjudged = dataset.examples[0].completions
+        assert judged.sentences == ((0, 4, 1), (5, 8, 0.5))
+        assert (judged.reward, judged.columns, dataset.reward_kind) == (0.75, {}, "scores")
+        assert (unjudged.reward, unjudged.sentences) == (None, ())
+    assert answers(read(JUDGED | {"reward": 3}).examples[0]) == [("Yes. No.", 3, False)]
+    [other_scale] = read(JUDGED | {"stars": 3}, reward_column="stars").examples[0].completions
+    assert not other_scale.sentences
+    with pytest.raises(UserError, match=r"line 1, column 'sentence_rewards'.*not in the answer"):
+        read(JUDGED | {"completion": "Edited."})
+
+
+def test_sentences_are_written_in_the_rows_order_and_stale_ones_dropped(write, read):
+    row = {"prompt": "q", "completions": ["Bad.", "Good."], "rewards": [0, 1]}
+    [record] = stream(write(row), ReadSettings())
+    scored = record.with_rewards([1, 0], [{}, {}], [[Sentence(0, 5, 0.9)], []])
+    assert scored["sentence_rewards"] == [[], [{"text": "Good.", "reward": 0.9}]]
+    assert [one.sentences for one in read(scored).examples[0].completions] == [((0, 5, 0.9),), ()]
+    [record] = stream(write(JUDGED), ReadSettings())
+    assert "sentence_rewards" not in record.with_rewards([1], [{}])
+
+
+def test_a_deeply_nested_cell_is_refused(read):
+    with pytest.raises(UserError, match=r"line 1.*(nested deeper|not valid JSON)"):
+        read({"prompt": "q", "images": "[" * 700 + "]" * 700})

@@ -67,12 +67,17 @@ def test_every_row_is_used_or_counted(tmp_path, rows):
 
 
 KEYS = "prompt completion completions reward label chosen rejected messages prefix suffix"
-KEYS += " reward_components meta_data instruction input"
+KEYS += " reward_components meta_data instruction input image images image_id sentence_rewards"
+FIELDS = "role content text type bytes path image images reward"
 values = st.recursive(
-    st.none() | st.booleans() | st.floats() | texts | st.sampled_from(["user", "assistant"]),
+    st.none()
+    | st.booleans()
+    | st.floats()
+    | texts
+    | st.sampled_from(["user", "assistant", "image"]),
     lambda inner: (
         st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner, max_size=2)
+        | st.dictionaries(st.sampled_from(FIELDS.split()), inner, max_size=2)
     ),
     max_leaves=4,
 )

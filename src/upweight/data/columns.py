@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from upweight.data import sentence_column
 from upweight.data.rows import Row, quote
 from upweight.errors import UserError
 from upweight.settings.base import flag
@@ -27,6 +28,7 @@ _NAMES = {
     "rejected_reward": "rejected_reward reward_rejected rejected_score score_rejected "
     "rejected_rating",
     "components": "reward_components",
+    "sentences": sentence_column.COLUMN,
     "metadata": "meta_data",
     "input": "input context",
     "image": "image image_path image_file",
@@ -44,6 +46,16 @@ _FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")
 def plain(name: str) -> str:
     """A name without the differences of case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").lower())
+
+
+def sparse_roles(settings: ReadSettings) -> list[str]:
+    """Roles that few rows may have, so that their usual names count wherever they first appear."""
+    roles = []
+    if plain(settings.reward_column or "reward") == "reward":  # whose scale sentences share
+        roles.append("sentences")
+    if settings.image_column != "none":
+        roles += ["image_id"] if settings.image_column else IMAGE_ROLES
+    return roles
 
 
 def known_names(settings: ReadSettings) -> frozenset[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from upweight.data.cells import ScoreReader, is_unscored, structure, verdict
 from upweight.data.chats import is_chat, is_transcript, read_exchange
-from upweight.data.columns import IMAGE_ROLES, NAMES, flagged_columns, listing, named, plain
+from upweight.data.columns import NAMES, flagged_columns, listing, named, plain, sparse_roles
 from upweight.data.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
@@ -43,19 +43,12 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> Layout:
             f"name for an answer. Name it with --completion-column. {listing(sample[0])}"
         )
     search.take("metadata")
-    for role in image_roles(settings):
+    for role in sparse_roles(settings):
         search.take(role)
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
     return Layout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
-
-
-def image_roles(settings: ReadSettings) -> Sequence[str]:
-    """The roles of images that are found by their usual names."""
-    if settings.image_column is None:
-        return IMAGE_ROLES
-    return () if settings.image_column == "none" else ("image_id",)
 
 
 class _Search:
@@ -103,7 +96,8 @@ class _Search:
         if "reward" in self.columns:
             return
         found = self.candidates("reward")
-        if not found and not self.columns.keys() & {"label", "components"}:
+        scored = self.columns.keys() & {"label", "components"} or self.candidates("sentences")
+        if not found and not scored:
             found = [c for c in self.candidates("maybe_reward") if self._holds_scores(c)]
         if found:
             self.columns["reward"] = found[0]

@@ -1,29 +1,22 @@
 """One row, in a known layout, to an `Example`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from upweight.data import cells, chats
-from upweight.data.columns import IMAGE_ROLES, listing, plain
-from upweight.data.layouts import SCORE_ROLES, Layout
-from upweight.data.pictures import PictureReader, sources, with_names
-from upweight.data.records import Completion, Example, Picture, Prompt
-from upweight.data.rows import CellError, Row, quote
-
-Value = TypeVar("Value")
+from upweight.data import chats
+from upweight.data.fields import NOTHING, RANKED, Fields
+from upweight.data.layouts import Layout
+from upweight.data.pictures import PictureReader
+from upweight.data.records import Completion, Example, Prompt
+from upweight.data.rows import Row
 
 NO_PROMPT = "no prompt"
-
-_RANKED = ("pairs", "pro", "pro-scored", "ranked")
-_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "metadata", "input")
-_NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
-_plain = cache(plain)
 
 
 class Parsed(NamedTuple):
     example: Example
+    """Its completions are a list of its own, which other rows' answers may join."""
     positions: list[int]
     """Where each of the example's answers stands in the row."""
     flaw: str | None = None
@@ -32,158 +25,33 @@ class Parsed(NamedTuple):
 
 def parse(row: Row, layout: Layout, number: int, pictures: PictureReader | None) -> Parsed:
     """Read a row. `number` tells its ranking from those of other rows."""
-    fields = _Fields(row, layout)
+    fields = Fields(row, layout)
     prompt, texts = fields.exchange()
     columns = fields.other_columns()
     if prompt is None:
-        return Parsed(Example("", (), columns), [], "answers to different prompts")
+        return Parsed(Example("", [], columns), [], "answers to different prompts")
     prompt, image_parts = chats.take_images(prompt)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images else _blank(prompt)
     if not texts or None in texts:
         flaw = blank if layout.name == "prompts" else "no answer"
-        return Parsed(Example(prompt, (), columns, images), [], flaw)
+        return Parsed(Example(prompt, [], columns, images), [], flaw)
     components = fields.components(len(texts))
-    rewards = fields.rewards(components)
-    rejected = fields.read("label", _label) is False
+    sentences = fields.sentences([text or "" for text in texts])
+    rewards = fields.rewards(components, sentences)
+    rejected = fields.label() is False
     completions = [
-        Completion(text or "", reward, rejected, _without_total(parts), columns)
-        for text, reward, parts in zip(texts, rewards, components, strict=True)
+        Completion(text or "", reward, rejected, _without_total(parts), columns, sentences=scored)
+        for text, reward, parts, scored in zip(texts, rewards, components, sentences, strict=True)
     ]
     positions = list(range(len(texts)))
     if layout.name == "ranked":
         positions, completions = _rank_by_reward(completions, number)
-    elif layout.name in _RANKED and len(texts) > 1:
+    elif layout.name in RANKED and len(texts) > 1:
         completions = [
             replace(c, rejected=n > 0, ranking=number) for n, c in enumerate(completions)
         ]
     return Parsed(Example(prompt, completions, columns, images), positions, blank)
-
-
-@dataclass(slots=True)
-class _Fields:
-    """A row's values by role."""
-
-    row: Row
-    layout: Layout
-
-    def has(self, role: str) -> bool:
-        return role in self.layout.columns
-
-    def read(self, role: str, convert: Callable[[Any], Value]) -> Value:
-        """A role's value, or `convert(None)` without one. Errors gain the line and column."""
-        column = self.layout.columns.get(role)
-        if column is None:
-            return convert(None)
-        if column not in self.row.values and role not in _OPTIONAL:
-            raise self.row.error(column, f"other rows have it, this one not. {listing(self.row)}")
-        try:
-            return convert(self.row.values.get(column))
-        except CellError as error:
-            raise self.row.error(column, str(error)) from None
-
-    def exchange(self) -> tuple[Prompt | None, list[str | None]]:
-        """The prompt, which is None if the answers have different ones, and the answers."""
-        prompt = self._prompt()
-        if self.has("chosen"):
-            if prompt is None or self.read("chosen", chats.is_transcript):
-                chosen, rejected = (self.read(role, _if_text) for role in ("chosen", "rejected"))
-                if chosen is not None and rejected is not None:
-                    split = self.read("chosen", lambda _: chats.split_texts(chosen, rejected))
-                    return split[0], list(split[1:])
-            read = partial(chats.read_exchange, prompt)
-            exchanges = [self.read("chosen", read), self.read("rejected", read)]
-        else:
-            role = "messages" if self.has("messages") else "completion"
-            exchanges = self.read(role, partial(self._answers, prompt))
-        if not exchanges:
-            return prompt or "", []
-        prompts, texts = zip(*exchanges, strict=True)
-        agree = None in texts or prompts.count(prompts[0]) == len(prompts)
-        return prompts[0] if agree else None, list(texts)
-
-    def images(self, pictures: PictureReader, parts: list[Any]) -> tuple[Picture, ...]:
-        """From the row's columns, or from the `parts` of its messages."""
-        if not parts and self.layout.columns.keys().isdisjoint(IMAGE_ROLES):
-            return ()
-        found = self.read("images", pictures) or self.read("image", pictures)
-        if parts:
-            role = next(filter(self.has, ("messages", "chosen", "prompt", "completion")))
-            found = self.read(role, lambda _: _for_parts(parts, found, pictures))
-        return tuple(self.read("image_id", partial(with_names, found)))
-
-    def components(self, count: int) -> list[Mapping[str, float]]:
-        def scores(value: Any) -> list[Mapping[str, float]]:
-            return [self._named_scores(item) for item in _one_each(value, count)]
-
-        return self.read("components", scores)
-
-    def rewards(self, components: list[Mapping[str, float]]) -> list[float | None]:
-        count, score = len(components), self.layout.score
-        if self.has("reward"):
-            shared = self.layout.name not in _RANKED
-            return self.read("reward", lambda v: [*map(score, _one_each(v, count, shared))])
-        if self.has("chosen_reward"):
-            return [self.read("chosen_reward", score), self.read("rejected_reward", score)]
-        if any(components):
-            return [parts.get("final_reward", _total(parts)) for parts in components]
-        if self.layout.name in _RANKED and count > 1:
-            return [1 - position / (count - 1) for position in range(count)]
-        label = self.read("label", _label)
-        return [None if label is None else float(label)] * count
-
-    def other_columns(self) -> Mapping[str, Any]:
-        """What rewards and templates may use. As in TRL, that includes a gold `answer`."""
-        roles = self.layout.columns
-        used = [roles.get(role) for role in ("prompt", "reward", "components", "image", "images")]
-        if _plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
-            used.append(roles["completion"])
-        columns = {name: value for name, value in self.row.values.items() if name not in used}
-        metadata = self.read("metadata", cells.structure)
-        if isinstance(metadata, dict):
-            reserved = ("prompt", "prompts", "completion", "completions")
-            columns = {k: v for k, v in metadata.items() if k not in reserved} | columns
-        return columns or _NOTHING
-
-    def _prompt(self) -> Prompt | None:
-        if not self.has("prompt"):
-            return None
-        if self.layout.name in ("pro", "pro-scored"):
-            return self.read("prompt", chats.read_pro_prefix)
-        prompt = self.read("prompt", chats.read_prompt)
-        extra = self.read("input", _if_text)
-        return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
-
-    def _answers(self, prompt: Prompt | None, value: Any) -> list[tuple[Prompt, str | None]]:
-        if self.layout.name in _RANKED:
-            value = cells.structure(value)
-        if isinstance(value, dict) and "text" in value:  # SQuAD's answers
-            value = value["text"]
-        several = isinstance(value, list) and not chats.is_chat(value)
-        return [chats.read_exchange(prompt, item) for item in (value if several else [value])]
-
-    def _named_scores(self, value: Any) -> Mapping[str, float]:
-        if cells.is_unscored(value):
-            return _NOTHING
-        if not isinstance(value, dict):
-            raise CellError(f'expected scores by name, as in {{"a": 0.5}}, not {quote(value)}.')
-        scores = {name: self.layout.score(item) for name, item in value.items()}
-        found = {name: score for name, score in scores.items() if score is not None}
-        return _NOTHING if "final_reward" in scores.keys() - found.keys() else found
-
-
-def _for_parts(parts: list[Any], listed: list[Picture], pictures: PictureReader) -> list[Picture]:
-    """A part holds its image, or stands for the next of those `listed` in a column."""
-    empty = sum(not sources(part) for part in parts)
-    if not empty and listed == pictures(parts):
-        return listed
-    if empty != len(listed):
-        raise CellError(
-            f"the messages leave room for {empty} images, and the row's image column has "
-            f'{len(listed)}. Write one {{"type": "image"}} for each.'
-        )
-    rest = iter(listed)
-    return [picture for part in parts for picture in pictures(part) or [next(rest)]]
 
 
 def _rank_by_reward(
@@ -199,36 +67,8 @@ def _rank_by_reward(
     return positions + unscored, ranked + [completions[n] for n in unscored]
 
 
-def _one_each(value: Any, count: int, shared: bool = True) -> list[Any]:
-    """A value for each answer. One value may stand for all, if it can be `shared`."""
-    value = cells.structure(value)
-    if isinstance(value, list) and len(value) == count:
-        return value
-    if not isinstance(value, list) and (shared or count == 1 or cells.is_unscored(value)):
-        return [value] * count
-    raise CellError(f"expected one entry for each of the {count} answers, not {quote(value)}.")
-
-
-def _label(value: Any) -> bool | None:
-    label = cells.verdict(value)
-    if label is None and not cells.is_unscored(value):
-        raise CellError(
-            f"{quote(value)} is neither true nor false, unlike the first rows. "
-            "Mend it, or rename the column to 'rating' if it holds scores."
-        )
-    return label
-
-
-def _if_text(value: Any) -> str | None:
-    return cells.text(value) if isinstance(value, str) else None
-
-
-def _total(parts: Mapping[str, float]) -> float | None:
-    return sum(parts.values()) if parts else None
-
-
 def _without_total(parts: Mapping[str, float]) -> Mapping[str, float]:
-    return {name: score for name, score in parts.items() if name != "final_reward"} or _NOTHING
+    return {name: score for name, score in parts.items() if name != "final_reward"} or NOTHING
 
 
 def _blank(prompt: Prompt) -> str | None:

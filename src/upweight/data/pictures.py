@@ -31,7 +31,21 @@ class PictureReader:
         self._whole: set[str] = set()
 
     def __call__(self, cell: Any) -> list[Picture]:
-        return [self._picture(source) for source in sources(cell)]
+        return [self._picture(source) for source in _sources(cell)]
+
+    def for_parts(self, parts: list[Any], listed: list[Picture]) -> list[Picture]:
+        """A message's part holds its image, or stands for the next of those `listed` beside it."""
+        held = list(map(self, parts))
+        empty = held.count([])
+        if not empty and listed == [picture for some in held for picture in some]:
+            return listed
+        if empty != len(listed):
+            raise CellError(
+                f"the messages leave room for {empty} images, and the row's image column has "
+                f'{len(listed)}. Write one {{"type": "image"}} for each.'
+            )
+        rest = iter(listed)
+        return [picture for some in held for picture in some or [next(rest)]]
 
     def absolute(self, value: Any, is_source: bool) -> Any:
         """A cell that was read before, with paths that hold in any folder."""
@@ -91,16 +105,16 @@ class PictureReader:
         )
 
 
-def sources(cell: Any) -> list[str | bytes]:
+def _sources(cell: Any) -> list[str | bytes]:
     """The path, URI or content of each image in a cell, or in a part of a message."""
     cell = _listed(cell)
     if isinstance(cell, list):
-        return [source for item in cell for source in sources(item)]
+        return [source for item in cell for source in _sources(item)]
     if isinstance(cell, dict):
-        if content := cell.get("bytes"):
+        if (content := cell.get("bytes")) and isinstance(content, str | bytes):
             return [_decoded(content) if isinstance(content, str) else content]
         if cell.keys() & {*_SOURCE_KEYS, "type"} and cell.get("source") is None:
-            return next(filter(None, (sources(cell.get(key)) for key in _SOURCE_KEYS)), [])
+            return next(filter(None, (_sources(cell.get(key)) for key in _SOURCE_KEYS)), [])
     elif _is_empty(cell):
         return []
     elif isinstance(cell, str | bytes):

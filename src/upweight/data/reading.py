@@ -6,16 +6,19 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from upweight.data.columns import NAMES, named
-from upweight.data.layouts import Layout, image_roles, recognise
+import xxhash
+
+from upweight.data import sentence_column
+from upweight.data.columns import NAMES, named, sparse_roles
+from upweight.data.layouts import SCORE_ROLES, Layout, recognise
 from upweight.data.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.pictures import PictureReader
-from upweight.data.records import Completion, Example, RewardKind
+from upweight.data.records import Completion, Example, RewardKind, Sentence
 from upweight.data.rows import Row, jsonable
 from upweight.data.sources import read_rows, source_folder, source_has_split
 from upweight.errors import UserError
@@ -42,7 +45,7 @@ class Dataset:
 
     @property
     def reward_kind(self) -> RewardKind:
-        if not self.columns.keys() & {"reward", "chosen_reward", "components", "label"}:
+        if self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences")):
             return "implied"
         return "logits" if self.layout == "pro" else "scores"
 
@@ -86,19 +89,28 @@ class Record:
         return self._parsed.example
 
     def with_rewards(
-        self, totals: Sequence[float | None], components: Sequence[Mapping[str, float | None]]
+        self,
+        totals: Sequence[float | None],
+        components: Sequence[Mapping[str, float | None]],
+        sentences: Sequence[Sequence[Sentence]] = (),
     ) -> dict[str, Any]:
         """The row with new rewards, given in the order of `example.completions`."""
-        placed = zip(self._parsed.positions, totals, components, strict=True)
-        in_row_order = sorted(placed, key=lambda entry: entry[0])
-        rewards = [total for _, total, _ in in_row_order]
-        parts = [part for _, _, part in in_row_order]
         new = {
-            "reward": rewards if len(rewards) > 1 else next(iter(rewards), None),
-            "reward_components": parts if len(parts) > 1 else next(iter(parts), {}),
+            "reward": self._cell(totals, empty=None),
+            "reward_components": self._cell(components, empty={}),
         }
-        replaced = named(self._row.values, new)
+        if any(sentences):
+            texts = (one.text for one in self.example.completions)
+            entries = list(map(sentence_column.to_cell, texts, sentences))
+            new[sentence_column.COLUMN] = self._cell(entries, empty=None)
+        replaced = named(self._row.values, [*new, sentence_column.COLUMN])
         return {k: v for k, v in self.row.items() if k not in replaced} | jsonable(new)
+
+    def _cell(self, values: Sequence[Any], empty: Any) -> Any:
+        """A value for each answer in the row's own order, or the only answer's value."""
+        placed = dict(zip(self._parsed.positions, values, strict=True))
+        ordered = [placed[position] for position in sorted(placed)]
+        return ordered if len(ordered) > 1 else next(iter(ordered), empty)
 
 
 @contextmanager
@@ -119,7 +131,7 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
     dropped: Counter[str] = Counter()
     layout, records = _open(source, settings, split, dropped)
     context = _template_columns(settings)
-    groups: dict[tuple[str, ...], tuple[Example, list[Completion]]] = {}
+    groups: dict[bytes, Example] = {}
     first_flawed: dict[str, str] = {}
     rows = 0
     for record in records:
@@ -130,8 +142,10 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
             first_flawed.setdefault(flaw, record.where)
             continue
         rows += 1
-        key = (example.key, *map(repr, filled_in))
-        groups.setdefault(key, (example, []))[1].extend(example.completions)
+        # Hashed, since the keys themselves would be a second copy of every prompt.
+        key = xxhash.xxh3_128_digest(f"{example.key}{filled_in!a}".encode())
+        if (first := groups.setdefault(key, example)) is not example:
+            cast(list[Completion], first.completions).extend(example.completions)
     if not groups:
         raise UserError(
             f"{source} has no usable row ({_counts(dropped)}). The columns read are "
@@ -139,8 +153,7 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
         )
     for flaw, where in first_flawed.items():
         log.warning(f"Left out {_some(dropped[flaw], 'row')} with {flaw}. The first: {where}.")
-    examples = [replace(first, completions=answers) for first, answers in groups.values()]
-    return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
+    return Dataset(list(groups.values()), layout.name, layout.columns, rows, dict(dropped))
 
 
 def stream(source: str | Path, settings: ReadSettings, split: str = "train") -> Iterator[Record]:
@@ -164,7 +177,7 @@ def _open(
     if not sample:
         raise UserError(f"{source} is empty: it has no rows of data. Check how it was exported.")
     layout = recognise(sample, settings)
-    checked = chain(sample, _without_surprises(rows, sample, layout, image_roles(settings)))
+    checked = chain(sample, _without_surprises(rows, sample, layout, sparse_roles(settings)))
     text_alone = settings.image_column == "none"
     pictures = None if text_alone else PictureReader(source_folder(source, split))
     return layout, (
@@ -174,9 +187,9 @@ def _open(
 
 
 def _without_surprises(
-    rows: Iterator[Row], sample: list[Row], layout: Layout, late_roles: Sequence[str]
+    rows: Iterator[Row], sample: list[Row], layout: Layout, sparse: Sequence[str]
 ) -> Iterator[Row]:
-    """Answers or scores that begin after the sample are refused. `late_roles` join the layout."""
+    """Answers or scores that begin after the sample are refused. `sparse` roles are taken up."""
     seen = {column for row in sample for column in row.values}
     watched = () if "reward" in layout.columns else NAMES["reward"]
     watched += NAMES["completion"] if layout.name == "prompts" else ()
@@ -188,7 +201,7 @@ def _without_surprises(
                     f"none of the first {SAMPLE_ROWS:,} rows has this column. "
                     "Add it to the first row, as null if there is no value.",
                 )
-            for role in late_roles:
+            for role in sparse:
                 for column in named(new, NAMES[role]):
                     layout.columns.setdefault(role, column)
             seen |= new

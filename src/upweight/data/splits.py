@@ -1,6 +1,7 @@
 """Splitting by prompt, so that no held-out prompt is also trained on."""
 
 import hashlib
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -33,7 +34,7 @@ def hold_out(
         hashlib.blake2b(f"{seed}:{example.key}".encode(), digest_size=16).digest()
         for example in examples
     ]
-    drawn = set(sorted(set(tickets))[: max(count, 0)])
+    drawn = set(heapq.nsmallest(count, set(tickets)))
     rest: list[Example] = []
     held: list[Example] = []
     for example, ticket in zip(examples, tickets, strict=True):

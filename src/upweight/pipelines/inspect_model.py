@@ -24,7 +24,9 @@ def measure_with_model(
     """Token counts and, given a model, the advantages that `a_lol` would train on."""
     if not settings.model:
         with explained(f"the tokenizer {settings.tokenizer!r}"):
-            tokenizer = AutoTokenizer.from_pretrained(model_folder(settings.tokenizer or ""))
+            tokenizer = AutoTokenizer.from_pretrained(
+                model_folder(settings.tokenizer or ""), trust_remote_code=settings.trust_remote_code
+            )
         return _lengths(dataset, TextCodec(tokenizer, settings, encoder_decoder=False)), None
     source = Source.find(settings)
     policy = build_policy(source, settings, settings)

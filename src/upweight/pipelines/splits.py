@@ -25,16 +25,17 @@ def read_splits(settings: TrainSettings, tell: Callable[..., None] = log.info) -
     dataset = read_dataset(settings.data, settings)
     tell("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
-    prompts = _count(train)
+    prompts = left = _count(train)
 
     def held(split: str, source: str | None, fewest: int) -> list[Example]:
-        nonlocal train
+        nonlocal train, left
         if source == "none":
             return []
         if source or has_split(settings.data, split):
             return _read_held_out(source or settings.data, settings, split)
-        count = min(max(fewest, int(_HELD_SHARE * prompts)), limit, _count(train) - 1)
+        count = min(max(fewest, int(_HELD_SHARE * prompts)), limit, left - 1)
         train, examples = hold_out(train, count, seed)
+        left -= count
         return examples
 
     val = held("val", settings.val, fewest=1)
@@ -86,9 +87,10 @@ def _read_held_out(source: str, settings: TrainSettings, split: str) -> list[Exa
 
 
 def _count(examples: Sequence[Example]) -> int:
-    return len({example.key for example in examples})
+    return len({xxhash.xxh3_128_digest(example.key.encode()) for example in examples})
 
 
 def _without(examples: Sequence[Example], others: Sequence[Example]) -> list[Example]:
-    taken = {example.key for example in others}
+    """`others` may be a million, so their keys are not kept."""
+    taken = {example.key for example in examples}.intersection(other.key for other in others)
     return [example for example in examples if example.key not in taken]

@@ -1,0 +1,71 @@
+"""Truncation, compact storage and packing, on inputs drawn with a fixed seed."""
+
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from upweight.data.compact import GroupStore
+from upweight.data.records import Completion, Example, Group
+from upweight.data.tokens import TextCodec, tokenize
+from upweight.engine.packing import PackedRow
+from upweight.settings.prompts import PromptSettings
+
+seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
+texts = st.lists(st.sampled_from(["good", "fun", "?", "漢", "\n", ""]), max_size=9).map(" ".join)
+examples = st.builds(Example, texts, st.lists(st.builds(Completion, texts), max_size=3))
+
+
+def groups_of(ids):
+    text = st.lists(ids, min_size=1, max_size=6)
+    return st.lists(st.builds(Group, text, st.lists(text, max_size=3)), min_size=1, max_size=4)
+
+
+def test_truncation_keeps_the_prompts_end_and_the_answers_beginning_and_counts_every_cut():
+    tokenizer = tiny.tokenizer()
+
+    @seeded
+    @given(st.lists(examples, max_size=4), st.integers(1, 9), st.integers(1, 9), st.booleans())
+    def check(examples, prompt_limit, answer_limit, encoder_decoder):
+        limits = PromptSettings(max_prompt_tokens=prompt_limit, max_completion_tokens=answer_limit)
+        codec = TextCodec(tokenizer, limits, encoder_decoder=encoder_decoder)
+        cut, whole = tokenize(codec, examples), codec.uncut(examples)
+        for example, kept, full in zip(examples, cut.groups, whole, strict=True):
+            assert 0 < len(kept.prompt) == min(len(full.prompt), prompt_limit)
+            assert kept.prompt[1:] == full.prompt[len(full.prompt) - len(kept.prompt) + 1 :]
+            assert kept.prompt[0] in (full.prompt[-len(kept.prompt)], tokenizer.bos_token_id)
+            assert kept.prompt == codec.prompt_ids(example)  # as generation reads it
+            for answer, uncut in zip(kept.completions, full.completions, strict=True):
+                assert answer == uncut[:answer_limit]
+                assert (answer[-1] in codec.stop_ids) == (answer == uncut)
+        assert cut.cut_prompts == sum(len(group.prompt) > prompt_limit for group in whole)
+        answers = [answer for group in whole for answer in group.completions]
+        assert cut.cut_completions == sum(len(answer) > answer_limit for answer in answers)
+
+    check()
+
+
+@seeded
+@given(groups_of(st.integers(0, 200_000) | st.integers(-(2**63), -1)))
+def test_stored_groups_come_back_as_they_were(groups):
+    store = GroupStore()
+    for group in groups:
+        store.add(group)
+    assert store.groups == groups
+    assert (store.groups[-1], store.groups[1:]) == (groups[-1], groups[1:])
+
+
+@seeded
+@given(groups_of(st.integers(0, 99)))
+def test_each_packed_answer_token_is_predicted_from_the_one_before_it(groups):
+    row = PackedRow(groups, torch.device("cpu"))
+    expected = [
+        ([*prompt, *answer][position], position)
+        for prompt, answers in groups
+        for answer in answers
+        for position in range(len(prompt) - 1, len(prompt) + len(answer) - 1)
+    ]
+    ids, positions = row.ids[0, row.predictors], row.positions[0, row.predictors]
+    assert list(zip(ids.tolist(), positions.tolist(), strict=True)) == expected
+    fed = sum(len(prompt) + sum(len(a) - 1 for a in answers) for prompt, answers in groups)
+    assert row.ids.shape == (1, fed)
