@@ -1,0 +1,121 @@
+"""YAML as people write it, read safely and within limits."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from upweight.errors import UserError
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+
+_DIGITS = r"[0-9][0-9_]*"
+_SCALARS = {
+    "null": r"null|Null|NULL|~|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": rf"[-+]?(({_DIGITS}\.[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]")
+_COMMENT_WITH_PLACEHOLDER = re.compile(r"[ \t]+#[^\r\n]*\{")
+
+log = logging.getLogger(__name__)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return _Loader(_decoded(file.read(MAX_BYTES + 1), path), path).get_single_data()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{path}{line}: not valid YAML: {error.problem}. Indent with spaces, put one after "
+            "each colon, and put single quotes around a value that holds braces, a backslash "
+            "or ': '."
+        ) from None
+    except (yaml.YAMLError, UnicodeError):
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except UserError:
+        raise
+    except (ValueError, KeyError, RecursionError) as error:  # As from `!!int many`.
+        raise UserError(f"{path}: not valid YAML ({error!r}). Write plain values.") from None
+
+
+def setting_name(key: Any) -> str:
+    """Case, spaces and hyphens do not matter."""
+    return re.sub(r"[\s-]", "_", str(key).lower())
+
+
+def _decoded(content: bytes, path: Path) -> str:
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Data goes in --data.")
+    encoding = json.detect_encoding(content)  # YAML tells its encodings apart as JSON does
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8" or _NOT_WESTERN.search(content):
+            raise
+    log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+    return content.decode("cp1252")
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML without the guesses of version 1.1: `off`, `no`, `010` and dates stay text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [
+            (f"tag:yaml.org,2002:{kind}", re.compile(rf"(?:{pattern})\Z"))
+            for kind, pattern in _SCALARS.items()
+        ]
+    }
+
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._text, self._path = text, path
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
+
+    def compose_document(self) -> yaml.Node | None:
+        """A few lines of aliases can stand for billions of values, or for no end of them."""
+        nodes: list[Any] = [super().compose_document()]
+        for node in nodes:
+            if isinstance(node, yaml.SequenceNode):
+                nodes += node.value
+            elif isinstance(node, yaml.MappingNode):
+                nodes += [part for pair in node.value for part in pair]
+            if len(nodes) > MAX_VALUES:
+                raise UserError(
+                    f"{self._path} holds more than the limit of {MAX_VALUES:,} values. "
+                    "Look for aliases (*NAME) within what they repeat."
+                )
+        return nodes[0]
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, value in mapping.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue  # refused when it is constructed
+            where = f"{self._path}, line {key.start_mark.line + 1}: {key.value!r}"
+            if (name := setting_name(key.value)) in seen:
+                raise UserError(f"{where} is set twice. Remove one of them.")
+            seen.add(name)
+            if name.endswith("template") and self._is_cut_by_comment(value):
+                raise UserError(f"{where} ends where ' #' begins a comment. Put it in quotes.")
+        return mapping
+
+    def _is_cut_by_comment(self, value: Any) -> bool:
+        unquoted = isinstance(value, yaml.ScalarNode) and not value.style
+        return unquoted and bool(_COMMENT_WITH_PLACEHOLDER.match(self._text, value.end_mark.index))
