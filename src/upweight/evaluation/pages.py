@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from upweight.evaluation import charts, labels
+from upweight.evaluation import charts, exhibits, labels
 from upweight.evaluation.verdict import outcome_of
 from upweight.terminal import printable
 
@@ -26,6 +26,8 @@ def render(template: str, **values: Any) -> str:
         "span": labels.span,
         "duration": labels.duration,
         "outcome": outcome_of,
+        "stretches": exhibits.stretches,
+        "thumbnails": exhibits.thumbnails,
         "whisker": charts.whisker,
     }
     return environment.get_template(template).render(values)

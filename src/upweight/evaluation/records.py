@@ -8,12 +8,22 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeGuard
 
-from upweight.data.records import Prompt
+from upweight.data.records import Picture, Prompt
 
 
 def is_number(value: Any) -> TypeGuard[float]:
     """Whether a value was measured: None, NaN, infinities and text were not."""
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredSentence:
+    start: int
+    end: int
+    scores: dict[str, float]
+    """By reward."""
+    above_neutral: float
+    """Their weighted distance from neutral."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +41,16 @@ class Output:
     """From the reference, in nats for the whole answer."""
     gold: Sequence[str] = ()
     knowledge: str | None = None
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    """Its values in each --breakdown column."""
+    sentences: Sequence[ScoredSentence] = ()
+    images: Sequence[Picture] = ()
 
     @property
     def key(self) -> str:
-        """Equal for the outputs of one prompt."""
-        return json.dumps(self.prompt, sort_keys=True)
+        """Equal for the outputs of one prompt with the same images."""
+        digests = "".join(image.digest for image in self.images)
+        return json.dumps(self.prompt, sort_keys=True) + digests
 
     @property
     def words(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upweight.evaluation import charts
+from upweight.evaluation import charts, exhibits
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.labels import in_reading_order
 from upweight.evaluation.pages import render
@@ -40,6 +40,8 @@ def render_report(
     sides = {"before": summary.before, "after": summary.after, "gold": summary.gold}
     sides = {side: figures for side, figures in sides.items() if _measured(figures)}
     validation = _curves(rows, [name for name in _names(rows) if name.startswith("val/")], summary)
+    samples = pick_samples(before, after)
+    shown = [output for sample in samples for output in sample if output]
     return render(
         "report.html.jinja",
         summary=summary,
@@ -53,7 +55,9 @@ def render_report(
         validation=validation,
         training=_curves(rows, _training_names(rows), summary),
         histogram=summary.advantages and charts.histogram(summary.advantages),
-        samples=pick_samples(before, after),
+        samples=samples,
+        sentence_rewards=dict.fromkeys(n for o in shown for s in o.sentences for n in s.scores),
+        full_colour=exhibits.full_colour(shown),
     )
 
 

@@ -1,8 +1,9 @@
 """The offline objectives of A-LoL (Baheti et al., 2024), which all have one form:
 
-    loss = weight · Σ_t importance_t · -log π(y_t)  +  kl_weight · Σ_t KL_t
+    loss = Σ_t weight_t · importance_t · -log π(y_t)  +  kl_weight · Σ_t KL_t
 
-They differ in an answer's weight and in its importance, neither of which carries a gradient.
+They differ in the weight and in the importance, neither of which carries a gradient. A token's
+weight is its answer's or, where sentences were scored, its sentence's.
 """
 
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def offline_loss(
     objective: Objective,
     logprobs: Tensor,  # [answers, tokens]
     mask: Tensor,  # [answers, tokens]
-    weights: Tensor,  # [answers]: rewards or advantages, as the objective asks
+    weights: Tensor,  # [answers] or [answers, tokens]: rewards or advantages
     reference_logprobs: Tensor | None = None,  # [answers, tokens]
     clip: float | None = None,
     kl_weight: float = 0.0,
@@ -77,10 +78,11 @@ def offline_loss(
         figures["clipped_share"] = Mean.of(importance != ratios, mask)
     figures["importance_weight"] = Mean.of(importance, mask)
 
-    losses = -(importance * logprobs).sum(-1)
     if objective.weight != "one":
+        by_token = weights.detach().float().reshape(len(mask), -1).expand_as(mask)
         # A negative weight would reward pushing an answer down without limit.
-        losses = weights.detach().float().clamp(min=0) * losses
+        importance = importance * masked(by_token, mask).clamp(min=0)
+    losses = -(importance * logprobs).sum(-1)
     figures["loss/policy"] = Mean.of(losses)
 
     if kl_weight:

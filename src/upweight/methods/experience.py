@@ -1,6 +1,6 @@
 """The record of a sampled answer, and what is logged about a rollout of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from statistics import fmean
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upweight.data.alignment import last_tokens
 from upweight.data.records import Group
 from upweight.engine.sampler import Sample
 from upweight.rewards.total import Score
@@ -28,6 +29,8 @@ class Experience:
     reference_logprobs: Tensor
     advantages: Tensor
     returns: Tensor
+    sentence_rewards: Tensor
+    """The part of `rewards` that sentences earned."""
 
     @property
     def group(self) -> Group:
@@ -43,15 +46,22 @@ def token_count(items: Sequence[Experience]) -> int:
 
 
 def experience_of(
-    prompt: Sequence[int], sample: Sample, reward: float, by_token: Sequence[float]
+    prompt: Sequence[int], sample: Sample, score: Score, decode: Callable[[Sequence[int]], str]
 ) -> Experience:
-    """What `by_token` does not place of the reward goes on the last token."""
+    """What neither a token nor a sentence earned of the reward goes on the last token."""
+    assert score.total is not None
     logprobs = torch.tensor(sample.logprobs)
     zeros = torch.zeros_like(logprobs)
-    rewards = torch.tensor(by_token) if by_token else zeros.clone()
-    rewards[-1] += reward - sum(by_token)
+    rewards = torch.tensor(score.by_token) if score.by_token else zeros.clone()
+    rewards[-1] += score.total - score.sentence_part - sum(score.by_token)
+    earned = zeros.clone()
+    places = last_tokens(decode, sample.ids, [sentence.end for sentence in score.sentences])
+    for sentence, place in zip(score.sentences, places, strict=True):
+        earned[place if sentence.end else -1] += sentence.credit
     values = torch.tensor(sample.values)
-    return Experience(prompt, sample.ids, logprobs, rewards, values, logprobs, zeros, zeros)
+    return Experience(
+        prompt, sample.ids, logprobs, rewards + earned, values, logprobs, zeros, zeros, earned
+    )
 
 
 def stored(answer: Experience) -> dict[str, Any]:
@@ -76,6 +86,8 @@ def describe(
         "length": fmean(len(sample.ids) for sample in samples),
         "stop_rate": fmean(sample.stopped for sample in samples),
     }
+    if counts := [sum(one.end > 0 for one in s.sentences) for s in scores if s.sentences]:
+        figures["sentences"] = fmean(counts)
     totals = [[answer.rewards.sum().item() for answer in group] for group in groups]
     if compared := [rewards for rewards in totals if len(rewards) > 1]:
         figures["constant_groups"] = fmean(len(set(rewards)) == 1 for rewards in compared)

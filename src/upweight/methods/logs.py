@@ -1,14 +1,19 @@
 """Logged answers with their rewards, on the scale that the offline objectives need."""
 
 import logging
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from upweight.data.records import Example, Group
+from upweight.data.alignment import sentence_lengths
+from upweight.data.compact import OnDemand
+from upweight.data.records import Completion, Example, Group
 from upweight.data.scale import RewardScale
+from upweight.data.tokens import TextCodec
 from upweight.methods.base import Job
+from upweight.rewards.total import Score
 
 _RESCORED = 32
 _DISAGREE = "--reward gives other scores than the logs hold"
@@ -18,12 +23,33 @@ Row = TypeVar("Row")
 log = logging.getLogger(__name__)
 
 
+class LoggedSentence(NamedTuple):
+    tokens: int
+    reward: float
+
+
 @dataclass(frozen=True, slots=True)
 class LoggedAnswer:
     group: Group
     """The prompt with this one answer."""
     reward: float
     preferred: bool
+    sentences: Sequence[LoggedSentence] = ()
+
+    def token_weights(self, weight: float) -> list[float]:
+        """From the answer's reward or advantage, that of each token's sentence. None is below 0."""
+        sentences = self.sentences or [(len(self.group.completions[0]), self.reward)]
+        return [
+            max(weight + (reward - self.reward), 0.0)
+            for tokens, reward in sentences
+            for _ in range(tokens)
+        ]
+
+    def worth(self, weight: float) -> float:
+        """Above 0 if there is anything to learn, as from one good sentence among bad ones."""
+        if not self.sentences:
+            return weight
+        return fmean(self.token_weights(weight)) or min(weight, 0.0)
 
 
 @dataclass(frozen=True)
@@ -37,6 +63,17 @@ def has_rewards(examples: Sequence[Example]) -> bool:
     return any(one.reward is not None for example in examples for one in example.completions)
 
 
+def all_rewards(examples: Sequence[Example]) -> list[float]:
+    """Those of the answers and of their sentences."""
+    return [
+        reward
+        for example in examples
+        for one in example.completions
+        if one.reward is not None
+        for reward in (one.reward, *(sentence.reward for sentence in one.sentences))
+    ]
+
+
 def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
     """The examples, scored by the reward at hand if the training answers came without rewards.
 
@@ -48,7 +85,7 @@ def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
     scores = iter(job.rewards.score(answers))
     job.rewards.require_healthy(job.settings.max_reward_failures)
     return [
-        replace(e, completions=[replace(one, reward=next(scores).total) for one in e.completions])
+        replace(e, completions=[_rewarded(one, next(scores)) for one in e.completions])
         for e in examples
     ]
 
@@ -62,7 +99,7 @@ def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
         for place, one in enumerate(example.completions)
         if one.reward is not None
     ]
-    rewards = [reward for _, _, reward in logged]
+    rewards = all_rewards(train)
     from_file = not _scored_here(job)
     logits = job.splits.reward_kind == "logits" and from_file
 
@@ -91,19 +128,40 @@ def fit_scaling(train: Sequence[Example], job: Job, compare: bool) -> Scaling:
 
 
 def logged_answers(
-    examples: Sequence[Example], groups: Sequence[Group], scale: RewardScale | None
-) -> list[LoggedAnswer]:
+    examples: Sequence[Example],
+    groups: Sequence[Group],
+    scale: RewardScale | None,
+    codec: TextCodec,
+) -> Sequence[LoggedAnswer]:
     """With a scale, answers that have no reward are left out. Without, every reward is 1."""
-    return [
-        LoggedAnswer(
-            Group(group.prompt, [ids]),
+    owners, places = array("q"), array("q")
+    sentences: dict[int, list[LoggedSentence]] = {}
+    for owner, example in enumerate(examples):
+        for place, one in enumerate(example.completions):
+            if scale and one.reward is None:
+                continue
+            if scale and one.sentences:
+                ids, ends = groups[owner].completions[place], [s.end for s in one.sentences]
+                lengths = sentence_lengths(codec, example, one.text, ids, ends)
+                rewards = (scale(sentence.reward) for sentence in one.sentences)
+                sentences[len(owners)] = list(map(LoggedSentence, lengths, rewards))
+            owners.append(owner)
+            places.append(place)
+
+    def answer(row: int) -> LoggedAnswer:
+        one, group = examples[owners[row]].completions[places[row]], groups[owners[row]]
+        return LoggedAnswer(
+            Group(group.prompt, [group.completions[places[row]]]),
             scale(one.reward) if scale and one.reward is not None else 1.0,
             not one.rejected,
+            sentences.get(row, ()),
         )
-        for example, group in zip(examples, groups, strict=True)
-        for one, ids in zip(example.completions, group.completions, strict=True)
-        if scale is None or one.reward is not None
-    ]
+
+    return OnDemand(range(len(owners)), answer)
+
+
+def _rewarded(completion: Completion, score: Score) -> Completion:
+    return replace(completion, reward=score.total, sentences=score.sentence_rewards)
 
 
 def _scored_here(job: Job) -> bool:

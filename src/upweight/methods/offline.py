@@ -20,7 +20,13 @@ from upweight.losses.offline import OBJECTIVES, offline_loss
 from upweight.losses.records import Loss
 from upweight.methods import baseline
 from upweight.methods.base import Job, Measured, PolicyMethod, require_answers
-from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
+from upweight.methods.logs import (
+    all_rewards,
+    fit_scaling,
+    has_rewards,
+    logged_answers,
+    with_rewards,
+)
 from upweight.models.policy import Policy
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update
@@ -33,6 +39,7 @@ log = logging.getLogger(__name__)
 class Draw:
     group: Group
     weight: float
+    token_weights: Tensor
     reference_logprobs: Tensor | None
 
 
@@ -49,7 +56,7 @@ class Offline(PolicyMethod[Draw]):
                 f"{settings.method} needs a reward for each answer, and {settings.data} has no "
                 "column of them. Name it with --reward-column, or pass --reward to score them."
             )
-        rewards = {one.reward for example in splits.train for one in example.completions} - {None}
+        rewards = set(all_rewards(splits.train))
         if weight == "advantage" and len(rewards) == 1 and not can_score:
             raise UserError(
                 f"Every reward is {rewards.pop():g}, so no answer has a positive advantage. "
@@ -81,8 +88,7 @@ class Offline(PolicyMethod[Draw]):
 
     def update(self, step: int) -> Update[Draw]:
         rows, drawn = self._rows_at(step)
-        answers, weights = self._answers["train"], self._weights["train"]
-        draws = [Draw(answers[r].group, weights[r], self._reference_logprobs.get(r)) for r in rows]
+        draws = [self._draw(row) for row in rows]
         return Update(draws, drawn, {"weight": sum(max(d.weight, 0) for d in draws) / drawn})
 
     def micro_batches(self, items: Sequence[Draw]) -> list[list[int]]:
@@ -101,7 +107,7 @@ class Offline(PolicyMethod[Draw]):
         kl = scores.kl
         if settings.kl_weight and reference_logprobs is not None:
             kl = token_kl(settings.kl_estimator, scores.logprobs, reference_logprobs, scores.mask)
-        weights = torch.tensor([draw.weight for draw in items], device=device)
+        weights = pad_sequence([draw.token_weights for draw in items], batch_first=True).to(device)
         return offline_loss(
             self._objective,
             scores.logprobs,
@@ -117,11 +123,14 @@ class Offline(PolicyMethod[Draw]):
     def measure(self, split: HeldOut) -> Measured:
         """The mean of weight · NLL over the answers that training would draw."""
         answers = zip(self._answers[split], self._weights[split], strict=True)
-        counted = [(answer.group, w) for answer, w in answers if self._eligible(answer.preferred)]
-        if not (weighted := [(group, weight) for group, weight in counted if weight > 0]):
+        counted = [(answer, w) for answer, w in answers if self._eligible(answer.preferred)]
+        if not (weighted := [(answer, w) for answer, w in counted if answer.worth(w) > 0]):
             return Measured()
-        logprobs = self.policy.logprobs([group for group, _ in weighted])
-        losses = [-w * row.sum().item() for (_, w), row in zip(weighted, logprobs, strict=True)]
+        logprobs = self.policy.logprobs([answer.group for answer, _ in weighted])
+        losses = [
+            -row.dot(row.new_tensor(answer.token_weights(weight))).item()
+            for (answer, weight), row in zip(weighted, logprobs, strict=True)
+        ]
         return Measured({"weighted_nll": sum(losses) / len(counted)})
 
     def after_new_best(self, step: int, merit: float) -> None:
@@ -153,7 +162,9 @@ class Offline(PolicyMethod[Draw]):
             scale = self._scaling.logged
             log.info(scale.describe())
         self._answers = {
-            name: logged_answers(examples, self.tokenized(examples, name == "train"), scale)
+            name: logged_answers(
+                examples, self.tokenized(examples, name == "train"), scale, self.policy.codec
+            )
             for name, examples in splits.items()
         }
         logged = sum(len(example.completions) for example in splits["train"])
@@ -184,12 +195,17 @@ class Offline(PolicyMethod[Draw]):
         remaining = iter(flat)
         return {split: list(islice(remaining, len(rows))) for split, rows in answers.items()}
 
+    def _draw(self, row: int) -> Draw:
+        answer, weight = self._answers["train"][row], self._weights["train"][row]
+        by_token = torch.tensor(answer.token_weights(weight))
+        return Draw(answer.group, answer.worth(weight), by_token, self._reference_logprobs.get(row))
+
     def _eligible(self, preferred: bool) -> bool:
         return preferred or self.settings.sampling == "all_priority"
 
     def _drawable(self, weights: Sequence[float]) -> list[float]:
         rows = zip(self._answers["train"], weights, strict=True)
-        return [max(weight, 0) * self._eligible(answer.preferred) for answer, weight in rows]
+        return [max(answer.worth(w), 0) * self._eligible(answer.preferred) for answer, w in rows]
 
     def _plan_draws(self) -> None:
         settings, answers = self.settings, self._answers["train"]
@@ -207,7 +223,7 @@ class Offline(PolicyMethod[Draw]):
         self._draws = WeightedDraws([float(w > 0) for w in weights] if uniform else weights)
         if by_advantage:
             signed = zip(answers, self._weights["train"], strict=True)
-            pool = [advantage for answer, advantage in signed if self._eligible(answer.preferred)]
+            pool = [answer.worth(w) for answer, w in signed if self._eligible(answer.preferred)]
             self.advantage_stats = AdvantageStats.of(pool)
             log.info(
                 f"{kept:,} of {len(pool):,} answers ({kept / len(pool):.0%}) beat the baseline."
@@ -223,5 +239,6 @@ class Offline(PolicyMethod[Draw]):
         if self.settings.sampling != "none":
             return self._draws.batch(size, seed, step), size
         rows = [self._preferred[i] for i in shuffled_batch(len(self._preferred), size, seed, step)]
-        weights = self._weights["train"]
-        return [row for row in rows if weights[row] > 0 or self.settings.kl_weight], len(rows)
+        answers, weights = self._answers["train"], self._weights["train"]
+        kept = [r for r in rows if answers[r].worth(weights[r]) > 0 or self.settings.kl_weight]
+        return kept, len(rows)

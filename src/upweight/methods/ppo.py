@@ -1,5 +1,6 @@
 """PPO: a critic spreads each reward over the tokens that led to it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ class PPO(Online):
         self.critic = Critic.starting_from(self.policy, settings)
         self.value_head = self.critic.head if self.critic.shared else None
         self._moments = RunningMoments()
+        self._sentence_squares = RunningMoments()
         self._kl = KLController(
             settings.kl_weight or 0.0, settings.adaptive_kl, settings.adaptive_kl_horizon
         )
@@ -38,7 +40,8 @@ class PPO(Online):
 
     def credit(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Figures]:
         answers = self._with_values([answer for group in groups for answer in group])
-        self._moments.update([answer.rewards.sum().item() for answer in answers])
+        self._moments.update([(a.rewards - a.sentence_rewards).sum().item() for a in answers])
+        self._sentence_squares.update([a.sentence_rewards.square().sum().item() for a in answers])
         mask = self.padded([torch.ones(len(answer.ids), dtype=torch.bool) for answer in answers])
         rewards = self.padded([self._shaped_rewards(answer) for answer in answers])
         values = self.padded([answer.values for answer in answers])
@@ -84,20 +87,36 @@ class PPO(Online):
         self.critic.save(folder)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"moments": asdict(self._moments), "kl": asdict(self._kl)}
+        return super().state() | {
+            "moments": asdict(self._moments),
+            "sentence_squares": asdict(self._sentence_squares),
+            "kl": asdict(self._kl),
+        }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
         self._moments, self._kl = RunningMoments(**state["moments"]), KLController(**state["kl"])
+        self._sentence_squares = RunningMoments(**state["sentence_squares"])
 
     def _shaped_rewards(self, answer: Experience) -> Tensor:
-        """The rewards, with their total standardised, less the KL penalty at every token."""
         rewards = answer.rewards
         if self.settings.normalize_rewards:
-            zero, one, total = self._moments.standardize([0.0, 1.0, rewards.sum().item()])
-            rewards = rewards * (one - zero)
-            rewards[-1] += total - rewards.sum()
+            rewards = self._normalized(rewards)
         return rewards - self._kl.weight * answer.kl
+
+    def _normalized(self, rewards: Tensor) -> Tensor:
+        """One factor for every token, and the mean of whole answers' rewards off the last.
+
+        Sentences are not centred. Neutral is their zero, and their mean would all be charged to
+        the last of them.
+        """
+        if squares := self._sentence_squares.mean:
+            centred = torch.cat([rewards[:-1], rewards[-1:] - self._moments.mean])
+            return centred / math.sqrt(self._moments.deviation**2 + squares)
+        zero, one, total = self._moments.standardize([0.0, 1.0, rewards.sum().item()])
+        rewards = rewards * (one - zero)
+        rewards[-1] += total - rewards.sum()
+        return rewards
 
     @torch.no_grad()
     def _with_values(self, answers: list[Experience]) -> list[Experience]:

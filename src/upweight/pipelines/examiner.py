@@ -13,10 +13,11 @@ from upweight.cache import Cache
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokens import tokenize
 from upweight.engine.sampler import Decoding
-from upweight.evaluation.records import Output
+from upweight.evaluation.breakdown import categories_of
+from upweight.evaluation.records import Output, ScoredSentence
 from upweight.models.answers import generate_answers
 from upweight.models.policy import Policy
-from upweight.rewards.total import Rewards
+from upweight.rewards.total import Rewards, Score, by_unique_name
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.train import TrainSettings
 
@@ -74,9 +75,24 @@ class Examiner:
                 score.components,
                 gold=answer.gold,
                 knowledge=answer.columns.get(column) if column else None,
+                categories=categories_of(answer.columns, self.settings.breakdown),
+                sentences=self._sentences(score),
+                images=tuple(answer.images),
             )
             for answer, score in zip(answers, self.rewards.score(answers), strict=True)
         ]
+
+    def _sentences(self, score: Score) -> tuple[ScoredSentence, ...]:
+        """Coloured by the trained rewards or, where none scores sentences, by the reported ones."""
+        specs = by_unique_name(self.settings.reward)
+        sentences = []
+        for one in score.sentences:
+            trained = any(specs[name].train for name in one.components)
+            reported = (specs[n].weight * (s - specs[n].neutral) for n, s in one.components.items())
+            lean = one.credit if trained else sum(reported)
+            if one.start < one.end:
+                sentences.append(ScoredSentence(one.start, one.end, one.components, lean))
+        return tuple(sentences)
 
 
 def reward_facts(rewards: Rewards) -> dict[str, Any]:

@@ -107,9 +107,9 @@ def _survey(settings: ScoreSettings) -> _Survey:
 
 def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:
     answers = [
-        Answer(example.prompt, completion.text, {**example.columns, **completion.columns})
+        Answer(example.prompt, one.text, {**example.columns, **one.columns}, images=example.images)
         for example in (record.example for record in records)
-        for completion in example.completions
+        for one in example.completions
     ]
     scores = iter(rewards.score(answers))
     return b"".join(
@@ -118,7 +118,11 @@ def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:
 
 
 def _line(record: Record, scores: Sequence[Score]) -> bytes:
-    row = record.with_rewards([s.total for s in scores], [s.components for s in scores])
+    row = record.with_rewards(
+        [s.total for s in scores],
+        [s.components for s in scores],
+        [s.sentence_rewards for s in scores],
+    )
     return json_line(row).encode()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from upweight.data.records import Answer
+from upweight.data.sentences import split_sentences
 
 Bounds = tuple[float, float]
 UNIT: Bounds = (0.0, 1.0)
@@ -21,7 +22,7 @@ class Failure:
 @dataclass(frozen=True, slots=True)
 class Reward:
     score: Callable[[Sequence[Answer]], Sequence[Any]]
-    """Per answer, a finite number or its tokens' rewards. All else is a failure, as is raising."""
+    """Per answer, a finite number, {"tokens": [...]} or {"sentences": [...]}. All else fails."""
     bounds: Bounds | None = None
     fingerprint: str = ""
     """Changes with whatever the scores depend on besides the settings: weights, code, a corpus."""
@@ -57,16 +58,30 @@ def finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def listed(value: Any, key: str) -> list[float] | None:
+    """From {key: [...]}, if that holds only finite numbers."""
+    items = value.get(key) if isinstance(value, Mapping) else None
+    if items is None or isinstance(items, bytes | Mapping):
+        return None
+    try:
+        rewards = [finite(item) for item in items]
+    except TypeError:
+        return None
+    numbers = [reward for reward in rewards if reward is not None]
+    return numbers if len(numbers) == len(rewards) else None
+
+
 def token_rewards(value: Any, answer: Answer) -> list[float] | None:
     """From {"tokens": [...]}, if that holds a finite number for each sampled token."""
-    if not isinstance(value, Mapping) or not answer.token_ids:
-        return None
-    rewards = [finite(reward) for reward in value.get("tokens", ())]
-    numbers = [reward for reward in rewards if reward is not None]
-    return numbers if len(numbers) == len(rewards) == len(answer.token_ids) else None
+    rewards = listed(value, "tokens")
+    return rewards if rewards and len(rewards) == len(answer.token_ids or ()) else None
 
 
 def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | None:
     """A reward's result as JSON, or None if it is a failure."""
-    tokens = token_rewards(value, answer)
-    return {"tokens": tokens} if tokens else finite(value)
+    if tokens := token_rewards(value, answer):
+        return {"tokens": tokens}
+    scores = listed(value, "sentences")
+    if scores is not None and len(scores) == len(split_sentences(answer.text)):
+        return {"sentences": scores}
+    return finite(value)

@@ -12,7 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from upweight.cache import Cache, digest
+from upweight.data.images import open_picture
 from upweight.data.records import Answer
+from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Reward, checked
 from upweight.settings.rewards import UNSAVED, RewardSpec, address
@@ -31,17 +33,19 @@ def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
     fingerprint = digest(where, code)
 
     def call(answers: Sequence[Answer]) -> list[Any]:
-        result = function(**_accepted(function, spec.name, _keywords(answers)))
+        offered = _images(function, answers) | _keywords(answers)
+        result = function(**_accepted(function, spec.name, offered))
         if inspect.isawaitable(result):
             result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
         return _one_each(result, spec.name, len(answers))
 
+    def key(answer: Answer) -> str:
+        context = answer.prompt, [image.digest for image in answer.images], dict(answer.columns)
+        text = answer.text, answer.token_ids, split_sentences(answer.text)
+        return digest(fingerprint, context, answer.gold, text)
+
     def call_unless_cached(answers: Sequence[Answer]) -> list[Any]:
-        return cache.fetch(
-            answers,
-            lambda a: digest(fingerprint, a.prompt, a.text, dict(a.columns), a.gold, a.token_ids),
-            lambda missing: list(map(checked, call(missing), missing)),
-        )
+        return cache.fetch(answers, key, lambda missing: list(map(checked, call(missing), missing)))
 
     return Reward(call_unless_cached if spec.cache else call, fingerprint=fingerprint)
 
@@ -100,6 +104,7 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     names = dict.fromkeys(name for answer in answers for name in answer.columns)
     data: dict[str, list[Any]] = {
         "gold": [list(answer.gold) for answer in answers],
+        "sentences": [split_sentences(answer.text) for answer in answers],
         **{name: [answer.columns.get(name) for answer in answers] for name in names},
         "prompts": [answer.prompt for answer in answers],
         "completions": [
@@ -111,6 +116,19 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     # Copied row by row, so that a function which edits its arguments cannot edit the data.
     copies = {name: [copy.deepcopy(value) for value in values] for name, values in data.items()}
     return {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **copies}
+
+
+def _images(function: Callable[..., Any], answers: Sequence[Answer]) -> dict[str, Any]:
+    """TRL's `images` and `image`, which are decoded only for a function that may read them."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not (
+        parameters.keys() & {"images", "image"} or (takes_any and any(a.images for a in answers))
+    ):
+        return {}
+    opened = functools.cache(open_picture)
+    images = [[image.copy() for image in map(opened, a.images) if image] for a in answers]
+    return {"images": images, "image": [next(iter(row), None) for row in images]}
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

@@ -15,6 +15,7 @@ from upweight.settings.rewards import RewardSpec
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # A hyphen directly after a word or a digit is a dash or a subtraction, not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+_CHOICE = re.compile(r"The answer is \(([A-Z])\)")
 
 
 def _words(text: str) -> list[str]:
@@ -47,8 +48,22 @@ def numeric(text: str, gold: str) -> float:
     return float(final_number(text) == wanted)
 
 
+def chosen_letter(text: str) -> str | None:
+    """The X of `The answer is (X)`, if the text says that exactly once."""
+    letters = _CHOICE.findall(text)
+    return letters[0] if len(letters) == 1 else None
+
+
+def choice(text: str, gold: str) -> float:
+    wanted = gold if re.fullmatch("[A-Z]", gold) else chosen_letter(gold)
+    if wanted is None:
+        raise LookupError(f"the right answer {gold!r:.80} is no letter, nor 'The answer is (X)'")
+    return float(chosen_letter(text) == wanted)
+
+
 def gold_reward(spec: RewardSpec) -> Reward:
-    compare = {"exact_match": exact_match, "token_f1": token_f1, "numeric": numeric}[spec.kind]
+    measures = {each.__name__: each for each in (exact_match, token_f1, numeric, choice)}
+    compare = measures[spec.kind]
     source_seen = False
 
     def best(answer: Answer) -> float:

@@ -81,6 +81,15 @@ def _bare_prompt(answer: Answer, eos: str) -> str:
     return _AFFIX.sub("", "\n".join(m["content"] for m in messages(answer.prompt))).strip()
 
 
+def _gold(answer: Answer, eos: str) -> str:
+    """The data's own `gold` column if it has one, or else the first right answer."""
+    if "gold" in answer.columns:
+        return fill("{gold}", answer.columns)
+    if not answer.gold:
+        raise LookupError("no right answer fills {gold}. Name its column, as in {solution}")
+    return bare_answer(answer.gold[0])
+
+
 def _comet_event(answer: Answer, eos: str) -> str:
     return _with_names(render("{head}", answer, eos))
 
@@ -97,6 +106,7 @@ def _with_names(text: str) -> str:
 
 
 _DERIVED: dict[str, Callable[[Answer, str], str]] = {
+    "gold": _gold,
     "turns": _turns,
     "marked_turns": _marked_turns,
     "bare_prompt": _bare_prompt,

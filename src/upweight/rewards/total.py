@@ -4,13 +4,15 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from upweight.cache import Cache, digest
-from upweight.data.records import Answer
+from upweight.data.records import Answer, Sentence
+from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
-from upweight.rewards.base import Bounds, Failure, Reward, finite, token_rewards
+from upweight.rewards.base import Bounds, Failure, finite
 from upweight.rewards.catalog import build, check_rewards, loads_model
+from upweight.rewards.outcomes import Component, Scored
+from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSpec
 
 logger = logging.getLogger(__name__)
@@ -23,30 +25,45 @@ class RewardFailure(UserError):
 
 
 @dataclass(frozen=True, slots=True)
+class SentenceScore:
+    start: int
+    end: int
+    """Equal to `start` for the silence of an answer that has no sentence."""
+    components: dict[str, float]
+    """The score of each reward that scores sentences, unweighted."""
+    credit: float
+    """Score minus neutral, as a weighted sum of the trained ones."""
+    reward: float | None
+    """The answer's total if all its sentences scored like this one. None if none is trained."""
+
+
+@dataclass(frozen=True, slots=True)
 class Score:
     total: float | None
     """The weighted sum of the trained components. None if one failed, or none is trained."""
     components: dict[str, float | None]
-    """Every reward's own score, unweighted."""
+    """Every reward's own score, unweighted. For one that scores sentences, their mean."""
     by_token: Sequence[float] = ()
     """The part of the total that trained rewards gave to single tokens, if any did."""
+    sentences: Sequence[SentenceScore] = ()
+    sentence_part: float = 0.0
+    """The part of the total that is sentences' means. Online, their credits take its place."""
 
-
-class Component(NamedTuple):
-    name: str
-    spec: RewardSpec
-    reward: Reward
-
-
-class _Scored(NamedTuple):
-    value: float
-    by_token: Sequence[float] = ()
+    @property
+    def sentence_rewards(self) -> list[Sentence]:
+        """What a log keeps of the sentences. The mean of their rewards is the total."""
+        return [
+            Sentence(one.start, one.end, one.reward)
+            for one in self.sentences
+            if one.reward is not None and one.start < one.end
+        ]
 
 
 class Rewards:
     def __init__(self, components: Sequence[Component]) -> None:
         self._components = components
         self._weights = {name: spec.weight for name, spec, _ in components if spec.train}
+        self._neutrals = {name: spec.neutral for name, spec, _ in components}
         self.names = [component.name for component in components]
         self.trained = list(self._weights)
         self.calls = 0
@@ -75,12 +92,16 @@ class Rewards:
         """A key for everything that the scores depend on."""
         return digest([(c.spec.model_dump(), c.reward.fingerprint) for c in self._components])
 
+    def usage(self) -> dict[str, dict[str, float]]:
+        """What each reward that counts it has spent so far, such as calls and tokens."""
+        return {c.name: dict(spent) for c in self._components if (spent := c.reward.usage())}
+
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
             return []
         columns = {c.name: self._score_component(c, answers) for c in self._components}
         rows = [{name: columns[name][i] for name in columns} for i in range(len(answers))]
-        scores = [self._combine(row) for row in rows]
+        scores = list(map(self._combine, rows, answers))
         self.calls += len(answers)
         self.failures += sum(None in row.values() for row in rows)
         self._recently_failed += [bool(self.trained) and s.total is None for s in scores]
@@ -97,14 +118,33 @@ class Rewards:
                 "Mend the reward, or raise --max-reward-failures."
             )
 
-    def _combine(self, row: dict[str, _Scored | None]) -> Score:
+    def _combine(self, row: dict[str, Scored | None], answer: Answer) -> Score:
         values = {name: None if scored is None else scored.value for name, scored in row.items()}
         placed = [
             [weight * reward for reward in scored.by_token]
             for name, weight in self._weights.items()
             if (scored := row[name]) and scored.by_token
         ]
-        return Score(self._total(values), values, tuple(map(sum, zip(*placed, strict=True))))
+        total, by_token = self._total(values), tuple(map(sum, zip(*placed, strict=True)))
+        split = {name: one.by_sentence for name, one in row.items() if one and one.by_sentence}
+        if not split:
+            return Score(total, values, by_token)
+        sentences = [
+            self._sentence(span, {name: scores[place] for name, scores in split.items()}, values)
+            for place, span in enumerate(sentence_spans(answer.text) or [(0, 0)])
+        ]
+        part = self._total({name: values[name] if name in split else 0.0 for name in values})
+        return Score(total, values, by_token, sentences, part or 0.0)
+
+    def _sentence(
+        self, span: tuple[int, int], scores: dict[str, float], values: dict[str, float | None]
+    ) -> SentenceScore:
+        trained = [name for name in scores if name in self._weights]
+        credit = sum(
+            self._weights[name] * (scores[name] - self._neutrals[name]) for name in trained
+        )
+        reward = self._total({**values, **scores}) if trained else None
+        return SentenceScore(*span, scores, credit, reward)
 
     def _total(self, row: dict[str, float | None]) -> float | None:
         total = 0.0
@@ -117,8 +157,8 @@ class Rewards:
 
     def _score_component(
         self, component: Component, answers: Sequence[Answer]
-    ) -> list[_Scored | None]:
-        outcomes = _attempt(component, answers)
+    ) -> list[Scored | None]:
+        outcomes = component.outcomes(answers)
         if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, Failure)]:
             self._record(component.name, reasons)
         return [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
@@ -135,38 +175,20 @@ class Rewards:
             self._last_reason = f"{name} {reason}"
 
 
-def _attempt(component: Component, answers: Sequence[Answer]) -> list[_Scored | Failure]:
-    try:
-        values = component.reward.score(answers)
-    except UserError:
-        raise
-    except Exception as error:
-        if len(answers) == 1:
-            return [Failure(f"raised {error!r}")]
-        # One bad answer must not cost the others their scores.
-        logger.debug("Reward %s raised on a batch.", component.name, exc_info=True)
-        return [outcome for answer in answers for outcome in _attempt(component, [answer])]
-    return list(map(_outcome, values, answers))
-
-
-def _outcome(value: Any, answer: Answer) -> _Scored | Failure:
-    if isinstance(value, Failure):
-        return value
-    if tokens := token_rewards(value, answer):
-        return _Scored(sum(tokens), tokens)
-    number = finite(value)
-    return Failure(f"returned {value!r:.80}") if number is None else _Scored(number)
-
-
 def load_rewards(
-    specs: Sequence[RewardSpec], *, corpus: Sequence[str] = (), cache: Cache, device: str = "auto"
+    specs: Sequence[RewardSpec],
+    *,
+    corpus: Sequence[str] = (),
+    cache: Cache,
+    device: str = "auto",
+    judging: JudgeSettings | None = None,
 ) -> Rewards:
     """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
     check_rewards(specs)
     named = by_unique_name(specs)
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
-    built = {name: build(named[name], corpus, cache, device) for name in order}
+    built = {name: build(named[name], corpus, cache, device, judging) for name in order}
     return Rewards([Component(name, spec, built[name]) for name, spec in named.items()])
 
 

@@ -1,0 +1,57 @@
+"""An example's images and scored sentences, made ready for a page."""
+
+import base64
+import io
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from upweight.data.images import open_picture
+from upweight.data.records import Picture
+from upweight.errors import UserError
+from upweight.evaluation.records import Output, ScoredSentence
+
+THUMBNAIL_PIXELS = 480
+THUMBNAILS = 4
+"""For one example. With the pixels, this bounds the size of a page."""
+_SMALLEST_FULL_COLOUR = 0.5
+
+
+class Stretch(NamedTuple):
+    text: str
+    sentence: ScoredSentence | None = None
+    """None for what lies between sentences."""
+
+
+def stretches(output: Output) -> list[Stretch]:
+    """The whole answer, cut at the ends of its scored sentences."""
+    text, parts, done = output.completion, [], 0
+    for sentence in output.sentences:
+        parts.append(Stretch(text[done : sentence.start]))
+        parts.append(Stretch(text[sentence.start : sentence.end], sentence))
+        done = sentence.end
+    return [part for part in (*parts, Stretch(text[done:])) if part.text]
+
+
+def full_colour(outputs: Iterable[Output]) -> float:
+    """The distance from neutral that gets the strongest colour."""
+    distances = (abs(one.above_neutral) for output in outputs for one in output.sentences)
+    return max([_SMALLEST_FULL_COLOUR, *distances])
+
+
+def thumbnails(pictures: Sequence[Picture]) -> list[str]:
+    """Data URIs of the first few. Stored features and lost files have none."""
+    return list(filter(None, map(_thumbnail, pictures[:THUMBNAILS])))
+
+
+def _thumbnail(picture: Picture) -> str | None:
+    try:
+        image = open_picture(picture)
+    except UserError:  # A file that went missing must not cost a finished run its report.
+        return None
+    if image is None:
+        return None
+    image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    image.info.clear()  # The original's comment would travel with the page.
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

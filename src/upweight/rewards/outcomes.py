@@ -1,0 +1,92 @@
+"""Calling one reward, on whole answers or sentence by sentence, and checking what it returns."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from statistics import mean
+from typing import Any, NamedTuple
+
+from upweight.data.records import Answer
+from upweight.data.sentences import split_sentences
+from upweight.errors import UserError
+from upweight.rewards.base import Failure, Reward, finite, listed, token_rewards
+from upweight.settings.rewards import RewardSpec
+
+logger = logging.getLogger(__name__)
+
+_SILENCE_PENALTY = 0.5
+
+
+class Scored(NamedTuple):
+    value: float
+    """For sentences, their mean."""
+    by_token: Sequence[float] = ()
+    by_sentence: Sequence[float] = ()
+    """An answer without a sentence has one score here, for its silence."""
+
+
+Outcome = Scored | Failure
+
+
+class Component(NamedTuple):
+    name: str
+    spec: RewardSpec
+    reward: Reward
+
+    def outcomes(self, answers: Sequence[Answer]) -> list[Outcome]:
+        # A judge reads all of an answer's sentences in one call.
+        if not self.spec.sentences or self.spec.kind == "judge":
+            return self._attempt(answers)
+        split = [split_sentences(answer.text) for answer in answers]
+        pieces = [
+            replace(answer, text=sentence, token_ids=None)
+            for answer, sentences in zip(answers, split, strict=True)
+            for sentence in sentences
+        ]
+        remaining = iter(self._attempt(pieces) if pieces else ())
+        return [self._joined(list(islice(remaining, len(sentences)))) for sentences in split]
+
+    def _attempt(self, answers: Sequence[Answer]) -> list[Outcome]:
+        try:
+            values = self.reward.score(answers)
+        except UserError:
+            raise
+        except Exception as error:
+            if len(answers) == 1:
+                return [Failure(f"raised {error!r}")]
+            # One bad answer must not cost the others their scores.
+            logger.debug("Reward %s raised on a batch.", self.name, exc_info=True)
+            return [outcome for answer in answers for outcome in self._attempt([answer])]
+        return list(map(self._outcome, values, answers))
+
+    def _outcome(self, value: Any, answer: Answer) -> Outcome:
+        if isinstance(value, Failure):
+            return value
+        if tokens := token_rewards(value, answer):
+            return Scored(sum(tokens), tokens)
+        if (scores := listed(value, "sentences")) is not None:
+            if len(scores) != (count := len(split_sentences(answer.text))):
+                return Failure(f"returned {len(scores)} sentence scores for {count} sentences")
+            return self._of_sentences(scores)
+        number = finite(value)
+        return Failure(f"returned {value!r:.80}") if number is None else Scored(number)
+
+    def _joined(self, outcomes: Sequence[Outcome]) -> Outcome:
+        """One failed sentence fails the answer, whose other sentences would misstate it."""
+        scores = []
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                return outcome
+            scores.append(outcome.value)
+        return self._of_sentences(scores)
+
+    def _of_sentences(self, scores: Sequence[float]) -> Scored:
+        scores = scores or [self._silence()]
+        return Scored(mean(scores), by_sentence=scores)
+
+    def _silence(self) -> float:
+        """The worst score, or saying nothing would beat every answer that is below neutral."""
+        neutral = self.spec.neutral
+        low, high = self.reward.bounds or (neutral - _SILENCE_PENALTY, neutral + _SILENCE_PENALTY)
+        return high if self.spec.weight < 0 else low
