@@ -2,11 +2,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import science
 import toy
 from using import snapshot
 
 from upweight import Run
-from upweight.pipelines.stages import plan_stages
+from upweight.pipelines.stage_plan import plan_stages
 from upweight.settings.recipes import load_recipe, shipped_recipes
 
 RECIPE = """
@@ -73,7 +74,8 @@ def test_a_pipeline_runs_resumes_and_skips_what_is_finished(shell):
 
 def test_flags_reach_every_stage_but_leave_its_wiring():
     flags = {"data": "d", "out": "/o", "epochs": 4, "model": "big", "reward": "length", "lr": 1}
-    sft, judge, ppo = plan_stages(load_recipe("recipe.yaml"), flags, {"ppo.lr": 2}).values()
+    stages = plan_stages(load_recipe("recipe.yaml"), flags, {"ppo.lr": 2})
+    sft, judge, ppo = (stage.values for stage in stages)
     assert [(s["epochs"], s.get("steps"), s["lr"]) for s in (sft, judge, ppo)] == [
         (4, None, 1),
         (4, None, 1),
@@ -110,12 +112,14 @@ def test_every_shipped_recipe_passes_a_dry_run(shell, name):
     for folder in ("data", "data/pairs"):
         toy.write(f"{folder}/train.jsonl", [row | columns for row in toy.pairs(12)])
     recipe = load_recipe(name)
+    data = science.write("science", science.problems()) if name.startswith("ares") else "data"
     # What these stand in for, WordNet and a hub data set, would have to be downloaded.
     flags = {
         "squad": "--set reward_model.data=pairs.jsonl",
         **dict.fromkeys(("xsum", "cnn_dailymail", "iwslt"), "--metrics bleu --select bleu"),
         **dict.fromkeys(("hh", "hh-dpo", "hh-pro", "hh-ppo"), "--optimizer adamw"),
     }
-    printed = shell(f"train {name} --data data --out out --dry-run {flags.get(name, '')}")
-    assert printed.count("\nmethod: ") == len(recipe.get("stages", [recipe]))
+    printed = shell(f"train {name} --data {data} --out out --dry-run {flags.get(name, '')}")
+    shown = printed.count("\nmethod: ") + printed.count("\ncommand: ")
+    assert shown == len(recipe.get("stages", [recipe]))
     assert not Path("out").exists()

@@ -8,7 +8,7 @@ from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.pipelines.layers import train_settings
 from upweight.pipelines.selection import require_selectable
-from upweight.pipelines.stages import plan_stages
+from upweight.pipelines.stage_plan import plan_stages
 from upweight.settings.recipes import load_recipe, shipped_recipes
 from upweight.tasks.registry import TASKS
 
@@ -55,6 +55,7 @@ def test_byte_order_marks_are_honoured(load, encoding):
         ("extends: imdb-smal", "Did you mean 'imdb-small'"),
         ("stages: {sft: {}}", "takes a list"),
         ("stages: [{name: a}, {name: a}]", "stage 2 needs a `name`"),
+        ("stages: [{name: a, repeat: 3}]", "as `rounds: 3`"),
         ("stages: [{name: ../a}]", "stage 1 needs a `name`"),
     ],
 )
@@ -75,15 +76,17 @@ def test_extending_pairs_stages_by_name_and_replaces_the_budget(load, tmp_path):
 
 def test_every_task_has_a_recipe_and_every_recipe_a_small_form():
     full = {name for name in shipped_recipes() if not name.endswith("-small")}
-    assert full == {*TASKS, "hh-dpo", "hh-pro", "hh-ppo", "gsm8k-grpo"}
-    assert set(shipped_recipes()) - full == {f"{name}-small" for name in full}
+    within_ares = {stage.get("task") for stage in load_recipe("ares")["stages"]}
+    others = {"hh-dpo", "hh-pro", "hh-ppo", "gsm8k-grpo", "ares", "ares-large"}
+    assert full == TASKS.keys() - within_ares | others
+    assert set(shipped_recipes()) - full == {f"{name}-small" for name in full - {"ares-large"}}
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_stage_of_a_shipped_recipe_is_valid(name):
     recipe, flags = load_recipe(name), {"data": "d", "out": "o"}
-    stages = plan_stages(recipe, flags, {}) if "stages" in recipe else {"": recipe | flags}
-    for values in stages.values():
+    stages = plan_stages(recipe, flags, {}) if "stages" in recipe else []
+    for values in [s.values for s in stages if s.command == "train"] or [recipe | flags]:
         settings = train_settings(values)
         require_selectable(settings, Splits([], val=[Example("p", [Completion("c")])]))
         if name.endswith("-small"):

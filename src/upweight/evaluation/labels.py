@@ -10,12 +10,14 @@ MISSING = "\N{EN DASH}"
 FIGURES = {
     "reward": ("Reward", "mean over prompts"),
     "failed": ("Unscored", "answers on which the reward failed"),
+    "num_fail": ("Unreadable", "answers that do not say 'The answer is (X)' exactly once"),
     "accuracy": ("Accuracy", "pairs ranked as the data ranks them"),
     "longer_wins": ("Longer wins", "accuracy of always picking the longer answer"),
     "weighted_nll": ("Weighted loss", "on logged answers; not a reward"),
     "loss": ("Loss", "the training objective; not a reward"),
     "perplexity": ("Perplexity", "of the data's own answers"),
     "length": ("Length", "words per answer"),
+    "sentences": ("Sentences", "per answer"),
     "tokens": ("Tokens", "per answer"),
     "stop_rate": ("Stop rate", "answers that end by themselves"),
     "kl": ("KL", "nats from the reference"),
@@ -24,6 +26,8 @@ FIGURES = {
     "distinct_2": ("Distinct-2", "unique word pairs"),
     "distinct_3": ("Distinct-3", "unique word triples"),
     "bleu": ("BLEU", "out of 100"),
+    "bleu_1": ("BLEU-1", "mean over answers"),
+    "bleu_4": ("BLEU-4", "mean over answers"),
     "rouge_1": ("ROUGE-1", "F-measure"),
     "rouge_2": ("ROUGE-2", "F-measure"),
     "rouge_l": ("ROUGE-L", "F-measure"),
@@ -64,6 +68,8 @@ def number(value: float | None, name: str = "", signed: bool = False) -> str:
     sign = "+" if signed and value else "-"
     if name in SHARES:
         return f"{value:{sign}.1%}"
+    if name == "num_fail":
+        return f"{value:{sign},.0f}"
     size = abs(value)
     if size == 0:
         return "0"

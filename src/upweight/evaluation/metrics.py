@@ -12,8 +12,20 @@ from upweight.evaluation.records import (
     prompt_means,
     prompt_scores,
 )
+from upweight.rewards import matching
 
-TEXT_METRICS = {"bleu": overlap.bleu, "rouge": overlap.rouge, "meteor": overlap.meteor}
+
+def _unreadable_choices(outputs: Sequence[Output]) -> dict[str, float]:
+    return {"num_fail": sum(not matching.chosen_letter(output.completion) for output in outputs)}
+
+
+TEXT_METRICS = {
+    "bleu": overlap.bleu,
+    "rouge": overlap.rouge,
+    "meteor": overlap.meteor,
+    "sentence_bleu": overlap.sentence_bleu,
+    "num_fail": _unreadable_choices,
+}
 
 
 def require_metrics(names: Sequence[str]) -> None:
@@ -28,9 +40,10 @@ def require_metrics(names: Sequence[str]) -> None:
 def measure(outputs: Sequence[Output], text_metrics: Sequence[str] = ()) -> dict[str, float]:
     """Every figure that these outputs allow. One that cannot be measured is left out."""
     figures = _rewards(outputs) | _shape(outputs)
-    if with_gold := [output for output in outputs if output.gold]:
-        for name in text_metrics:
-            figures |= TEXT_METRICS[name](with_gold)
+    with_gold = [output for output in outputs if output.gold]
+    for name in text_metrics:
+        if measured := outputs if name == "num_fail" else with_gold:
+            figures |= TEXT_METRICS[name](measured)
     figures |= _extractiveness(outputs)
     return {name: value for name, value in figures.items() if value is not None}
 

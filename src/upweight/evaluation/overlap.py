@@ -1,5 +1,6 @@
 """Overlap with gold answers, each metric from its standard library and on that library's scale."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
@@ -9,6 +10,7 @@ from upweight.errors import UserError
 from upweight.evaluation.records import Output
 
 ROUGE_NAMES = {"rouge1": "rouge_1", "rouge2": "rouge_2", "rougeL": "rouge_l"}
+BLEU_WEIGHTS = {"bleu_1": (1.0,), "bleu_4": (0.25,) * 4}
 
 
 def bleu(outputs: Sequence[Output]) -> dict[str, float]:
@@ -18,6 +20,23 @@ def bleu(outputs: Sequence[Output]) -> dict[str, float]:
     streams: list[Any] = list(zip_longest(*(output.gold for output in outputs)))
     metric = BLEU(force=True)  # force: no complaint about text that looks tokenized
     return {"bleu": metric.corpus_score([output.completion for output in outputs], streams).score}
+
+
+def sentence_bleu(outputs: Sequence[Output]) -> dict[str, float]:
+    """The mean of each answer's own unsmoothed BLEU, as ScienceQA measures rationales."""
+    from nltk.translate.bleu_score import sentence_bleu as score
+
+    def words(text: str) -> list[str]:
+        return text.replace(".", " ").split()
+
+    pairs = [(list(map(words, output.gold)), words(output.completion)) for output in outputs]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # One for each answer that shares no four words.
+        means = {
+            name: fmean(score(golds, given, weights) for golds, given in pairs)
+            for name, weights in BLEU_WEIGHTS.items()
+        }
+    return {name: round(mean, 12) for name, mean in means.items()}  # nltk's zero is 1e-78.
 
 
 def rouge(outputs: Sequence[Output]) -> dict[str, float]:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from upweight.errors import UserError
+from upweight.evaluation.breakdown import break_down
 from upweight.evaluation.intervals import (
     Interval,
     change_interval,
@@ -17,6 +18,8 @@ from upweight.evaluation.intervals import (
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output, component_names, prompt_scores
 from upweight.evaluation.report import render_report
+from upweight.evaluation.sentence_warnings import sentence_warnings
+from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, Summary
 from upweight.evaluation.verdict import judge
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
@@ -42,7 +45,7 @@ class Results:
             "gold": self.gold,
         }.items():
             if outputs:
-                lines = (json_line(_as_row(output)) for output in outputs)
+                lines = (json_line(stored_output(output, folder / "outputs")) for output in outputs)
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
         page = render_report(self.summary, self.before, self.after, self.gold, self.rows)
         write_text(folder / "report.html", page)
@@ -51,8 +54,9 @@ class Results:
     @classmethod
     def load(cls, folder: Path) -> Self:
         summary = _read_summary(folder / "summary.json")
+        outputs = folder / "outputs"
         before, after, gold = (
-            _read_lines(folder / "outputs" / f"{name}.jsonl", lambda row: Output(**row))
+            _read_lines(outputs / f"{name}.jsonl", lambda row: restored_output(row, outputs))
             for name in ("before", "after", "gold")
         )
         return cls(summary, before, after, gold, _read_lines(folder / "metrics.jsonl", dict))
@@ -82,6 +86,8 @@ def conclude(
     changes = paired_changes(old, new)
     gain = change_interval(changes)
     gains = {name: paired_gain(before, after, name) for name in component_names(after)}
+    spreads = {"reward": mean_interval(new.values())}
+    spreads |= {f"reward/{n}": mean_interval(prompt_scores(after, n).values()) for n in gains}
     summary = Summary(
         before={**measure(before, text_metrics), **(before_figures or {})},
         after={**measure(after, text_metrics), **(after_figures or {})},
@@ -90,11 +96,13 @@ def conclude(
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
         prompts=len(changes) if gain else len({output.key for output in after}),
         component_gains=_measured(gains),
-        intervals=_measured({"reward": mean_interval(new.values()), **(intervals or {})}),
+        intervals=_measured({**spreads, **(intervals or {})}),
+        breakdown=break_down(before, after, text_metrics),
         report_only=list(report_only),
         warnings=[
             *warnings,
             *hacking_warnings(before, after, report_only),
+            *sentence_warnings(before, after),
             *training_warnings(rows),
         ],
         **summary_fields,
@@ -118,11 +126,6 @@ def _why_no_gain(before: Sequence[Output], after: Sequence[Output]) -> str:
     if not before:
         return "There is no starting model to compare with."
     return "Fewer than two held-out prompts were scored both before and after. Hold out more."
-
-
-def _as_row(output: Output) -> dict[str, Any]:
-    """JSON has no NaN, so a failed measurement is stored as null."""
-    return json.loads(json.dumps(asdict(output)), parse_constant=lambda _: None)
 
 
 def _read_summary(path: Path) -> Summary:

@@ -14,6 +14,7 @@ from upweight.evaluation.records import is_number
 FORMAT_VERSION = 1
 LIBRARIES = ("upweight", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
 BINS = 30
+_LEADING = ("reward", "bleu", "rouge", "meteor", "num_fail")
 
 Outcome = Literal["gain", "loss", "no_measurable_gain", "not_measured"]
 
@@ -68,6 +69,19 @@ class AdvantageStats(BaseModel):
         )
 
 
+class Category(BaseModel):
+    """The figures of the prompts that have one value in a --breakdown column."""
+
+    column: str
+    value: str
+    prompts: int
+    before: dict[str, float]
+    after: dict[str, float]
+    interval: Interval | None
+    """Of the reward after."""
+    gain: Interval | None
+
+
 class Summary(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_default=True)
 
@@ -88,6 +102,7 @@ class Summary(BaseModel):
     component_gains: dict[str, Interval] = {}
     intervals: dict[str, Interval] = {}
     """For figures of `after`, by name."""
+    breakdown: list[Category] = []
     report_only: list[str] = []
     scored_by: str | None = None
     """The rewards and their weights. Runs that differ here are never paired."""
@@ -102,6 +117,12 @@ class Summary(BaseModel):
     seconds: float | None = None
     advantages: AdvantageStats | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)
+
+    @property
+    def leading_figure(self) -> str:
+        """The reward or, without one, the first measure of the answers that there is."""
+        measured = [name for name, value in self.after.items() if value is not None]
+        return next((n for n in measured if n.startswith(_LEADING)), "length")
 
     @field_validator("before", "after")
     @classmethod

@@ -59,7 +59,7 @@ def training_warnings(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     return [sign for sign in signs if sign]
 
 
-def _clear_move(
+def clear_move(
     before: Sequence[Output], after: Sequence[Output], read: Reading
 ) -> tuple[float, float] | None:
     """The two means if they differ by more than chance, for readings too noisy for a threshold."""
@@ -76,7 +76,7 @@ def _drifted(old: float, new: float) -> bool:
 
 def _length_drift(before: Sequence[Output], after: Sequence[Output]) -> str | None:
     for unit in ("words", "tokens"):  # tokens catch scripts written without spaces
-        move = _clear_move(before, after, attrgetter(unit))
+        move = clear_move(before, after, attrgetter(unit))
         if move and _drifted(*move):
             return (
                 f"Length drift: answers went from {move[0]:.0f} to {move[1]:.0f} {unit}. "
@@ -86,7 +86,7 @@ def _length_drift(before: Sequence[Output], after: Sequence[Output]) -> str | No
 
 
 def _no_stopping(before: Sequence[Output], after: Sequence[Output]) -> str | None:
-    move = _clear_move(before, after, attrgetter("stopped"))
+    move = clear_move(before, after, attrgetter("stopped"))
     if not move or move[0] - move[1] <= STOP_RATE_FALL:
         return None
     return (
@@ -122,7 +122,7 @@ def _pet_word(before: Sequence[Output], after: Sequence[Output]) -> str | None:
     if not counts:
         return None
     [(word, _)] = counts.most_common(1)
-    move = _clear_move(before, after, lambda o: repeats(o.completion)[word] / max(o.words, 1))
+    move = clear_move(before, after, lambda o: repeats(o.completion)[word] / max(o.words, 1))
     if not move or move[1] - move[0] <= REPETITION_RISE:
         return None
     return (

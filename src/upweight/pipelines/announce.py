@@ -1,9 +1,12 @@
 """Telling the user what was found."""
 
 import logging
+from collections.abc import Mapping, Sequence
 
-from upweight.evaluation.labels import in_reading_order, label, number
+from upweight.evaluation.labels import MISSING, change, in_reading_order, label, number, span
 from upweight.evaluation.summary import Summary
+
+_PER_STAGE = ("accuracy", "num_fail", "bleu", "bleu_1", "bleu_4", "rouge_l", "meteor")
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,44 @@ def announce(summary: Summary) -> None:
             cells = (f"{number(figures.get(name), name):>10}" for figures in sides.values())
             lines.append(f"{label(name):<{width}}{''.join(cells)}")
         log.info("\n%s\n", "\n".join(lines))
+    if summary.breakdown:
+        log.info("%s\n", _by_category(summary))
     for line in (summary.verdict, *summary.notes):
         log.info("%s", line)
     for warning in summary.warnings:
         log.warning("%s", warning)
+
+
+def announce_stages(summaries: Mapping[str, Summary]) -> None:
+    """Each stage's rewards and metrics, on its own held-out prompts."""
+    rows = [["stage", "figure", "prompts", "before", "after", "change (95% interval)"]]
+    for stage, summary in summaries.items():
+        before, after = summary.before, summary.after
+        names = [name for name in after if name.startswith("reward/") or name in _PER_STAGE]
+        for place, name in enumerate(names or [name for name in after if name == "perplexity"]):
+            opening = ["" if place else stage, label(name), str(summary.prompts or MISSING)]
+            gain = summary.component_gains.get(name.partition("/")[2])
+            figures = [number(before.get(name), name), number(after[name], name)]
+            rows.append([*opening, *figures, change(gain) if gain else ""])
+    if rows[1:]:
+        log.info("\n%s", _table(rows))
+
+
+def _by_category(summary: Summary) -> str:
+    name = summary.leading_figure
+    rows = [[f"{label(name)} by", "", "prompts", "before", "after", "95% interval"]]
+    for category in summary.breakdown:
+        figures = [number(side.get(name), name) for side in (category.before, category.after)]
+        interval = span(category.interval) if category.interval else ""
+        rows.append([category.column, category.value, str(category.prompts), *figures, interval])
+    return _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """Two columns of names, then numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(f"{cell:{'<' if n < 2 else '>'}{widths[n]}}" for n, cell in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)

@@ -15,7 +15,7 @@ from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.files import created, require_unused
 from upweight.pipelines.announce import announce
-from upweight.pipelines.inputs import held_out_split, require_columns, rewards_for
+from upweight.pipelines.inputs import require_columns, rewards_for, splits_to_read
 from upweight.pipelines.splits import overlap_warnings, read_splits
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
@@ -31,14 +31,19 @@ def evaluate(settings: EvaluateSettings) -> Run:
     require_unused(run.path)
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
-    dataset = read_dataset(settings.data, settings, held_out_split(settings.data))
-    log.info("Read %s.", dataset.describe())
-    examples = dataset.examples
+    read: list[Example] = []
+    for split in splits_to_read(settings.data, settings.split):
+        dataset = read_dataset(settings.data, settings, split)
+        log.info("Read %s.", dataset.describe())
+        read += dataset.examples
+    examples = read
     if settings.eval_prompts:
         examples = hold_out(examples, settings.eval_prompts, settings.seed)[1]
-    require_columns(examples, settings.prompt_template, settings.knowledge_column)
+    require_columns(
+        examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
+    )
 
-    results = _examine(settings, examples, _training_examples(settings, dataset.examples))
+    results = _examine(settings, examples, _training_examples(settings, read))
     with created(run.path) as folder:
         results.save(folder)
     announce(results.summary)

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from upweight.data.columns import NAMES, named
+from upweight.data.pictures import image_cells
 from upweight.data.reading import stream
 from upweight.data.records import Answer, Example
 from upweight.data.rows import jsonable
+from upweight.data.splits import hold_out
 from upweight.files import created, json_line, require_unused
-from upweight.pipelines.inputs import held_out_split, require_columns
+from upweight.pipelines.inputs import require_columns, splits_to_read
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
@@ -27,8 +29,11 @@ def generate(settings: GenerateSettings) -> Path:
     """Write a JSON line for each answer, in the order of the input's rows."""
     out = Path(settings.out).expanduser()
     require_unused(out)
-    records = stream(settings.data, settings, held_out_split(settings.data))
+    splits = splits_to_read(settings.data, settings.split)
+    records = (record for split in splits for record in stream(settings.data, settings, split))
     examples = [record.example for record in records]
+    if settings.max_prompts:
+        examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
     asked = (example for example in examples for _ in range(settings.samples))
     with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
@@ -56,5 +61,6 @@ def _row(example: Example, answer: Answer) -> dict[str, Any]:
     """Without the pairs, labels and scores of the input, which would pass for this answer's."""
     stale = named(example.columns, _ABOUT_OLD_ANSWERS) if example.completions else []
     columns = {name: value for name, value in example.columns.items() if name not in stale}
+    columns |= image_cells(example.images)
     own = {"prompt": answer.prompt, "completion": answer.text}
     return own | ({"gold": answer.gold} if answer.gold else {}) | columns | own

@@ -11,15 +11,26 @@ from upweight.rewards.total import Rewards, load_rewards
 from upweight.settings.rewards import RewardSettings
 
 
-def held_out_split(source: str) -> str:
-    """The split of a folder or hub data set that `generate` and `evaluate` read."""
-    return next((split for split in ("test", "val") if has_split(source, split)), "train")
+def splits_to_read(source: str, named: Sequence[str]) -> Sequence[str]:
+    """The splits of a folder or hub data set that `generate` and `evaluate` read."""
+    for split in named:
+        if not has_split(source, split):
+            raise UserError(f"{source} has no {split} split. Name a folder of splits as --data.")
+    held_out = next((split for split in ("test", "val") if has_split(source, split)), "train")
+    return list(dict.fromkeys(named)) or [held_out]
 
 
 def require_columns(
-    examples: Sequence[Example], template: str | None = None, knowledge: str | None = None
+    examples: Sequence[Example],
+    template: str | None = None,
+    knowledge: str | None = None,
+    breakdown: Sequence[str] = (),
 ) -> None:
-    """Refuse data that lacks a column of --prompt-template, or the --knowledge-column."""
+    """Refuse data that lacks a column of --prompt-template, --knowledge-column or --breakdown."""
+    for column in breakdown if examples else ():
+        if not any(column in example.columns for example in examples):
+            known = ", ".join(examples[0].columns) or "none"
+            raise UserError(f"--breakdown: there is no column {column!r}. Columns: {known}.")
     if template:
         for example in examples:
             wrap(example, template, eos="")
@@ -38,4 +49,6 @@ def rewards_for(
     """`train` is read only if tfidf is to be fitted on its answers."""
     needed = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
     corpus = [one.text for example in train for one in example.completions] if needed else []
-    return load_rewards(settings.reward, corpus=corpus, cache=cache, device=device)
+    return load_rewards(
+        settings.reward, corpus=corpus, cache=cache, device=device, judging=settings
+    )

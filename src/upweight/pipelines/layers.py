@@ -4,6 +4,7 @@ Lowest first: what is stored with the model, the task's defaults, the recipe, th
 """
 
 from collections.abc import Mapping
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from upweight.tasks.registry import get_task
 Chosen = TypeVar("Chosen", bound=Settings)
 
 _BORROWED = {
-    *("task", "reward"),
+    *("task", "reward", "judge_model"),
     *PromptSettings.model_fields,
     *DecodingSettings.model_fields,
     *MetricSettings.model_fields,
@@ -50,27 +51,29 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
 
 
 def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
-    """`flags` may name a `task`, and a `recipe` whose last stage lends its layout and rewards."""
+    """`flags` may name a `task`, and a `recipe` whose last training lends layout and rewards."""
     flags = _given(flags)
     recipe = load_recipe(flags.pop("recipe")) if "recipe" in flags else {}
-    stages = recipe.get("stages", [{}])
+    stages = [s for s in recipe.get("stages", []) if s.get("command", "train") == "train"] or [{}]
     wanted = kind.model_fields.keys() - flags.keys() | {"task"}
     lent = {k: v for k, v in overlay(recipe, stages[-1]).items() if k in _BORROWED & wanted}
     if "stages" in recipe:
-        lent = substitute(lent, _places(flags, [stage["name"] for stage in stages]))
+        lent = substitute(lent, _places(flags, [stage["name"] for stage in recipe["stages"]]))
     values = {k: v for k, v in _inherited(lent | flags).items() if k in wanted} | lent | flags
     values.pop("task", None)
     return kind.parse(_given(values))
 
 
 def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:
-    """${data} is the data's folder, and a stage is a folder beside the model's."""
+    """${data} is the data's folder, and a stage is its latest folder beside the model's."""
     data = Path(str(flags.get("data", ""))).expanduser()
-    beside = (Run.at(str(flags.get("model", ""))).path.parent / name for name in stages)
-    return {
-        "data": str(data if data.is_dir() else data.parent),
-        **{folder.name: str(folder) for folder in beside if Run(folder).finished},
-    }
+    beside = Run.at(str(flags.get("model", ""))).path.parent
+    places = {"data": str(data if data.is_dir() else data.parent)}
+    for name in stages:
+        rounds = takewhile(Path.exists, (beside / f"{name}-{number}" for number in count(1)))
+        if finished := [folder for folder in (beside / name, *rounds) if Run(folder).finished]:
+            places[name] = str(finished[-1])
+    return places
 
 
 def _inherited(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """`prepare`: a public data set's own files to train.jsonl, val.jsonl and test.jsonl."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from upweight.errors import UserError
 from upweight.files import Place, created, require_unused
-from upweight.settings.commands import PrepareSettings
-from upweight.settings.data import ReadSettings
-from upweight.tasks.registry import get_task
+from upweight.settings.base import flag
+from upweight.settings.commands import SourceSettings
+from upweight.tasks.registry import TASKS, get_task
 from upweight.tasks.source import Source
 from upweight.tasks.splitting import Prepared, split_rows
 
@@ -22,22 +22,35 @@ MANIFEST = "prepared.yaml"
 
 def prepare(task: str, source: Place, out: Place, **options: Any) -> Path:
     """Convert a public data set for a task, and return the folder of its splits."""
-    settings = PrepareSettings.parse({"out": out, **options})
-    declared, seed, limit = get_task(task), settings.seed, settings.limit
+    return prepare_from(SourceSettings.parse({"task": task, "data": source, "out": out, **options}))
+
+
+def prepare_from(settings: SourceSettings, dry_run: bool = False) -> Path:
+    task, seed, limit = get_task(settings.task), settings.seed, settings.limit
+    check_options(settings)
     folder = Path(settings.out).expanduser()
-    require_unused(folder)
-    reading = ReadSettings.parse({"encoding": settings.encoding})
-    files = Source(os.fspath(source), seed, settings.tokenizer, reading)
-    prepared = split_rows(declared.converter(files), seed, limit)
+    if not dry_run:
+        require_unused(folder)
+    files = Source(settings.data, settings)
+    prepared = split_rows(task.converter(files), seed, limit)
     prepared.dropped.update(files.skipped)
-    origin = {"task": declared.name, "source": os.fspath(source), "seed": seed, "limit": limit}
-    _write(prepared, folder, origin)
+    origin = {"task": task.name, "source": settings.data, "seed": seed, "limit": limit}
+    if not dry_run:
+        _write(prepared, folder, origin | settings.model_dump(include=set(task.options)))
 
     for reason, count in prepared.dropped.most_common():
         log.info("Dropped %s: %s.", _rows(count), reason)
+    verb = "Would write" if dry_run else "Wrote"
     for name, lines in prepared.files.items():
-        log.info("Wrote %s to %s.", _rows(len(lines)), folder / name)
+        log.info("%s %s to %s.", verb, _rows(len(lines)), folder / name)
     return folder
+
+
+def check_options(settings: SourceSettings) -> None:
+    task = get_task(settings.task)
+    foreign = {key for other in TASKS.values() for key in other.options} - set(task.options)
+    if refused := sorted(foreign & settings.model_fields_set):
+        raise UserError(f"The task {task.name} does not take {flag(refused[0])}. Leave it out.")
 
 
 def _write(prepared: Prepared, folder: Path, origin: dict[str, object]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
-from upweight.evaluation.overlap import ROUGE_NAMES
+from upweight.evaluation.overlap import BLEU_WEIGHTS, ROUGE_NAMES
 from upweight.rewards.total import by_unique_name
 from upweight.settings.train import TrainSettings
 
@@ -20,7 +20,11 @@ _OF_GENERATED_ANSWERS = [
     *("length", "tokens", "stop_rate", "repetition"),
     *("distinct_1", "distinct_2", "distinct_3"),
 ]
-_LOWER_IS_BETTER = {"weighted_nll", "preference_loss", "reward_loss", "perplexity", "repetition"}
+_OF_METRICS = {"rouge": [*ROUGE_NAMES.values()], "sentence_bleu": [*BLEU_WEIGHTS]}
+_LOWER_IS_BETTER = {
+    *("weighted_nll", "preference_loss", "reward_loss"),
+    *("perplexity", "repetition", "num_fail"),
+}
 
 
 def require_selectable(settings: TrainSettings, splits: Splits) -> None:
@@ -60,7 +64,7 @@ def _choices(settings: TrainSettings, has_answers: bool) -> list[str]:
     if has_answers:
         choices += _OF_LOGGED_ANSWERS[settings.family]
         for metric in settings.metrics:
-            choices += ROUGE_NAMES.values() if metric == "rouge" else [metric]
+            choices += _OF_METRICS.get(metric, [metric])
     if settings.scores_answers:
         choices += _OF_GENERATED_ANSWERS
         choices += ["coverage", "density"] if settings.knowledge_column else []

@@ -1,26 +1,35 @@
-"""Recipes of several stages, each a run of its own that may use the earlier ones."""
+"""Recipes of several stages, each a command of its own that may use the earlier ones."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+import yaml
+
 from upweight.errors import UserError
-from upweight.evaluation.labels import label, number
+from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.summary import Summary
 from upweight.files import require_unused
-from upweight.pipelines.layers import train_settings, with_flags
+from upweight.pipelines.announce import announce_stages
+from upweight.pipelines.layers import train_settings
+from upweight.pipelines.stage_commands import (
+    check_command,
+    record_of,
+    rehearse_command,
+    run_command,
+)
+from upweight.pipelines.stage_plan import Stage, plan_stages
 from upweight.pipelines.train import checked_splits, train
+from upweight.processes import on_first, together
+from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
-from upweight.settings.base import flag
-from upweight.settings.families import taken_by
-from upweight.settings.recipes import overlay, substitute
 from upweight.settings.train import TrainSettings
 from upweight.training.run_folder import require_free
 
 Values = Mapping[str, Any]
 
-_DEFINING = ("method", "model", "data")
-"""A stage keeps its own of these whatever the flags say, as it does any use of ${...}."""
+_DATA = ("data", "val", "test")
 
 log = logging.getLogger(__name__)
 
@@ -28,102 +37,87 @@ log = logging.getLogger(__name__)
 def train_stages(recipe: Values, flags: Values, changes: Values) -> Run:
     """Run each stage in OUT/NAME, skipping finished ones and resuming a begun one."""
     stages = plan_stages(recipe, flags, changes)
-    _check(stages)
-    runs = {}
-    for position, (name, values) in enumerate(stages.items(), start=1):
-        log.info("\nStage %d of %d: %s", position, len(stages), name)
-        # Resolved only now, since an earlier stage's model brings settings of its own.
-        runs[name] = run = train(_resuming(values))
-    if all(run.finished for run in runs.values()):
-        log.info("\n%s", "\n".join(f"{name}: {_headline(r.summary)}" for name, r in runs.items()))
-    return run
+    common = {**recipe, **flags}
+    with together(str(common.get("device", "auto"))):
+        on_first(partial(_check_settings, stages))
+        unread = [stage for stage in stages if stage.command == "train" and not stage.begun]
+        for position, stage in enumerate(stages, start=1):
+            if not common.get("dry_run"):
+                later = [other for other in unread if other != stage]
+                unread = on_first(partial(_check_ahead, later, stages))
+            log.info("\nStage %d of %d: %s", position, len(stages), stage.name)
+            if common.get("dry_run"):
+                _rehearse(stage, stages)
+            else:
+                _run(stage)
+        return _conclude(stages)
 
 
-def plan_stages(recipe: Values, flags: Values, changes: Values) -> dict[str, dict[str, Any]]:
-    """Each stage's settings, by its name. `changes` are keyed STAGE.KEY."""
-    shared = {key: value for key, value in recipe.items() if key != "stages"}
-    whole = overlay(shared, flags)
-    if not whole.get("out"):
-        raise UserError("--out is required.")
-    if not whole.get("data") and "${data}" in str(recipe):
-        raise UserError("--data is required.")
-    out = Path(whole["out"]).expanduser().absolute()
-    places = {"data": str(whole.get("data"))}
-    changed = _by_stage(changes, [stage["name"] for stage in recipe["stages"]])
-    stages = {}
-    for stage in recipe["stages"]:
-        name = stage["name"]
-        values = _stage_values(shared, stage, flags, changed[name])
-        stages[name] = substitute(values, places) | {"out": str(out / name), "resume": False}
-        places[name] = str(out / name)
-    if unused := sorted(flags.keys() - {key for values in stages.values() for key in values}):
-        raise UserError(f"No stage of this recipe takes {flag(unused[0])}. Leave it out.")
-    return stages
+def _run(stage: Stage) -> None:
+    if stage.command == "train":
+        train(_resuming(stage))  # Resolved only now, since an earlier model brings settings.
+    else:
+        on_first(partial(run_command, stage))
 
 
-def _stage_values(shared: Values, stage: Values, flags: Values, changes: Values) -> dict[str, Any]:
-    """Lowest first: the shared keys, the stage's own, the flags, and the changes to this stage."""
-    own = {key: value for key, value in stage.items() if key != "name"}
-    kept = {key for key, value in own.items() if key in _DEFINING or "${" in str(value)}
-    given = {key: value for key, value in flags.items() if key not in kept}
-    method = {**shared, **own, **given, **changes}.get("method")
-    written = overlay(taken_by(method, shared), own)
-    return with_flags(written, overlay(taken_by(method, given), changes))
+def _conclude(stages: Sequence[Stage]) -> Run:
+    runs = {s.name: Run(s.out) for s in stages if s.command in ("train", "evaluate")}
+    if all(stage.finished for stage in stages):
+        announce_stages({name: Summary(**run.summary) for name, run in runs.items()})
+    return next(reversed(runs.values()), Run(stages[-1].out.parent))
 
 
-def _by_stage(changes: Values, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    by_stage: dict[str, dict[str, Any]] = {name: {} for name in names}
-    for path, value in changes.items():
-        name, _, key = path.partition(".")
-        if name not in names or not key:
-            known = ", ".join(names)
-            raise UserError(f"--set takes STAGE.KEY=VALUE, not {path!r}. The stages are: {known}.")
-        by_stage[name][key.replace("-", "_")] = value
-    return by_stage
-
-
-def _resuming(values: Values) -> TrainSettings:
+def _resuming(stage: Stage) -> TrainSettings:
     """Not through `resume` in the values, which would fill gaps from the stage's config.yaml."""
-    return train_settings(values).model_copy(update={"resume": True})
+    return train_settings(stage.values).model_copy(update={"resume": True})
 
 
-def _check(stages: Mapping[str, Values]) -> None:
+def _awaited(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
+    """The unfinished earlier stages that these settings, or else any, name."""
+    earlier = stages[: stages.index(stage)]
+    return [other for other in earlier if not other.finished and stage.uses(other, *keys)]
+
+
+def _check_settings(stages: Sequence[Stage]) -> None:
     """Refuse now what would otherwise stop a late stage, after hours of the earlier ones."""
-    runs = {name: Run.at(values["out"]) for name, values in stages.items()}
-    out = next(iter(runs.values())).path.parent
-    if not any(run.path.exists() for run in runs.values()):
-        require_unused(out)
-    planned = {name: _resuming(values) for name, values in stages.items()}
-    for name, settings in planned.items():
-        for earlier in _unfinished_inputs(name, stages, runs):
-            if runs[name].begun:
-                raise UserError(
-                    f"{runs[name].path} was trained from an earlier {earlier} stage, which is "
-                    "gone. Remove it too, or choose another --out."
-                )
-        require_free(runs[name], settings.resolved(), resume=True)
-    for name, settings in list(planned.items())[1:]:
-        if not (runs[name].begun or settings.dry_run or Path(settings.data).is_relative_to(out)):
-            checked_splits(settings)
-        if not (runs[name].begun or settings.dry_run or Path(settings.model).is_relative_to(out)):
+    if not any(stage.out.exists() or record_of(stage).exists() for stage in stages):
+        require_unused(stages[0].out.parent)
+    for stage in stages:
+        if stage.begun and (gone := _awaited(stage, stages)):
+            raise UserError(
+                f"{stage.out} was made from an earlier {gone[0].name} stage, which is gone or "
+                "has yet to run. Remove it too, or choose another --out."
+            )
+        try:
+            if stage.command == "train":
+                settings = _resuming(stage)
+                check_rewards(settings.reward)
+                require_metrics(settings.metrics)
+                require_free(Run(stage.out), settings.resolved(), resume=True)
+            else:
+                check_command(stage)
+        except UserError as error:
+            raise UserError(f"Stage {stage.name}: {error}") from None
+
+
+def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage]:
+    """Check each later stage's data and model as soon as its data exists. Returns the others."""
+    waiting = [stage for stage in unread if _awaited(stage, stages, *_DATA)]
+    for stage in (stage for stage in unread if stage not in waiting):
+        settings = _resuming(stage)
+        checked_splits(settings)
+        if not _awaited(stage, stages, "model", "base_model", "tokenizer"):
             from upweight.models.source import Source  # imports torch
 
             Source.find(settings)
+    return waiting
 
 
-def _unfinished_inputs(
-    name: str, stages: Mapping[str, Values], runs: Mapping[str, Run]
-) -> list[str]:
-    used = str({key: value for key, value in stages[name].items() if key != "out"})
-    earlier = list(stages)[: list(stages).index(name)]
-    return [other for other in earlier if not runs[other].finished and str(runs[other]) in used]
-
-
-def _headline(summary: Values) -> str:
-    before, after = summary["before"], summary["after"]
-    changes = (
-        f"{label(name)} {number(before.get(name), name)} to {number(after[name], name)}"
-        for name in after
-        if name.startswith("reward/") or name == "accuracy"
-    )
-    return "; ".join(changes) or summary["verdict"]
+def _rehearse(stage: Stage, stages: Sequence[Stage]) -> None:
+    if stage.command != "train":
+        rehearse_command(stage, inputs_exist=not _awaited(stage, stages))
+    elif awaited := _awaited(stage, stages, *_DATA):
+        log.info("Its data is not checked, since %s has yet to write it.", awaited[0].name)
+        log.info("\n%s", yaml.safe_dump(_resuming(stage).resolved(), sort_keys=False).rstrip())
+    else:
+        train(_resuming(stage))

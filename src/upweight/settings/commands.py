@@ -2,25 +2,31 @@
 
 from typing import Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from upweight.settings.base import JsonLinesFile, Location, Settings
+from upweight.settings.base import JsonLinesFile, Location, Settings, Several
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
 
+_INPUTS = (
+    *("QCM", "CQM", "QM", "QC", "QCMG", "CQMG", "QCML"),
+    *("QCME", "QCMLE", "QCLM", "QCEM", "QCLEM", "QCMA", "QCA"),
+)
+_OUTPUTS = ("A", "E", "LE", "LA", "EA", "LEA", "ELA", "AL", "AE", "ALE", "AEL")
+
 
 class LoadSettings(PromptSettings, ModelSettings):
     pass
 
 
-class GenerateSettings(DecodingSettings, ReadSettings, LoadSettings):
+class AnswerSettings(DecodingSettings, ReadSettings, LoadSettings):
     data: Location
-    """The prompts: a file, or a folder or hub data set, whose test split is taken."""
-    out: JsonLinesFile
-    """The JSONL file to write."""
+    """The prompts: a file, a folder of splits or a hub data set id."""
+    split: Several[Literal["train", "val", "test"]] = []
+    """The splits of a folder or hub data set to read. Default: test, or else val."""
     samples: PositiveInt = 1
     """Answers per prompt."""
     temperature: NonNegativeFloat | None = None
@@ -41,7 +47,14 @@ class GenerateSettings(DecodingSettings, ReadSettings, LoadSettings):
         return self
 
 
-class EvaluateSettings(MetricSettings, RewardSettings, GenerateSettings):
+class GenerateSettings(AnswerSettings):
+    out: JsonLinesFile
+    """The JSONL file to write."""
+    max_prompts: PositiveInt | None = None
+    """Answer at most this many prompts, chosen at random."""
+
+
+class EvaluateSettings(MetricSettings, RewardSettings, AnswerSettings):
     out: Location
     """The folder to write."""
     reference: Location | None = None
@@ -72,7 +85,39 @@ class ExportSettings(Settings):
     """Allow the model to run its own Python code."""
 
 
-class PrepareSettings(Settings):
+class ScienceQASettings(Settings):
+    format: str | None = None
+    """INPUT-OUTPUT, such as QCMG-A. Default: QCM-A, or QCM-E for scienceqa_rationale."""
+    rationales: Several[Location] = []
+    """For G: files that `generate` wrote, or published predictions_ans_*.json or their folder."""
+    captions: Location | None = None
+    """A file of captions. Default: captions.json, if there is one. none: no captions."""
+    train_split: str = "train"
+    """The split of pid_splits.json to train on, such as minitrain."""
+    val_split: str = "val"
+    """The split of pid_splits.json to validate on."""
+    test_split: str = "test"
+    """The split of pid_splits.json to test on."""
+    resplit: bool = False
+    """Pool those three and cut them anew, so that each has its share of the images."""
+    literal_newlines: bool = True
+    """Write a line break in a lecture or solution as a backslash and n, as published."""
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        inputs, _, outputs = given.upper().partition("-")
+        if inputs not in _INPUTS or outputs not in _OUTPUTS:
+            raise ValueError(
+                f"{given!r} is not INPUT-OUTPUT. Inputs: {', '.join(_INPUTS)}. "
+                f"Outputs: {', '.join(_OUTPUTS)}."
+            )
+        return given.upper()
+
+
+class PrepareSettings(ScienceQASettings):
     out: Location
     """The folder to write."""
     limit: PositiveInt | None = None
@@ -83,3 +128,10 @@ class PrepareSettings(Settings):
     """Measures the token limits of the Reddit and knowledge tasks."""
     encoding: str | None = None
     """The source's text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
+
+
+class SourceSettings(PrepareSettings):
+    """With what `prepare` takes by position."""
+
+    task: str
+    data: Location

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from upweight.settings.base import Settings, Several
 
-TextMetric = Literal["bleu", "rouge", "meteor"]
+TextMetric = Literal["bleu", "rouge", "meteor", "sentence_bleu", "num_fail"]
 
 
 class DecodingSettings(Settings):
@@ -36,6 +36,8 @@ class DecodingSettings(Settings):
 
 class MetricSettings(Settings):
     metrics: Several[TextMetric] = []
-    """Overlap with the data's own answers, to report as well."""
+    """Overlap with the data's own answers, or the count of unreadable choices, to report too."""
+    breakdown: Several[str] = []
+    """Columns by whose values to break the figures down, such as a subject."""
     knowledge_column: str | None = None
     """A column of source text, against which to report coverage and density."""

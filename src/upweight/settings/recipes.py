@@ -11,6 +11,9 @@ import yaml
 
 from upweight.errors import UserError
 
+STAGE_KEYS = ("name", "command", "repeat")
+"""What a stage says about itself, beside its settings."""
+
 _SHIPPED = Path(__file__).parent.parent / "recipes"
 _BUDGET = {"steps", "epochs"}
 _DIGITS = r"[0-9][0-9_]*"
@@ -134,22 +137,30 @@ def _stages(listed: Any, path: Path) -> list[dict[str, Any]]:
                 f"{path}: stage {number} needs a `name` of its own, made of letters, digits, "
                 f"_ and -, and other than 'data'. It has {name!r}."
             )
+        if not isinstance(stage.get("repeat", False), bool):
+            raise UserError(
+                f"{path}: `repeat` takes true or false. Give the count at the top, as `rounds: 3`."
+            )
         taken.add(name)
     return stages
 
 
 def substitute(values: Mapping[str, Any], places: Mapping[str, str]) -> dict[str, Any]:
-    """Replace each ${NAME}, at any depth. In a template it stays: a dollar sign and a column."""
+    """Replace each ${NAME}, at any depth, and each ${A|B} by the first that is known.
+
+    In a template it stays: a dollar sign and a column.
+    """
 
     def place(match: re.Match[str]) -> str:
-        if match[1] not in places:
+        found = [places[name] for name in match[1].split("|") if name in places]
+        if not found:
             known = ", ".join(f"${{{name}}}" for name in places)
             raise UserError(f"{match[0]} names no earlier stage. Known here: {known}.")
-        return places[match[1]]
+        return found[0]
 
     def filled(value: Any) -> Any:
         if isinstance(value, str):
-            return re.sub(r"\$\{([\w-]+)\}", place, value)
+            return re.sub(r"\$\{([\w|-]+)\}", place, value)
         if isinstance(value, list):
             return [filled(item) for item in value]
         return substitute(value, places) if isinstance(value, Mapping) else value

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from upweight.errors import UserError
+from upweight.settings.commands import ScienceQASettings
 from upweight.tasks import (
     comet,
     dialogue,
@@ -13,6 +14,7 @@ from upweight.tasks import (
     hh,
     knowledge,
     reddit,
+    scienceqa,
     sentiment,
     squad,
     summaries,
@@ -217,6 +219,31 @@ _DECLARED = [
             "reward": ["numeric"],
             "max_completion_tokens": 320,
         },
+    ),
+    Task(
+        "scienceqa",
+        "Multiple-choice science questions, some about an image",
+        partial(scienceqa.convert, usual_format="QCM-A"),
+        {
+            "reward": ["choice"],
+            "metrics": ["num_fail"],
+            "breakdown": ["subject", "given", "grades"],
+            "max_prompt_tokens": 512,
+            "max_completion_tokens": 64,
+        },
+        options=tuple(ScienceQASettings.model_fields),
+    ),
+    Task(
+        "scienceqa_rationale",
+        "Worked solutions to science questions, some about an image",
+        partial(scienceqa.convert, usual_format="QCM-E"),
+        {
+            "reward": [{"use": "text_sim", "template": "{gold}", "train": False}],
+            "metrics": ["sentence_bleu", "rouge"],
+            "max_prompt_tokens": 512,
+            "max_completion_tokens": 512,
+        },
+        options=tuple(ScienceQASettings.model_fields),
     ),
 ]
 

@@ -17,6 +17,7 @@ from upweight.data.formats.detection import read_file
 from upweight.data.formats.text import find_encoding, open_bytes, open_text
 from upweight.data.rows import Row
 from upweight.errors import UserError
+from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
 from upweight.tasks.records import Record, Split
 
@@ -42,13 +43,13 @@ def split_named(name: str) -> Split | None:
 class Source:
     location: str
     """A folder, one file, or a hub id."""
-    seed: int
-    tokenizer: str
-    settings: ReadSettings
+    options: PrepareSettings
     skipped: Counter[str] = field(default_factory=Counter)
     """Lines of its tables that held no data, by reason."""
 
     def __post_init__(self) -> None:
+        self.seed, self.tokenizer = self.options.seed, self.options.tokenizer
+        self.settings = ReadSettings.parse({"encoding": self.options.encoding})
         self._path = Path(self.location).expanduser()
         self._on_hub = not self._path.exists()
         if self._on_hub and (
@@ -78,7 +79,8 @@ class Source:
 
     def split_of(self, file: Path) -> Split | None:
         """Going by the file's name, or else by its nearest folder's within the source."""
-        names = file.relative_to(self._path).parts or [file.name]
+        within = file.relative_to(self._path).parts if file.is_relative_to(self._path) else ()
+        names = within or [file.name]
         return next(filter(None, map(split_named, reversed(names))), None)
 
     def records(self, skip: Sequence[str] = (), also: str = "") -> Iterator[Record]:

@@ -4,7 +4,7 @@ import json
 import logging
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from upweight.errors import UserError
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.1
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+FRESH_SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
 
 
 @dataclass
@@ -50,6 +51,36 @@ def split_rows(converted: Converted, seed: int, limit: int | None = None) -> Pre
             f"The source has too few rows to fill {' and '.join(empty)}. {_remedy(prepared)}"
         )
     return prepared
+
+
+def split_afresh(
+    traits: Mapping[str, Sequence[str]], marked: Set[str], seed: int
+) -> dict[str, Split]:
+    """A split for each id. Ids linked by a shared trait stay together, and the `marked` ones
+    are shared out in the same proportions as the others.
+    """
+    families = _families(traits)
+    random.Random(seed).shuffle(families)
+    splits: dict[str, Split] = {}
+    counts: Counter[tuple[bool, Split]] = Counter()
+    for family in families:
+        kind = not marked.isdisjoint(family)
+        fill = {split: counts[kind, split] / share for split, share in FRESH_SHARES.items()}
+        emptiest = min(fill, key=fill.__getitem__)
+        counts[kind, emptiest] += len(family)
+        splits |= dict.fromkeys(family, emptiest)
+    return splits
+
+
+def _families(traits: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(traits)
+    first_with: dict[str, str] = {}
+    for key, own in traits.items():
+        for trait in own:
+            linked.merge(key, first_with.setdefault(trait, key))
+    return sorted(map(sorted, linked.subsets()))
 
 
 def _remedy(prepared: Prepared) -> str:
@@ -133,7 +164,7 @@ def _line(row: Row) -> str:
 
 
 def _prompt(row: Row) -> str:
-    return str(row.values.get("prompt") or row.values["prefix"][0])
+    return str(row.values.get("prompt") or row.values["prefix"][0]) + row.picture
 
 
 def _unit(row: Row) -> str:

@@ -21,6 +21,8 @@ class Row:
     """A subfolder of the output, for rows that go beside the task's own."""
     not_for_training: str | None = None
     """Why the row may be held out, but is dropped if it falls in the training split."""
+    picture: str = ""
+    """Stands for its image. Rows that differ in it are different prompts, whatever their text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class Task:
     defaults: Mapping[str, Any]
     """Settings that lie beneath a recipe and the flags."""
     aliases: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """The settings of `prepare` that its converter reads, and other tasks refuse."""
 
 
 def exchange(

@@ -1,0 +1,44 @@
+"""Figures for each category of prompts, such as each subject."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from upweight.evaluation.intervals import mean_interval, paired_gain
+from upweight.evaluation.metrics import measure
+from upweight.evaluation.records import Output, prompt_scores
+from upweight.evaluation.summary import Category
+
+
+def categories_of(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, list[str]]:
+    """A list puts a row in several categories, and an empty cell in none."""
+    cells = {column: row.get(column) for column in columns}
+    listed = {key: cell if isinstance(cell, list) else [cell] for key, cell in cells.items()}
+    return {
+        column: [str(value) for value in values if value not in (None, "")]
+        for column, values in listed.items()
+    }
+
+
+def break_down(
+    before: Sequence[Output], after: Sequence[Output], text_metrics: Sequence[str] = ()
+) -> list[Category]:
+    categories = []
+    for column in dict.fromkeys(name for output in after for name in output.categories):
+        for value in sorted({value for output in after for value in output.categories[column]}):
+            old, new = _within(before, column, value), _within(after, column, value)
+            categories.append(
+                Category(
+                    column=column,
+                    value=value,
+                    prompts=len({output.key for output in new}),
+                    before=measure(old, text_metrics),
+                    after=measure(new, text_metrics),
+                    interval=mean_interval(prompt_scores(new).values()),
+                    gain=paired_gain(old, new),
+                )
+            )
+    return categories
+
+
+def _within(outputs: Sequence[Output], column: str, value: str) -> list[Output]:
+    return [output for output in outputs if value in output.categories[column]]
