@@ -1,28 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peers
 
 demo: .venv/ready
 	$(BIN)/upweight demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Each peer lies over .venv, so that both sides have the same torch and transformers.
+TRL := .venv-peers/trl-1.20.0
+TRL_WITH_PPO := .venv-peers/trl-1.12.0
+
+peers: $(TRL)/ready $(TRL_WITH_PPO)/ready
+
 # Options for benchmarks/run.py go in BENCH, as in: make bench BENCH="dpo --runs 1"
-bench: .venv-bench/ready
-	.venv-bench/bin/pytest -q benchmarks
-	.venv-bench/bin/python benchmarks/run.py $(BENCH)
+bench: export HF_HUB_DISABLE_TELEMETRY = 1
+bench: peers
+	PYTHONPATH=benchmarks:$(TRL) $(BIN)/pytest -q benchmarks --ignore benchmarks/test_ppo_agreement.py
+	PYTHONPATH=benchmarks:$(TRL_WITH_PPO) $(BIN)/pytest -q benchmarks/test_ppo_agreement.py
+	$(BIN)/python benchmarks/run.py $(BENCH)
 
-.venv/ready: PACKAGES = -e '.[dev]'
-.venv-bench/ready: PACKAGES = -e . pytest trl==1.20.0
+.venv-peers/trl-%/ready: | .venv/ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) trl==$*
+	touch $@
 
-%/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --constraint constraints.txt torch==2.13.0 $(PACKAGES)
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 -e '.[dev]'
 	touch $@

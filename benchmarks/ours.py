@@ -1,92 +1,92 @@
-"""upweight's side: its real methods in its real loop, checkpoints included."""
+"""upweight's side, through its public functions."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import work
-from work import Pair
+from meter import Meter
+from work import Pair, Task
 
-from upweight.cache import Cache
-from upweight.data.records import Completion, Example
-from upweight.methods.base import Job, Method, Splits
-from upweight.methods.group_relative import GRPO
-from upweight.methods.offline import Offline
-from upweight.methods.preference import DPO
-from upweight.models.source import Source
-from upweight.rewards.total import load_rewards
-from upweight.settings.train import TrainSettings
-from upweight.training.loop import Loop
-from upweight.training.metrics_log import MetricsLog
+import upweight
+import upweight.pipelines.fitting  # Imported once by the worker, and not by each run.
+from upweight.models.policy import Policy
+from upweight.training.order import shuffled_batch
 
-
-class KnownAdvantages(Offline):
-    """The value fit precedes training on both sides, so neither is timed on it."""
-
-    def _weigh(self, reference: object) -> dict[str, list[float]]:
-        return {split: [row.reward for row in rows] for split, rows in self._answers.items()}
-
-
-def a_lol(pairs: Sequence[Pair], folder: Path) -> Callable[[], float]:
-    examples = [Example(p.prompt, [Completion(p.chosen, p.advantage)]) for p in pairs]
-    options = {"sampling": "none", "batch_size": work.A_LOL_BATCH, "clip": work.A_LOL_CLIP}
-    return _trainer(KnownAdvantages, examples, folder, method="a_lol", **options)
-
-
-def dpo(pairs: Sequence[Pair], folder: Path) -> Callable[[], float]:
-    examples = [
-        Example(
-            p.prompt, [Completion(p.chosen, 1, ranking=0), Completion(p.rejected, 0, ranking=0)]
-        )
-        for p in pairs[: work.DPO_PAIRS]
-    ]
-    options = {"batch_size": work.DPO_BATCH, "beta": work.DPO_BETA}
-    return _trainer(DPO, examples, folder, method="dpo", **options)
+METHODS: dict[str, dict[str, Any]] = {
+    "sft": {"method": "nll"},
+    # A-LoL's loss and work, with the advantages given: neither side is timed on the value fit.
+    "a_lol": {"method": "r_lol", "reward_scale": "none", "clip": work.A_LOL_CLIP},
+    "dpo": {"method": "dpo", "beta": work.DPO_BETA},
+    "grpo": {"method": "grpo", "kl_weight": 0},
+    "ppo": {
+        "method": "ppo",
+        "clip": work.PPO_CLIP,
+        "value_clip": work.PPO_CLIP,
+        "kl_weight": work.PPO_KL_WEIGHT,
+        "value_weight": work.PPO_VALUE_WEIGHT,
+        "gae_lambda": work.PPO_LAMBDA,
+        # As in TRL, which has no shared critic, no running statistics and no gradient clipping.
+        "critic": "separate",
+        "normalize_rewards": False,
+        "max_grad_norm": 0,
+    },
+}
 
 
-def grpo(pairs: Sequence[Pair], folder: Path) -> Callable[[], float]:
-    return _trainer(
-        GRPO,
-        [Example(pair.prompt) for pair in pairs[: work.GRPO_PROMPTS]],
-        folder,
-        method="grpo",
-        reward=work.vowel_share,
-        batch_size=work.GRPO_PROMPTS,
-        samples=work.GRPO_SAMPLES,
-        max_completion_tokens=work.GRPO_TOKENS,
-    )
+def run(task: Task, meter: Meter, folder: Path) -> None:
+    def never_ends(*_: object) -> bool:
+        meter.sampled_tokens += 1
+        return False
 
-
-def _trainer(
-    kind: type[Method[Any]], examples: Sequence[Example], folder: Path, **options: Any
-) -> Callable[[], float]:
+    data = folder / "data.jsonl"
+    data.write_text("".join(json.dumps(_row(task.method, p)) + "\n" for p in _unshuffled(task)))
     common = {
-        "model": work.MODEL,
-        "data": "in memory",
-        "out": folder,
-        "dtype": "bfloat16",
-        "lora_rank": work.LORA_RANK,
-        "lora_alpha": work.LORA_ALPHA,
-        "lr": work.LEARNING_RATE,
-        "schedule": "constant",
-        "validations": 1,
+        "model": task.model,
+        "data": data,
+        "dtype": task.dtype,
+        "engine": "plain" if task.side == "plain" else "auto",
         "max_prompt_tokens": work.PROMPT_TOKENS,
-        "max_completion_tokens": work.ANSWER_TOKENS,
+        "max_completion_tokens": work.SAMPLED_TOKENS if task.sampled_tokens else work.ANSWER_TOKENS,
     }
-    settings = TrainSettings.parse(common | options)
-    cache = Cache(folder / "cache")
-    rewards = load_rewards(settings.reward, cache=cache)
-    job = Job(settings, Source.find(settings), Splits(examples), rewards, cache)
-    metrics = MetricsLog(folder)
-    loop = Loop(kind(job), settings, job.checkpoints, metrics, validate=None)
-
-    def train() -> float:
-        loop.prepare(resume=False)
-        loop.run()
-        return metrics.rows[0]["loss"]
-
-    return train
+    with patch.object(Policy, "_has_ended", never_ends):
+        if task.method == "sample":
+            options = {"out": folder / "answers.jsonl", "samples": task.samples, "temperature": 1}
+            upweight.generate(**common | options | task.settings)
+        else:
+            upweight.train(out=folder / "run", **common | _training(task) | task.settings)
 
 
-if __name__ == "__main__":
-    work.compete({"a_lol": a_lol, "dpo": dpo, "grpo": grpo})
+def _training(task: Task) -> dict[str, Any]:
+    options = METHODS[task.method] | {
+        "steps": task.updates,
+        "batch_size": task.batch,
+        "lr": task.learning_rate,
+        "schedule": "constant",
+        "val": "none",
+        "test": "none",
+        "validations": 1,
+        "lora_rank": work.LORA_RANK if task.lora else 0,
+        "lora_alpha": work.LORA_ALPHA if task.lora else None,
+        "quantize": "nf4" if task.nf4 else "none",
+    }
+    rollout = {"samples": task.samples, "rollout_size": task.batch, "rollout_epochs": task.updates}
+    return options | rollout | {"reward": work.id_reward} if task.sampled_tokens else options
+
+
+def _row(method: str, pair: Pair) -> dict[str, Any]:
+    answers = {
+        "sft": {"completion": pair.chosen},
+        "a_lol": {"completion": pair.chosen, "reward": pair.advantage},
+        "dpo": {"chosen": pair.chosen, "rejected": pair.rejected},
+    }
+    return {"prompt": pair.prompt} | answers.get(method, {})
+
+
+def _unshuffled(task: Task) -> Iterable[Pair]:
+    """In the order that upweight's own shuffle turns into the peer's batches."""
+    places = shuffled_batch(len(task.pairs), len(task.pairs), seed=0, step=0)
+    by_place = dict(zip(places, task.pairs, strict=True))
+    return map(by_place.get, sorted(places))

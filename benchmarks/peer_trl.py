@@ -1,69 +1,77 @@
-"""TRL's side, without activation checkpointing, which is its default but costs it time."""
+"""TRL's supervised, DPO and GRPO trainers."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import peers
 import work
 from datasets import Dataset
-from peft import LoraConfig
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
-from work import Pair
+from meter import Meter
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from work import Pair, Task
 
 
-def dpo(pairs: Sequence[Pair], folder: Path, micro_batch: int) -> Callable[[], float]:
+class _TokenizedDPOTrainer(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+
+def run(task: Task, meter: Meter, folder: Path) -> None:
+    model = peers.load(task)
+    parts = {
+        "model": peers.adapted(model) if task.lora else model,
+        "processing_class": AutoTokenizer.from_pretrained(task.model),
+    }
+    arguments = {"max_steps": task.updates} | peers.trainer_arguments(task, folder)
+    {"sft": _sft, "dpo": _dpo, "grpo": _grpo}[task.method](task, meter, parts, arguments).train()
+
+
+def _sft(task: Task, meter: Meter, parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    # TRL averages over tokens, and upweight over answers.
+    meter.loss_scales = [sum(len(p.chosen_ids) for p in b) / task.batch for b in task.batches]
     rows = [
-        {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
-        for pair in pairs[: work.DPO_PAIRS]
+        {
+            "input_ids": [*pair.prompt_ids, *pair.chosen_ids],
+            "labels": [-100] * len(pair.prompt_ids) + list(pair.chosen_ids),
+        }
+        for pair in _least_padded(task)
     ]
-    config = DPOConfig(beta=work.DPO_BETA, **_common(folder, work.DPO_BATCH, micro_batch))
-    dataset = Dataset.from_list(rows)
-    return _timed(DPOTrainer(work.MODEL, args=config, train_dataset=dataset, peft_config=_lora()))
+    config = SFTConfig(max_length=None, train_sampling_strategy="sequential", **arguments)
+    return SFTTrainer(args=config, train_dataset=Dataset.from_list(rows), **parts)
 
 
-def grpo(pairs: Sequence[Pair], folder: Path, micro_batch: int) -> Callable[[], float]:
+def _dpo(task: Task, _: Meter, parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    columns = "prompt_ids", "chosen_ids", "rejected_ids"
+    rows = [{name: getattr(pair, name) for name in columns} for pair in _least_padded(task)]
+    config = DPOConfig(
+        beta=work.DPO_BETA, max_length=None, train_sampling_strategy="sequential", **arguments
+    )
+    return _TokenizedDPOTrainer(args=config, train_dataset=Dataset.from_list(rows), **parts)
+
+
+def _grpo(task: Task, meter: Meter, parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        meter.sampled_tokens += sum(map(len, completion_ids))
+        return work.id_reward(completion_ids)
+
+    if "continuous_batching" in task.settings:
+        arguments["use_transformers_continuous_batching"] = True
+        arguments["transformers_continuous_batching_config"] = peers.continuous_batching(task)
     config = GRPOConfig(
-        num_generations=work.GRPO_SAMPLES,
-        max_completion_length=work.GRPO_TOKENS,
+        num_generations=task.samples,
+        max_completion_length=work.SAMPLED_TOKENS,
+        generation_kwargs={"eos_token_id": peers.NO_TOKEN},
         loss_type="dapo",
         beta=0.0,
-        **_common(folder, work.GRPO_PROMPTS * work.GRPO_SAMPLES, micro_batch),
+        **arguments,
     )
-    dataset = Dataset.from_list([{"prompt": pair.prompt} for pair in pairs[: work.GRPO_PROMPTS]])
-    return _timed(GRPOTrainer(work.MODEL, work.vowel_share, config, dataset, peft_config=_lora()))
+    prompts = Dataset.from_list([{"prompt": pair.prompt} for pair in task.pairs])
+    trainer = GRPOTrainer(reward_funcs=reward, args=config, train_dataset=prompts, **parts)
+    trainer.eos_token_ids = [peers.NO_TOKEN]
+    return trainer
 
 
-def _common(folder: Path, batch: int, micro_batch: int) -> dict[str, Any]:
-    return {
-        "output_dir": str(folder),
-        "model_init_kwargs": {"dtype": torch.bfloat16},
-        "use_cpu": not torch.cuda.is_available(),
-        "bf16": True,
-        "activation_checkpointing": False,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": batch // micro_batch,
-        "num_train_epochs": 1,
-        "learning_rate": work.LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-
-
-def _lora() -> LoraConfig:
-    return LoraConfig(r=work.LORA_RANK, lora_alpha=work.LORA_ALPHA, target_modules="all-linear")
-
-
-def _timed(trainer: Any) -> Callable[[], float]:
-    def train() -> float:
-        trainer.train()
-        return trainer.state.log_history[0]["loss"]
-
-    return train
-
-
-if __name__ == "__main__":
-    work.compete({"dpo": dpo, "grpo": grpo})
+def _least_padded(task: Task) -> list[Pair]:
+    """Each update's examples by length, so that like ones share a micro-batch."""
+    return [pair for batch in task.batches for pair in sorted(batch, key=lambda p: p.tokens)]

@@ -1,73 +1,118 @@
-"""Time upweight beside a baseline: in turn, each run in a new process, on the same tokens."""
+"""Time upweight beside its peers: in turn, each run in a process of its own, on the same tokens."""
 
 import json
-import math
-import subprocess
+import platform
+import re
 import sys
-import tempfile
-from dataclasses import asdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from typing import Annotated, Literal
 
 import cyclopts
-from work import Result, make_pairs
+import flops
+import table
+import torch
+from bench import Bench
+from meter import ON_GPU
+from rows import OURS, ROWS
+from runner import Store, Workers
 
-BASELINES = {"a_lol": "published.py", "dpo": "peer_trl.py", "grpo": "peer_trl.py"}
+from upweight import UserError
+from upweight.models.hardware import Hardware
+from upweight.settings.model import ModelSettings
+
+Step = Literal["search", "count", "time", "none"]
+Several = cyclopts.Parameter(consume_multiple=True, negative=())
 
 
-def main(*works: str, data: str | None = None, runs: int = 3, trl_micro_batch: int = 1) -> None:
-    """Print a table of medians, with the range of the times.
+def main(
+    *rows: str,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    seq2seq_model: str = "google/flan-t5-small",
+    data: str | None = None,
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    size: float = 1.0,
+    runs: int = 3,
+    steps: Annotated[Sequence[Step], Several] = ("search", "count", "time"),
+    settings: str = "{}",
+    redo: Annotated[Sequence[str], Several] = (),
+    profile: Literal["operators", "shapes"] | None = None,
+    out: Path = Path("runs/bench"),
+) -> None:
+    """Run what is not yet stored in --out, and print the tables.
 
     Args:
-        works: a_lol, dpo or grpo. Default: all.
-        data: A file with two answers to each prompt. Default: made-up text.
-        runs: How often to run each side.
-        trl_micro_batch: Pairs or answers in each of TRL's forward passes.
+        rows: Any of sft, a_lol, dpo, grpo, ppo, sample, t5, full, nf4, fp32, startup, vocabulary
+            and tokens. Default: all.
+        model: A causal language model: a hub id or a folder.
+        seq2seq_model: The model of the t5 row.
+        data: Any file that upweight reads. Default: made-up text.
+        dtype: auto is what upweight picks on this machine.
+        size: Multiplies the examples in an update, and the prompts in a rollout.
+        runs: How often to time each side.
+        steps: search finds each peer's fastest settings; count counts FLOPs, and may share the
+            machine; time takes the timings; none only prints.
+        settings: JSON. Under a row's name, its peer's settings, in place of the search. Under
+            upweight or plain, more keywords for that side.
+        redo: Sides whose stored results on these rows are dropped, such as upweight and plain.
+        profile: Only profile upweight's side, by operator or also by the shapes of its inputs.
+        out: The folder of results.
     """
-    if unknown := set(works) - set(BASELINES):
-        sys.exit(f"Unknown work {unknown.pop()!r}. Choose from {', '.join(BASELINES)}.")
-    print("| Work | Baseline | upweight | Times faster | Baseline's memory | upweight's |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as pairs:
-        json.dump([asdict(pair) for pair in make_pairs(data)], pairs)
-        pairs.flush()
-        for work in works or BASELINES:
-            options = [] if work == "a_lol" else [str(trl_micro_batch)]
-            theirs, ours = [], []
-            for _ in range(runs):
-                theirs.append(_run(BASELINES[work], work, pairs.name, *options))
-                ours.append(_run("ours.py", work, pairs.name))
-            if work != "grpo":  # There each side draws its own samples.
-                _require_same_loss(theirs[0], ours[0])
-            print(_row(work, theirs, ours), flush=True)
+    names = _named(rows)
+    dtype = str(Hardware.choose(ModelSettings(model=model, dtype=dtype)).dtype).split(".")[1]
+    if dtype == "float32" and not rows:
+        names.remove("fp32")
+    out.mkdir(parents=True, exist_ok=True)
+    store = Store(out / "results.jsonl", _machine())
+    store.forget(names, redo)
+    with closing(Workers(out.resolve() / "workers.log")) as workers:
+        given = model, seq2seq_model, data, dtype, size, json.loads(settings)
+        bench = Bench(*given, steps, out, store, workers)
+        if profile:
+            for name in names:
+                result = workers.run(replace(bench.task(name, OURS), mode=profile))
+                print(result.error or f"{name}: {result.seconds:.2f} s, profiled\n{result.note}")
+            return
+        if "time" in steps:
+            for precision in {ROWS[name].dtype or dtype for name in names}:
+                store.add_rate(precision, flops.matmul_rate(precision))
+        figures = {name: bench.figures(name, runs) for name in names}
+    print(table.report(figures, store.rate))
+    print(f"\n{model} in {dtype}, on {Path(data).name if data else 'made-up text'}. {_machine()}.")
+    if rate := store.rate(dtype):
+        print(f"Matrix products reach {rate / 1e9:,.0f} GFLOP/s.")
+    differences = filter(None, (table.disagreement(*row) for row in figures.items()))
+    sys.exit("\n".join([*bench.failures, *differences]) or None)
 
 
-def _run(script: str, work: str, pairs: str, *options: str) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder) / "result.json"
-        command = [sys.executable, Path(__file__).with_name(script), work, pairs, result, *options]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{script} failed on {work}:\n{done.stderr}")
-        return Result(**json.loads(result.read_text()))
+def _named(rows: Sequence[str]) -> list[str]:
+    def matching(word: str) -> list[str]:
+        if found := [name for name in ROWS if name == word or name.startswith(f"{word}_")]:
+            return found
+        sys.exit(f"Unknown row {word!r}. Choose from {', '.join(ROWS)}.")
+
+    return [name for word in rows for name in matching(word)] or list(ROWS)
 
 
-def _require_same_loss(theirs: Result, ours: Result) -> None:
-    """Within what bf16 allows."""
-    if not math.isclose(theirs.first_loss, ours.first_loss, rel_tol=0.02):
-        sys.exit(f"The first losses differ: {theirs.first_loss} and {ours.first_loss}.")
-
-
-def _row(work: str, theirs: list[Result], ours: list[Result]) -> str:
-    times = [[run.seconds for run in side] for side in (theirs, ours)]
-    cells = [
-        work,
-        *(f"{median(side):.1f} s ({min(side):.1f} to {max(side):.1f})" for side in times),
-        f"{median(times[0]) / median(times[1]):.1f}",
-        *(f"{median(run.peak_gigabytes for run in side):.1f} GB" for side in (theirs, ours)),
+def _machine() -> str:
+    facts = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    parts = [
+        *([torch.cuda.get_device_name()] if ON_GPU else []),
+        named[1] if named else platform.machine(),
+        f"{torch.get_num_threads()} threads",
+        *(f"{package} {version(package)}" for package in ("torch", "transformers", "peft")),
     ]
-    return f"| {' | '.join(cells)} |"
+    return ", ".join(parts)
 
 
 if __name__ == "__main__":
-    cyclopts.run(main)
+    try:
+        cyclopts.run(main)
+    except UserError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command continues, without --redo.")

@@ -1,14 +1,15 @@
-"""DPO and GRPO give TRL's losses and gradients. Needs the benchmark's environment."""
+"""Supervised training, DPO and GRPO give TRL's losses and gradients. Run by `make bench`."""
 
 import pytest
 import tiny
 import torch
 from datasets import Dataset
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import upweight
 from upweight.data.records import Group
 from upweight.losses.advantages import grpo_advantages
+from upweight.losses.offline import OBJECTIVES, offline_loss
 from upweight.losses.policy_gradient import grpo_loss
 from upweight.losses.preference import dpo_loss
 
@@ -28,6 +29,26 @@ def assert_same(ours, policy, theirs, model):
     for mine, other in zip(policy.model.parameters(), model.parameters(), strict=True):
         assert mine.grad.abs().sum() > 0
         torch.testing.assert_close(mine.grad, other.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_supervised(tmp_path):
+    folder = tiny.save(tmp_path / "model", "llama")
+    groups = [Group([7, 5, 9], [[3, 4, 0]]), Group([8], [[10, 11, 12, 13, 0]])]
+    rows = [
+        {"input_ids": p + answer, "labels": [-100] * len(p) + answer} for p, (answer,) in groups
+    ]
+    trainer = SFTTrainer(
+        folder,
+        SFTConfig(str(tmp_path), **PLAIN),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tiny.tokenizer(),
+    )
+    theirs = trainer.compute_loss(trainer.model, trainer.data_collator(rows))
+
+    policy = policy_of(folder)
+    scores = policy.score(groups)
+    ours = offline_loss(OBJECTIVES["nll"], scores.logprobs, scores.mask, torch.ones(2)).total
+    assert_same(ours / scores.mask.sum(), policy, theirs, trainer.model)
 
 
 def test_dpo(tmp_path):

@@ -1,10 +1,14 @@
 """Tiny random models and a tokenizer for them, built on the spot."""
 
+import hashlib
+from pathlib import Path
+
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from upweight.data.records import Group
+from upweight.data.records import Group, Picture
 
 WORDS = "good bad film plot the a was is very and not great dull fun long short yes no . ? :"
 SPECIAL = ["<eos>", "<bos>", "<unk>"]
@@ -178,3 +182,70 @@ def untie_head(folder):
     model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
     model.save_pretrained(folder)
     return folder
+
+
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+    "initializer_range": 0.2,
+}
+_SQUARE = {"size": {"height": 8, "width": 8}}
+_TURNS = (
+    "{% for turn in messages %}{% for part in turn.content %}{{ part.text or 'MARK' }} {% endfor %}"
+    "{{ '?' if turn.role == 'user' else eos_token }} {% endfor %}"
+)
+
+
+def picture(path, colour, size=(8, 8), name=None):
+    """Write an image of one colour, and return it as the reader would."""
+    Image.new("RGB", size, colour).save(path)
+    return Picture(hashlib.sha256(Path(path).read_bytes()).hexdigest(), str(path), name=name)
+
+
+def save_vision(folder, seed=0):
+    """A vision model for --image-features."""
+    torch.manual_seed(seed)
+    transformers.ViTModel(transformers.ViTConfig(**_TOWER)).save_pretrained(folder)
+    transformers.ViTImageProcessorPil(**_SQUARE).save_pretrained(folder)
+    return str(folder)
+
+
+def save_vlm(folder, architecture="idefics3", seed=0):
+    """A vision-language model with its processor: idefics3, llava or gemma3."""
+    words, mark = tokenizer(), "<boi>" if architecture == "gemma3" else "<image>"
+    template = {"chat_template": _TURNS.replace("MARK", mark)}
+    names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    words._set_model_specific_special_tokens(names)
+    words.add_tokens(list(names.values()), special_tokens=True)
+    text, options = {"model_type": "llama", **_LLAMA_LIKE}, {"vision_config": dict(_TOWER)}
+    if architecture == "idefics3":
+        tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+        words.add_tokens(["<global-img>", *tiles], special_tokens=True)
+        pixels = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 16}, max_image_size={"longest_edge": 8}
+        )
+        processor = transformers.Idefics3Processor(pixels, words, image_seq_len=4, **template)
+        options |= {"scale_factor": 1, "image_token_id": words.image_token_id}
+    elif architecture == "llava":
+        pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+        processor = transformers.LlavaProcessor(
+            pixels, words, 4, "default", num_additional_image_tokens=1, **template
+        )
+        options |= {"image_token_index": words.image_token_id, "vision_feature_layer": -1}
+    else:
+        pixels = transformers.Gemma3ImageProcessorPil(**_SQUARE)
+        processor = transformers.Gemma3Processor(pixels, words, image_seq_length=4, **template)
+        text = dict(ARCHITECTURES["gemma3_text"])
+        options |= {"image_token_index": words.image_token_id, "mm_tokens_per_image": 4}
+    text |= _IDS | {"vocab_size": len(words)}
+    config = transformers.AutoConfig.for_model(architecture, text_config=text, **options)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    nudge(model, seed)  # Gemma's projector starts at zero.
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)

@@ -9,7 +9,7 @@ from upweight.errors import UserError
 from upweight.run import Run
 
 if TYPE_CHECKING:
-    from upweight.api import compare, evaluate, generate, load_policy, read, score, train
+    from upweight.api import compare, correct, evaluate, generate, load_policy, read, score, train
 
 __version__ = "0.1.0"
 
@@ -21,6 +21,7 @@ __all__ = [
     "Run",
     "UserError",
     "compare",
+    "correct",
     "evaluate",
     "generate",
     "load_policy",

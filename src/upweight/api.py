@@ -16,6 +16,7 @@ from upweight.progress import show_messages
 from upweight.run import Run
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
 from upweight.settings.data import ReadSettings
+from upweight.settings.judges import CompareSettings, CorrectSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import ScoreSettings
 
@@ -73,11 +74,25 @@ def evaluate(**settings: Any) -> Run:
     return evaluate(parsed)
 
 
-def compare(runs: Sequence[Place], out: Place | None = None) -> "Comparison":
-    """Pair each run with the first. With `out`, also write a CSV file and a page there."""
+def correct(data: Place, **settings: Any) -> Path:
+    """Write the answers in `data` to `out` as `teacher` corrects them, and return that file."""
+    show_messages()
+    parsed = CorrectSettings.parse({"data": data, **settings})
+    from upweight.pipelines.correct import correct
+
+    return correct(parsed)
+
+
+def compare(runs: Sequence[Place], out: Place | None = None, **settings: Any) -> "Comparison":
+    """Pair each run with the first. With `out`, also write a CSV file and a page there.
+
+    With a `judge`, each later run has a `win_rate` against the first.
+    """
+    show_messages()
+    parsed = CompareSettings.parse(settings)
     from upweight.pipelines.compare import compare
 
-    return compare(runs, out)
+    return compare(runs, out, parsed)
 
 
 def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]:

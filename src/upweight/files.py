@@ -1,5 +1,6 @@
 """Writes that either finish or leave the old contents in place."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,20 +14,66 @@ from upweight.errors import UserError
 Place = str | os.PathLike[str]
 
 
+def expanded(place: Place) -> Path:
+    """The path, with a leading ~ or ~USER replaced by that home folder."""
+    try:
+        return Path(place).expanduser()
+    except RuntimeError:
+        raise UserError(
+            f"{place} begins with the home of an unknown user. "
+            f"Write ~/ for your own, or ./{place} for a name that begins with ~."
+        ) from None
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which replaces `path` on success."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        if path.is_dir():
-            shutil.rmtree(path)
-        scratch.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            flush_to_disk(scratch)
+            if path.is_dir():
+                shutil.rmtree(path)
+            scratch.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        _remove(scratch)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a full disk. Some libraries report it only in their own errors' words."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise UserError(
+            f"The disk is full, so {path} was not written. What was saved before is whole. "
+            "Free some space and repeat the command, with --resume if it is train."
+        ) from error
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file, or every file in a folder."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("r+b") as opened:
+            os.fsync(opened.fileno())
+
+
+def remove_partial(folder: Path) -> None:
+    """Clear away what a killed process left half written. The folder must be the caller's alone."""
+    for scratch in folder.glob(".*.partial"):
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from upweight.files import Place
+from upweight.files import Place, expanded
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Run:
 
     @classmethod
     def at(cls, place: Place) -> Self:
-        return cls(Path(place).expanduser())
+        return cls(expanded(place))
 
     @property
     def model(self) -> Path:

@@ -4,8 +4,9 @@ import torch
 import transformers
 
 from upweight.errors import UserError
-from upweight.models.critic import HEAD_FILE, MARKER_FILE, Critic
+from upweight.models.critic import Critic
 from upweight.models.saving import save_model
+from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.settings.train import TrainSettings
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))

@@ -20,7 +20,7 @@ rounds: 2
 stages:
   - name: sft
     reward: &judge
-      - {use: "judge:hf:t5", sentences: true, rubric: "0 bad: no\\n1 good: yes", column: right_answer}
+      - {use: "judge:hf:t5", sentences: true, rubric: "Is it so?", column: right_answer}
   - {name: ppo, reward: *judge, rollout_size: 4}
   - {name: corrections, teacher: "hf:t5"}
   - {name: corrected, reward: *judge}

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 import upweight
 from upweight.errors import UserError
-from upweight.models.critic import HEAD_FILE, Critic
+from upweight.models.critic import Critic
 from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
 from upweight.models.source import Source
+from upweight.models.value_head import HEAD_FILE
 from upweight.pipelines.export import export
 from upweight.rewards.encoding import classifier_logits
 from upweight.settings.commands import ExportSettings

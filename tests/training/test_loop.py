@@ -32,6 +32,9 @@ class Slope(Trainable):
     def update(self, step):
         return Update(self.batches[step], len(self.batches[step]))
 
+    def shares(self, items):
+        return [list(range(len(items)))]
+
     def micro_batches(self, items):
         return [list(range(start, len(items), 2)) for start in range(min(2, len(items)))]
 

@@ -3,8 +3,8 @@
 import signal
 
 import pytest
-import torch
 import toy
+from alike import assert_same
 
 from upweight.errors import UserError
 from upweight.training.metrics_log import MetricsLog
@@ -42,13 +42,6 @@ def after_row(monkeypatch):
 
     monkeypatch.setattr(MetricsLog, "add", adding)
     return lambda step, act, validation=False: plans.update({(step, validation): act})
-
-
-def assert_same(resumed, whole):
-    rows, expected = ([r | {"seconds": 0} for r in toy.metrics(run)] for run in (resumed, whole))
-    assert rows == expected
-    torch.testing.assert_close(toy.weights(resumed), toy.weights(whole), rtol=0, atol=0)
-    assert resumed.summary["after"] == whole.summary["after"]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +155,10 @@ def test_changed_data_is_named(train, after_row, tmp_path):
     with pytest.raises(Crash):
         train(method="nll", data=data)
     toy.write(data, toy.logs()[1:])
-    with pytest.raises(UserError, match="the data has changed"):
+    with pytest.raises(UserError, match=r"data has changed.*with 144 answers.*with 143 answers"):
+        train(resume=True, data=data)
+    toy.write(data, [toy.logs()[0] | {"completion": "no no"}, *toy.logs()[1:]])
+    with pytest.raises(UserError, match="train still has 36 prompts with 144 answers, but"):
         train(resume=True, data=data)
 
 

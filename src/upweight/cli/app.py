@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group
 
 from upweight import __version__
-from upweight.errors import UserError
+from upweight.errors import OutOfStep, UserError
 from upweight.progress import console, show_messages
 from upweight.terminal import printable
 
@@ -22,6 +22,8 @@ _COMMANDS = {
     "generate": "Write a model's answers to a file of prompts.",
     "evaluate": "Measure a model's answers, beside those of the model it started from.",
     "compare": "Put runs side by side, with paired intervals.",
+    "judge": "Reply to a hand-off folder's requests, with a model or by hand.",
+    "correct": "Have a teacher mend generated answers, to fine-tune on.",
     "export": "Copy a run's model, or merge its adapter into the base model.",
 }
 _TEXT_FLAGS = ("--stop", "--add-tokens", "--prompt-template")
@@ -54,6 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise  # With a file's name it explains itself. Without, only its traceback does.
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except OutOfStep as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        os._exit(1)  # An orderly exit would wait for the other processes.
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -16,6 +16,7 @@ from upweight.settings.commands import (
     InspectSettings,
     PrepareSettings,
 )
+from upweight.settings.judges import CompareSettings, CorrectSettings, WorkerSettings
 from upweight.settings.rewards import ScoreSettings
 from upweight.settings.train import TrainSettings
 
@@ -94,13 +95,28 @@ def evaluate(*, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
     upweight.evaluate(task=task, recipe=recipe, **flags)
 
 
+@flags_from(CompareSettings)
 def compare(
     *runs: Annotated[str, _text("RUN", "Folders of train or evaluate. The first is the base.")],
     out: Annotated[str | None, _text("DIR", "A folder for a CSV file and a page.")] = None,
+    **flags: Any,
 ) -> None:
     from upweight.cli.compare_view import show
 
-    show(upweight.compare(runs, out))
+    show(upweight.compare(runs, out, **flags))
+
+
+@flags_from(WorkerSettings)
+def judge(folder: Annotated[str, _text("DIR", "The hand-off folder.")], **flags: Any) -> None:
+    settings = WorkerSettings.parse({"folder": folder, **flags})
+    from upweight.pipelines.judge import judge
+
+    judge(settings)
+
+
+@flags_from(CorrectSettings)
+def correct(data: Data, **flags: Any) -> None:
+    upweight.correct(data, **flags)
 
 
 @flags_from(ExportSettings)

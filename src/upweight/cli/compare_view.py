@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from upweight.evaluation.comparison import Comparison
+from upweight.evaluation.comparison_wins import WinRate
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.labels import MISSING, duration, label, number, span
 from upweight.evaluation.verdict import outcome_of
@@ -42,6 +43,8 @@ def _table(comparison: Comparison) -> Table:
     for name in comparison.components:
         changes = (_change(run.component_differences.get(name)) for run in runs)
         table.add_row(_text(f"  {name}"), *changes)
+    if comparison.judge:
+        table.add_row("Win rate against the first", *(_wins(run.win_rate) for run in runs))
     for name in comparison.figures:
         values = (number(summary.after.get(name), name) for summary in summaries)
         table.add_row(_text(label(name)), *values)
@@ -53,6 +56,16 @@ def _change(interval: Interval | None) -> Text:
         return Text(MISSING)
     mean = (number(interval.mean, signed=True), COLOURS.get(outcome_of(interval), ""))
     return Text.assemble(mean, "\n", (span(interval, signed=True), "dim"))
+
+
+def _wins(won: WinRate | None) -> Text:
+    if won is None:
+        return Text(MISSING)
+    if not (rate := won.rate):
+        return Text.assemble(MISSING, "\n", (str(won), "dim"))
+    colour = COLOURS["gain"] if rate.low > 0.5 else COLOURS["loss"] if rate.high < 0.5 else ""
+    details = f"{rate.low:.1%} to {rate.high:.1%}\n{won}"
+    return Text.assemble((f"{rate.mean:.1%}", colour), "\n", (details, "dim"))
 
 
 def _text(text: str | None, style: str = "") -> Text:

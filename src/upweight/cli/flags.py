@@ -18,6 +18,7 @@ _TITLES = {
     "ReadSettings": "Reading data",
     "PromptSettings": "Prompts",
     "RewardSettings": "Rewards",
+    "JudgeSettings": "Judges",
     "OptimizerSettings": "Optimizer",
     "DecodingSettings": "Decoding",
     "MetricSettings": "Metrics",
@@ -26,12 +27,14 @@ _TITLES = {
     "PreferenceSettings": "dpo, pro and reward_model",
     "OnlineSettings": "ppo, grpo and rloo",
     "PPOSettings": "ppo",
+    "ScienceQASettings": "ScienceQA",
 }
 _PLACEHOLDERS = {
     **dict.fromkeys(("model", "base_model", "tokenizer", "reference", "critic"), "MODEL"),
     **dict.fromkeys(("data", "val", "test"), "DATA"),
     **dict.fromkeys(("stop", "add_tokens", "prompt_template", "chat_template"), "TEXT"),
     **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},
+    **{"judge": "JUDGE", "teacher": "JUDGE", "rubric": "RUBRIC"},
 }
 _GROUPS = {
     name: Group(title, sort_key=place) for place, (name, title) in enumerate(_TITLES.items())

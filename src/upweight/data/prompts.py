@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -13,6 +13,9 @@ from upweight.errors import UserError
 
 log = logging.getLogger(__name__)
 
+IMAGE_MARK = "<image>"
+
+_TEMPLATE_FAULTS = (TemplateError, TypeError, ArithmeticError, RecursionError, MemoryError)
 # Not str.format, which would follow attributes and trip over JSON in a template.
 _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
 
@@ -61,6 +64,26 @@ def wrap(example: Example, template: str, eos: str) -> Prompt:
     return messages
 
 
+def with_image_marks(prompt: Prompt, images: int, reserved: Collection[str]) -> Prompt:
+    """One mark for each image: where the text has them, or else before the user's first words.
+
+    Any other mark, and any of the `reserved` tokens, gains a space so that it stays mere text.
+    """
+    turns: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    texts = [turn["content"] for turn in turns]
+    is_marked = sum(text.count(IMAGE_MARK) for text in texts) == images
+    for token in {*reserved, IMAGE_MARK} - ({IMAGE_MARK} if is_marked else set()):
+        texts = [text.replace(token, f"{token[:-1]} {token[-1]}") for text in texts]
+    if not is_marked:
+        counts = [turn.get("image_count", 0) for turn in turns]
+        if sum(counts) != images:
+            first = next((i for i, turn in enumerate(turns) if turn["role"] == "user"), 0)
+            counts = [images * (place == first) for place in range(len(turns))]
+        texts = [IMAGE_MARK * count + text for count, text in zip(counts, texts, strict=True)]
+    marked: list[Any] = [{**turn, "content": text} for turn, text in zip(turns, texts, strict=True)]
+    return texts[0] if isinstance(prompt, str) else marked
+
+
 class ChatTemplate:
     """The tokenizer's chat template, or the user's Jinja source."""
 
@@ -78,7 +101,7 @@ class ChatTemplate:
         variables = {name: value for name, value in columns.items() if self._passes(name, value)}
         try:
             return self._apply(messages, add_generation_prompt=True, **variables)
-        except (TemplateError, TypeError, ValueError) as error:
+        except (*_TEMPLATE_FAULTS, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"The chat template failed on a conversation with the turns [{roles}]: {error}. "
@@ -92,7 +115,7 @@ class ChatTemplate:
         try:
             prompt = self._apply([question], add_generation_prompt=True)
             whole = self._apply([question, {"role": "assistant", "content": answer}])
-        except (TemplateError, TypeError) as error:
+        except _TEMPLATE_FAULTS as error:
             log.warning(
                 "Cannot tell how the chat template ends an answer (%s), so answers end with EOS.",
                 error,
@@ -118,3 +141,16 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
                 "Mend it and pass it as --chat-template."
             ) from error
+
+
+class PartsTemplate(ChatTemplate):
+    """A vision-language model's template, which takes each turn as a list of texts and images."""
+
+    def _apply(self, messages: Sequence[Message], **variables: Any) -> str:
+        turns: list[Any] = [{**turn, "content": _parts(turn["content"])} for turn in messages]
+        return super()._apply(turns, **variables)
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({IMAGE_MARK})", content) if piece] or [""]
+    return [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]

@@ -1,17 +1,21 @@
 """Text to token ids and back. Training and generation share this one way, so they agree."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from upweight.data.compact import GroupStore
 from upweight.data.prompts import ChatTemplate, plain_text, wrap
-from upweight.data.records import Example, Group
+from upweight.data.records import Example, Group, Picture, Prompt
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
 _EXAMPLES_PER_CALL = 1024
 _ANCHORS = ("\n", "a")
+
+log = logging.getLogger(__name__)
 
 
 class _Frame(NamedTuple):
@@ -39,13 +43,19 @@ class TextCodec:
         stop_ids: Sequence[int] = (),
     ) -> None:
         self.tokenizer = tokenizer
+        self.processor = tokenizer
+        """What is saved with the model."""
+        self.pictures: dict[int, Picture] = {}
+        """The images that it has met, by their ids. A text model's codec meets none."""
         self.settings = settings
         self.encoder_decoder = encoder_decoder
         self._eos = _end_of_text(tokenizer, stop_ids)
+        self._start = self._eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self._has_warned = False
         self._chat: ChatTemplate | None = None
         self._answer_gap, self._end_of_turn = " ", self._eos
         if settings.chat_template or tokenizer.chat_template:
-            self._chat = ChatTemplate(tokenizer, settings.chat_template)
+            self._chat = self._template()
             self._answer_gap, after_answer = self._chat.around_answer()
             self._end_of_turn = self._closing_token(after_answer)
         self.stop_ids = frozenset({*stop_ids, self._eos, self._end_of_turn})
@@ -59,13 +69,21 @@ class TextCodec:
         self._hidden |= {tokenizer.bos_token_id, tokenizer.pad_token_id}
         [self._word] = self._encode(["a"])
 
+    def meet(self, examples: Sequence[Example]) -> None:
+        """Take note of the examples' images, which tokenizing also does."""
+        if not self._has_warned and any(example.images for example in examples):
+            self._has_warned = True
+            log.warning(
+                "%s cannot see images, so it reads only the text. A vision-language model sees "
+                "them, and so does a T5 with --image-features.",
+                self.tokenizer.name_or_path or "This model",
+            )
+
     def prompt_text(self, example: Example) -> str:
         """The prompt as the model reads it, before any cut."""
-        prompt = example.prompt
-        if self.settings.prompt_template is not None:
-            prompt = wrap(example, self.settings.prompt_template, self.tokenizer.decode(self._eos))
+        prompt = self._prompt(example)
         if isinstance(prompt, str):
-            if not self.settings.chat:
+            if not self._is_chat(example):
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
         return self._chat.render(prompt, example.columns) if self._chat else plain_text(prompt)
@@ -91,21 +109,22 @@ class TextCodec:
         return whole.removeprefix(start)
 
     def lengths(self, examples: Sequence[Example]) -> tuple[list[int], list[int]]:
-        """The token count of each prompt and of each completion, before any cut."""
-        groups = self.uncut(examples)
-        completions = [len(ids) for group in groups for ids in group.completions]
-        return [len(group.prompt) for group in groups], completions
+        """The token count of each prompt's text and of each completion, before any cut."""
+        prompts: list[int] = []
+        completions: list[int] = []
+        for group in _in_batches(self, examples):
+            prompts.append(sum(token >= 0 for token in group.prompt))
+            completions += map(len, group.completions)
+        return prompts, completions
 
     def uncut(self, examples: Sequence[Example]) -> list[Group]:
         """The examples' groups, whatever their length."""
-        groups = []
-        for start in range(0, len(examples), _EXAMPLES_PER_CALL):
-            batch = examples[start : start + _EXAMPLES_PER_CALL]
-            answers = [(example, one.text) for example in batch for one in example.completions]
-            completions = iter(self._completions(answers))
-            for example, prompt in zip(batch, self._prompts(batch), strict=True):
-                groups.append(Group(prompt, list(islice(completions, len(example.completions)))))
-        return groups
+        answers = [(example, one.text) for example in examples for one in example.completions]
+        completions = iter(self._completions(answers))
+        return [
+            Group(prompt, list(islice(completions, len(example.completions))))
+            for example, prompt in zip(examples, self._prompts(examples), strict=True)
+        ]
 
     def cut(self, group: Group) -> Group:
         """Apply the length limits. An answer that is cut did not end, so it has no end token."""
@@ -120,8 +139,16 @@ class TextCodec:
         kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
         return ids[:kept] + ids[kept - limit :]
 
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.settings.chat_template)
+
+    def _prompt(self, example: Example) -> Prompt:
+        if self.settings.prompt_template is None:
+            return example.prompt
+        return wrap(example, self.settings.prompt_template, self.tokenizer.decode(self._eos))
+
     def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
-        bos = self.tokenizer.bos_token_id
+        self.meet(examples)
         texts = [self.prompt_text(example) for example in examples]
         prompts = []
         for example, ids in zip(examples, self._encode(texts), strict=True):
@@ -129,7 +156,7 @@ class TextCodec:
             own_template = self._chat and not self.settings.chat_template
             if self.encoder_decoder or not (own_template and self._is_chat(example)):
                 ids = self._prompt_frame.around(ids)
-            prompts.append(ids or [self._eos if bos is None else bos])
+            prompts.append(ids or [self._start])
         return prompts
 
     def _completions(self, answers: Sequence[tuple[Example, str]]) -> list[list[int]]:
@@ -202,15 +229,21 @@ def _end_of_text(tokenizer: Any, stop_ids: Sequence[int]) -> int:
 class Tokenized:
     """A group per example, with a completion per completion, and how many were cut."""
 
-    groups: list[Group]
+    groups: Sequence[Group]
     cut_prompts: int
     cut_completions: int
 
 
 def tokenize(codec: TextCodec, examples: Sequence[Example]) -> Tokenized:
-    groups, limits = codec.uncut(examples), codec.settings
-    return Tokenized(
-        [codec.cut(group) for group in groups],
-        sum(len(group.prompt) > limits.max_prompt_tokens for group in groups),
-        sum(len(ids) > limits.max_completion_tokens for g in groups for ids in g.completions),
-    )
+    store, limit = GroupStore(), codec.settings.max_completion_tokens
+    cut_prompts = cut_completions = 0
+    for group in _in_batches(codec, examples):
+        store.add(kept := codec.cut(group))
+        cut_prompts += len(kept.prompt) < len(group.prompt)
+        cut_completions += sum(len(ids) > limit for ids in group.completions)
+    return Tokenized(store.groups, cut_prompts, cut_completions)
+
+
+def _in_batches(codec: TextCodec, examples: Sequence[Example]) -> Iterator[Group]:
+    for start in range(0, len(examples), _EXAMPLES_PER_CALL):
+        yield from codec.uncut(examples[start : start + _EXAMPLES_PER_CALL])

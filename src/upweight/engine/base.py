@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from upweight.data.records import Group
+from upweight.engine.feed import Feed
 from upweight.engine.head import Head
 from upweight.engine.sampler import Sampler
 
@@ -24,6 +24,8 @@ class AnswerStates:
 
 
 class Engine(Protocol):
+    feed: Feed
+
     def cost(self, groups: Sequence[Group]) -> int:
         """The positions, padding included, that one pass over `groups` computes."""
 
@@ -34,14 +36,3 @@ class Engine(Protocol):
 
     def decode(self, sampler: Sampler) -> None:
         """Feed `sampler` logits until all its rows have ended."""
-
-
-def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
-    """Ids and their boolean mask. The mask comes from lengths, so the filler id is arbitrary."""
-    width = max(map(len, rows))
-    filled = [
-        [0] * (width - len(row)) + list(row) if left else list(row) + [0] * (width - len(row))
-        for row in rows
-    ]
-    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-    return torch.tensor(filled, device=device), (mask.flip(1) if left else mask).to(device)

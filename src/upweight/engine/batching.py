@@ -6,11 +6,21 @@ from itertools import groupby
 from upweight.data.records import Group
 
 
+def prompt_of(group: Group) -> tuple[int, ...]:
+    return tuple(group.prompt)
+
+
+def distinct_tokens(siblings: Sequence[Group]) -> int:
+    """The tokens of groups that have one prompt, which counts once."""
+    answers = (answer for group in siblings for answer in group.completions)
+    return len(siblings[0].prompt) + sum(map(len, answers))
+
+
 def share_prompts(groups: Sequence[Group]) -> list[Group]:
     """Join neighbours with one prompt. The completions keep their order."""
     return [
         Group(prompt, [completion for group in same for completion in group.completions])
-        for prompt, same in groupby(groups, key=lambda group: tuple(group.prompt))
+        for prompt, same in groupby(groups, key=prompt_of)
     ]
 
 

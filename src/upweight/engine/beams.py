@@ -2,34 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from upweight.engine.base import Ids, pad
+from upweight.engine.base import Ids
+from upweight.engine.feed import Feed, pad
 from upweight.engine.plain import generate
 from upweight.engine.sampler import Decoding, Sample
 
 
 def beam_search(
-    model: Any,
+    feed: Feed,
     prompts: Sequence[Ids],
     decoding: Decoding,
     stop_ids: Sequence[int],
     has_ended: Callable[[Ids], bool],
 ) -> list[Sample]:
     """The best answer for each prompt, without log-probs."""
+    model = feed.model
     if model.config.is_encoder_decoder:
         unseen = torch.ones(len(prompts), device=model.device)
     else:
         unseen = (~pad(prompts, model.device)[1]).sum(1)
     penalize = partial(_penalize, unseen, decoding.repetition_penalty)
+
+    def ban(_: Tensor, logprobs: Tensor) -> Tensor:
+        return feed.allowed(logprobs).log_softmax(-1)
+
     answers = generate(
-        model,
+        feed,
         prompts,
         has_ended,
-        processors=[penalize],
+        processors=[ban, penalize] if feed.banned else [penalize],
         max_new_tokens=decoding.max_tokens,
         num_beams=decoding.beams,
         eos_token_id=list(stop_ids) or None,

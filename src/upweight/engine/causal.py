@@ -1,7 +1,6 @@
 """The fast engine for causal models."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.attention import PACKED, Layout, attention_as
 from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.feed import Feed
 from upweight.engine.head import Head
 from upweight.engine.packing import PackedRow
 from upweight.engine.sampler import Sampler
@@ -16,17 +16,17 @@ from upweight.engine.shared_cache import SharedCache
 
 
 class CausalEngine:
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self._model = model
+    def __init__(self, feed: Feed, dtype: torch.dtype) -> None:
+        self.feed = feed
         self._dtype = dtype
 
     def cost(self, groups: Sequence[Group]) -> int:
         return sum(len(prompt) + sum(map(len, completions)) for prompt, completions in groups)
 
     def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
-        row = PackedRow(groups, self._model.device)
+        row = PackedRow(groups, self.feed.model.device)
         hidden = self._trunk(row.ids, row.positions, row)
-        return AnswerStates(hidden[row.predictors], Head.of(self._model, self._dtype))
+        return AnswerStates(hidden[row.predictors], Head.of(self.feed, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         row = self._pack_prompts(prompts)
@@ -35,7 +35,7 @@ class CausalEngine:
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.decoding.samples
-        head = Head.of(self._model, self._dtype)
+        head = Head.of(self.feed, self._dtype)
         row = self._pack_prompts(sampler.prompts)
         cache = SharedCache(row, lengths, samples, sampler.decoding.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1
@@ -47,10 +47,10 @@ class CausalEngine:
             hidden = self._trunk(tokens[going_on][None], cache.advance(going_on)[None], cache)
 
     def _pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
-        return PackedRow([Group(prompt, ()) for prompt in prompts], self._model.device)
+        return PackedRow([Group(prompt, ()) for prompt in prompts], self.feed.model.device)
 
     def _trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        trunk = self._model.base_model
+        trunk, inputs = self.feed.trunk, self.feed.packed(ids)
         with attention_as(PACKED, trunk.config):
-            output = trunk(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
+            output = trunk(**inputs, position_ids=positions, use_cache=False, layout=layout)
         return output.last_hidden_state[0]

@@ -9,6 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from upweight.engine.allocator import reuse_freed_memory
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
+from upweight.engine.feed import Feed
 from upweight.engine.lora import fuse_lora
 from upweight.engine.norm import fuse_norms
 from upweight.engine.plain import PlainEngine
@@ -21,30 +22,34 @@ FAST_CAUSAL = frozenset(
     | {"gemma", "gemma2", "gemma3_text"}
 )
 FAST_SEQ2SEQ = frozenset({"bart", "t5"})
+FAST_VISION = frozenset({"idefics3", "llava"})
+"""These only put an image's vectors among the embeddings of an ordinary causal model."""
 
 log = logging.getLogger(__name__)
 
 
-def choose_engine(model: Any, dtype: torch.dtype, plain: bool) -> Engine:
-    """`model` is the transformers model, with any adapter already inside it."""
+def choose_engine(feed: Feed, dtype: torch.dtype, plain: bool) -> Engine:
+    """The feed's model is the transformers model, with any adapter already inside it."""
+    model = feed.model
     if plain:
-        return PlainEngine(model)
+        return PlainEngine(feed)
     fuse_lora(model, dtype)
     fuse_norms(model)
     if model.device.type == "cpu":
         reuse_freed_memory()
     if obstacle := _obstacle(model):
         log.info("Using the plain engine, which is slower: %s.", obstacle)
-        return PlainEngine(model)
+        return PlainEngine(feed)
     if model.config.is_encoder_decoder:
-        return Seq2SeqEngine(model, dtype)
-    return CausalEngine(model, dtype)
+        return Seq2SeqEngine(feed, dtype)
+    return CausalEngine(feed, dtype)
 
 
 def _obstacle(model: Any) -> str | None:
-    config = model.config
+    config = model.config.text_config if model.config.model_type in FAST_VISION else model.config
     known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
-    if config.model_type not in known or not type(model).__module__.startswith("transformers."):
+    is_read = type(model).__module__.startswith(("transformers.", "upweight."))
+    if config.model_type not in known or not is_read:
         return f"the fast one does not serve {config.model_type} models exactly"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "this model's rotary embedding changes with the length of the row"

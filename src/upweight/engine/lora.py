@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from upweight.engine.shards import whole
+
 
 def fuse_lora(model: nn.Module, dtype: torch.dtype) -> None:
     """Speed up each ordinary LoRA layer. Variants such as DoRA keep PEFT's forward pass."""
@@ -24,7 +26,7 @@ def fuse_lora(model: nn.Module, dtype: torch.dtype) -> None:
 def is_idle(layer: Any) -> bool:
     """Whether a LoRA layer adds nothing, as a new one does: its B is zero."""
     ordinary = layer.lora_B and not layer.lora_variant
-    return bool(ordinary) and not any(weight.any() for weight in layer.lora_B.parameters())
+    return bool(ordinary) and not any(whole(up).any() for up in layer.lora_B.parameters())
 
 
 @contextmanager

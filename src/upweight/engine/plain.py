@@ -12,15 +12,17 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from upweight.data.records import Group
-from upweight.engine.base import AnswerStates, Ids, pad
+from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.feed import Feed, pad
 from upweight.engine.sampler import Sampler
 
 _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 
 
 class PlainEngine:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self._model = feed.model
 
     def cost(self, groups: Sequence[Group]) -> int:
         rows = [len(p) + len(c) for p, completions in groups for c in completions or [()]]
@@ -31,35 +33,37 @@ class PlainEngine:
         rows = [(prompt, answer) for prompt, completions in groups for answer in completions]
         options = {"output_hidden_states": True, "use_cache": False}
         if model.config.is_encoder_decoder:
-            ids, mask = pad([prompt for prompt, _ in rows], model.device)
+            inputs = self.feed.padded([prompt for prompt, _ in rows])
             answer_ids, scored = decoder_inputs(model, groups)
             # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
             decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
-            output = model(ids, attention_mask=mask, **decoder, **options)
+            output = model(**inputs, **decoder, **options)
             return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
-        ids, mask = pad([[*prompt, *answer[:-1]] for prompt, answer in rows], model.device)
-        output = model(ids, attention_mask=mask.long(), **options)
+        inputs = self.feed.padded([[*prompt, *answer[:-1]] for prompt, answer in rows])
+        ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
+        output = model(**inputs, **options)
         prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
         scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
-        return AnswerStates(output.hidden_states[-1][scored], output.logits[scored])
+        return AnswerStates(
+            output.hidden_states[-1][scored], self.feed.allowed(output.logits[scored])
+        )
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         if self._model.config.is_encoder_decoder:
-            return encoder_states(self._model, prompts)
-        ids, mask = pad(prompts, self._model.device)
-        output = self._model.base_model(ids, attention_mask=mask.long(), use_cache=False)
-        return list(output[0][mask].split(list(map(len, prompts))))
+            return encoder_states(self.feed, prompts)
+        inputs = self.feed.padded(prompts)
+        return _rows(self._model.base_model(**inputs, use_cache=False)[0], inputs)
 
     def decode(self, sampler: Sampler) -> None:
         def force_choice(_: Tensor, logits: Tensor) -> Tensor:
             live = sampler.live
             forced = torch.full_like(logits, -torch.inf)
             if live:
-                forced[live, sampler.step(logits[live])[0]] = 0
+                forced[live, sampler.step(self.feed.allowed(logits[live]))[0]] = 0
             return forced
 
         generate(
-            self._model,
+            self.feed,
             [prompt for prompt in sampler.prompts for _ in range(sampler.decoding.samples)],
             has_ended=lambda _: not sampler.live,
             processors=[force_choice],
@@ -68,20 +72,21 @@ class PlainEngine:
 
 
 def generate(
-    model: Any,
+    feed: Feed,
     prompts: Sequence[Ids],
     has_ended: Callable[[Ids], bool],
     processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = (),
     **options: Any,
 ) -> list[list[int]]:
     """transformers' `generate` with only these options: the checkpoint's own never apply."""
+    model = feed.model
     causal = not model.config.is_encoder_decoder
-    ids, mask = pad(prompts, model.device, left=causal)
-    start = ids.shape[1] if causal else 1
+    inputs = feed.padded(prompts, left=causal)
+    start = inputs["input_ids"].shape[1] if causal else 1
 
     def criterion(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
         answers = sequences[:, start:].tolist()
-        return torch.tensor([has_ended(answer) for answer in answers], device=ids.device)
+        return torch.tensor([has_ended(answer) for answer in answers], device=model.device)
 
     checkpoint_config = model.generation_config
     model.generation_config = GenerationConfig(
@@ -92,8 +97,7 @@ def generate(
     )
     try:
         sequences = model.generate(
-            input_ids=ids,
-            attention_mask=mask.long(),
+            **inputs,
             logits_processor=list(processors),
             stopping_criteria=[criterion],
         )
@@ -121,7 +125,11 @@ def decoder_inputs(model: Any, groups: Sequence[Group]) -> tuple[Tensor, Tensor]
     return pad([[start, *c[:-1]] for group in groups for c in group.completions], model.device)
 
 
-def encoder_states(model: Any, prompts: Sequence[Ids]) -> list[Tensor]:
-    ids, mask = pad(prompts, model.device)
-    states = model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
-    return list(states[mask].split(list(map(len, prompts))))
+def encoder_states(feed: Feed, prompts: Sequence[Ids]) -> list[Tensor]:
+    inputs = feed.padded(prompts)
+    return _rows(feed.model.get_encoder()(**inputs)[0], inputs)
+
+
+def _rows(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
+    mask = inputs["attention_mask"].bool()
+    return list(states[mask].split(mask.sum(1).tolist()))

@@ -119,6 +119,6 @@ class Sampler:
         scores = logits.log_softmax(-1)
         for place, index in enumerate(self.live):
             prompt = self.prompts[index // self.decoding.samples] if self._is_causal else ()
-            seen = list({*prompt, *self.rows[index].ids})
+            seen = [token for token in {*prompt, *self.rows[index].ids} if token >= 0]  # no images
             scores[place, seen] *= self.decoding.repetition_penalty
         return scores

@@ -1,21 +1,22 @@
 """The fast engine for encoder-decoder models: the encoder runs once a prompt."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.base import AnswerStates, Ids, pad
+from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.feed import Feed
 from upweight.engine.head import Head
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
 from upweight.engine.sampler import Sampler
 
 
 class Seq2SeqEngine:
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self._model = model
+    def __init__(self, feed: Feed, dtype: torch.dtype) -> None:
+        self.feed = feed
+        self._model = feed.model
         self._dtype = dtype
 
     def cost(self, groups: Sequence[Group]) -> int:
@@ -33,13 +34,13 @@ class Seq2SeqEngine:
             encoder_attention_mask=prompt_mask[owners],
             use_cache=False,
         )
-        return AnswerStates(output.last_hidden_state[mask], Head.of(self._model, self._dtype))
+        return AnswerStates(output.last_hidden_state[mask], Head.of(self.feed, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
-        return encoder_states(self._model, prompts)
+        return encoder_states(self.feed, prompts)
 
     def decode(self, sampler: Sampler) -> None:
-        head = Head.of(self._model, self._dtype)
+        head = Head.of(self.feed, self._dtype)
         encoded, mask = self._encode(sampler.prompts)
         tokens = torch.full((len(encoded),), decoder_start(self._model), device=encoded.device)
         # The first step is the same for all of a prompt's samples, so rows fan out after it.
@@ -66,5 +67,5 @@ class Seq2SeqEngine:
             cache = output.cache
 
     def _encode(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-        ids, mask = pad(prompts, self._model.device)
-        return self._model.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
+        inputs = self.feed.padded(prompts)
+        return self._model.get_encoder()(**inputs)[0], inputs["attention_mask"].bool()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from upweight.evaluation.comparison_wins import WinRate
 from upweight.evaluation.intervals import Interval, change_interval, paired_changes, paired_gain
 from upweight.evaluation.labels import in_reading_order
 from upweight.evaluation.records import component_names, is_number, prompt_scores
@@ -23,11 +24,14 @@ class ComparedRun:
     shared_prompts: int | None = None
     note: str | None = None
     """Why there is no difference, or what to bear in mind about it."""
+    win_rate: WinRate | None = None
+    """How a judge rates its answers against the first run's."""
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
     runs: list[ComparedRun]
+    judge: str | None = None
 
     @property
     def figures(self) -> list[str]:

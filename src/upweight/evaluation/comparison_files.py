@@ -62,6 +62,10 @@ def _row(run: ComparedRun, comparison: Comparison) -> dict[str, Any]:
     }
     for name in comparison.components:
         row |= _columns(f"difference/{name}", run.component_differences.get(name))
+    if comparison.judge:
+        won = run.win_rate
+        row |= {"judge": comparison.judge, **_columns("win_rate", won.rate if won else None)}
+        row |= {name: getattr(won, name, None) for name in ("wins", "ties", "losses", "failures")}
     return row | {
         "shared_prompts": run.shared_prompts,
         "note": run.note,

@@ -108,6 +108,8 @@ class Summary(BaseModel):
     """The rewards and their weights. Runs that differ here are never paired."""
     decoding: str | None = None
     """How the answers were generated."""
+    spent: dict[str, dict[str, int]] = {}
+    """Each judge's calls, tokens, failed calls and reused replies."""
 
     method: str | None = None
     model: str | None = None

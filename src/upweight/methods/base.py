@@ -8,14 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from torch.nn import Parameter
 
+from upweight import processes
 from upweight.cache import Cache
 from upweight.data.records import Example, Group
 from upweight.data.splits import HeldOut, Splits
 from upweight.data.tokens import tokenize
+from upweight.engine.batching import distinct_tokens, prompt_of
 from upweight.errors import UserError
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.summary import AdvantageStats
@@ -28,9 +30,17 @@ from upweight.rewards.total import Rewards
 from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
-from upweight.training.method import Item, Trainable
+from upweight.training.method import Trainable
 
 log = logging.getLogger(__name__)
+
+
+class Grouped(Protocol):
+    @property
+    def group(self) -> Group: ...
+
+
+Item = TypeVar("Item", bound=Grouped)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,9 @@ class Method(Trainable[Item]):
     def training(self) -> AbstractContextManager[None]:
         return lora_dropout(self.model) if self.settings.dropout_applies else nullcontext()
 
+    def shares(self, items: Sequence[Item]) -> list[list[int]]:
+        return processes.divide([item.group for item in items], prompt_of, distinct_tokens)
+
     def measure(self, split: HeldOut) -> Measured:
         return Measured()
 
@@ -83,9 +96,7 @@ class Method(Trainable[Item]):
     def plan(self, items: int, passes_each: int = 1, share: float = 1.0) -> None:
         """Set the number of updates, and of updates between validations."""
         settings = self.settings
-        per_epoch = math.ceil(items / settings.batch_size) * passes_each
-        steps = settings.steps or _ceil((settings.epochs or 1) * per_epoch)
-        self.total_steps = _floor(steps * share)
+        self.total_steps = _floor(budgeted_steps(settings, items, passes_each) * share)
         spread = math.ceil(self.total_steps / settings.validations)
         self.eval_every = _floor(settings.eval_every * share) if settings.eval_every else spread
 
@@ -94,7 +105,10 @@ class PolicyMethod(Method[Item]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         settings = job.settings
-        self.policy = build_policy(job.source, settings, settings, training=settings)
+        self.policy = build_policy(job.source, settings, settings, settings, job.cache)
+        # Up front, since a resumed rollout's prompts hold only the ids of their images.
+        for examples in (job.splits.train, job.splits.val, job.splits.test):
+            self.policy.codec.meet(examples)
         self.model, self.hardware = self.policy.model, self.policy.hardware
         separate = None
         if settings.reference:
@@ -104,14 +118,17 @@ class PolicyMethod(Method[Item]):
             with self.reference.active():  # Some methods would first need it after training.
                 pass
 
+    def micro_batches(self, items: Sequence[Item]) -> list[list[int]]:
+        return self.policy.micro_batches([item.group for item in items])
+
     def pinned_steps(self) -> set[int]:
         return {self.reference.step or 0}
 
     def save(self, folder: Path) -> None:
-        save_model(self.model, self.policy.tokenizer, folder)
+        save_model(self.model, self.policy.codec.processor, folder)
         store_settings(self.settings, folder)
 
-    def tokenized(self, examples: Sequence[Example], announce: bool = False) -> list[Group]:
+    def tokenized(self, examples: Sequence[Example], announce: bool = False) -> Sequence[Group]:
         tokenized = tokenize(self.policy.codec, examples)
         if announce and (tokenized.cut_prompts or tokenized.cut_completions):
             log.info(
@@ -120,6 +137,11 @@ class PolicyMethod(Method[Item]):
                 tokenized.cut_completions,
             )
         return tokenized.groups
+
+
+def budgeted_steps(settings: TrainSettings, items: int, passes_each: int = 1) -> int:
+    per_epoch = math.ceil(items / settings.batch_size) * passes_each
+    return settings.steps or _ceil((settings.epochs or 1) * per_epoch)
 
 
 def require_answers(settings: TrainSettings, splits: Splits) -> None:

@@ -91,9 +91,6 @@ class Offline(PolicyMethod[Draw]):
         draws = [self._draw(row) for row in rows]
         return Update(draws, drawn, {"weight": sum(max(d.weight, 0) for d in draws) / drawn})
 
-    def micro_batches(self, items: Sequence[Draw]) -> list[list[int]]:
-        return self.policy.micro_batches([draw.group for draw in items])
-
     def loss(self, items: Sequence[Draw]) -> Loss:
         settings, device = self.settings, self.hardware.device
         groups = [draw.group for draw in items]

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from upweight.engine.sampler import Sample
 from upweight.losses.records import Loss, Mean
 from upweight.methods.base import Job, PolicyMethod
 from upweight.methods.experience import Experience, Figures, describe, experience_of, stored
@@ -41,6 +42,8 @@ class Online(PolicyMethod[Experience]):
         # The updates still to make on this rollout, each as indices into `_groups`.
         self._queue: list[list[int]] = []
         self._is_on_policy = False
+        self._unscored: list[list[Sample]] = []
+        """The next rollout's answers, kept while a reward that is down holds the run up."""
         self.plan(len(job.splits.train), passes_each=settings.rollout_epochs or 1)
 
     @abstractmethod
@@ -63,9 +66,6 @@ class Online(PolicyMethod[Experience]):
         if figures["approx_kl"] > (self.settings.target_kl or math.inf):
             self._queue.clear()
 
-    def micro_batches(self, items: Sequence[Experience]) -> list[list[int]]:
-        return self.policy.micro_batches([item.group for item in items])
-
     def loss(self, items: Sequence[Experience]) -> Loss:
         groups = [item.group for item in items]
         scores = self.policy.score(groups, self.settings.temperature, value_head=self.value_head)
@@ -86,12 +86,14 @@ class Online(PolicyMethod[Experience]):
         return {
             "rollouts": self._rollouts,
             "queue": self._queue,
+            "unscored": [[asdict(sample) for sample in samples] for samples in self._unscored],
             "groups": [[stored(answer) for answer in group] for group in pending],
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._rollouts, self._queue = state["rollouts"], state["queue"]
         self._groups = [[Experience(**answer) for answer in group] for group in state["groups"]]
+        self._unscored = [[Sample(**one) for one in samples] for samples in state["unscored"]]
 
     def _roll_out(self) -> Figures:
         for number in range(self._rollouts, self._rollouts + _UNUSABLE_ROLLOUTS):
@@ -106,7 +108,7 @@ class Online(PolicyMethod[Experience]):
         groups, figures["kl"] = self._with_reference(groups)
         self._groups, own_figures = self.credit(groups)
         self._queue = self._minibatches()
-        self._rollouts = number + 1
+        self._rollouts, self._unscored = number + 1, []
         return figures | own_figures
 
     def _collect(self, number: int) -> tuple[list[list[Experience]], Figures]:
@@ -116,7 +118,11 @@ class Online(PolicyMethod[Experience]):
         rows = shuffled_batch(len(train), size, settings.seed, number)
         prompts = [self.policy.codec.prompt_ids(train[row]) for row in rows]
         keys = [(settings.seed, number + 1, row, 1) for row in rows]
-        sampled = self.policy.sample(prompts, keys, self._decoding, self.value_head)
+        is_next = number == self._rollouts
+        kept = self._unscored if is_next else []
+        sampled = kept or self.policy.sample(prompts, keys, self._decoding, self.value_head)
+        if is_next:
+            self._unscored = sampled
         answers = [
             as_answer(self.policy, train[row], sample.ids, settings.stop)
             for row, samples in zip(rows, sampled, strict=True)
@@ -128,7 +134,7 @@ class Online(PolicyMethod[Experience]):
         remaining = iter(scores)
         groups = [
             [
-                experience_of(prompt, sample, score.total, score.by_token)
+                experience_of(prompt, sample, score, self.policy.codec.decode)
                 for sample, score in zip(samples, remaining, strict=False)
                 if score.total is not None
             ]

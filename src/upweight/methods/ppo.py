@@ -123,9 +123,6 @@ class PPO(Online):
         """A forward pass of the critic, unless sampling already gave the values."""
         if all(len(answer.values) for answer in answers):
             return answers
-        valued = list(answers)
-        for batch in self.micro_batches(answers):
-            values = self.critic.values([answers[index].group for index in batch]).cpu()
-            for index, row in zip(batch, values, strict=True):
-                valued[index] = replace(answers[index], values=row[: len(answers[index].ids)])
-        return valued
+        groups = [answer.group for answer in answers]
+        rows = self.critic.trunk.map(groups, lambda batch: list(self.critic.values(batch).cpu()))
+        return [replace(a, values=row[: len(a.ids)]) for a, row in zip(answers, rows, strict=True)]

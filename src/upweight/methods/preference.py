@@ -64,9 +64,6 @@ class Preference(PolicyMethod[Comparison]):
         rows = shuffled_batch(len(self._train), self.settings.batch_size, self.settings.seed, step)
         return Update([self._train[row] for row in rows], len(rows))
 
-    def micro_batches(self, items: Sequence[Comparison]) -> list[list[int]]:
-        return self.policy.micro_batches([item.group for item in items])
-
     def loss(self, items: Sequence[Comparison]) -> Loss:
         scores = self.policy.score([item.group for item in items])
         sums = scores.logprobs.sum(-1).split([len(item.group.completions) for item in items])

@@ -13,12 +13,14 @@ from torch import Tensor
 from upweight.data.records import Answer, Example, Group
 from upweight.data.splits import HeldOut, Splits
 from upweight.engine.batching import micro_batches
+from upweight.engine.shards import shard
 from upweight.errors import UserError
 from upweight.losses.preference import ranking_loss, regression_loss
 from upweight.losses.records import Loss, summed
 from upweight.methods.base import Job, Measured, Method, require_answers
 from upweight.methods.logs import has_rewards
 from upweight.methods.rankings import Ranking, agreement, distinct, rankings_of, require_rankings
+from upweight.models.passes import in_batches
 from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
 from upweight.rewards.encoding import Encoded, classifier_logits, encode_answer
@@ -38,6 +40,12 @@ class Lesson:
     answers: Sequence[Encoded]
     target: float | None
 
+    @property
+    def group(self) -> Group:
+        """The longest answer stands as the prompt, so that lessons sort by their padded width."""
+        answers = [answer["input_ids"] for answer in self.answers]
+        return Group(max(answers, key=len), answers)
+
 
 class RewardModel(Method[Lesson]):
     selects_on = "reward_loss"
@@ -45,7 +53,7 @@ class RewardModel(Method[Lesson]):
     @classmethod
     def check(cls, settings: TrainSettings, splits: Splits) -> None:
         require_answers(settings, splits)
-        if not _regresses(settings, splits):
+        if not regresses(settings, splits):
             require_rankings(settings, splits)
         elif not has_rewards(splits.train):
             raise UserError(
@@ -55,10 +63,12 @@ class RewardModel(Method[Lesson]):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._regression = _regresses(job.settings, job.splits)
+        self._regression = regresses(job.settings, job.splits)
         log.info("The reward model learns %s.", "scores" if self._regression else "rankings")
         scorer = build_scorer(job.source, job.settings, self._regression)
         self.model, self._tokenizer, self.hardware = scorer.model, scorer.tokenizer, scorer.hardware
+        if self.hardware.sharded:
+            shard(self.model, self.hardware.device)
         # A cache of keys would be filled twice where activations are recomputed.
         self.model.config.get_text_config().use_cache = False
         self._train = self._lessons(job.splits.train, announce=True)
@@ -70,9 +80,7 @@ class RewardModel(Method[Lesson]):
         return Update([self._train[row] for row in rows], len(rows))
 
     def micro_batches(self, items: Sequence[Lesson]) -> list[list[int]]:
-        # The longest answer stands as the prompt, so that lessons sort by their padded width.
-        rows = [[answer["input_ids"] for answer in item.answers] for item in items]
-        groups = [Group(max(answers, key=len), answers) for answers in rows]
+        groups = [item.group for item in items]
         return micro_batches(groups, _padded_size, self.hardware.micro_batch_tokens)
 
     def loss(self, items: Sequence[Lesson]) -> Loss:
@@ -84,12 +92,18 @@ class RewardModel(Method[Lesson]):
         if not lessons:
             return Measured()
         losses, score_of = [], {}
-        for batch in self.micro_batches(lessons):
-            items = [lessons[index] for index in batch]
-            for item, scores in zip(items, self._score(items), strict=True):
-                losses.append(_lesson_loss(item, scores))
-                for place, score in zip(item.ranking.places, scores.tolist(), strict=True):
-                    score_of[item.ranking.example, place] = score
+        scored = in_batches(
+            self.hardware,
+            lessons,
+            lambda items: [scores.tolist() for scores in self._score(items)],
+            self.micro_batches,
+            key=lambda lesson: lesson.ranking,
+            cost=lambda same: _padded_size([lesson.group for lesson in same]),
+        )
+        for lesson, scores in zip(lessons, scored, strict=True):
+            losses.append(_lesson_loss(lesson, torch.tensor(scores)))
+            for place, score in zip(lesson.ranking.places, scores, strict=True):
+                score_of[lesson.ranking.example, place] = score
         rankings = [
             r for r in rankings_of(examples) if all((r.example, p) in score_of for p in r.places)
         ]
@@ -136,7 +150,7 @@ class RewardModel(Method[Lesson]):
         return [Lesson(r, [encoded[r.example][p] for p in r.places], None) for r in rankings]
 
 
-def _regresses(settings: TrainSettings, splits: Splits) -> bool:
+def regresses(settings: TrainSettings, splits: Splits) -> bool:
     if settings.reward_loss != "auto":
         return settings.reward_loss == "regression"
     return all(one.ranking is None for example in splits.train for one in example.completions)

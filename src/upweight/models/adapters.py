@@ -15,9 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from upweight.engine.attention import attention_as
 from upweight.errors import UserError
+from upweight.models.fusion import FUSION_LAYERS, is_fusion_weight
 from upweight.settings.model import AdapterSettings
 
 DEFAULT_RANK = 16
+ALL_LAYERS = "all"
 
 
 def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
@@ -26,24 +28,36 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Se
     if settings.lora_rank == 0:
         if getattr(model, "is_quantized", False):
             raise UserError("This model is stored quantized, so it needs a --lora-rank above 0.")
-        model = model.merge_and_unload() if continued else model
+        model = merged(model) if continued else model
         for name, weight in model.named_parameters():
             # What is never saved, such as Marian's sinusoids, must not change.
             weight.requires_grad_(name not in (model._keys_to_ignore_on_save or ()))
     elif continued:
-        _require_same_adapter(model.active_peft_config, settings, new_ids)
+        _require_same_adapter(model, settings, new_ids)
     else:
         model = _add_lora(model, settings, task, new_ids)
     for parameter in trainable(model).values():
         parameter.data = parameter.data.float()
+    config = (model.get_decoder() if _is_multimodal(model) else model).config
     for module in model.modules():
         if isinstance(module, LoraLayer):
             for name in module.lora_dropout:
                 module.lora_dropout[name] = nn.Dropout(settings.lora_dropout)
         # transformers checkpoints only in train mode, which would also turn dropout on.
         if settings.activation_checkpointing and isinstance(module, GradientCheckpointingLayer):
-            module.forward = partial(_checkpointed, model.config, module, module.forward)
+            module.forward = partial(_checkpointed, config, module, module.forward)
     return model.eval()
+
+
+def merged(model: Any) -> Any:
+    """An adapted head is untied first, or its update would change the embedding too."""
+    head = model.get_output_embeddings()
+    if isinstance(head, LoraLayer):
+        layer = head.get_base_layer()
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+        model.config.get_text_config().tie_word_embeddings = False
+        model.config.tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -79,19 +93,26 @@ def _dropouts(model: nn.Module) -> list[nn.Module]:
 
 def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
     remedy = "Name the layers with --lora-targets, or use --lora-rank 0."
-    for target in settings.lora_targets:  # PEFT is content if any one of them exists.
+    everywhere = ALL_LAYERS in settings.lora_targets
+    named = [target for target in settings.lora_targets if target != ALL_LAYERS]
+    for target in named:  # PEFT is content if any one of them exists.
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             raise UserError(f"The model has no layer called {target!r}. {remedy}")
+    targets = [*named, *_linear_layers(model, everywhere)] if everywhere or not named else named
+    whole = classifier_parts(model) if task == "SEQ_CLS" else None
+    if _has_new_fusion(model):  # There is nothing in these layers yet to adapt.
+        whole = list(FUSION_LAYERS)
+        targets = [name for name in targets if not is_fusion_weight(name)]
     rank = settings.lora_rank or DEFAULT_RANK
     config = LoraConfig(
         task_type=task,
         r=rank,
         lora_alpha=settings.lora_alpha or 2 * rank,
         lora_dropout=settings.lora_dropout,
-        target_modules=settings.lora_targets or _linear_layers(model),
+        target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_token_rows(model, new_ids) if new_ids else None,
-        modules_to_save=classifier_parts(model) if task == "SEQ_CLS" else None,
+        modules_to_save=whole,
     )
     try:
         return get_peft_model(model, config)
@@ -99,16 +120,24 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequenc
         raise UserError(f"Cannot add LoRA: {error}\n{remedy}") from error
 
 
-def _linear_layers(model: Any) -> list[str]:
-    """Every linear layer of the trunk whose forward pass is really called."""
-    head = model.get_output_embeddings()
+def _has_new_fusion(model: Any) -> bool:
+    return getattr(model, "fusion_is_new", False)
+
+
+def _is_multimodal(model: Any) -> bool:
+    return hasattr(model.config, "text_config") and not model.config.is_encoder_decoder
+
+
+def _linear_layers(model: Any, everywhere: bool) -> list[str]:
+    """Every linear layer whose forward pass is really called, by default only in the trunk."""
+    head = None if everywhere else model.get_output_embeddings()
     layers = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
     }
-    is_multimodal = hasattr(model.config, "text_config") and not model.config.is_encoder_decoder
-    trunk = set((model.get_decoder() if is_multimodal else model.base_model).modules())
+    part = model.get_decoder() if _is_multimodal(model) else model.base_model
+    trunk = set((model if everywhere else part).modules())
     return [
         name
         for name, module in layers.items()
@@ -116,8 +145,8 @@ def _linear_layers(model: Any) -> list[str]:
     ]
 
 
-# State-space layers pass these weights straight to their kernels.
-_READ_DIRECTLY = ("mixer.out_proj", "mixer.dt_proj")
+# State-space layers, and torch's own attention, pass these weights straight to their kernels.
+_READ_DIRECTLY = ("mixer.out_proj", "mixer.dt_proj", "head.attention.out_proj")
 
 
 def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
@@ -129,15 +158,19 @@ def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[in
     }
 
 
-def _require_same_adapter(config: Any, settings: AdapterSettings, new_ids: Sequence[int]) -> None:
+def _require_same_adapter(model: Any, settings: AdapterSettings, new_ids: Sequence[int]) -> None:
+    config = model.active_peft_config
     changes = {
         "--lora-rank": settings.lora_rank not in (None, getattr(config, "r", None)),
         "--lora-alpha": settings.lora_alpha not in (None, getattr(config, "lora_alpha", None)),
         "--lora-targets": not all(
-            any(name.endswith(target) for name in config.target_modules)
+            isinstance(model.get_output_embeddings(), LoraLayer)
+            if target == ALL_LAYERS
+            else any(name.endswith(target) for name in config.target_modules)
             for target in settings.lora_targets
         ),
         "--add-tokens": bool(new_ids),
+        "--image-features": _has_new_fusion(model) and not config.modules_to_save,
     }
     if changed := [name for name, differs in changes.items() if differs]:
         raise UserError(

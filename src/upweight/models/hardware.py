@@ -1,21 +1,25 @@
 """The device and precision to compute in."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from upweight import processes
 from upweight.errors import UserError
 from upweight.settings.model import ModelSettings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hardware:
     device: torch.device
     dtype: torch.dtype
     """Of frozen weights and matrix products. Trained weights are always fp32."""
     micro_batch_tokens: int
+    """Halved when memory runs out."""
+    sharded: bool = False
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> "Hardware":
@@ -25,15 +29,21 @@ class Hardware:
         else:
             dtype = getattr(torch, settings.dtype)
         budget = 1536 if device.type == "cpu" else 4096
-        return cls(device, dtype, settings.micro_batch_tokens or budget)
+        sharded = asks_for_shards(settings) and processes.count() > 1
+        return cls(device, dtype, settings.micro_batch_tokens or budget, sharded)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+        # Its cache would keep a copy of each weight that has been gathered.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=not self.sharded)
 
     def __str__(self) -> str:
-        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+        kind = f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+        if processes.count() == 1:
+            return kind
+        how = "sharded over" if self.sharded else "copied in"
+        return f"{kind}, {how} {processes.count()} processes"
 
 
 def choose_device(name: str) -> torch.device:
@@ -43,6 +53,14 @@ def choose_device(name: str) -> torch.device:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"--device {name} is not available here. Try auto or cpu.") from error
+
+
+def asks_for_shards(settings: ModelSettings) -> bool:
+    by_launcher = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    asked = by_launcher if settings.parallel == "auto" else settings.parallel == "fsdp"
+    if asked and settings.quantize != "none":
+        raise UserError("4-bit weights cannot be sharded. Use --parallel ddp, or --quantize none.")
+    return asked
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

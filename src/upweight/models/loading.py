@@ -1,22 +1,34 @@
 """From settings to a `Policy`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from torch import Tensor
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from upweight.cache import Cache
+from upweight.data.image_tokens import FusionCodec
 from upweight.data.tokens import TextCodec
+from upweight.data.vision_tokens import VisionCodec
 from upweight.engine.choice import choose_engine
+from upweight.engine.feed import Feed
 from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
-from upweight.models.hardware import Hardware
+from upweight.models.feature_store import FeatureStore
+from upweight.models.features import FeatureSource, feature_source
+from upweight.models.fusion import T5ForMultimodalGeneration
+from upweight.models.fusion_feed import FusionFeed, refuse_without_features
+from upweight.models.hardware import Hardware, choose_device
 from upweight.models.policy import Policy
 from upweight.models.source import Source
-from upweight.models.weights import add_tokens, load_weights, unwrapped
+from upweight.models.vision_feed import VisionFeed
+from upweight.models.weights import add_tokens, load_writer, replace_weights, unwrapped
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
+
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +38,51 @@ def build_policy(
     settings: ModelSettings,
     prompts: PromptSettings,
     training: AdapterSettings | None = None,
+    cache: Cache | None = None,
 ) -> Policy:
-    """Without `training`, every weight is frozen."""
+    """Without `training`, every weight is frozen. Image features are kept in the `cache`."""
+    _refuse_classifier(source, settings)
+    store, features = FeatureStore(cache.folder if cache else None), None
+    if settings.image_features:
+        features = feature_source(settings, choose_device(settings.device), store)
+    return _build(source, settings, prompts, training, store, features)
+
+
+def build_beside(
+    policy: Policy,
+    settings: ModelSettings,
+    training: AdapterSettings | None = None,
+    weights: Mapping[str, Tensor] | None = None,
+) -> Policy:
+    """Another model that reads the policy's token ids, such as a reference or a critic.
+
+    `weights` replace the model's own.
+    """
+    source, feed = Source.find(settings), policy.engine.feed
+    added = policy.tokenizer.get_added_vocab()
+    source.tokenizer.add_tokens(sorted(added.keys() - source.tokenizer.get_vocab(), key=added.get))
+    is_blind = isinstance(feed, VisionFeed) and not source.processor
+    same_kind = source.config.is_encoder_decoder == policy.codec.encoder_decoder and not is_blind
+    if not same_kind or source.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+        raise UserError(
+            f"{settings.model} cannot read the policy's tokens. "
+            "Choose a model of the same kind, with the same vocabulary."
+        )
+    if not training:  # A critic needs only a classifier's trunk.
+        _refuse_classifier(source, settings)
+    store = feed.store if isinstance(feed, VisionFeed) else FeatureStore(None)
+    features = feed.features if isinstance(feed, FusionFeed) else None
+    beside = _build(source, settings, policy.codec.settings, training, store, features, weights)
+    beside.codec.pictures = policy.codec.pictures
+    return beside
+
+
+def _refuse_classifier(source: Source, settings: ModelSettings) -> None:
     if source.is_classifier:
         raise UserError(
             f"{settings.model} is a classifier, and cannot write. "
             "Give a language model here, and a classifier as --reward hf:MODEL."
         )
-    return _build(source, settings, prompts, training)
 
 
 def _build(
@@ -41,6 +90,9 @@ def _build(
     settings: ModelSettings,
     prompts: PromptSettings,
     training: AdapterSettings | None,
+    store: FeatureStore,
+    features: FeatureSource | None,
+    weights: Mapping[str, Tensor] | None = None,
 ) -> Policy:
     if _sees_ahead(source.config):
         raise UserError(
@@ -48,46 +100,46 @@ def _build(
             "Give a causal or an encoder-decoder language model."
         )
     hardware = Hardware.choose(settings)
-    seq2seq = source.config.is_encoder_decoder
     new_ids = add_tokens(source, training.add_tokens if training else ())
     dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
-    auto_class = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
-    model = load_weights(auto_class, source, settings, hardware, dtype)
+    model = load_writer(source, settings, hardware, dtype, features.width if features else None)
     if training:
-        model = make_trainable(model, training, "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM", new_ids)
+        task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
+        model = make_trainable(model, training, task, new_ids)
     else:
         model.requires_grad_(False)
-    engine = choose_engine(unwrapped(model), hardware.dtype, plain=settings.engine == "plain")
-    stop_ids = [*_eos_ids(model.generation_config), *_eos_ids(model.config)]
-    return Policy(model, build_codec(source, prompts, stop_ids), engine, hardware)
-
-
-def build_beside(
-    policy: Policy, settings: ModelSettings, training: AdapterSettings | None = None
-) -> Policy:
-    """Another model that reads the policy's token ids, such as a reference or a critic."""
-    source = Source.find(settings)
-    added = policy.tokenizer.get_added_vocab()
-    source.tokenizer.add_tokens(sorted(added.keys() - source.tokenizer.get_vocab(), key=added.get))
-    same_kind = source.config.is_encoder_decoder == policy.codec.encoder_decoder
-    if not same_kind or source.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
-        raise UserError(
-            f"{settings.model} cannot read the policy's tokens. "
-            "Choose a model of the same kind, with the same vocabulary."
-        )
-    build = _build if training else build_policy  # A critic needs only a classifier's trunk.
-    return build(source, settings, policy.codec.settings, training)
+    if weights:
+        replace_weights(model, weights)
+    inner = unwrapped(model)
+    codec = build_codec(inner, source, prompts, features)
+    feed = Feed(inner)
+    if isinstance(codec, VisionCodec):
+        feed = VisionFeed(inner, codec, hardware, store)
+    elif features:
+        feed = FusionFeed(inner, codec, features)
+    engine = choose_engine(feed, hardware.dtype, plain=settings.engine == "plain")
+    return Policy(model, codec, engine, hardware)
 
 
 def build_codec(
-    source: Source, settings: PromptSettings, stop_ids: Sequence[int] = ()
+    model: Any, source: Source, settings: PromptSettings, features: FeatureSource | None = None
 ) -> TextCodec:
-    return TextCodec(
-        source.tokenizer,
-        _within_context(settings, source),
-        encoder_decoder=source.config.is_encoder_decoder,
-        stop_ids=stop_ids,
-    )
+    settings = _within_context(settings, source)
+    stop_ids = [*_eos_ids(model.generation_config), *_eos_ids(model.config)]
+    if source.processor:
+        declared = (getattr(source.config, name, None) for name in _PLACEHOLDERS)
+        return VisionCodec(
+            source.processor,
+            settings,
+            placeholders=[token for token in declared if token is not None],
+            context=source.context,
+            stop_ids=stop_ids,
+        )
+    options = {"encoder_decoder": source.config.is_encoder_decoder, "stop_ids": stop_ids}
+    if isinstance(model, T5ForMultimodalGeneration):
+        check = features.check if features else refuse_without_features
+        return FusionCodec(source.tokenizer, settings, check=check, **options)
+    return TextCodec(source.tokenizer, settings, **options)
 
 
 def _eos_ids(config: Any) -> list[int]:

@@ -3,27 +3,33 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from upweight import processes
 from upweight.data.records import Group
 from upweight.data.tokens import TextCodec
 from upweight.engine.base import AnswerStates, Engine, Ids
-from upweight.engine.batching import micro_batches, share_prompts
+from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
 from upweight.engine.beams import beam_search
 from upweight.engine.logprobs import token_scores
 from upweight.engine.plain import PlainEngine, minds_left_padding
 from upweight.engine.sampler import Decoding, Sample, Sampler
+from upweight.engine.shards import shard
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
+from upweight.models.passes import in_batches
 from upweight.models.weights import unwrapped
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
 _DECODING_ROOM = 8
 _DECODING_ROWS = 256
+_STATES_AT_ONCE = 256
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Policy:
         self.codec = codec
         self.engine = engine
         self.hardware = hardware
+        if hardware.sharded:
+            shard(model, hardware.device)
 
     @property
     def tokenizer(self) -> Any:
@@ -56,11 +64,29 @@ class Policy:
         singles = [self._checked(prompt, one) for prompt, answers in groups for one in answers]
         logprobs = [torch.zeros(0, device=self.hardware.device)] * len(singles)
         filled = [index for index, group in enumerate(singles) if len(group.completions[0])]
-        for batch in self.micro_batches([singles[index] for index in filled]):
-            scores = self.score([singles[filled[place]] for place in batch], temperature)
-            for place, row, mask in zip(batch, scores.logprobs, scores.mask, strict=True):
-                logprobs[filled[place]] = row[mask]
+
+        def rows(batch: list[Group]) -> list[Tensor]:
+            scores = self.score(batch, temperature)
+            pairs = zip(scores.logprobs.cpu(), scores.mask.cpu(), strict=True)
+            return [row[mask] for row, mask in pairs]
+
+        for index, row in zip(filled, self.map([singles[i] for i in filled], rows), strict=True):
+            logprobs[index] = row.to(self.hardware.device)
         return logprobs
+
+    def map(
+        self,
+        groups: Sequence[Group],
+        compute: Callable[[list[Group]], Sequence[Result]],
+        in_step: bool = False,
+    ) -> list[Result]:
+        """A result for each group, computed in micro-batches that the processes share out.
+
+        Tensors among the results must be on the CPU.
+        """
+        return in_batches(
+            self.hardware, groups, compute, self.micro_batches, prompt_of, distinct_tokens, in_step
+        )
 
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
         return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
@@ -91,11 +117,16 @@ class Policy:
 
     @torch.no_grad()
     def prompt_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[int, Tensor]]:
-        """Each prompt's index and last-layer states, in no fixed order."""
-        for batch in self.micro_batches([Group(prompt, ()) for prompt in prompts]):
+        """Each prompt's index and last-layer states, on the CPU."""
+
+        def read(batch: list[Group]) -> list[Tensor]:
             with self.hardware.autocast():
-                states = self.engine.prompt_states([prompts[index] for index in batch])
-            yield from zip(batch, states, strict=True)
+                states = self.engine.prompt_states([group.prompt for group in batch])
+            return [rows.to("cpu", copy=True) for rows in states]
+
+        for start in range(0, len(prompts), _STATES_AT_ONCE):
+            groups = [Group(prompt, ()) for prompt in prompts[start : start + _STATES_AT_ONCE]]
+            yield from enumerate(self.map(groups, read), start)
 
     @torch.no_grad()
     def sample(
@@ -107,15 +138,23 @@ class Policy:
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[list[Sample]]:
         """`decoding.samples` answers for each prompt. A prompt's key seeds its draws."""
-        answers: list[list[Sample]] = [[] for _ in prompts]
-        for batch in self._decoding_batches(prompts, decoding):
+        size, sharers = decoding.samples, processes.count()
+
+        def decode(batch: list[int]) -> list[list[Sample]]:
             with self.hardware.autocast():
                 chosen = [prompts[index] for index in batch]
                 rows = self._decode(chosen, [keys[index] for index in batch], decoding, value_head)
-            for place, row in enumerate(rows):
-                answers[batch[place // decoding.samples]].append(row)
-            advance(len(batch))
-        return answers
+            advance(len(batch) * sharers)
+            return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+        return in_batches(
+            self.hardware,
+            range(len(prompts)),
+            decode,
+            plan=lambda own: self.decoding_batches([prompts[index] for index in own], decoding),
+            key=int,
+            cost=lambda one: len(prompts[one[0]]) + size * decoding.max_tokens,
+        )
 
     def text(self, ids: Ids, stop: Sequence[str]) -> str:
         """An answer's text, up to its first stop string."""
@@ -132,7 +171,7 @@ class Policy:
         has_ended = partial(self._has_ended, decoding.stop)
         if decoding.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
-            return beam_search(unwrapped(self.model), prompts, decoding, stop_ids, has_ended)
+            return beam_search(self.engine.feed, prompts, decoding, stop_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
         sampler = Sampler(prompts, keys, decoding, has_ended, is_causal, value_head)
         self.engine.decode(sampler)
@@ -144,7 +183,7 @@ class Policy:
         text = self.codec.decode(ids) if stop else ""
         return any(string in text for string in stop)
 
-    def _decoding_batches(self, prompts: Sequence[Ids], decoding: Decoding) -> list[list[int]]:
+    def decoding_batches(self, prompts: Sequence[Ids], decoding: Decoding) -> list[list[int]]:
         rows = decoding.samples * decoding.beams
         shares_prompt = decoding.beams == 1 and not isinstance(self.engine, PlainEngine)
         copies = 1 if shares_prompt else rows
@@ -166,7 +205,8 @@ class Policy:
         config = self.model.config.get_text_config()
         if not prompt:
             raise UserError("A prompt needs at least one token, such as BOS.")
-        if min(prompt + answer) < 0 or max(prompt + answer) >= config.vocab_size:
+        tokens = [token for token in prompt if token not in self.codec.pictures] + answer
+        if min(tokens, default=0) < 0 or max(tokens, default=0) >= config.vocab_size:
             raise UserError(f"Token ids must lie between 0 and {config.vocab_size - 1}.")
         lengths = len(prompt), len(answer)
         positions = max(lengths) if self.codec.encoder_decoder else sum(lengths) - 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from upweight.cache import Cache, digest
 from upweight.data.records import Group
 from upweight.engine.lora import is_idle, skipping
+from upweight.engine.shards import is_sharded, local, part_of
 from upweight.models.adapters import trainable
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
@@ -60,7 +61,7 @@ class Reference:
             is_new = not self._weights
             if is_new:
                 stored = self._weights_at(self.step)
-                self._weights = {name: stored[name].to(p.device) for name, p in parameters.items()}
+                self._weights = {name: part_of(stored[name], p) for name, p in parameters.items()}
             self._swap(parameters)
             try:
                 if is_new:
@@ -91,4 +92,9 @@ class Reference:
 
     def _swap(self, parameters: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
-            parameter.data, self._weights[name] = self._weights[name], parameter.data
+            other = self._weights[name]
+            if is_sharded(parameter):  # FSDP gathers from memory that it has pointers into.
+                self._weights[name] = local(parameter).clone()
+                local(parameter).copy_(other)
+            else:
+                parameter.data, self._weights[name] = other, parameter.data

@@ -8,9 +8,11 @@ import yaml
 from peft import PeftModel
 
 from upweight import __version__
+from upweight.settings.stored import stored_settings
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """For a vision-language model, `tokenizer` is the processor that holds it."""
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
         brought = getattr(model, "brought_embeddings", False)
@@ -22,6 +24,9 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
 
 def write_model_card(folder: Path, base: str, facts: Mapping[str, object], verdict: str) -> None:
     is_adapter = (folder / "adapter_config.json").exists()
+    loading = f"It loads with {'PEFT' if is_adapter else 'transformers'} alone."
+    if stored_settings(str(folder)).get("image_features"):
+        loading = "It is a fusion T5, which transformers lacks: use `upweight.load_policy`."
     header: dict[str, object] = {
         "library_name": "peft" if is_adapter else "transformers",
         "tags": ["upweight"],
@@ -34,7 +39,6 @@ def write_model_card(folder: Path, base: str, facts: Mapping[str, object], verdi
         f"{verdict}\n",
         # Indented, so that nothing in a user's paths or templates is read as markup.
         *(f"    {line}" for line in yaml.safe_dump(dict(facts), sort_keys=False).splitlines()),
-        f"\nIt loads with {'PEFT' if is_adapter else 'transformers'} alone. "
-        "`upweight.json`, where present, records how its prompts were laid out.\n",
+        f"\n{loading} `upweight.json`, where present, records how its prompts were laid out.\n",
     ]
     (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")

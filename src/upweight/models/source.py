@@ -1,5 +1,6 @@
 """Finding a model's files from the name that a user gave."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,16 @@ from typing import Any
 
 from peft import PeftConfig
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoProcessor,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from upweight.errors import UserError
@@ -17,6 +27,9 @@ from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
 
 _ANY_MODEL = "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class Source:
     config: Any
     tokenizer: Any
     is_classifier: bool
+    processor: Any = None
+    """A vision-language model's, which holds the tokenizer."""
 
     @classmethod
     def find(cls, settings: ModelSettings) -> "Source":
@@ -34,7 +49,7 @@ class Source:
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the model {settings.model!r}"):
             _refuse_unusable_folder(name)
-            adapter = name if _has_file(name, "adapter_config.json") else None
+            adapter = name if find_file(name, "adapter_config.json") else None
             if adapter:
                 peft = PeftConfig.from_pretrained(adapter)
                 base, config = _base_of(peft, settings)
@@ -44,14 +59,27 @@ class Source:
             else:
                 base, config = name, AutoConfig.from_pretrained(name, **trust)
                 is_classifier = "Classification" in str(config.architectures)
-        own = name if adapter and _has_file(name, "tokenizer_config.json") else base
+        own = name if adapter and find_file(name, "tokenizer_config.json") else base
         tokenizer_name = model_folder(settings.tokenizer) if settings.tokenizer else own
         with explained(f"the tokenizer {tokenizer_name!r}", "Name one with --tokenizer."):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, **trust)
         # Without its files, transformers builds a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise UserError(f"{tokenizer_name} holds no tokenizer. Name one with --tokenizer.")
-        return cls(base, adapter, config, tokenizer, is_classifier)
+        if settings.image_features and config.model_type != "t5":
+            raise UserError(
+                f"--image-features is for T5 models, and {settings.model} is {config.model_type}. "
+                "Leave it out: a vision-language model reads images by itself."
+            )
+        processor = _processor([name, base], config, tokenizer, settings)
+        return cls(base, adapter, config, tokenizer, is_classifier, processor)
+
+    @property
+    def auto_class(self) -> Any:
+        """The class that loads it as a model that writes."""
+        if self.processor:
+            return AutoModelForImageTextToText
+        return AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
 
     @property
     def context(self) -> int | None:
@@ -83,8 +111,34 @@ def _base_of(peft: Any, settings: ModelSettings) -> tuple[str, Any]:
         return base, AutoConfig.from_pretrained(base, trust_remote_code=settings.trust_remote_code)
 
 
-def _has_file(name: str, file: str) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
+def find_file(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSettings) -> Any:
+    """None for a text model, and for one that can do without a processor that will not load."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return None
+    remedy = "Give a model with its processor's files, and install any package named here."
+    try:
+        with explained(f"the image processor of {settings.model!r}", remedy):
+            held = (p for p in places if any(find_file(p, file) for file in _PROCESSOR_FILES))
+            if (place := next(held, None)) is None:
+                raise ValueError(f"there is no {_PROCESSOR_FILES[0]}")
+            processor = AutoProcessor.from_pretrained(
+                place, trust_remote_code=settings.trust_remote_code
+            )
+            marks = getattr(processor, "image_token", None), getattr(config, "image_token_id", None)
+            if None in marks or str(marks[0]) not in tokenizer.get_vocab():
+                raise ValueError("it has no token that the tokenizer knows for an image's place")
+    except UserError as error:
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        log.info("%s It is used for text only.", error)
+        return None
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    processor.tokenizer = tokenizer
+    return processor
 
 
 def _refuse_unusable_folder(name: str) -> None:

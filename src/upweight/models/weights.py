@@ -1,6 +1,6 @@
 """Loading a transformers model, with its adapter, frozen and in eval mode."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,12 +11,28 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from upweight.errors import UserError
+from upweight.models.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
+from upweight.models.fusion_loading import fusion_options
 from upweight.models.hardware import Hardware
 from upweight.models.source import Source, explained
 from upweight.models.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
 
 _CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
+
+
+def load_writer(
+    source: Source,
+    settings: ModelSettings,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    feature_width: int | None = None,
+    expand_4bit: bool = False,
+) -> Any:
+    """A model that writes. With `feature_width`, a plain T5 gains fusion layers."""
+    fusion = fusion_options(source, feature_width)
+    kind = T5ForMultimodalGeneration if fusion else source.auto_class
+    return load_weights(kind, source, settings, hardware, dtype, expand_4bit=expand_4bit, **fusion)
 
 
 def load_weights(
@@ -33,12 +49,15 @@ def load_weights(
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if settings.quantize != "none":
-        options["quantization_config"] = _quantization(settings, hardware, new_head)
+        spared = [_CLASSIFIER_LAYERS] if new_head else None
+        if auto_class is T5ForMultimodalGeneration:
+            spared = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
+        options["quantization_config"] = _quantization(settings, hardware, spared)
     with explained(f"the model {source.base!r}"):
         model, report = auto_class.from_pretrained(
             source.base,
             dtype=dtype,
-            device_map={"": hardware.device},
+            device_map={"": "cpu" if hardware.sharded else hardware.device},  # only shards move
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, with advice
@@ -49,6 +68,9 @@ def load_weights(
         missing = [
             k for k in missing if k.startswith(model.base_model_prefix) and "pooler" not in k
         ]
+    if options.get("fusion_is_new"):
+        model.encoder.start_fusion()
+        missing = [key for key in missing if not is_fusion_weight(key)]
     if missing:
         raise UserError(
             f"{source.base} lacks weights that a {type(model).__name__} needs, such as "
@@ -75,12 +97,24 @@ def add_tokens(source: Source, tokens: Sequence[str]) -> list[int]:
     return list(range(known, len(source.tokenizer)))
 
 
+def replace_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """All but the vocabulary head, and embeddings that are only other names for one."""
+    own = {name: weight for name, weight in model.named_parameters() if "lm_head" not in name}
+    for name in sorted(own.keys() | set(filter(is_fusion_weight, weights))):
+        if name not in own or name not in weights or weights[name].shape != own[name].shape:
+            raise UserError(
+                f"The critic's weights do not fit {model.name_or_path}: they differ in {name}. "
+                "Give the model and the --image-features that it was trained with."
+            )
+        own[name].data.copy_(weights[name])
+
+
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT model. The adapter's layers stay in it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def _quantization(settings: ModelSettings, hardware: Hardware, new_head: bool) -> Any:
+def _quantization(settings: ModelSettings, hardware: Hardware, spared: list[str] | None) -> Any:
     if find_spec("bitsandbytes") is None:
         raise UserError("--quantize needs bitsandbytes: pip install bitsandbytes")
     return BitsAndBytesConfig(
@@ -88,7 +122,7 @@ def _quantization(settings: ModelSettings, hardware: Hardware, new_head: bool) -
         bnb_4bit_quant_type=settings.quantize,
         bnb_4bit_use_double_quant=settings.double_quantize,
         bnb_4bit_compute_dtype=hardware.dtype,
-        llm_int8_skip_modules=[_CLASSIFIER_LAYERS] if new_head else None,  # They are trained.
+        llm_int8_skip_modules=spared,
     )
 
 

@@ -28,6 +28,8 @@ def announce(summary: Summary) -> None:
         log.info("\n%s\n", "\n".join(lines))
     if summary.breakdown:
         log.info("%s\n", _by_category(summary))
+    for name, spent in summary.spent.items():
+        log.info("Reward %s: %s.", name, ", ".join(f"{k} {count:,}" for k, count in spent.items()))
     for line in (summary.verdict, *summary.notes):
         log.info("%s", line)
     for warning in summary.warnings:

@@ -17,6 +17,7 @@ from upweight.files import created, require_unused
 from upweight.pipelines.announce import announce
 from upweight.pipelines.inputs import require_columns, rewards_for, splits_to_read
 from upweight.pipelines.splits import overlap_warnings, read_splits
+from upweight.processes import first_only, together
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.settings.commands import EvaluateSettings
@@ -28,6 +29,12 @@ log = logging.getLogger(__name__)
 
 def evaluate(settings: EvaluateSettings) -> Run:
     run = Run.at(settings.out)
+    with together(settings.device):
+        _publish(run, _results(settings, run))
+    return run
+
+
+def _results(settings: EvaluateSettings, run: Run) -> Results:
     require_unused(run.path)
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
@@ -42,13 +49,15 @@ def evaluate(settings: EvaluateSettings) -> Run:
     require_columns(
         examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
     )
+    return _examine(settings, examples, _training_examples(settings, read))
 
-    results = _examine(settings, examples, _training_examples(settings, read))
+
+@first_only
+def _publish(run: Run, results: Results) -> None:
     with created(run.path) as folder:
         results.save(folder)
     announce(results.summary)
     log.info("Report: %s", run.report)
-    return run
 
 
 def _examine(
@@ -62,7 +71,7 @@ def _examine(
 
     source, cache = Source.find(settings), Cache(settings.cache_dir)
     rewards = rewards_for(settings, train, cache, settings.device)
-    policy = build_policy(source, settings, settings)
+    policy = build_policy(source, settings, settings, cache=cache)
     beside = _reference_settings(settings)
     reference = build_beside(policy, beside) if beside else None
     decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)

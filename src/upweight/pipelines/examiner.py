@@ -96,8 +96,9 @@ class Examiner:
 
 
 def reward_facts(rewards: Rewards) -> dict[str, Any]:
-    """For the summary: the rewards that are only reported, and why there may be no gain."""
+    """For the summary: the rewards that are only reported, their cost, and why no gain may show."""
     facts: dict[str, Any] = {"report_only": [n for n in rewards.names if n not in rewards.trained]}
+    facts["spent"] = rewards.usage()
     if not rewards.names:
         facts["gain_reason"] = "No reward scored the model's answers. Pass --reward to measure one."
     elif not rewards.trained:
@@ -118,13 +119,14 @@ def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
 @torch.no_grad()
 def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
     """For each answer, KL(policy ‖ reference) over the vocabulary, summed over its positions."""
-    totals = [0.0] * len(groups)
-    for batch in policy.micro_batches(groups):
-        chosen = [groups[index] for index in batch]
+
+    def totals(batch: list[Group]) -> list[float]:
         with reference() as frozen:
-            states = frozen.states(chosen)
-        kl = policy.score(chosen, reference=states).kl
+            states = frozen.states(batch)
+        kl = policy.score(batch, reference=states).kl
         assert kl is not None
-        for index, total in zip(batch, kl.sum(-1).tolist(), strict=True):
-            totals[index] = total
-    return totals
+        return kl.sum(-1).tolist()
+
+    with reference():  # Loading it takes all processes, so it comes before the work is divided.
+        pass
+    return policy.map(groups, totals, in_step=True)

@@ -11,11 +11,13 @@ from peft import PeftConfig
 
 from upweight.errors import UserError
 from upweight.files import created, require_unused
-from upweight.models.critic import HEAD_FILE, MARKER_FILE, OWN_FOLDER
+from upweight.models.adapters import merged
+from upweight.models.critic import OWN_FOLDER
 from upweight.models.hardware import Hardware
 from upweight.models.saving import save_model, write_model_card
 from upweight.models.source import Source
-from upweight.models.weights import load_weights
+from upweight.models.value_head import HEAD_FILE, MARKER_FILE
+from upweight.models.weights import load_weights, load_writer
 from upweight.rewards.checkpoints import read_json
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
@@ -47,7 +49,7 @@ def export(settings: ExportSettings) -> Path:
     with created(out) as scratch:
         if settings.merge and source.adapter:
             model = _merged(source, loading).to(getattr(torch, settings.dtype))
-            save_model(model, source.tokenizer, scratch)
+            save_model(model, source.processor or source.tokenizer, scratch)
             _copy_critic(folder, scratch)
             if stored:
                 store_settings(stored | {"quantize": "none"}, scratch)
@@ -73,18 +75,14 @@ def _copy_critic(folder: Path, out: Path) -> None:
 
 def _merged(source: Source, settings: ModelSettings) -> Any:
     """In fp32. A 4-bit base is expanded first, since the adapter was trained on those values."""
-    options: dict[str, Any] = {}
-    auto_class = transformers.AutoModelForCausalLM
-    if source.is_classifier:
-        auto_class = transformers.AutoModelForSequenceClassification
-        # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
-        config = read_json(model_folder(settings.model), "config.json") or {}
-        labels = {key: config[key] for key in _LABEL_KEYS if key in config}
-        options = {"new_head": True, **labels}
-    elif source.config.is_encoder_decoder:
-        auto_class = transformers.AutoModelForSeq2SeqLM
     hardware = Hardware.choose(settings)
+    if not source.is_classifier:
+        return merged(load_writer(source, settings, hardware, torch.float32, expand_4bit=True))
+    # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
+    config = read_json(model_folder(settings.model), "config.json") or {}
+    labels = {key: config[key] for key in _LABEL_KEYS if key in config}
+    kind = transformers.AutoModelForSequenceClassification
     model = load_weights(
-        auto_class, source, settings, hardware, torch.float32, expand_4bit=True, **options
+        kind, source, settings, hardware, torch.float32, new_head=True, expand_4bit=True, **labels
     )
-    return model.merge_and_unload()
+    return merged(model)

@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from upweight.cache import Cache
+from upweight.data.records import Example
 from upweight.data.splits import Splits
+from upweight.engine.shards import gathered
 from upweight.evaluation.results import Results, conclude
 from upweight.files import atomic
 from upweight.methods.base import Job, Method, PolicyMethod
@@ -21,12 +25,13 @@ from upweight.pipelines.evidence import Evidence
 from upweight.pipelines.examiner import reward_facts
 from upweight.pipelines.inputs import rewards_for
 from upweight.pipelines.splits import overlap_warnings, splits_digest
+from upweight.processes import first_only, on_first
 from upweight.run import Run
 from upweight.settings.train import TrainSettings
 from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog, check_trackers
 from upweight.training.optimizer import check_optimizer
-from upweight.training.run_folder import claimed, write_config
+from upweight.training.run_folder import SplitIdentity, claimed, write_config
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +39,8 @@ log = logging.getLogger(__name__)
 def check_runnable(settings: TrainSettings, splits: Splits) -> None:
     """The checks that need torch, but no model."""
     METHODS[settings.method].check(settings, splits)
-    check_optimizer(settings)
+    check_optimizer(settings, sharded=Hardware.choose(settings).sharded)
     check_trackers(settings.trackers)
-    Hardware.choose(settings)
 
 
 def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[str]) -> None:
@@ -44,13 +48,24 @@ def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[st
     source = Source.find(settings)
     if settings.reference:  # Some methods first load it for the verdict, after all the training.
         Source.find(settings.with_model(settings.reference))
-    with claimed(run, splits_digest(splits)):
-        if run.finished:
+    parts = {"train": splits.train, "val": splits.val, "test": splits.test}
+    with claimed(run, {name: _identity(examples) for name, examples in parts.items()}):
+        if on_first(lambda: run.finished):
             log.info("%s is already finished.", run.path)
             return
-        with (run.path / "train.log").open("a", encoding="utf-8") as file:
-            file.writelines(messages)
+        _open_log(run, messages)
         _train(run, _build_method(run, settings, source, splits))
+
+
+def _identity(examples: Sequence[Example]) -> SplitIdentity:
+    answers = sum(len(example.completions) for example in examples)
+    return {"prompts": len(examples), "answers": answers, "digest": splits_digest(Splits(examples))}
+
+
+@first_only
+def _open_log(run: Run, messages: Sequence[str]) -> None:
+    with (run.path / "train.log").open("a", encoding="utf-8") as file:
+        file.writelines(messages)
 
 
 def _build_method(run: Run, settings: TrainSettings, source: Source, splits: Splits) -> Method[Any]:
@@ -72,15 +87,18 @@ def _train(run: Run, method: Method[Any]) -> None:
     validate = evidence.validate if job.splits.val else None
     keep = partial(_keep_model, run, method) if settings.keep_models else None
     loop = Loop(method, settings, job.checkpoints, metrics, validate, keep)
-    loop.prepare(settings.resume and run.begun)  # Until then, the settings were free to change.
+    # Until the run has begun, its settings are free to change.
+    loop.prepare(settings.resume and on_first(lambda: run.begun))
     write_config(run, settings.resolved())
     log.info("%s: %d updates of %d.", settings.method, method.total_steps, settings.batch_size)
     loop.run()
-    with atomic(run.model) as folder:
-        method.save(folder)
+    _save_model(method, run.model)
+    _publish(run, job, _judge(method, loop, evidence, metrics))
 
-    results = _judge(method, loop, evidence, metrics)
-    facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
+
+@first_only
+def _publish(run: Run, job: Job, results: Results) -> None:
+    facts = {key: job.settings.resolved()[key] for key in ("method", "model", "data", "seed")}
     write_model_card(run.model, job.source.base, facts, results.summary.verdict)
     results.save(run.path)
     announce(results.summary)
@@ -88,8 +106,16 @@ def _train(run: Run, method: Method[Any]) -> None:
 
 
 def _keep_model(run: Run, method: Method[Any], step: int) -> None:
-    with atomic(run.path / "checkpoints" / f"model-{step}") as folder:
-        method.save(folder)
+    _save_model(method, run.path / "checkpoints" / f"model-{step}")
+
+
+def _save_model(method: Method[Any], path: Path) -> None:
+    def save() -> None:
+        with atomic(path) as folder:
+            method.save(folder)
+
+    with gathered() if method.hardware.sharded else nullcontext():
+        on_first(save)
 
 
 def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: MetricsLog) -> Results:
@@ -99,6 +125,7 @@ def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: Metrics
     after = evidence.portrait(with_kl=True)
     loop.load_weights(0)
     before = evidence.portrait(with_kl=bool(settings.reference))
+    gold = evidence.gold()
     warnings = overlap_warnings(job.splits)
     if standing.skipped:
         warnings.append(f"{standing.skipped} updates were skipped for non-finite gradients.")
@@ -115,7 +142,7 @@ def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: Metrics
     return conclude(
         before=before.outputs,
         after=after.outputs,
-        gold=evidence.gold(),
+        gold=gold,
         rows=metrics.rows,
         before_figures=before.measured.figures,
         after_figures=after.measured.figures,

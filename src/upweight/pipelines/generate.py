@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from upweight.data.columns import NAMES, named
 from upweight.data.pictures import image_cells
@@ -13,6 +14,7 @@ from upweight.data.rows import jsonable
 from upweight.data.splits import hold_out
 from upweight.files import created, json_line, require_unused
 from upweight.pipelines.inputs import require_columns, splits_to_read
+from upweight.processes import entered_by_first, together
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
@@ -28,19 +30,32 @@ log = logging.getLogger(__name__)
 def generate(settings: GenerateSettings) -> Path:
     """Write a JSON line for each answer, in the order of the input's rows."""
     out = Path(settings.out).expanduser()
-    require_unused(out)
+    with together(settings.device):
+        require_unused(out)
+        examples = _examples(settings)
+        asked = (example for example in examples for _ in range(settings.samples))
+        with entered_by_first(_new_lines(out)) as file:
+            for example, answer in zip(asked, _answers(examples, settings), strict=True):
+                if file:
+                    file.write(json_line(jsonable(_row(example, answer))))
+        log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
+    return out
+
+
+def _examples(settings: GenerateSettings) -> Sequence[Example]:
     splits = splits_to_read(settings.data, settings.split)
     records = (record for split in splits for record in stream(settings.data, settings, split))
     examples = [record.example for record in records]
     if settings.max_prompts:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
-    asked = (example for example in examples for _ in range(settings.samples))
+    return examples
+
+
+@contextmanager
+def _new_lines(out: Path) -> Iterator[TextIO]:
     with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
-        for example, answer in zip(asked, _answers(examples, settings), strict=True):
-            file.write(json_line(jsonable(_row(example, answer))))
-    log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
-    return out
+        yield file
 
 
 def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:

@@ -19,6 +19,7 @@ from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.files import json_line, require_unused
 from upweight.pipelines.inputs import rewards_for
+from upweight.processes import entered_by_first, gather, together
 from upweight.progress import progress
 from upweight.rewards.catalog import check_rewards
 from upweight.rewards.total import Rewards, Score
@@ -40,21 +41,30 @@ class _Survey:
 def score(settings: ScoreSettings) -> Path:
     """Write the data's rows with their rewards. `out` appears only once it is complete."""
     out = Path(settings.out).expanduser()
-    settings = _without_self_comparison(settings)
+    with together(settings.device):
+        _score(_without_self_comparison(settings), out)
+    return out
+
+
+def _score(settings: ScoreSettings, out: Path) -> None:
     _check(settings, out)
     survey = _survey(settings)
     examples = (record.example for record in stream(settings.data, settings))
     rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
     # The name carries the key, so unfinished work is only ever continued by the same job.
     key = digest(FORMAT_VERSION, survey.fingerprint, rewards.fingerprint)[:16]
-    with _continuing(out, key) as (file, done), progress("Scoring", survey.rows, done) as advance:
+    with entered_by_first(_continuing(out, key)) as opened:
+        file, done = opened or (None, 0)
+        done = gather(done)[0]
         records = islice(stream(settings.data, settings), done, None)
-        while chunk := list(islice(records, CHUNK_ROWS)):
-            lines = _score_chunk(chunk, rewards)
-            rewards.require_healthy(settings.max_reward_failures)
-            file.write(lines)
-            file.flush()
-            advance(len(chunk))
+        with progress("Scoring", survey.rows, done) as advance:
+            while chunk := list(islice(records, CHUNK_ROWS)):
+                lines = _score_chunk(chunk, rewards)
+                rewards.require_healthy(settings.max_reward_failures)
+                if file:
+                    file.write(lines)
+                    file.flush()
+                advance(len(chunk))
     if rewards.failures:
         logger.warning(
             "A reward failed on %d of %d answers, and is null there.",
@@ -62,7 +72,6 @@ def score(settings: ScoreSettings) -> Path:
             rewards.calls,
         )
     logger.info("Wrote %d scored rows to %s.", survey.rows, out)
-    return out
 
 
 def _check(settings: ScoreSettings, out: Path) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from upweight.pipelines.generate import generate
 from upweight.pipelines.layers import command_settings
 from upweight.pipelines.prepare import check_options, prepare_from
 from upweight.pipelines.stage_plan import COMMANDS, Stage
+from upweight.processes import entered_by_first, first_only, on_first
 from upweight.rewards.catalog import check_rewards
 from upweight.settings.base import Settings, anchored, flag
 from upweight.settings.commands import EvaluateSettings, SourceSettings
@@ -26,9 +28,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FUNCTIONS: Mapping[str, Any] = {
-    "prepare": prepare_from,
+    "prepare": first_only(prepare_from),
     "generate": generate,
-    "correct": correct,
+    "correct": first_only(correct),
     "evaluate": evaluate,
 }
 # These may differ from a finished stage's, since none changes what it wrote.
@@ -39,17 +41,24 @@ _FREE = {
 
 
 def run_command(stage: Stage) -> None:
-    if stage.finished:
+    if on_first(lambda: stage.finished):
         log.info("%s is already finished.", stage.out)
         return
     settings = _settings(stage)
+    command = _FUNCTIONS[stage.command]
+    with entered_by_first(_claimed(stage, settings)):
+        command(settings)
+
+
+@contextmanager
+def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
     record = {"format_version": FORMAT_VERSION, "settings": _defining(settings)}
     root = stage.out.parent
     write_text(record_of(stage), json_line(record, indent=2))
     try:
         with FileLock(root / ".lock", blocking=False):
             remove_partial(root)
-            _FUNCTIONS[stage.command](settings)
+            yield
     except Timeout:
         raise UserError(f"Another run is writing {root}. Choose another --out.") from None
 

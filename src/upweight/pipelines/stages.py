@@ -57,7 +57,7 @@ def _run(stage: Stage) -> None:
     if stage.command == "train":
         train(_resuming(stage))  # Resolved only now, since an earlier model brings settings.
     else:
-        on_first(partial(run_command, stage))
+        run_command(stage)
 
 
 def _conclude(stages: Sequence[Stage]) -> Run:
@@ -120,4 +120,11 @@ def _rehearse(stage: Stage, stages: Sequence[Stage]) -> None:
         log.info("Its data is not checked, since %s has yet to write it.", awaited[0].name)
         log.info("\n%s", yaml.safe_dump(_resuming(stage).resolved(), sort_keys=False).rstrip())
     else:
-        train(_resuming(stage))
+        train(_resuming(stage), stand_in=_stand_in(stage, stages))
+
+
+def _stand_in(stage: Stage, stages: Sequence[Stage]) -> str | None:
+    """The model from which unfinished earlier stages will make this one's."""
+    for maker in _awaited(stage, stages, "model"):
+        return _stand_in(maker, stages) or maker.values.get("model")
+    return None

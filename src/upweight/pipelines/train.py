@@ -12,6 +12,7 @@ from upweight.evaluation.metrics import require_metrics
 from upweight.pipelines.inputs import require_columns
 from upweight.pipelines.selection import require_selectable
 from upweight.pipelines.splits import read_splits
+from upweight.processes import together
 from upweight.progress import recorded_messages
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
@@ -21,15 +22,26 @@ from upweight.training.run_folder import require_free
 log = logging.getLogger(__name__)
 
 
-def train(settings: TrainSettings, shares_folder: bool = False) -> Run:
-    """With `shares_folder`, the caller has checked `out` and put files of its own there."""
+def train(settings: TrainSettings, shares_folder: bool = False, stand_in: str | None = None) -> Run:
+    """With `shares_folder`, the caller has checked `out` and put files of its own there.
+
+    A dry run estimates from the model `stand_in`, where its own does not exist yet.
+    """
+    with together(settings.device):
+        return _train(settings, shares_folder, stand_in)
+
+
+def _train(settings: TrainSettings, shares_folder: bool, stand_in: str | None) -> Run:
     run = Run.at(settings.out)
     if not shares_folder:
         require_free(run, settings.resolved(), settings.resume)
     with recorded_messages() as messages:
         splits = checked_splits(settings)
     if settings.dry_run:
+        from upweight.pipelines.estimate import describe_estimate
+
         log.info("\n%s", yaml.safe_dump(settings.resolved(), sort_keys=False).rstrip())
+        log.info("\n%s", describe_estimate(settings, splits, stand_in))
         return run
     from upweight.pipelines.fitting import fit
 
@@ -44,7 +56,7 @@ def checked_splits(settings: TrainSettings) -> Splits:
     splits = read_splits(settings)
     for examples in (splits.train, splits.val, splits.test):
         require_columns(examples, settings.prompt_template)
-    require_columns(splits.test or splits.val, knowledge=settings.knowledge_column)
+    require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)
     require_selectable(settings, splits)
     from upweight.pipelines.fitting import check_runnable
 

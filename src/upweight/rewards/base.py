@@ -28,7 +28,7 @@ class Reward:
     """Changes with whatever the scores depend on besides the settings: weights, code, a corpus."""
     central: bool = False
     """Only a run's first process calls it, so that its limits hold for the whole run."""
-    usage: Callable[[], Mapping[str, float]] = dict
+    usage: Callable[[], Mapping[str, int]] = dict
     """What it has spent so far, such as calls and tokens."""
 
 

@@ -7,6 +7,8 @@ from upweight.cache import Cache
 from upweight.errors import UserError
 from upweight.rewards import functions, matching, statistics
 from upweight.rewards.base import ModelReward, Reward
+from upweight.rewards.judged import judge_reward
+from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import NEEDS_GOLD, RewardSpec, model_and_label
 
 MODELS = {
@@ -40,7 +42,7 @@ _NOT_ON_THE_HUB = {
 
 
 def loads_model(spec: RewardSpec) -> bool:
-    return spec.kind == "hf" or spec.kind in MODELS
+    return spec.kind == "hf" or spec.kind in MODELS or str(spec.use).startswith("judge:hf:")
 
 
 def check_rewards(specs: Sequence[RewardSpec]) -> None:
@@ -55,7 +57,15 @@ def check_rewards(specs: Sequence[RewardSpec]) -> None:
             functions.locate(spec.use)
 
 
-def build(spec: RewardSpec, corpus: Sequence[str], cache: Cache, device: str) -> Reward:
+def build(
+    spec: RewardSpec,
+    corpus: Sequence[str],
+    cache: Cache,
+    device: str,
+    judging: JudgeSettings | None = None,
+) -> Reward:
+    if spec.kind == "judge":
+        return judge_reward(spec, judging or JudgeSettings(), cache, device)
     if spec.kind == "function":
         return functions.function_reward(spec, cache)
     if spec.kind in NEEDS_GOLD:

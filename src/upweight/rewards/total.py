@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from upweight import processes
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
 from upweight.rewards.base import Bounds, Failure, finite
 from upweight.rewards.catalog import build, check_rewards, loads_model
-from upweight.rewards.outcomes import Component, Scored
+from upweight.rewards.outcomes import Component, Outcome, Scored
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSpec
 
@@ -92,9 +93,13 @@ class Rewards:
         """A key for everything that the scores depend on."""
         return digest([(c.spec.model_dump(), c.reward.fingerprint) for c in self._components])
 
-    def usage(self) -> dict[str, dict[str, float]]:
+    def usage(self) -> dict[str, dict[str, int]]:
         """What each reward that counts it has spent so far, such as calls and tokens."""
-        return {c.name: dict(spent) for c in self._components if (spent := c.reward.usage())}
+        totals: dict[str, Counter[str]] = {}
+        for own in processes.gather({c.name: dict(c.reward.usage()) for c in self._components}):
+            for name, spent in own.items():
+                totals.setdefault(name, Counter()).update(spent)
+        return {name: dict(spent) for name, spent in totals.items() if spent}
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
@@ -158,7 +163,7 @@ class Rewards:
     def _score_component(
         self, component: Component, answers: Sequence[Answer]
     ) -> list[Scored | None]:
-        outcomes = component.outcomes(answers)
+        outcomes = _shared_out(component, answers)
         if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, Failure)]:
             self._record(component.name, reasons)
         return [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
@@ -173,6 +178,18 @@ class Rewards:
         self._reasons[name] = reason
         if name in self._weights:
             self._last_reason = f"{name} {reason}"
+
+
+def _shared_out(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
+    """One process gets all of a prompt's answers, since a function may compare them."""
+    if component.reward.central:
+        return processes.on_first(lambda: component.outcomes(answers))
+    return processes.spread(
+        answers,
+        lambda own: component.outcomes(own) if own else [],
+        key=lambda answer: repr(answer.prompt),
+        cost=lambda group: sum(len(str(one.prompt)) + len(one.text) for one in group),
+    )
 
 
 def load_rewards(

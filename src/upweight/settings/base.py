@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from upweight.errors import UserError
+from upweight.files import expanded
 
 Item = TypeVar("Item")
 
@@ -25,7 +26,14 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+def _with_known_home(name: str) -> str:
+    expanded(name)
+    return name
+
+
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(_as_text), AfterValidator(_with_known_home)
+]
 """A path or a hub id."""
 
 
@@ -42,8 +50,8 @@ JsonLinesFile = Annotated[Location, AfterValidator(_for_json_lines)]
 def anchored(name: str) -> str:
     """PATH or PATH:SUFFIX, made to mean the same from any folder. A hub id stays as it is."""
     for path in (name, name.rpartition(":")[0]):
-        if os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
-            return os.path.abspath(expanded) + name.removeprefix(path)  # noqa: PTH100 (keeps links)
+        if os.path.exists(whole := os.path.expanduser(path)):  # noqa: PTH110, PTH111
+            return os.path.abspath(whole) + name.removeprefix(path)  # noqa: PTH100 (keeps links)
     return name
 
 

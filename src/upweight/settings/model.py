@@ -15,6 +15,8 @@ class ModelSettings(Settings):
     """The model under an adapter, in place of the one that the adapter names."""
     tokenizer: Location | None = None
     """Default: the model's own."""
+    image_features: Location | None = None
+    """Let a T5 see images: a vision model, or a published vit.pth or detr, clip or resnet .npy."""
     quantize: Literal["none", "nf4", "fp4"] = "none"
     """Hold the frozen weights in 4 bits (QLoRA). Needs bitsandbytes."""
     double_quantize: bool = True
@@ -27,6 +29,8 @@ class ModelSettings(Settings):
     """plain turns every fast path off."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens per forward pass. Changes memory and speed, never the result."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """With several processes. ddp: each holds the model. fsdp: each holds a shard of it."""
     trust_remote_code: bool = False
     """Allow a model to run its own Python code."""
 
@@ -43,7 +47,7 @@ class AdapterSettings(Settings):
     lora_dropout: Fraction = 0.0
     """Ignored by methods that compare the policy with a reference or with its own samples."""
     lora_targets: Several[str] = []
-    """Names of the layers to adapt. Default: every linear layer but the vocabulary head."""
+    """Names of layers, or all. Default: the linear ones but the head and any image encoder's."""
     add_tokens: Several[str] = []
     """New tokens for the vocabulary. Their embeddings are trained."""
     activation_checkpointing: bool = False

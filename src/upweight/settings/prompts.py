@@ -18,6 +18,8 @@ class PromptSettings(Settings):
     """Longer prompts lose their beginning."""
     max_completion_tokens: PositiveInt = 128
     """Longer answers lose their end, and generation stops here."""
+    max_image_size: PositiveInt | None = None
+    """Pixels on an image's longer side, for a vision-language model. Default: its processor's."""
 
     @field_validator("chat_template")
     @classmethod

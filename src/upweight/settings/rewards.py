@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, model_serializer, model_validator
 
 from upweight.settings.base import JsonLinesFile, Location, Settings, Several, anchored
 from upweight.settings.data import ReadSettings
+from upweight.settings.judges import JudgeSettings, RubricText, anchored_judge, backend_of
 
 _ALWAYS = ("use", "name", "weight", "train", "sentences", "neutral")
 _MODEL = ("model", "template", "pair_template", "max_tokens", "dtype")
@@ -19,7 +20,7 @@ CLASSIFIERS = (
     *("fluency", "depth", "updown", "faithdial", "safe"),
     *("sentiment", "doc_nli_score", "p_valid_model", "hh"),
 )
-NEEDS_GOLD = ("exact_match", "token_f1", "numeric")
+NEEDS_GOLD = ("exact_match", "token_f1", "numeric", "choice")
 _BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(CLASSIFIERS, _CLASSIFIER),
     **dict.fromkeys(NEEDS_GOLD, ("column",)),
@@ -28,7 +29,12 @@ _BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "regex": ("pattern",),
     "length": ("unit", "target"),
 }
-_OPTIONS = {**_BUILT_IN_OPTIONS, "hf": _CLASSIFIER[1:], "function": ("cache",)}
+_OPTIONS = {
+    **_BUILT_IN_OPTIONS,
+    "hf": _CLASSIFIER[1:],
+    "function": ("cache",),
+    "judge": ("rubric", "column", "model", "max_tokens", "dtype"),
+}
 
 UNSAVED = "python:"
 """Marks, in saved settings, a callable that no file defines."""
@@ -40,7 +46,7 @@ class RewardSpec(Settings):
     """One reward. Given as a callable, a mapping, or a string: `USE,option=value,...`."""
 
     use: str | Callable[..., Any]
-    """hf:MODEL[:LABEL], FILE.py:FUNCTION, a built-in's name, or a Python callable."""
+    """hf:MODEL[:LABEL], FILE.py:FUNCTION, judge:JUDGE, a built-in's name, or a Python callable."""
     name: Text
     """What logs call it. Default: the name of the built-in, the function or the model."""
     weight: float = 1.0
@@ -52,7 +58,7 @@ class RewardSpec(Settings):
     neutral: float = 0.5
     """The sentence score that is neither rewarded nor punished."""
     model: Location | None = None
-    """A model in place of a built-in's own."""
+    """A model in place of a built-in's own, or of --judge-model."""
     label: str | int | None = None
     """The class to score, by name or index."""
     output: Literal["probability", "logit"] | None = None
@@ -77,16 +83,20 @@ class RewardSpec(Settings):
     """What length counts."""
     target: PositiveInt | None = None
     """The length that scores 1. Default: the count itself is the score."""
+    rubric: RubricText | None = None
+    """What a judge looks for: a text, a file or a shipped rubric's name."""
     cache: bool = False
     """Keep a function's scores until its file changes."""
 
     @property
     def kind(self) -> str:
-        """`hf`, `function`, or a built-in's name."""
+        """`hf`, `function`, `judge`, or a built-in's name."""
         return _kind(self.use)
 
     def anchored(self) -> Self:
         """The same reward, with paths that mean the same from any folder."""
+        if self.kind == "judge":
+            return self.model_copy(update={"use": f"judge:{anchored_judge(str(self.use))}"})
         paths = {key: anchored(path) for key in ("model", "corpus") if (path := getattr(self, key))}
         if self.kind in ("hf", "function") and isinstance(self.use, str):
             prefix = "hf:" * (self.kind == "hf")
@@ -120,6 +130,12 @@ class RewardSpec(Settings):
                 re.compile(self.pattern)
             except re.error as error:
                 raise ValueError(f"{self.pattern!r} is no regular expression: {error}.") from None
+        if self.kind == "judge":
+            backend = backend_of(str(self.use))[0]
+            if self.model and backend != "http":
+                raise ValueError("model is for a judge at a URL. Leave it out.")
+            if (self.max_tokens or self.dtype != "float32") and backend != "hf":
+                raise ValueError("max_tokens and dtype are for judge:hf:MODEL. Leave them out.")
         if self.kind == "hf":
             model, label = model_and_label(str(self.use))
             if not model or (label and self.label is not None):
@@ -137,14 +153,23 @@ class RewardSpec(Settings):
         return {"use": use, **options} if options or "," in use else use
 
 
-class RewardSettings(Settings):
+class RewardSettings(JudgeSettings):
     reward: Several[RewardSpec] = []
-    """hf:MODEL[:LABEL], FILE.py:FUNCTION or a built-in's name. Several are summed.
+    """hf:MODEL[:LABEL], FILE.py:FUNCTION, judge:URL, judge:hf:MODEL, judge:folder:DIR or a
+    built-in's name. Several are summed.
     Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
     max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Stop when more than this share of recent answers could not be scored."""
     cache_dir: Location | None = None
     """Where to keep costly results, to share them between runs."""
+
+    @model_validator(mode="after")
+    def _check_judges(self) -> Self:
+        for spec in self.reward:
+            is_server = spec.kind == "judge" and backend_of(str(spec.use))[0] == "http"
+            if is_server and not (spec.model or self.judge_model):
+                raise ValueError(f"Name the model to ask {spec.use} for with --judge-model.")
+        return self
 
 
 class ScoreSettings(RewardSettings, ReadSettings):
@@ -187,21 +212,28 @@ def _kind(use: Any) -> str:
     text = str(use)
     if text.startswith("hf:"):
         return "hf"
+    if text.partition(":")[0] == "judge":
+        backend_of(text)
+        return "judge"
     if callable(use) or text.startswith(UNSAVED) or re.fullmatch(r".+\.py:\w+", text):
         return "function"
     if text in _BUILT_IN_OPTIONS:
         return text
+    if "://" in text:  # Not repeated, since it may hold a password.
+        raise ValueError("a server is given as judge:URL.")
     close = difflib.get_close_matches(text, _BUILT_IN_OPTIONS, n=1)
     hint = f"Did you mean {close[0]!r}? " if close else ""
     raise ValueError(
-        f"unknown reward {use!r}. {hint}Give hf:MODEL[:LABEL], FILE.py:FUNCTION or one of "
-        f"{', '.join(sorted(_BUILT_IN_OPTIONS))}."
+        f"unknown reward {use!r}. {hint}Give hf:MODEL[:LABEL], FILE.py:FUNCTION, judge:URL "
+        f"or one of {', '.join(sorted(_BUILT_IN_OPTIONS))}."
     )
 
 
 def _default_name(use: str | Callable[..., Any]) -> str:
     if callable(use):
         use = address(use)
+    if use.startswith("judge:"):
+        return "judge"
     if not use.startswith("hf:"):
         return re.split(r"[:.]", use)[-1].strip("<>")
     path = Path(model_and_label(use)[0])

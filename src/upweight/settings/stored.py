@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from upweight.errors import UserError
-from upweight.settings.base import Settings
+from upweight.settings.base import Settings, anchored
 from upweight.settings.prompts import PromptSettings
 
 FORMAT_VERSION = 1
 _FILE = "upweight.json"
-_KEYS = {*PromptSettings.model_fields, "stop", "quantize", "double_quantize"}
+_KEYS = {*PromptSettings.model_fields, "stop", "quantize", "double_quantize", "image_features"}
 
 
 def model_folder(name: str) -> str:
@@ -23,6 +23,8 @@ def model_folder(name: str) -> str:
 
 def store_settings(values: Settings | dict[str, Any], folder: Path) -> None:
     kept = {key: value for key, value in dict(values).items() if key in _KEYS}
+    if features := kept.pop("image_features", None):
+        kept["image_features"] = anchored(features)
     content = {"format_version": FORMAT_VERSION, "settings": kept}
     (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
 

@@ -1,5 +1,6 @@
 """Everything that `train` takes."""
 
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -21,7 +22,7 @@ from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
 
 _PLACES = (
-    *("model", "base_model", "tokenizer", "reference", "critic"),
+    *("model", "base_model", "tokenizer", "reference", "critic", "image_features"),
     *("data", "val", "test", "out", "cache_dir"),
 )
 _NOT_PLACES = (None, "none", "shared", "separate")
@@ -67,7 +68,9 @@ class RunSettings(Settings):
     resume: bool = False
     """Continue the run in --out from its last checkpoint."""
     dry_run: bool = False
-    """Check the settings and the data, print them, and stop before any model loads."""
+    """Check the settings and the data, estimate steps, tokens and memory, and load no weights."""
+    processes: PositiveInt | None = None
+    """How many processes --dry-run estimates for. Default: those of the launch."""
     trackers: Several[str] = []
     """Also log to tensorboard, wandb or another of accelerate's trackers."""
 
@@ -102,6 +105,10 @@ class TrainSettings(
         return bool(self.reward or self.metrics)
 
     @property
+    def judge_ledgers(self) -> Path:
+        return Path(self.out, "judges").expanduser()
+
+    @property
     def peak_lr(self) -> float:
         return self.lr if self.lr is not None else 2e-5 if self.lora_rank == 0 else 2e-4
 
@@ -117,7 +124,7 @@ class TrainSettings(
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
-        left_out = {"resume", "dry_run", *refused_keys(self.method)}
+        left_out = {"resume", "dry_run", "processes", *refused_keys(self.method)}
         settled = {"lr": self.peak_lr, "reward": [spec.anchored() for spec in self.reward]}
         values = self.model_copy(update=settled).model_dump(mode="json", exclude=left_out)
         for key in _PLACES:
@@ -151,6 +158,10 @@ class TrainSettings(
         method = self.method
         return [
             (self.steps and self.epochs, "Give --steps or --epochs, not both."),
+            (
+                self.processes and not self.dry_run,
+                "--processes is for --dry-run. To train with several, launch with torchrun.",
+            ),
             (
                 self.quantize != "none" and self.lora_rank == 0,
                 "4-bit weights cannot be trained. Raise --lora-rank, or use --quantize none.",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from upweight.errors import UserError
 from upweight.files import atomic
+from upweight.processes import each, first_only, rank
 
 FORMAT_VERSION = 1
 _KEPT = 2
@@ -28,6 +29,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    @first_only
     def clear(self) -> None:
         for kind in ("state", "weights"):
             for step in self._steps(kind):
@@ -35,6 +37,7 @@ class Checkpoints:
 
     def save_weights(self, step: int, weights: Mapping[str, Tensor]) -> None:
         self._write(self._path("weights", step), weights, {})
+        each(lambda: self._require_visible(step))
 
     def weights(self, step: int) -> dict[str, Tensor]:
         path = self._path("weights", step)
@@ -52,25 +55,38 @@ class Checkpoints:
 
     def latest_state(self) -> dict[str, Any] | None:
         """The newest state that can be read along with its weights. None if none was saved."""
+        if (path := self._latest_whole()) is None:
+            return None
+        return _unflatten(_notes(path)["state"], load_file(path))
+
+    def _require_visible(self, step: int) -> None:
+        if step not in self._steps("weights"):
+            raise UserError(
+                f"Process {rank()} cannot see what the first one wrote in {self._folder}. "
+                "Put --out on a file system that all machines share."
+            )
+
+    @first_only
+    def _latest_whole(self) -> Path | None:
         damaged = []
         for step in reversed(self._steps("state")):
             path = self._path("state", step)
             try:
-                notes = _notes(path)
-                for pinned in notes["pinned"]:
+                _read(path)
+                for pinned in _notes(path)["pinned"]:
                     _read(self._path("weights", pinned))
-                state = _unflatten(notes["state"], _read(path))
             except _DAMAGE as error:
                 log.warning("The checkpoint of step %d is damaged (%s).", step, error)
                 damaged.append(path)
                 continue
-            for path in damaged:
-                path.replace(path.with_suffix(".damaged"))
-            return state
+            for newer in damaged:
+                newer.replace(newer.with_suffix(".damaged"))
+            return path
         if damaged:
             raise UserError(f"No checkpoint in {self._folder} is whole. Choose another --out.")
         return None
 
+    @first_only
     def _prune(self) -> None:
         steps = self._steps("state")
         for step in steps[:-_KEPT]:
@@ -82,6 +98,7 @@ class Checkpoints:
         for step in set(self._steps("weights")) - needed:
             self._path("weights", step).unlink()
 
+    @first_only
     def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
         stored = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
         notes = {"format_version": FORMAT_VERSION, **notes}

@@ -1,8 +1,8 @@
 """The one training loop."""
 
 import logging
+import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 
+from upweight import processes
 from upweight.errors import UserError
-from upweight.losses.records import Mean
 from upweight.progress import progress
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
+from upweight.training.gradient import accumulate
 from upweight.training.interrupts import deferred_interrupts
 from upweight.training.method import Trainable, Update
 from upweight.training.metrics_log import MetricsLog
 from upweight.training.optimizer import build_optimizer, lr_factor
+from upweight.training.weights import TrainedWeights
 
 _SKIPPED_STREAK_LIMIT = 10
 
@@ -61,8 +63,8 @@ class Loop:
         self._metrics = metrics
         self._validate = validate
         self._after_save = after_save
-        self._parameters = method.parameters()
-        self._optimizer = build_optimizer(self._parameters, settings, settings.peak_lr)
+        self._weights = TrainedWeights(method.parameters())
+        self._optimizer = build_optimizer(self._weights.parts, settings, settings.peak_lr)
         self._scaler = torch.GradScaler(
             method.hardware.device.type, 2.0**10, enabled=method.hardware.dtype == torch.float16
         )
@@ -74,12 +76,12 @@ class Loop:
         state = self._checkpoints.latest_state() if resume else None
         if state is None:
             self._checkpoints.clear()
-            self._checkpoints.save_weights(0, self._parameters)
+            self._checkpoints.save_weights(0, self._weights.stored())
         else:
             self.standing = Standing(**state["standing"])
             self._logged_rows = state["logged_rows"]
             self.load_weights(self.standing.step)
-            self._optimizer.load_state_dict(state["optimizer"])
+            self._weights.load_state(self._optimizer, state["optimizer"])
             self._scaler.load_state_dict(state["scaler"])
             self._method.load_state(state["method"])
             log.info("Resuming after update %d.", self.standing.step)
@@ -92,7 +94,7 @@ class Loop:
             self._train()
         finally:
             self._metrics.close()
-        self._optimizer.zero_grad()
+        self._weights.release_gradients()
         if self._validate is None:
             self.standing.best_step = self.standing.step
         self.load_weights(self.standing.best_step)
@@ -103,7 +105,7 @@ class Loop:
         began = time.perf_counter() - standing.seconds
         bar = progress("Training", method.total_steps, standing.step)
         with deferred_interrupts() as interrupted, bar as advance:
-            while standing.step < method.total_steps and not interrupted.is_set():
+            while standing.step < method.total_steps and not interrupted():
                 with self._saving_on_failure():
                     update = method.update(standing.step)
                 figures = self._apply(update)
@@ -112,9 +114,9 @@ class Loop:
                 self._metrics.add({"step": standing.step, **figures, "seconds": standing.seconds})
                 advance(1)
                 self._stop_if_diverged()
-                if not interrupted.is_set():
+                if not interrupted():
                     self._validate_and_save()
-            if interrupted.is_set():
+            if interrupted():
                 self._save(announce=True)
                 raise KeyboardInterrupt
 
@@ -124,39 +126,24 @@ class Loop:
         lr = settings.peak_lr * lr_factor(standing.step, self._method.total_steps, settings)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        with self._method.training():
-            loss, figures = self._backward(update)
+        seed = hash((settings.seed, standing.step))
+        tally = accumulate(self._method, update, self._weights, self._scaler, seed)
         self._scaler.unscale_(self._optimizer)
-        limit = settings.max_grad_norm or torch.inf
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
-        if grad_norm.isfinite() and loss.isfinite():
+        grad_norm = self._weights.clip_gradients(settings.max_grad_norm or math.inf)
+        if math.isfinite(grad_norm) and math.isfinite(tally.loss):
             self._scaler.step(self._optimizer)
+            self._scaler.update()
             standing.skipped_streak = 0
         else:
             log.warning("Skipped update %d: its gradient is not finite.", standing.step + 1)
             standing.skipped += 1
             standing.skipped_streak += 1
-        self._scaler.update()
+            # Not left to the scaler, which would see only this process's shards.
+            self._scaler.update(self._scaler.get_scale() / 2)
+        figures = {name: mean.value for name, mean in tally.means.items()}
         self._method.after_update(figures)
-        row = {"loss": loss.item(), "grad_norm": grad_norm.item(), "lr": lr}
+        row = {"loss": tally.loss, "grad_norm": grad_norm, "lr": lr}
         return {**row, **figures, **update.figures, "skipped": standing.skipped}
-
-    def _backward(self, update: Update[Any]) -> tuple[torch.Tensor, dict[str, float]]:
-        torch.manual_seed(hash((self._settings.seed, self.standing.step)))  # for dropout
-        for parameter in self._parameters.values():
-            # Zeros, not None: an update in which every weight is zero still moves the optimizer.
-            parameter.grad = torch.zeros_like(parameter)
-        # The scaler starts on its first use, which such an update would otherwise never make.
-        total = self._scaler.scale(torch.zeros((), device=self._method.hardware.device))
-        means: dict[str, Mean] = defaultdict(Mean)
-        for batch in self._method.micro_batches(update.items):
-            loss = self._method.loss([update.items[index] for index in batch])
-            share = loss.total / update.denominator
-            self._scaler.scale(share).backward()
-            total += share.detach()
-            for name, mean in loss.figures.items():
-                means[name] += mean
-        return total, {name: mean.value for name, mean in means.items()}
 
     def _validate_and_save(self) -> None:
         standing, method = self.standing, self._method
@@ -175,7 +162,7 @@ class Loop:
         standing, step = self.standing, self.standing.step
         improved = standing.best_merit is None or validation.merit > standing.best_merit
         if improved:
-            self._checkpoints.save_weights(step, self._parameters)
+            self._checkpoints.save_weights(step, self._weights.stored())
             self._method.after_new_best(step, validation.merit)
             standing.best_step, standing.best_merit = step, validation.merit
         standing.validated_step = step
@@ -194,19 +181,20 @@ class Loop:
         """Rewards can fail, and the training so far must outlive them."""
         try:
             yield
-        except Exception:
-            if self.standing.step:
+        except Exception as error:
+            # Saving takes all processes, and only a user's mistake is raised in all.
+            if self.standing.step and (isinstance(error, UserError) or processes.count() == 1):
                 self._save(announce=True)
             raise
 
     def _save(self, announce: bool = False) -> None:
         standing = self.standing
         if standing.step != standing.best_step:
-            self._checkpoints.save_weights(standing.step, self._parameters)
+            self._checkpoints.save_weights(standing.step, self._weights.stored())
         state = {
             "standing": asdict(standing),
-            "logged_rows": len(self._metrics.rows),
-            "optimizer": self._optimizer.state_dict(),
+            "logged_rows": self._metrics.commit(),
+            "optimizer": self._weights.stored_state(self._optimizer),
             "scaler": self._scaler.state_dict(),
             "method": self._method.state(),
         }
@@ -217,8 +205,5 @@ class Loop:
         if announce:
             log.warning("Saved after update %d. Continue with --resume.", standing.step)
 
-    @torch.no_grad()
     def load_weights(self, step: int) -> None:
-        stored = self._checkpoints.weights(step)
-        for name, parameter in self._parameters.items():
-            parameter.copy_(stored[name])
+        self._weights.load(self._checkpoints.weights(step))

@@ -38,6 +38,10 @@ class Trainable(ABC, Generic[Item]):
         """The update after `step` earlier ones. If it raises, the method's state is unchanged."""
 
     @abstractmethod
+    def shares(self, items: Sequence[Item]) -> list[list[int]]:
+        """The indices of the items that each process takes."""
+
+    @abstractmethod
     def micro_batches(self, items: Sequence[Item]) -> list[list[int]]: ...
 
     @abstractmethod

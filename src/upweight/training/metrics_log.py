@@ -11,7 +11,8 @@ from typing import Any
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from upweight.errors import UserError
-from upweight.files import write_text
+from upweight.files import flush_to_disk, write_text, writing
+from upweight.processes import first_only
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,15 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 class MetricsLog:
+    """The first process's alone. In the others it stays empty."""
+
     def __init__(self, folder: Path, trackers: Sequence[str] = ()) -> None:
         self._path = folder / "metrics.jsonl"
         self._tracker_names = trackers
         self._trackers: list[Any] = []
         self.rows: list[dict[str, Any]] = []
 
+    @first_only
     def open(self, kept_rows: int, config: Mapping[str, Any]) -> None:
         """Start after the rows that a checkpoint accounts for."""
         lines = self._path.read_bytes().splitlines() if self._path.exists() else []
@@ -45,17 +49,25 @@ class MetricsLog:
         write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))
         self._trackers = [_start(name, self._path.parent, config) for name in self._tracker_names]
 
+    @first_only
     def add(self, row: Mapping[str, Any]) -> None:
         finite = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in row.items()
         }
         self.rows.append(finite)
-        with self._path.open("a", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         numbers = {name: value for name, value in finite.items() if isinstance(value, int | float)}
         for tracker in self._trackers:
             tracker.log(numbers, step=row["step"])
+
+    @first_only
+    def commit(self) -> int:
+        """Make sure that the rows so far outlive a power cut, and count them."""
+        with writing(self._path):
+            flush_to_disk(self._path)
+        return len(self.rows)
 
     def close(self) -> None:
         for tracker in self._trackers:

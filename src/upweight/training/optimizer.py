@@ -28,7 +28,7 @@ _FUSED_DEVICES = {"cpu", "cuda", "mps", "xpu"}
 _PAGING_DEVICES = {"cuda", "xpu"}
 
 
-def check_optimizer(settings: OptimizerSettings) -> None:
+def check_optimizer(settings: OptimizerSettings, sharded: bool = False) -> None:
     """Refuse what is sure to fail or to be ignored, before any model loads."""
     for name, readers in _READERS.items():
         changed = getattr(settings, name) != OptimizerSettings.model_fields[name].default
@@ -37,6 +37,11 @@ def check_optimizer(settings: OptimizerSettings) -> None:
                 f"{flag(name)} has no effect on --optimizer {settings.optimizer}. "
                 f"Leave it out, or use --optimizer {' or '.join(readers)}."
             )
+    if sharded and settings.optimizer not in ("adamw", "sgd"):
+        raise UserError(
+            f"--optimizer {settings.optimizer} keeps state that cannot be sharded. "
+            "Use adamw or sgd, or --parallel ddp."
+        )
     if settings.optimizer in _BITSANDBYTES and importlib.util.find_spec("bitsandbytes") is None:
         raise UserError(
             f"--optimizer {settings.optimizer} needs bitsandbytes. "

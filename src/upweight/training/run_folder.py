@@ -6,32 +6,43 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import yaml
 from filelock import FileLock, Timeout
 
 from upweight.errors import UserError
-from upweight.files import require_unused, write_text
+from upweight.files import remove_partial, require_unused, write_text
+from upweight.processes import entered_by_first, first_only
 from upweight.run import Run
 from upweight.settings.base import flag
+from upweight.settings.judges import JudgeSettings
 from upweight.settings.recipes import load_recipe
 from upweight.terminal import printable
 
 FORMAT_VERSION = 1
+_LOCK = ".lock"
 
 # These may differ when a run resumes, since none changes what it computes.
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
-    *("save_every", "keep_models", "trackers", "max_reward_failures"),
+    *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
+    *(JudgeSettings.model_fields.keys() - {"judge_model"}),
 }
 
 
+class SplitIdentity(TypedDict):
+    prompts: int
+    answers: int
+    digest: str
+
+
+@first_only
 def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
     """Refuse a folder that is in use, unless this is the same run resuming."""
     if not run.begun:
         # A run that failed before its first update leaves its log and cache to the next try.
-        if not (run.path / "run.json").exists():
+        if not any((run.path / name).exists() for name in (_LOCK, "run.json")):
             require_unused(run.path)
         return
     if not resume:
@@ -51,22 +62,37 @@ def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
 
 
 @contextmanager
-def claimed(run: Run, data_digest: str) -> Iterator[None]:
+def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
     """Lock the folder, and copy everything that is logged into its train.log."""
+    with entered_by_first(_claimed(run, data)):
+        yield
+
+
+@contextmanager
+def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
+    with _locked(run):
+        _identify(run, data)
+        for folder in (run.path, run.path / "checkpoints", run.path / "outputs"):
+            remove_partial(folder)
+        with _logging_to(run.path / "train.log"):
+            yield
+
+
+@contextmanager
+def _locked(run: Run) -> Iterator[None]:
     run.path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run.path / ".lock", blocking=False)
+    lock = FileLock(run.path / _LOCK, blocking=False)
     try:
         lock.acquire()
     except Timeout:
         raise UserError(f"Another run is writing {run.path}. Choose another --out.") from None
     try:
-        _identify(run, data_digest)
-        with _logging_to(run.path / "train.log"):
-            yield
+        yield
     finally:
         lock.release()
 
 
+@first_only
 def write_config(run: Run, settings: Mapping[str, Any]) -> None:
     write_text(run.config, yaml.dump(dict(settings), Dumper=_QuotingDumper, sort_keys=False))
 
@@ -80,18 +106,30 @@ _QuotingDumper.add_implicit_resolver(
 )
 
 
-def _identify(run: Run, data_digest: str) -> None:
+def _identify(run: Run, data: Mapping[str, SplitIdentity]) -> None:
     path = run.path / "run.json"
     if run.begun:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise UserError(f"{run.path} was written by a newer upweight. Upgrade to resume it.")
-        if stored["data"] != data_digest:
+        changes = [
+            _change(split, stored["data"][split], now)
+            for split, now in data.items()
+            if stored["data"][split] != now
+        ]
+        if changes:
             raise UserError(
-                f"Cannot resume {run.path}: the data has changed since it began. "
-                "Restore the files, or choose another --out."
+                f"Cannot resume {run.path}: the data has changed since it began "
+                f"({'; '.join(changes)}). Restore the files, or choose another --out."
             )
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "data": data_digest}))
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "data": data}))
+
+
+def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
+    before, after = (f"{s['prompts']:,} prompts with {s['answers']:,} answers" for s in (was, now))
+    if before == after:
+        return f"{split} still has {after}, but their order, text, scores or images differ"
+    return f"{split} had {before}, and now has {after}"
 
 
 class _PrintableFormatter(logging.Formatter):

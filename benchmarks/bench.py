@@ -1,0 +1,111 @@
+"""From a row to its tasks, and from those to its figures."""
+
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import inputs
+from rows import OURS, ROWS, candidates
+from runner import Store, Workers
+from work import Result, Task
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What is known of one side on one row."""
+
+    task: Task
+    runs: list[Result]
+    count: Result | None
+
+
+@dataclass
+class Bench:
+    model: str
+    seq2seq_model: str
+    data: str | None
+    dtype: str
+    size: float
+    settings: dict[str, dict[str, Any]]
+    steps: Collection[str]
+    out: Path
+    store: Store
+    workers: Workers
+    failures: list[str] = field(default_factory=list)
+
+    def figures(self, name: str, runs: int) -> list[Figures]:
+        """The peer's and then upweight's, after running whatever is asked for and not stored."""
+        row = ROWS[name]
+        tasks = [self.task(name, side) for side in row.sides]
+        counted = [replace(task, mode="count") for task in tasks]
+        if "count" in self.steps and row.peer and not row.cold:
+            for task in counted:
+                self._ensure(name, task, 1)
+        if "time" in self.steps:
+            for run in range(1 if row.vocabulary else runs):  # Only memory is read from those.
+                if not all(self._ensure(name, task, run + 1) for task in tasks):
+                    break
+        return [
+            Figures(task, self.store.results(task), next(iter(self.store.results(count)), None))
+            for task, count in zip(tasks, counted, strict=True)
+        ]
+
+    def task(self, name: str, side: str) -> Task:
+        row = ROWS[name]
+        if side in (OURS, "plain"):
+            settings = self.settings.get(side, {})
+        elif name in self.settings:
+            settings = self.settings[name]
+        elif name != row.method:
+            settings = self.task(row.method, side).settings
+        else:
+            settings = self._search(name, side)
+        return self._task(name, side, settings)
+
+    def _task(self, name: str, side: str, settings: dict[str, Any]) -> Task:
+        row = ROWS[name]
+        model = inputs.local(self.seq2seq_model if row.model == "seq2seq" else self.model)
+        batch = row.batch if row.cold else max(1, round(row.batch * self.size))
+        pairs = inputs.choose_pairs(model, self.data, batch * row.batches)
+        if row.model == "shallow":
+            model = inputs.shallow(model, row.vocabulary, self.out / "models")
+        work = row.updates, row.samples, row.lora, row.nf4
+        return Task(side, row.method, model, row.dtype or self.dtype, pairs, batch, *work, settings)
+
+    def _search(self, name: str, side: str) -> dict[str, Any]:
+        """The peer's fastest settings, on the row's own text but a shallow model."""
+        task = self._task(name, side, {})
+        if not (rounds := candidates(name, task.batch * task.samples)):
+            return {}
+        model = inputs.shallow(task.model, None, self.out / "models")
+
+        def seconds(settings: dict[str, Any], limit: float) -> float:
+            trial = replace(task, model=model, settings=settings, mode="search")
+            if "search" in self.steps:
+                self._ensure(name, trial, 1, limit)
+            timed = [result.seconds for result in self.store.results(trial) if not result.error]
+            return min(timed, default=math.inf)
+
+        best, least = {}, seconds({}, 0)
+        for changes in rounds if least < math.inf else []:
+            for settings in [best | change for change in changes]:
+                if (taken := seconds(settings, least)) < least:
+                    best, least = settings, taken
+        return best
+
+    def _ensure(self, name: str, task: Task, runs: int, limit: float = 0) -> bool:
+        """Make one more run, unless `runs` are stored. False if it fails."""
+        if len(self.store.results(task)) >= runs:
+            return True
+        result = self.workers.run(task, limit, cold=ROWS[name].cold)
+        figure = f"{result.flops / 1e9:.1f} GFLOP" if result.flops else f"{result.seconds:.2f} s"
+        label = f"{name}, {task.side}, {task.mode} {task.settings or ''}".strip()
+        print(f"{label}: {result.error or figure}", file=sys.stderr, flush=True)
+        if result.error not in ("", "slower"):
+            self.failures.append(f"{label} failed: {result.error.strip().splitlines()[-1]}")
+            return False
+        self.store.add(name, task, result)
+        return True

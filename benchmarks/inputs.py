@@ -1,0 +1,99 @@
+"""The models and the text that the rows run on."""
+
+import random
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+import work
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from work import Pair
+
+import upweight
+from upweight import Completion, Example
+from upweight.cache import digest
+from upweight.data.tokens import TextCodec
+from upweight.settings.prompts import PromptSettings
+
+_POOL = 1024
+_SHALLOWER = 6
+_WORDS = ("river", "stone", "light", "paper", "the", "and", "under", "green")
+
+
+@cache
+def local(model: str) -> str:
+    """A folder, so that no run waits for a hub."""
+    if Path(model).is_dir():
+        return str(Path(model).resolve())
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+    return snapshot_download(model, allow_patterns=wanted, ignore_patterns="*/*")
+
+
+def shallow(model: str, vocabulary: int | None, folder: Path) -> str:
+    """A random model with a sixth of the layers: the same shapes for a part of the time."""
+    path = folder.resolve() / digest(model, vocabulary)[:16]
+    if not path.exists():
+        config = AutoConfig.from_pretrained(model)
+        config.num_hidden_layers = max(1, config.num_hidden_layers // _SHALLOWER)
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: config.num_hidden_layers]
+        config.vocab_size = max(vocabulary or 0, config.vocab_size)
+        unfinished = path.with_suffix(".part")
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(unfinished)
+        AutoTokenizer.from_pretrained(model).save_pretrained(unfinished)
+        unfinished.rename(path)
+    return str(path)
+
+
+def weight_count(model: str) -> int:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
+
+
+def choose_pairs(model: str, data: str | None, count: int) -> list[Pair]:
+    """At even quantiles of length, so that even a few stand for the whole file."""
+    pool = _pairs_by_length(model, data)
+    if len(pool) < count:
+        sys.exit(f"{count} different prompts are needed, and there are {len(pool)}. Lower --size.")
+    pairs = [pool[(2 * place + 1) * len(pool) // (2 * count)] for place in range(count)]
+    random.Random(0).shuffle(pairs)
+    return pairs
+
+
+@cache
+def _pairs_by_length(model: str, data: str | None) -> list[Pair]:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    limits = PromptSettings(
+        max_prompt_tokens=work.PROMPT_TOKENS, max_completion_tokens=work.ANSWER_TOKENS
+    )
+    seq2seq = AutoConfig.from_pretrained(model).is_encoder_decoder
+    codec = TextCodec(tokenizer, limits, encoder_decoder=seq2seq)
+    draw = random.Random(0)
+    pairs = {}
+    for example in _examples(data):
+        prompt, answers = codec.group(example)
+        # Without its last token, an answer has room for the EOS that is appended to it.
+        texts = [tokenizer.decode(ids) for ids in (prompt, *(ids[:-1] for ids in answers))]
+        if all(text.strip() for text in texts) and texts[1] != texts[2]:
+            prompt, answers = codec.group(Example(texts[0], list(map(Completion, texts[1:]))))
+            pairs[texts[0]] = Pair(*texts, list(prompt), *map(list, answers), draw.uniform(0.1, 1))
+    return sorted(pairs.values(), key=lambda pair: pair.tokens)
+
+
+@cache
+def _examples(data: str | None) -> Sequence[Example]:
+    """Each with two answers. What the data lacks is made up, with the lengths of dialogue."""
+    draw = random.Random(0)
+
+    def words(typical: int) -> str:
+        return " ".join(draw.choices(_WORDS, k=int(typical * draw.lognormvariate(0, 0.8)) + 1))
+
+    made_up = (Example([{"role": "user", "content": words(100)}]) for _ in range(_POOL))
+    return [
+        Example(one.prompt, [*one.completions, Completion(words(45)), Completion(words(45))][:2])
+        for one in (upweight.read(data)[:_POOL] if data else made_up)
+    ]

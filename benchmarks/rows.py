@@ -1,0 +1,83 @@
+"""The benchmark's rows, and the settings to try for each peer."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from work import ONLINE
+
+OURS = "upweight"
+PEERS = {
+    "trl": "TRL",
+    "trl_ppo": "TRL's last PPO",
+    "published": "The published loop",
+    "generate": "`generate`",
+    "plain": "Our plain engine",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    method: str
+    peer: str | None
+    batch: int
+    """Answers or pairs in an update, or prompts in a rollout, at `--size 1`."""
+    updates: int = 2
+    samples: int = 1
+    target: float | None = None
+    lora: bool = True
+    nf4: bool = False
+    dtype: str | None = None
+    model: Literal["causal", "seq2seq", "shallow"] = "causal"
+    vocabulary: int | None = None
+    cold: bool = False
+    """Timed from the start of a new Python process."""
+
+    @property
+    def sides(self) -> list[str]:
+        return [self.peer, OURS] if self.peer else [OURS]
+
+    @property
+    def batches(self) -> int:
+        """An online method makes all its updates on one rollout."""
+        return 1 if self.method in ONLINE else self.updates
+
+
+_SFT = Row("Supervised", "sft", "trl", 4)
+_ALONE = replace(_SFT, peer=None, updates=1, model="shallow")
+ROWS = {
+    "sft": replace(_SFT, target=3.5),
+    "a_lol": Row("A-LoL, reference included", "a_lol", "published", 4, target=5),
+    "dpo": Row("DPO, reference included", "dpo", "trl", 3, target=5),
+    "grpo": Row("GRPO, sampling and update", "grpo", "trl", 2, 1, samples=8, target=10),
+    "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 3, target=5),
+    "sample": Row("Sampling", "sample", "generate", 2, 0, samples=8, target=6),
+    "t5": Row("PPO, encoder-decoder", "ppo", "plain", 3, samples=4, target=2, model="seq2seq"),
+    "full": replace(_SFT, title="Supervised, all weights", batch=3, lora=False),
+    "nf4": replace(_SFT, title="Supervised, NF4", batch=3, nf4=True),
+    "fp32": replace(_SFT, title="Supervised, fp32", dtype="float32"),
+    "startup": replace(_SFT, title="Start to first update", batch=1, updates=1, cold=True),
+    **{f"vocabulary_{n}k": replace(_ALONE, vocabulary=1000 * n) for n in (50, 100, 150)},
+    **{f"tokens_{n}x": replace(_ALONE, batch=2 * n) for n in (1, 2, 4, 8)},
+}
+
+
+def candidates(method: str, answers: int) -> list[list[dict[str, Any]]]:
+    """Rounds of changes to a peer's settings, each tried on the winner of the round before.
+
+    The start is one of an update's `answers` a pass, SDPA attention and one call of `generate`.
+    """
+    sizes = sorted({size for size in (2, 4, 16, answers) if size > 1 and answers % size == 0})
+    wider = [{"micro_batch": size} for size in sizes]
+    continuous = [{"continuous_batching": tokens} for tokens in (256, 1024)]
+    eager = [{"attention": "eager"}]
+    return {
+        "sft": [[*wider, {"micro_batch": answers, "padding_free": True}], eager],
+        "dpo": [wider, [{"precompute_ref_log_probs": True}], eager],
+        "grpo": [wider, continuous, eager],
+        "ppo": [wider, eager],
+        "sample": [
+            [{"prompts_at_once": 1}, {"cache_implementation": "static"}, *continuous],
+            eager,
+        ],
+    }.get(method, [])

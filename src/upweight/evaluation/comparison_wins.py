@@ -1,0 +1,78 @@
+"""How often a judge prefers one run's answers to another's, asked in both orders."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from upweight.data.records import Answer
+from upweight.evaluation.intervals import Interval, mean_interval
+from upweight.evaluation.records import Output
+from upweight.judges.context import request_about
+from upweight.judges.records import Reply, Request
+
+TIE_MARGIN = 1e-4
+"""Rounding moves a local judge's probabilities a little."""
+
+Ask = Callable[[Sequence[Request]], Sequence[Reply]]
+
+
+@dataclass(frozen=True, slots=True)
+class WinRate:
+    rate: Interval | None
+    """The mean over prompts, with a tie as half a win. None for fewer than two prompts."""
+    wins: int
+    ties: int
+    losses: int
+    failures: int
+    """Pairs that lack a verdict in either order. They are left out."""
+
+    def __str__(self) -> str:
+        return f"{self.wins:,} won, {self.ties:,} tied, {self.losses:,} lost" + (
+            f", {self.failures:,} failed" if self.failures else ""
+        )
+
+
+def win_rate(base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: str) -> WinRate:
+    """Several answers to one prompt are paired off in order."""
+    ours, theirs = _by_prompt(run), _by_prompt(base)
+    pairs = [
+        pair
+        for key in sorted(ours.keys() & theirs.keys())
+        for pair in zip(ours[key], theirs[key], strict=False)
+    ]
+    requests = [_both_orders(new, old, rubric) for new, old in pairs]
+    replies = iter(ask([request for both in requests for request in both]))
+    points = defaultdict(list)
+    for (new, _), both in zip(pairs, requests, strict=True):
+        if (point := _point(next(replies), next(replies)) if both else 0.5) is not None:
+            points[new.key].append(point)
+    judged = [point for of_prompt in points.values() for point in of_prompt]
+    rate = mean_interval(map(fmean, points.values()))
+    if rate:
+        rate = replace(rate, low=max(rate.low, 0.0), high=min(rate.high, 1.0))
+    return WinRate(rate, *map(judged.count, (1.0, 0.5, 0.0)), len(pairs) - len(judged))
+
+
+def _by_prompt(outputs: Sequence[Output]) -> dict[str, list[Output]]:
+    grouped = defaultdict(list)
+    for output in outputs:
+        grouped[output.key].append(output)
+    return grouped
+
+
+def _both_orders(new: Output, old: Output, rubric: str) -> list[Request]:
+    """None for equal answers, which tie."""
+    texts = [new.completion.strip(), old.completion.strip()]
+    if texts[0] == texts[1]:
+        return []
+    context = Answer(new.prompt, "", {"gold": new.gold}, images=new.images)
+    return [request_about(context, "pair", rubric, order) for order in (texts, texts[::-1])]
+
+
+def _point(when_first: Reply, when_second: Reply) -> float | None:
+    """A liking for the first place, or for the second, cancels out."""
+    if when_first.failure or when_second.failure:
+        return None
+    lead = when_first.scores[0] - when_second.scores[0]
+    return 0.5 if abs(lead) < TIE_MARGIN else float(lead > 0)

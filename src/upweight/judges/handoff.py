@@ -1,0 +1,179 @@
+"""The files of a hand-off folder: a directory for each round, with requests and replies."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from upweight.cache import digest
+from upweight.data.records import Picture
+from upweight.data.rows import quote
+from upweight.errors import UserError
+from upweight.files import atomic, json_line
+from upweight.judges.records import FORMAT_VERSION, Reply, Request
+from upweight.judges.replies import as_value, from_value, json_objects
+from upweight.judges.wording import FIELDS, encoded, expected, shown
+
+_ROUND = re.compile(r"round-(\d+)-[0-9a-f]{8}")
+_REPLY_SUFFIXES = (".jsonl", ".json", ".txt")
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u00a0", '""" ')
+
+log = logging.getLogger(__name__)
+
+
+class _Stored(BaseModel):
+    """A line of requests.jsonl."""
+
+    format_version: Literal[1]
+    id: str
+    task: Literal["answer", "sentences", "pair", "correction"]
+    rubric: Any  # pydantic's str refuses a lone surrogate
+    question: Any
+    images: list[Annotated[str, Field(pattern=r"^images/[0-9a-f]+\.(png|jpeg)$")]]
+
+
+@dataclass
+class Round:
+    path: Path
+    _warned: set[str] = field(default_factory=set)
+
+    @classmethod
+    def all_in(cls, folder: Path) -> list[Self]:
+        """Oldest first."""
+        found = [(int(m[1]), p) for p in folder.glob("round-*") if (m := _ROUND.fullmatch(p.name))]
+        return [cls(path) for _, path in sorted(found)]
+
+    @classmethod
+    def post(cls, folder: Path, requests: Sequence[Request]) -> Self:
+        """A new round, which appears only once it is whole."""
+        last = [int(one.path.name.split("-")[1]) for one in cls.all_in(folder)[-1:]]
+        path = folder / f"round-{sum(last) + 1:04d}-{digest([r.id for r in requests])[:8]}"
+        with atomic(path) as scratch:
+            scratch.mkdir()
+            pictures = {p.digest: p for request in requests for p in request.images}
+            files = {name: _save(picture, scratch) for name, picture in pictures.items()}
+            lines = (json_line(_row(request, files)) for request in requests)
+            (scratch / "requests.jsonl").write_text("".join(lines), encoding="utf-8")
+        return cls(path)
+
+    def requests(self) -> dict[str, Request]:
+        """By their ids. One that was edited is no longer the request that was made."""
+        file = self.path / "requests.jsonl"
+        try:
+            stored = dict(self._request(row) for row in self._rows(file, file.read_bytes()))
+        except (OSError, ValidationError, KeyError, TypeError) as error:
+            raise UserError(
+                f"Cannot read {file} as requests of format {FORMAT_VERSION} "
+                f"({type(error).__name__}). Upgrade upweight, or remove that round."
+            ) from error
+        for name in stored:
+            if name != stored[name].id:
+                self._warn(f"{file}: the request {quote(name)} was edited, and is passed over.")
+        return {name: request for name, request in stored.items() if name == request.id}
+
+    def replies(self, requests: Mapping[str, Request]) -> dict[str, Reply]:
+        """Those that are in so far. Of several to one request, the last counts."""
+        replies = {}
+        for file in sorted(self.path.glob("[rR]e[pq]*")):
+            if file.suffix.lower() not in _REPLY_SUFFIXES:
+                continue
+            try:
+                content = file.read_bytes()
+            except (FileNotFoundError, PermissionError):  # An editor is saving it.
+                continue
+            for row in self._rows(file, content):
+                name = str(row.get("id")).strip()
+                if name not in requests:
+                    self._warn(f"{file}: no request of this round has the id {quote(name)}.")
+                elif reply := _reply(requests[name], row):
+                    replies[name] = reply
+        return replies
+
+    def answer(self, request: Request, reply: Reply) -> None:
+        """A line counts only once it is whole, so a reader never takes half a reply."""
+        row: dict[str, Any] = {"id": request.id, "tokens": reply.tokens}
+        if reply.failure:
+            row["failure"] = reply.failure
+        else:
+            row[FIELDS[request.task]] = as_value(request, reply)
+        with (self.path / "replies-worker.jsonl").open("ab") as file:
+            file.write(json_line(row | {"format_version": FORMAT_VERSION}).encode())
+
+    def _request(self, row: dict[str, Any]) -> tuple[str, Request]:
+        stored = _Stored.model_validate(row)
+        if stored.task == "sentences":
+            texts = row["sentences"]
+        else:
+            texts = [row["answer_A"], row["answer_B"]] if stored.task == "pair" else [row["answer"]]
+        paths = [(self.path / name).absolute() for name in stored.images]
+        return stored.id, Request(
+            stored.task,
+            str(stored.rubric),
+            str(stored.question),
+            [str(text) for text in texts],
+            [str(text) for text in row.get("reference_answers", ())],
+            [Picture(path.stem, str(path)) for path in paths],
+        )
+
+    def _rows(self, file: Path, content: bytes) -> list[dict[str, Any]]:
+        """The objects in a file, however an editor encoded, indented or separated them."""
+        text, rows, read = _decoded(content), [], 0
+        for row, start, end in [*json_objects(text), (None, len(text), 0)]:
+            if re.search(r"[^\s,\[\]\ufeff\x1a]", between := text[read:start]):
+                mended = re.sub(r",\s*}", "}", between.translate(_STRAIGHT_QUOTES))
+                found = [one for one, _, _ in json_objects(mended)]
+                if len(found) < max(1, mended.count('"id"')):
+                    line = text.count("\n", 0, start - len(between.lstrip())) + 1
+                    self._warn(f"{file}, from line {line}: some of this is not JSON. Mend it.")
+                rows += found
+            rows += [row] if row else []
+            read = end
+        return rows
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+
+def _save(picture: Picture, folder: Path) -> str | None:
+    if not (image := encoded(picture)):
+        return None
+    name = f"images/{picture.digest}.{image[0]}"
+    (folder / "images").mkdir(exist_ok=True)
+    (folder / name).write_bytes(image[1])
+    return name
+
+
+def _row(request: Request, files: Mapping[str, str | None]) -> dict[str, Any]:
+    """The reply's field comes first and is null, for a person to fill in."""
+    return {
+        FIELDS[request.task]: None,
+        **shown(request),
+        "images": [name for picture in request.images if (name := files[picture.digest])],
+        "rubric": request.rubric,
+        "expected": expected(request),
+        "task": request.task,
+        "id": request.id,
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def _reply(request: Request, row: Mapping[str, Any]) -> Reply | None:
+    tokens = max(row["tokens"], 0) if type(row.get("tokens")) is int else 0
+    if row.get("failure"):
+        return Reply(failure=f"{row['failure']!s:.200}", tokens=tokens)
+    value = row.get(FIELDS[request.task])
+    return None if value is None else replace(from_value(request, value), tokens=tokens)
+
+
+def _decoded(content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")

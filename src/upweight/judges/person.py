@@ -1,0 +1,55 @@
+"""A person at the terminal as a judge."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from upweight.judges.records import Deliver, Reply, Request
+from upweight.judges.replies import from_value
+from upweight.judges.rubrics import Scale
+from upweight.judges.wording import shown
+from upweight.progress import console
+from upweight.terminal import printable
+
+SKIP = "skip"
+
+
+class PersonBackend:
+    identity = "person"
+
+    def __init__(self) -> None:
+        self.has_left = False
+
+    def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
+        with suppress(EOFError):
+            for request in requests:
+                _show(request)
+                deliver(request, _rated(request))
+            return
+        self.has_left = True
+
+
+def _show(request: Request) -> None:
+    console.rule()
+    console.print(printable(request.rubric), style="dim")
+    pictures = {"images": [picture.path for picture in request.images]} if request.images else {}
+    for name, value in (pictures | shown(request)).items():
+        console.print(f"\n{name.replace('_', ' ')}", style="bold")
+        if isinstance(value, list):
+            value = "\n".join(f"{number}. {text}" for number, text in enumerate(value, start=1))
+        console.print(printable(value), soft_wrap=True)
+
+
+def _rated(request: Request) -> Reply:
+    scale = Scale.of(request.rubric)
+    wanted = {
+        "answer": f"Score {scale}",
+        "sentences": f"{len(request.texts)} scores {scale}, with spaces between",
+        "pair": "The better answer: A, B or tie",
+        "correction": "The corrected answer, or nothing to keep it",
+    }
+    while (typed := input(f"\n{wanted[request.task]} (or {SKIP}): ").strip()) != SKIP:
+        reply = from_value(request, typed)
+        if not reply.failure:
+            return reply
+        console.print(printable(f"You {reply.failure}."), style="yellow")
+    return Reply(failure="was skipped by its rater")

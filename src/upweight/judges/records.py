@@ -1,0 +1,58 @@
+"""What a judge is asked, and what it replies."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from upweight.cache import digest
+from upweight.data.records import Picture
+
+FORMAT_VERSION = 1
+
+Task = Literal["answer", "sentences", "pair", "correction"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    task: Task
+    rubric: str
+    question: str
+    texts: Sequence[str]
+    """What is judged: one answer, its sentences, or the two answers of a pair."""
+    reference: Sequence[str] = ()
+    """Right answers."""
+    images: Sequence[Picture] = ()
+
+    @property
+    def id(self) -> str:
+        """Equal for equal contents."""
+        pictures = [picture.digest for picture in self.images]
+        parts = (self.task, self.rubric, self.question, self.texts, self.reference, pictures)
+        return digest(FORMAT_VERSION, *parts)[:32]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    scores: Sequence[float] = ()
+    """From 0 to 1: one for each text, or for a pair how far its first answer is preferred."""
+    text: str = ""
+    """A correction."""
+    failure: str | None = None
+    """Why there is neither."""
+    tokens: int = 0
+    """Read and written."""
+
+
+Deliver = Callable[[Request, Reply], None]
+
+
+class Backend(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes with whatever the replies depend on besides the requests."""
+
+    def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
+        """Deliver each reply as it arrives, in any order.
+
+        Draw a request only to work on it, since the requests end when the budget does.
+        """

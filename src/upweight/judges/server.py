@@ -1,0 +1,97 @@
+"""Any OpenAI-compatible server as a judge: how many calls at once, and when to give up."""
+
+import asyncio
+import random
+import time
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from upweight.cache import digest
+from upweight.errors import UserError
+from upweight.judges.chat import Chat, Unanswered
+from upweight.judges.records import Deliver, Reply, Request
+from upweight.judges.wording import WORDING_VERSION
+from upweight.settings.judges import JudgeSettings
+
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 30.0
+LONGEST_RETRY_AFTER = 600.0
+
+
+class ServerBackend:
+    def __init__(self, url: str, settings: JudgeSettings) -> None:
+        self.identity = digest(WORDING_VERSION, url, settings.judge_model)
+        self._url = url
+        self._settings = settings
+        self._chat = Chat(url, settings)
+        self._has_answered = False
+        self._quiet_until = 0.0
+
+    def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
+        _run_apart(self._ask(requests, deliver))
+
+    async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
+        """A request that alone gets no answer is a failure. If all get none, the judge is down."""
+        concurrency = self._settings.judge_concurrency
+        unanswered: list[tuple[Request, Unanswered]] = []
+        errors: list[Exception] = []
+        answered = misses_in_a_row = 0
+
+        async def work() -> None:
+            nonlocal answered, misses_in_a_row
+            while not errors and (request := next(requests, None)):
+                try:
+                    deliver(request, await self._with_retries(request, errors))
+                    self._has_answered, answered, misses_in_a_row = True, answered + 1, 0
+                except Unanswered as miss:
+                    unanswered.append((request, miss))
+                    misses_in_a_row += miss.may_pass or not self._has_answered
+                    if miss.affects_all or misses_in_a_row > 2 * concurrency:
+                        errors.append(self._down(miss))
+                except Exception as error:
+                    errors.append(error)  # Calls under way are paid for, so they still finish.
+
+        async with self._chat.connected():
+            await asyncio.gather(*(work() for _ in range(concurrency)))
+        if errors:
+            raise errors[0]
+        if unanswered and (not self._has_answered or (misses_in_a_row > 1 and not answered)):
+            raise self._down(unanswered[-1][1])
+        for request, miss in unanswered:
+            deliver(request, Reply(failure=str(miss)))
+
+    async def _with_retries(self, request: Request, errors: list[Exception]) -> Reply:
+        attempt = 0
+        while True:
+            while (wait := self._quiet_until - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            try:
+                return await self._chat.call(request)
+            except Unanswered as miss:
+                is_last = attempt == self._settings.judge_retries or errors
+                if is_last or not miss.may_pass or miss.retry_after > LONGEST_RETRY_AFTER:
+                    raise
+                # A server that asks for a pause asks it of every call.
+                self._quiet_until = max(self._quiet_until, time.monotonic() + miss.retry_after)
+            pause = min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)
+            await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            attempt += 1
+
+    def _down(self, miss: Unanswered) -> UserError:
+        return UserError(
+            f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
+        )
+
+
+def _run_apart(work: Coroutine[Any, Any, None]) -> None:
+    """In a thread of its own, since the caller's may be running an event loop already."""
+    with ThreadPoolExecutor(1) as thread:
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(work)
+        try:
+            thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # Ctrl-C does not wait for stalled calls.
+            thread.submit(loop.run_until_complete, loop.shutdown_asyncgens())
+            thread.submit(loop.close)

@@ -1,0 +1,97 @@
+"""Forward passes that are shared among the processes, and shrink when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import torch
+
+from upweight import processes
+from upweight.engine.shards import taking_turns
+from upweight.errors import OutOfStep, UserError
+from upweight.models.hardware import Hardware
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Batches = Sequence[Sequence[int]]
+
+_COMPLAINTS = ("can't allocate memory", "not enough memory", "out of memory")
+
+log = logging.getLogger(__name__)
+
+
+def in_batches(
+    hardware: Hardware,
+    items: Sequence[Item],
+    compute: Callable[[list[Item]], Sequence[Result]],
+    plan: Callable[[list[Item]], Batches],
+    key: Callable[[Item], Hashable],
+    cost: Callable[[list[Item]], float],
+    in_step: bool = False,
+) -> list[Result]:
+    """A result for each item. Each process computes its share, cut into batches by `plan`.
+
+    With `in_step`, sharded processes make each call together, so that it may swap their weights.
+    """
+    peers = processes.world()
+
+    def compute_share(own: list[Item]) -> list[Result]:
+        found: dict[int, Result] = {}
+
+        def compute_missing(batches: Batches) -> None:
+            for batch in batches:
+                if missing := [index for index in batch if index not in found]:
+                    found.update(zip(missing, compute([own[i] for i in missing]), strict=True))
+
+        within_memory(hardware, lambda: plan(own), compute_missing)
+        return [found[index] for index in range(len(own))]
+
+    def compute_in_step(own: list[Item]) -> list[Result]:
+        calls = len(plan(own))
+        for _ in range(max(processes.gather(calls, peers)) - calls):
+            compute([items[0]])
+        return compute_share(own)
+
+    work: Callable[[list[Item]], list[Result]] = compute_share
+    if hardware.sharded:
+        work = compute_in_step if in_step else taking_turns(compute_share)
+    return processes.spread(items, work, key, cost)
+
+
+def within_memory(
+    hardware: Hardware, plan: Callable[[], Batches], work: Callable[[Batches], Result]
+) -> Result:
+    """`work(plan())`. Whenever memory runs out it starts again, with half the tokens a pass."""
+    batches = plan()
+    while True:
+        try:
+            return work(batches)
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            if hardware.sharded:  # The others are in the middle of this pass too.
+                raise OutOfStep(
+                    "Out of memory, which a sharded run cannot retry by itself. Go on with "
+                    f"--resume --micro-batch-tokens {max(hardware.micro_batch_tokens // 2, 1)}."
+                ) from error
+        gc.collect()  # Only now has the error let go of the failed pass's tensors.
+        batches = _halved(hardware, plan, batches)
+
+
+def _halved(hardware: Hardware, plan: Callable[[], Batches], failed: Batches) -> Batches:
+    while hardware.micro_batch_tokens > 1:
+        hardware.micro_batch_tokens //= 2
+        if (batches := plan()) != failed:
+            message = "Out of memory. Going on with --micro-batch-tokens %d."
+            log.warning(message, hardware.micro_batch_tokens)
+            return batches
+    raise UserError(
+        "Out of memory, even with one example a pass. Try --activation-checkpointing, "
+        "--quantize nf4, or lower --max-prompt-tokens and --max-completion-tokens."
+    )
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return named or any(complaint in str(error).lower() for complaint in _COMPLAINTS)

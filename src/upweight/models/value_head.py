@@ -1,0 +1,54 @@
+"""The layers that turn a critic's states into values, and their file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from upweight.errors import UserError
+
+FORMAT_VERSION = 1
+HEAD_FILE = "value_head.safetensors"
+MARKER_FILE = "value_head.json"
+
+
+class ValueHead(nn.Module):
+    """One layer, or the two that ARES published. Either starts at zero."""
+
+    def __init__(self, width: int, two_layers: bool) -> None:
+        super().__init__()
+        last = nn.Linear(2 * width if two_layers else width, 1)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        first = [nn.Linear(width, 2 * width), nn.ReLU()] if two_layers else []
+        self.v_head = nn.Sequential(*first, last)
+
+    @classmethod
+    def holding(cls, weights: Mapping[str, Tensor], width: int) -> "ValueHead":
+        head = cls(width, two_layers="v_head.2.weight" in weights)
+        head.load_state_dict(weights)
+        return head
+
+    @classmethod
+    def load(cls, folder: Path, width: int) -> "ValueHead":
+        try:
+            if json.loads((folder / MARKER_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer upweight wrote it")
+            return cls.holding(load_file(folder / HEAD_FILE), width)
+        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot read the value head in {folder} ({error}). "
+                f"Restore it, or remove {MARKER_FILE} to start a new one."
+            ) from error
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.v_head(hidden.float())[:, 0]
+
+    def save(self, folder: Path) -> None:
+        save_file(self.state_dict(), folder / HEAD_FILE)
+        (folder / MARKER_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION}))

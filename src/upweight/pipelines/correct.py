@@ -1,0 +1,135 @@
+"""`correct`: have a teacher mend generated answers, to fine-tune on."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from upweight.data.columns import NAMES, named
+from upweight.data.pictures import image_cells
+from upweight.data.reading import stream
+from upweight.data.records import Answer
+from upweight.data.rows import jsonable
+from upweight.data.sentences import sentence_spans
+from upweight.errors import UserError
+from upweight.files import created, json_line, require_unused
+from upweight.judges.context import request_about
+from upweight.judges.judge import command_judge
+from upweight.judges.records import Reply
+from upweight.judges.rubrics import rubric_text
+from upweight.progress import progress
+from upweight.settings.judges import CorrectSettings
+
+Outcome = Literal["corrected", "unchanged", "empty", "pointer", "short", "failed"]
+
+_OPENING = re.compile(r"\s*(?:Solution:\s*)?")
+_SUBJECT = r"(?:original|given|provided|above|previous|answer|rationale|solution|text)"
+_POINTER = re.compile(
+    rf"""\W*(?:
+        (?:the\ )?same(?:\ as\b.{{0,40}})? | unchanged | n/a | (?:as|see)\ above | original
+      | (?:see|use|keep|as\ in|refer\ to|identical\ to)\ (?:the\ )?{_SUBJECT}\b.{{0,40}}
+      | (?:the\ )?original\ {_SUBJECT}
+      | .{{0,80}}\b(?:no|not\ need\ any)\ (?:changes?|corrections?|edits?|modifications?)
+        (?:\ (?:is|are|was|were))?(?:\ (?:needed|necessary|required|made))?
+      | (?:the\ |this\ )?(?:{_SUBJECT}\ )+(?:is|was|looks)\ (?:already\ )?
+        (?:correct|right|fine|accurate|good)\b.{{0,60}}
+    )\W*""",
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
+)
+
+log = logging.getLogger(__name__)
+
+
+def correct(settings: CorrectSettings) -> Path:
+    """Write a row for each answer. `out` appears only once it is complete."""
+    out = Path(settings.out).expanduser()
+    require_unused(out)
+    answers = _answers(settings)
+    texts = [without_repeats(answer.text) for answer in answers]
+    rubric = rubric_text(settings.rubric)
+    requests = [
+        request_about(answer, "correction", rubric, [_body(text)], settings.reference_column)
+        for answer, text in zip(answers, texts, strict=True)
+    ]
+    teacher = command_judge(settings.teacher, settings)
+    with progress("Correcting", len({request.id for request in requests})) as advance:
+        replies = teacher(requests, lambda request, reply: advance(1))
+    _report_failures(replies)
+
+    outcomes: Counter[Outcome] = Counter()
+    with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
+        for answer, text, reply in zip(answers, texts, replies, strict=True):
+            outcome = outcome_of(_body(text), reply, settings.min_length_ratio)
+            outcomes[outcome] += 1
+            if outcome == "corrected":
+                text = text.removesuffix(_body(text)) + _body(without_repeats(reply.text))
+            file.write(json_line(_row(answer, text, outcome)))
+    counts = ", ".join(f"{name} {count:,}" for name, count in outcomes.most_common())
+    log.info("Wrote %d answers to %s: %s. Teacher: %s.", len(answers), out, counts, teacher.meter)
+    return out
+
+
+def without_repeats(text: str) -> str:
+    """Each sentence only where it first stands, with the spacing before it."""
+    body = _body(text)
+    kept: dict[str, str] = {}
+    previous_end = 0
+    for start, end in sentence_spans(body):
+        kept.setdefault(body[start:end], body[previous_end:end])
+        previous_end = end
+    return text.removesuffix(body) + "".join(kept.values())
+
+
+def outcome_of(original: str, reply: Reply, min_length_ratio: float) -> Outcome:
+    text = _body(without_repeats(reply.text))
+    if reply.failure:
+        return "failed"
+    if text.split() == original.split():
+        return "unchanged"
+    if not text:
+        return "empty"
+    if _POINTER.fullmatch(text) and not _POINTER.fullmatch(original):
+        return "pointer"
+    return "short" if len(text) < min_length_ratio * len(original) else "corrected"
+
+
+def _body(text: str) -> str:
+    """Without what joins it to the prompt, which the teacher neither sees nor changes."""
+    return _OPENING.sub("", text, count=1)
+
+
+def _answers(settings: CorrectSettings) -> list[Answer]:
+    answers = [
+        Answer(example.prompt, one.text, {**example.columns, **one.columns}, images=example.images)
+        for example in (record.example for record in stream(settings.data, settings))
+        for one in example.completions
+    ]
+    if not answers:
+        raise UserError(
+            f"{settings.data} has no answer to correct. Name their column with "
+            "--completion-column, or write answers first with `upweight generate`."
+        )
+    return answers
+
+
+def _report_failures(replies: Sequence[Reply]) -> None:
+    failures = [reply.failure for reply in replies if reply.failure]
+    if len(failures) == len(replies):
+        raise UserError(
+            f"The teacher failed on every answer. On the last, it {failures[-1]}. "
+            "Choose another --teacher or --rubric."
+        )
+    if failures:
+        message = "The teacher failed on %d answers, which stay uncorrected. On the last, it %s."
+        log.warning(message, len(failures), failures[-1])
+
+
+def _row(answer: Answer, text: str, outcome: Outcome) -> dict[str, Any]:
+    """Without the scores of the old answer, which would pass for the new one's."""
+    stale = named(answer.columns, (*NAMES["reward"], "label"))
+    columns = {name: value for name, value in answer.columns.items() if name not in stale}
+    own = {"prompt": answer.prompt, "completion": text}
+    notes = {"original": answer.text, "correction": outcome}
+    return jsonable(own | columns | image_cells(answer.images) | own | notes)

@@ -1,0 +1,97 @@
+"""How many updates a run makes, and what a sample of them holds."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from upweight.data.records import Answer, Example, Group
+from upweight.data.splits import Splits
+from upweight.data.tokens import TextCodec
+from upweight.losses.offline import OBJECTIVES
+from upweight.methods.base import budgeted_steps
+from upweight.methods.logs import has_rewards
+from upweight.methods.rankings import Ranking, pairs_of, rankings_of
+from upweight.methods.reward_model import regresses
+from upweight.rewards.encoding import encode_answer
+from upweight.settings.train import TrainSettings
+
+SAMPLED_ITEMS = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    updates: int
+    may_shrink: bool
+    """Whether the share of answers with a positive advantage will scale the updates down."""
+    batch_size: int
+    sample: Sequence[Example]
+    """Items of the kind that --batch-size counts, each with only the answers that it trains on."""
+
+    @classmethod
+    def of(cls, settings: TrainSettings, splits: Splits) -> "Workload":
+        items = _items(settings, splits)
+        drawn = random.Random(settings.seed).sample(items, min(len(items), SAMPLED_ITEMS))
+        budgeted = settings.steps is None or settings.shrink_steps
+        return cls(
+            budgeted_steps(settings, len(items), settings.rollout_epochs or 1),
+            weighs_by_advantage(settings) and settings.sampling != "none" and budgeted,
+            settings.batch_size if draws_again(settings) else min(settings.batch_size, len(items)),
+            [_narrowed(splits.train[item.example], item.places) for item in drawn],
+        )
+
+
+def weighs_by_advantage(settings: TrainSettings) -> bool:
+    return settings.family == "offline" and OBJECTIVES[settings.method].weight == "advantage"
+
+
+def draws_again(settings: TrainSettings) -> bool:
+    return settings.family == "offline" and settings.sampling != "none"
+
+
+def policy_items(
+    sample: Sequence[Example], codec: TextCodec, settings: TrainSettings
+) -> list[list[Group]]:
+    """Each item's groups. Answers that are yet to be sampled count as the longest allowed."""
+    groups = [codec.cut(group) for group in codec.uncut(sample)]
+    if settings.family != "online":
+        return [[group] for group in groups]
+    answer = [0] * codec.settings.max_completion_tokens
+    return [[Group(group.prompt, [answer])] * (settings.samples or 1) for group in groups]
+
+
+def scorer_items(sample: Sequence[Example], tokenizer: Any, max_tokens: int) -> list[list[Group]]:
+    """A reward model reads each answer with its own copy of the prompt."""
+
+    def rows(example: Example) -> list[Sequence[int]]:
+        answers = (Answer(example.prompt, one.text) for one in example.completions)
+        return [encode_answer(tokenizer, answer, max_tokens)["input_ids"] for answer in answers]
+
+    return [[Group((), rows(example))] for example in sample]
+
+
+def _items(settings: TrainSettings, splits: Splits) -> list[Ranking]:
+    train = splits.train
+    if settings.family == "online":
+        return [Ranking(index, ()) for index in range(len(train))]
+    if settings.family == "offline":
+        is_scored_here = splits.reward_kind == "implied" and settings.trains_on_reward
+        needs_reward = OBJECTIVES[settings.method].weight != "one" and not is_scored_here
+        return _answers(train, needs_reward and has_rewards(train), with_rejected=False)
+    if settings.family == "reward_model" and regresses(settings, splits):
+        return _answers(train, needs_reward=True, with_rejected=True)
+    return pairs_of(rankings_of(train)) if settings.method == "dpo" else rankings_of(train)
+
+
+def _answers(train: Sequence[Example], needs_reward: bool, with_rejected: bool) -> list[Ranking]:
+    return [
+        Ranking(index, (place,))
+        for index, example in enumerate(train)
+        for place, one in enumerate(example.completions)
+        if (one.reward is not None or not needs_reward) and (with_rejected or not one.rejected)
+    ]
+
+
+def _narrowed(example: Example, places: Sequence[int]) -> Example:
+    answers = [example.completions[place] for place in places]
+    return Example(example.prompt, answers, example.columns, example.images)

@@ -1,0 +1,55 @@
+"""A judge as a reward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from upweight import processes
+from upweight.cache import Cache, digest
+from upweight.data.records import Answer
+from upweight.data.sentences import split_sentences
+from upweight.judges.context import request_about
+from upweight.judges.judge import Judge, lasting, open_backend
+from upweight.judges.meter import Meter
+from upweight.judges.records import Reply
+from upweight.judges.rubrics import rubric_text
+from upweight.rewards.base import UNIT, Failure, Reward
+from upweight.rewards.texts import bare_answer
+from upweight.settings.judges import JudgeSettings, backend_of
+from upweight.settings.rewards import RewardSpec
+
+
+def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device: str) -> Reward:
+    settings = settings.model_copy(update={"judge_model": spec.model or settings.judge_model})
+    rubric = rubric_text(spec.rubric or ("ares" if spec.sentences else "quality"))
+    backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
+    folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
+    meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)
+    judge = Judge(backend, lasting(cache), meter)
+
+    def score(answers: Sequence[Answer]) -> list[Any]:
+        texts = [
+            split_sentences(answer.text) if spec.sentences else [bare_answer(answer.text)]
+            for answer in answers
+        ]
+        requests = [
+            request_about(
+                answer, "sentences" if spec.sentences else "answer", rubric, own, spec.column
+            )
+            for answer, own in zip(answers, texts, strict=True)
+            if own
+        ]
+        replies = iter(judge(requests))
+        return [_result(next(replies) if own else Reply(), spec.sentences) for own in texts]
+
+    kind = backend_of(str(spec.use))[0]
+    # A folder's identity is made on first use, which only one process may do.
+    fingerprint = digest(rubric, None if kind == "folder" else backend.identity)
+    has_budget = (settings.judge_max_calls, settings.judge_max_tokens) != (None, None)
+    central = kind != "hf" or has_budget
+    return Reward(score, UNIT, fingerprint, central, usage=lambda: dict(meter.counts))
+
+
+def _result(reply: Reply, by_sentence: bool) -> Any:
+    if reply.failure:
+        return Failure(reply.failure)
+    return {"sentences": list(reply.scores)} if by_sentence else reply.scores[0]

@@ -1,0 +1,114 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from using import rows
+
+from upweight.cache import Cache
+from upweight.data.records import Answer, Picture
+from upweight.errors import UserError
+from upweight.rewards.catalog import build
+from upweight.settings.rewards import RewardSettings
+
+ANSWERS = [Answer("q", 'caf\u00e9 good {"id": 1}\u2028'), Answer("q", "bad")]
+
+
+def score(answers=ANSWERS, options=""):
+    settings = RewardSettings.parse(
+        {"reward": f"judge:folder:desk{options}", "judge_timeout": 0.01}
+    )
+    return build(settings.reward[0], (), Cache(None), "cpu", settings).score(answers)
+
+
+def post(answers=ANSWERS, options=""):
+    """Ask, give up waiting, and return the latest round."""
+    with pytest.raises(UserError, match="have no reply"):
+        score(answers, options)
+    return max(Path("desk").glob("round-*"))
+
+
+def lines(entries, separator="\n", **style):
+    return separator.join(json.dumps(entry, ensure_ascii=False, **style) for entry in entries)
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(own_cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+EDITORS = {
+    "bom and crlf": lambda r: lines(r, "\r\n\r\n").encode("utf-8-sig"),
+    "utf-16": lambda r: lines(r).encode("utf-16"),
+    "windows-1252": lambda r: lines(r).encode("cp1252", "replace"),
+    "indented": lambda r: lines(r, indent=2).encode(),
+    "an array, reversed": lambda r: json.dumps(r[::-1]).encode(),
+    "a change of mind": lambda r: lines([r[0] | {"score": 0}, *r]).encode(),
+    "a decimal comma": lambda r: lines([r[0] | {"score": "0,5"}, r[1]]).encode(),
+    "curly quotes": lambda r: "\n".join(
+        f"{{\u201cid\u201d: \u201c{row['id']}\u201d, \u201cscore\u201d: {row['score']},}}"
+        for row in r
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("name", ["replies.jsonl", "requests.jsonl"])
+@pytest.mark.parametrize("editor", EDITORS)
+def test_replies_survive_an_editor(editor, name):
+    folder = post()
+    first, second = rows(folder / "requests.jsonl")
+    (folder / name).write_bytes(EDITORS[editor]([first | {"score": 0.5}, second | {"score": 1}]))
+    assert score() == [0.5, 1]
+
+
+def test_a_restart_waits_on_the_same_round_and_new_texts_get_a_new_one():
+    first = post()
+    assert post() == first
+    replies = [{"id": row["id"], "score": 1} for row in rows(first / "requests.jsonl")]
+    (first / "replies.jsonl").write_text(lines(replies))
+    second = post([ANSWERS[0], Answer("q", "new")])
+    assert [row["answer"] for row in rows(second / "requests.jsonl")] == ["new"]
+
+
+def test_a_torn_line_is_named_and_a_bad_score_is_asked_again(caplog):
+    folder = post()
+    first, second = (row["id"] for row in rows(folder / "requests.jsonl"))
+    torn = f'{{"id": "{first}", "score": 7}}\n{{"id": "{second}", "score": 0'
+    (folder / "replies.jsonl").write_text(torn)
+    again = post()
+    assert "from line 2" in caplog.text
+    assert [row["id"] for row in rows(again / "requests.jsonl")] == [first]
+
+
+def test_the_worker_passes_every_sample_its_image(shell, mock):
+    Image.new("RGB", (4, 4), "red").save("a.png")
+    images = [Picture("0a", "a.png"), Picture("0b", name="stored features")]
+    samples = [Answer("q", text, images=images) for text in ("Good. Bad.", "One. Two.")]
+    post(samples, ",sentences=true,rubric=1: low\n5: high")
+    Path("a.png").unlink()
+    mock.script = lambda call: {"scores": [5, 2]}
+    for _ in range(2):
+        shell(f"judge desk --judge {mock.url} --judge-model m")
+    assert [call.body["messages"][1]["content"][0]["type"] for call in mock.calls] == [
+        "image_url"
+    ] * 2
+    assert (
+        score(samples, ",sentences=true,rubric=1: low\n5: high") == [{"sentences": [1, 0.25]}] * 2
+    )
+
+
+def test_a_person_rates_in_the_terminal_and_may_leave(shell, monkeypatch):
+    assert "no round" in shell.refused("judge desk")
+    post()
+    monkeypatch.setattr("sys.stdin", io.StringIO("7\n0,5\n"))
+    assert "off the scale" in shell("judge desk")
+    monkeypatch.setattr("sys.stdin", io.StringIO("0\n"))
+    assert "1 of 2 requests wait" in shell("judge desk")
+    assert score() == [0.5, 0]
+
+
+def test_a_newer_format_is_refused(shell):
+    file = post() / "requests.jsonl"
+    file.write_text(lines(row | {"format_version": 2} for row in rows(file)), "utf-8")
+    assert "Upgrade" in shell.refused("judge desk")

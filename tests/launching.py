@@ -1,0 +1,55 @@
+"""Running upweight in other processes. They fork from one that has already imported torch."""
+
+import multiprocessing
+import os
+import socket
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        *("upweight.pipelines.fitting", "upweight.api", "peft.tuners.lora.bnb"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")),
+    ]
+)
+PATIENCE = 300
+"""Seconds after which a process counts as hung."""
+
+
+def launch(work, *arguments, count=2):
+    """Run `work` as torchrun would. Returns what each process returned or raised, or None."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    pipes = [FORKS.Pipe(duplex=False) for _ in range(count)]
+    workers = [
+        FORKS.Process(target=_as_rank, args=(rank, count, port, sender, work, arguments))
+        for rank, (_, sender) in enumerate(pipes)
+    ]
+    try:
+        for worker, (_, sender) in zip(workers, pipes, strict=True):
+            worker.start()
+            sender.close()
+        return [_outcome(receiver) for receiver, _ in pipes]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+
+
+def _outcome(receiver):
+    assert receiver.poll(PATIENCE), "a process hangs"
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+
+
+def _as_rank(rank, count, port, sender, work, arguments):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in (place | address).items()})
+    try:
+        sender.send(work(*arguments))
+    except BaseException as error:
+        sender.send(error)
+        raise
