@@ -15,11 +15,15 @@ PATIENCE = 300
 """Seconds after which a process counts as hung."""
 
 
-def launch(work, *arguments, count=2):
-    """Run `work` as torchrun would. Returns what each process returned or raised, or None."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch(work, *arguments, count=2):
+    """Run `work` as torchrun would. Returns what each process returned or raised, or None."""
+    port = free_port()
     pipes = [FORKS.Pipe(duplex=False) for _ in range(count)]
     workers = [
         FORKS.Process(target=_as_rank, args=(rank, count, port, sender, work, arguments))

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import toy
 
+import upweight
 from upweight import processes
 from upweight.errors import UserError
 
 
 def train(out, settings):
     return str(toy.train(out, **settings))
+
+
+def command(name, settings):
+    return str(getattr(upweight, name)(**settings))
 
 
 def stop_after(step, number, out, settings):
@@ -73,7 +78,6 @@ def outage_after(step, out, settings):
 
 def held_weights(settings):
     """How many weights this process holds, of how many."""
-    import upweight
     from upweight.engine.shards import local
 
     with processes.together("cpu"):

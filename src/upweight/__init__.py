@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from upweight.data.records import Completion, Example
+from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.run import Run
 
@@ -27,6 +28,7 @@ __all__ = [
     "load_policy",
     "read",
     "score",
+    "split_sentences",
     "train",
 ]
 

@@ -188,11 +188,11 @@ def _acting_in(inner: World) -> Iterator[None]:
 @cache
 def _join(on_cpu: bool) -> World:
     from accelerate import PartialState
-    from torch import distributed
+    from torch import accelerator, distributed
 
     # With this on, transformers would leave the weights of all but the first process empty.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
-    state = PartialState(cpu=on_cpu)
+    state = PartialState(cpu=on_cpu or not accelerator.is_available())
     atexit.register(state.destroy_process_group)
     channel = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     return World(state.process_index, state.num_processes, channel)

@@ -11,7 +11,9 @@ import upweight
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import conclude
 from upweight.judges.records import Reply
+from upweight.models.policy import Policy
 from upweight.pipelines.correct import outcome_of, without_repeats
+from upweight.run import Run
 
 
 def test_a_spent_budget_stops_a_run_and_still_counts_after_resume(shell, mock, monkeypatch):
@@ -29,6 +31,26 @@ def test_a_spent_budget_stops_a_run_and_still_counts_after_resume(shell, mock, m
     shell(f"{train} --out b")
     assert weights("a") == weights("b")
     assert "sk-made-up" not in str(snapshot("a"))
+    assert Run.at("a").summary["spent"]["judge"]["calls"] >= 12
+
+
+def test_a_judge_that_is_down_leaves_the_rollout_and_a_checkpoint(shell, mock, spy):
+    train = (
+        f"train --method grpo --model tiny --data prompts.jsonl --val none --test none {SMALL} "
+        f"--steps 3 --batch-size 2 --samples 2 --reward judge:{mock.url} --judge-model m"
+    )
+
+    def working(call):
+        return {"score": len(call.record["answer"]) / 100}
+
+    mock.script = lambda call: working(call) if len(mock.calls) <= 4 else Raw(503)
+    assert "status 503" in shell.refused(f"{train} --out a --judge-retries 0")
+    assert len(toy.updates("a")) == 1
+    mock.script, rollouts = working, spy(Policy, "sample")
+    shell(f"{train} --out a --resume")
+    assert sum(call.args[3].samples == 2 for call in rollouts) == 1  # only the third
+    shell(f"{train} --out b")
+    assert weights("a") == weights("b")
 
 
 def saved(folder, texts):

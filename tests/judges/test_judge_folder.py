@@ -46,10 +46,8 @@ EDITORS = {
     "an array, reversed": lambda r: json.dumps(r[::-1]).encode(),
     "a change of mind": lambda r: lines([r[0] | {"score": 0}, *r]).encode(),
     "a decimal comma": lambda r: lines([r[0] | {"score": "0,5"}, r[1]]).encode(),
-    "curly quotes": lambda r: "\n".join(
-        f"{{\u201cid\u201d: \u201c{row['id']}\u201d, \u201cscore\u201d: {row['score']},}}"
-        for row in r
-    ).encode(),
+    "curly quotes": lambda r: lines(r).replace('"score"', "\u201cscore\u201d").encode(),
+    "trailing commas": lambda r: lines(r).replace("}\n", ",}\n").encode(),
 }
 
 

@@ -45,11 +45,13 @@ def test_scores_are_the_models_expectation_whatever_the_batch(request, architect
 
 def test_only_the_context_is_cut(t5, spy, caplog):
     judge, calls = backend(t5, 64), spy(Policy, "logprobs")
-    long = replace(ASKED, task="answer", question="w1 " * 200, reference=["w9"], texts=["w2 " * 9])
-    fitted, too_long = ask(judge, long, replace(long, texts=["w2 " * 64]))
+    long = replace(
+        ASKED, task="answer", question="w1 " * 200, reference=["plot"], texts=["film " * 9]
+    )
+    fitted, too_long = ask(judge, long, replace(long, texts=["film " * 64]))
     [(prompt, _)] = calls[0].args[1]
     assert 60 <= len(prompt) <= 64
-    assert [prompt.count(tiny.VOCABULARY[word]) for word in ("w2", "w9")] == [9, 1]
+    assert [prompt.count(tiny.VOCABULARY[word]) for word in ("film", "plot")] == [9, 1]
     assert len(fitted.scores) == 1
     assert "lose their middle" in caplog.text
     assert "64 tokens" in too_long.failure

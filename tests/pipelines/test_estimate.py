@@ -101,7 +101,8 @@ def test_a_run_makes_the_updates_that_were_estimated(shell, flags):  # noqa: F81
     shell(command)
     assert f"# Updates: {sum('loss' in row for row in rows('run/metrics.jsonl'))}\n" in printed
     if "wbc" in flags:
-        assert "# Memory: about" in shell(f"{command} --dry-run --model run --out next")
+        continued = command.replace("tiny --out run", "run --out next")
+        assert "# Memory: about" in shell(f"{continued} --dry-run")
 
 
 def test_tokens_are_counted_after_the_cut(estimated):

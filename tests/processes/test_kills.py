@@ -25,7 +25,7 @@ def test_a_killed_run_resumes_to_the_same_bits(settings, gpt2, toy_logs, tmp_pat
     (moments,) = launch(scenes.killed_at, None, whole, settings, count=1)
     draws, again = random.Random(settings["method"]), settings | {"resume": True}
     for _ in range(KILLS):
-        moment = draws.randrange(moments // 10, moments // 4)
+        moment = draws.randrange(moments // 5, moments // 3)
         assert launch(scenes.killed_at, moment, killed, again, count=1) == [None]
     assert toy.updates(killed)
     toy.train(killed, **again)

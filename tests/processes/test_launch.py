@@ -53,6 +53,19 @@ def test_two_processes_train_as_one_does(case, usual, tmp_path):
         assert (out / "train.log").read_text().count(told) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "written"), [("score", ""), ("generate", ""), ("evaluate", "outputs/after.jsonl")]
+)
+def test_other_commands_write_once_what_one_process_would(name, written, gpt2, toy_logs, tmp_path):
+    settings = {"data": toy_logs} | ({} if name == "generate" else {"reward": toy.reward})
+    if name != "score":
+        settings |= {"model": gpt2, "dtype": "float32", "max_completion_tokens": 4}
+    alone, shared = tmp_path / "alone.jsonl", tmp_path / "shared.jsonl"
+    scenes.command(name, settings | {"out": alone})
+    assert launch(scenes.command, name, settings | {"out": shared}) == [str(shared)] * 2
+    assert (shared / written).read_text() == (alone / written).read_text()
+
+
 def test_a_sharded_process_holds_half_of_the_blocks(llama):
     (first, total), (second, _) = launch(scenes.held_weights, {"model": llama, "parallel": "fsdp"})
     model = upweight.load_policy(llama).model

@@ -148,7 +148,8 @@ def image_cells(pictures: Sequence[Picture]) -> Mapping[str, Any]:
         if one.path or one.content
     ]
     names = [one.name for one in pictures if one.name is not None]
-    found = {"image" if len(images) == 1 else "images": images, "image_id": names}
+    found: dict[str, Sequence[Any]] = {"image" if len(images) == 1 else "images": images}
+    found["image_id"] = names
     return {name: cell[0] if len(cell) == 1 else cell for name, cell in found.items() if cell}
 
 

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from upweight.data.records import Answer
-from upweight.evaluation.intervals import Interval, mean_interval
+from upweight.evaluation.intervals import Interval, share_interval
 from upweight.evaluation.records import Output
 from upweight.judges.context import request_about
 from upweight.judges.records import Reply, Request
@@ -48,10 +48,9 @@ def win_rate(base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: st
         if (point := _point(next(replies), next(replies)) if both else 0.5) is not None:
             points[new.key].append(point)
     judged = [point for of_prompt in points.values() for point in of_prompt]
-    rate = mean_interval(map(fmean, points.values()))
-    if rate:
-        rate = replace(rate, low=max(rate.low, 0.0), high=min(rate.high, 1.0))
-    return WinRate(rate, *map(judged.count, (1.0, 0.5, 0.0)), len(pairs) - len(judged))
+    rate = share_interval(map(fmean, points.values()))
+    wins, ties, losses = map(judged.count, (1.0, 0.5, 0.0))
+    return WinRate(rate, wins, ties, losses, len(pairs) - len(judged))
 
 
 def _by_prompt(outputs: Sequence[Output]) -> dict[str, list[Output]]:

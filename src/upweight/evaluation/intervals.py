@@ -32,6 +32,12 @@ def mean_interval(values_per_prompt: Iterable[float], seed: int = 0) -> Interval
     return _bootstrap(values, seed)
 
 
+def share_interval(shares_per_prompt: Iterable[float]) -> Interval | None:
+    """For an accuracy or a win rate, which cannot leave 0 to 1."""
+    found = mean_interval(shares_per_prompt)
+    return found and Interval(found.mean, max(found.low, 0.0), min(found.high, 1.0))
+
+
 def paired_gain(
     before: Sequence[Output], after: Sequence[Output], component: str | None = None
 ) -> Interval | None:

@@ -15,13 +15,12 @@ def sentence_warnings(before: Sequence[Output], after: Sequence[Output]) -> Iter
         return
     counts = clear_move(before, after, lambda output: len(split_sentences(output.completion)))
     if counts and max(counts) > COUNT_FACTOR * min(counts):
-        if counts[1] > counts[0]:
+        old, new = counts
+        if new > old:
             cause = "Each one above neutral is paid for, so check that they are not filler."
         else:
             cause = "Each one below neutral costs, so check that hard steps are not left out."
-        yield "Sentence drift: answers went from {:.1f} to {:.1f} sentences. {}".format(
-            *counts, cause
-        )
+        yield f"Sentence drift: answers went from {old:.1f} to {new:.1f} sentences. {cause}"
     repeats = clear_move(before, after, _repeated_share)
     if repeats and repeats[1] - repeats[0] > REPEATS_RISE:
         yield (

@@ -1,6 +1,7 @@
 """A local model as a judge. Scores come from its token probabilities, so none is malformed."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -31,7 +32,7 @@ class LocalBackend:
         prompts = PromptSettings(chat=not source.config.is_encoder_decoder)
         self._policy = policy = build_policy(source, settings, prompts)
         usual = min(source.tokenizer.model_max_length, USUAL_CONTEXT)
-        self._context = min(max_tokens or usual, source.context or math.inf)
+        self._context = min(max_tokens or usual, source.context or sys.maxsize)
         self._prompter = Prompter(policy.codec, self._context)
         tokenizer = (policy.tokenizer.get_vocab(), policy.tokenizer.chat_template)
         self.identity = digest(WORDING_VERSION, fingerprint(policy), tokenizer, self._context)
@@ -73,8 +74,11 @@ class LocalBackend:
             for spelling in (level.label, level.label.capitalize())
         ]
         [group] = self._policy.codec.uncut([Example("?", [Completion(s) for s, _ in spelt])])
+        own = {level.label for level in levels_of(request)}
         labels: dict[tuple[int, ...], float] = {}
         for ids, (spelling, score) in zip(group.completions, spelt, strict=True):
+            if spelling not in own and self._policy.tokenizer.unk_token_id in ids[:-1]:
+                continue
             if labels.setdefault(tuple(ids[:-1]), score) != score:
                 raise UserError(
                     f"The judge cannot tell the level {spelling!r} from another. "

@@ -52,7 +52,9 @@ def from_value(request: Request, value: Any) -> Reply:
         return Reply(chosen) if chosen else _failed("named no winner", value)
 
     if isinstance(value, str) and request.task == "sentences":
-        value = re.split(r"[,;]?\s+|;|(?<=\.\d),", value.strip("[] \t"))
+        # Outside a JSON list, the comma in 0,5 is a decimal one.
+        between = "," if re.fullmatch(r"\[[^\s;]*\]", value) else r"[,;]?\s+|;|(?<=\.\d),"
+        value = re.split(between, value.strip("[] \t"))
     scores = [_number(one) for one in (value if isinstance(value, list) else [value])]
     scale = Scale.of(request.rubric)
     if not all(map(math.isfinite, scores)):

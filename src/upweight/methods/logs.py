@@ -38,7 +38,7 @@ class LoggedAnswer:
 
     def token_weights(self, weight: float) -> list[float]:
         """From the answer's reward or advantage, that of each token's sentence. None is below 0."""
-        sentences = self.sentences or [(len(self.group.completions[0]), self.reward)]
+        sentences = self.sentences or [LoggedSentence(len(self.group.completions[0]), self.reward)]
         return [
             max(weight + (reward - self.reward), 0.0)
             for tokens, reward in sentences

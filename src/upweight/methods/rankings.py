@@ -10,7 +10,7 @@ from statistics import fmean
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
-from upweight.evaluation.intervals import mean_interval
+from upweight.evaluation.intervals import share_interval
 from upweight.methods.base import Measured
 from upweight.settings.train import TrainSettings
 
@@ -79,7 +79,7 @@ def agreement(
     }
     return Measured(
         {name: fmean(values) for name, values in by_prompt.items()},
-        {name: mean_interval(values) for name, values in by_prompt.items()},
+        {name: share_interval(values) for name, values in by_prompt.items()},
     )
 
 

@@ -1,5 +1,6 @@
 """Choosing which weights train: all of them, a new LoRA adapter, or one trained before."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -115,7 +116,9 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequenc
         modules_to_save=whole,
     )
     try:
-        return get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*a tied layer is part of")  # `merged` unties it.
+            return get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"Cannot add LoRA: {error}\n{remedy}") from error
 

@@ -84,7 +84,7 @@ class T5ForMultimodalGeneration(T5ForConditionalGeneration):
         """With `fusion_is_new`, the checkpoint to be loaded is a plain T5's."""
         super().__init__(config)
         self.fusion_is_new = fusion_is_new
-        self.encoder = FusionEncoder(self.encoder.config, image_width)
+        self.encoder = FusionEncoder(self.get_encoder().config, image_width)
         self.post_init()
 
     def save_pretrained(self, *args: Any, **options: Any) -> None:

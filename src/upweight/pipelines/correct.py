@@ -132,4 +132,4 @@ def _row(answer: Answer, text: str, outcome: Outcome) -> dict[str, Any]:
     columns = {name: value for name, value in answer.columns.items() if name not in stale}
     own = {"prompt": answer.prompt, "completion": text}
     notes = {"original": answer.text, "correction": outcome}
-    return jsonable(own | columns | image_cells(answer.images) | own | notes)
+    return jsonable({**own, **columns, **image_cells(answer.images), **own, **notes})

@@ -124,11 +124,12 @@ class _Sizer:
             training += self._training(critic, Pass(largest.tokens, scale * largest.saved))
 
         prompts = [item[0].prompt for item in items]
+        prefill = Pass.of_policy(model, policy, [Group(max(prompts, key=len), [[0]])])
 
         def decoding(count: int, samples: int) -> float:
             own = list(islice(cycle(prompts), math.ceil(count / self._processes)))
             how = decoding_for(policy, settings, 1.0, samples)
-            return footprint.decoding_bytes(model, policy, largest, own, how)
+            return footprint.decoding_bytes(model, policy, prefill, own, how)
 
         judged = max(len(splits.val) * settings.scores_answers, len(splits.test))
         rollout = min(settings.rollout_size or 0, len(splits.train))

@@ -39,7 +39,7 @@ class Examiner:
         outputs = self._scored([one.answer for one in generated])
         self.rewards.require_healthy(self.settings.max_reward_failures)
         groups = [one.group for one in generated]
-        kls = _exact_kl(policy, reference, groups) if reference else [None] * len(groups)
+        kls = _exact_kl(policy, reference, groups) if reference and groups else [None] * len(groups)
         return [
             replace(output, tokens=len(one.group.completions[0]), stopped=one.stopped, kl=kl)
             for output, one, kl in zip(outputs, generated, kls, strict=True)

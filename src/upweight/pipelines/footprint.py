@@ -75,7 +75,7 @@ def optimizer_bytes(settings: TrainSettings) -> float:
 def decoding_bytes(
     skeleton: Skeleton,
     policy: Policy,
-    trained: Pass,
+    prefill: Pass,
     prompts: Sequence[Sequence[int]],
     decoding: Decoding,
 ) -> float:
@@ -88,7 +88,7 @@ def decoding_bytes(
     is_seq2seq = policy.codec.encoder_decoder
     blocks = max(len(skeleton.blocks), 1)
     per_token = 2 * width * skeleton.dtype.itemsize * math.ceil(blocks / (1 + is_seq2seq))
-    in_a_block = _ALIVE_WITHOUT_GRADIENTS * trained.saved / trained.tokens / blocks
+    in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
     rows = decoding.samples * decoding.beams
     shared = not (is_seq2seq or decoding.beams > 1 or isinstance(policy.engine, PlainEngine))
 

@@ -40,7 +40,8 @@ def measure_with_model(
     if not has_rewards(examples):
         return _lengths(dataset, policy.codec), None
     scaling = fit_scaling(examples, job, compare=True)
-    answers = logged_answers(examples, tokenize(policy.codec, examples).groups, scaling.logged)
+    groups = tokenize(policy.codec, examples).groups
+    answers = logged_answers(examples, groups, scaling.logged, policy.codec)
     advantages = zip(answers, baseline.advantages(policy, answers, [], scaling, job), strict=True)
     return _lengths(dataset, policy.codec), [a for answer, a in advantages if answer.preferred]
 

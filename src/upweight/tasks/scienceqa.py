@@ -47,16 +47,17 @@ def convert(source: Source, usual_format: str) -> Converted:
         else:
             problem = _problem(record, captions.get(pid, ""), options.literal_newlines)
             problem = replace(problem, rationale=rationales.get(pid))
+            image_id = pid if record.text("image") else None
             values = {
                 "prompt": formats.prompt(problem, layout),
                 "completion": formats.target(problem, layout),
                 "pid": pid,
                 "image": str(pictures[pid]) if pid in pictures else None,
-                "image_id": pid if record.text("image") else None,
+                "image_id": image_id,
                 "right_answer": problem.options[problem.answer],
                 **_categories(record),
             }
-            yield Row(values, splits[pid], picture=digests.get(pid) or values["image_id"] or "")
+            yield Row(values, splits[pid], picture=digests.get(pid) or image_id or "")
 
 
 def _problems_file(source: Source) -> Path:
