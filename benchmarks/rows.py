@@ -43,19 +43,19 @@ class Row:
         return 1 if self.method in ONLINE else self.updates
 
 
-_SFT = Row("Supervised", "sft", "trl", 4)
-_ALONE = replace(_SFT, peer=None, updates=1, model="shallow")
+_SFT = Row("Supervised", "sft", "trl", 8)
+_ALONE = replace(_SFT, peer=None, updates=1, batch=4, model="shallow")
 ROWS = {
     "sft": replace(_SFT, target=3.5),
-    "a_lol": Row("A-LoL, reference included", "a_lol", "published", 4, target=5),
-    "dpo": Row("DPO, reference included", "dpo", "trl", 3, target=5),
-    "grpo": Row("GRPO, sampling and update", "grpo", "trl", 2, 1, samples=8, target=10),
-    "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 3, target=5),
-    "sample": Row("Sampling", "sample", "generate", 2, 0, samples=8, target=6),
-    "t5": Row("PPO, encoder-decoder", "ppo", "plain", 3, samples=4, target=2, model="seq2seq"),
-    "full": replace(_SFT, title="Supervised, all weights", batch=3, lora=False),
-    "nf4": replace(_SFT, title="Supervised, NF4", batch=3, nf4=True),
-    "fp32": replace(_SFT, title="Supervised, fp32", dtype="float32"),
+    "a_lol": Row("A-LoL, reference included", "a_lol", "published", 8, target=5),
+    "dpo": Row("DPO, reference included", "dpo", "trl", 4, target=5),
+    "grpo": Row("GRPO, sampling and update", "grpo", "trl", 4, 1, samples=8, target=10),
+    "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 8, target=5),
+    "sample": Row("Sampling", "sample", "generate", 4, 0, samples=8, target=6),
+    "t5": Row("PPO, encoder-decoder", "ppo", "plain", 4, samples=4, target=2, model="seq2seq"),
+    "full": replace(_SFT, title="Supervised, all weights", batch=4, lora=False),
+    "nf4": replace(_SFT, title="Supervised, NF4", batch=4, nf4=True),
+    "fp32": replace(_SFT, title="Supervised, fp32", batch=4, dtype="float32"),
     "startup": replace(_SFT, title="Start to first update", batch=1, updates=1, cold=True),
     **{f"vocabulary_{n}k": replace(_ALONE, vocabulary=1000 * n) for n in (50, 100, 150)},
     **{f"tokens_{n}x": replace(_ALONE, batch=2 * n) for n in (1, 2, 4, 8)},

@@ -127,7 +127,7 @@ def nudge(model, seed=0, size=0.05):
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.data += size * torch.randn(weight.shape, generator=generator)
+            weight.data += size * torch.randn(weight.shape, generator=generator).to(weight)
 
 
 def groups(*lengths, seed=0):

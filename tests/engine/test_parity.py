@@ -189,7 +189,7 @@ def test_bf16_logits_far_from_zero_keep_their_digits():
     weight, hidden = weight.bfloat16(), hidden.bfloat16()
     exact = (hidden.float() @ weight.float().T).log_softmax(-1)
     assert ((hidden @ weight.T).float().log_softmax(-1) - exact).abs().max() > 0.2
-    assert (head.Head(weight)(hidden).log_softmax(-1) - exact).abs().max() < 0.02
+    assert (head.Head(weight)(hidden).float().log_softmax(-1) - exact).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])

@@ -40,12 +40,15 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     """
     if layer.softcap is not None:
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
+    elif query.dim() == 4 and key.is_cpu and query.shape[2] * key.shape[2] <= _CPU_PRODUCT_KEYS**2:
+        scores = (query * layer.scale @ key.mT).add_(mask)
     elif query.dim() == 4:
-        return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale)
+        return scaled_dot_product_attention(query, key, value, mask.to(query), scale=layer.scale)
     elif prefers_products(key):
         scores = torch.baddbmm(mask, query, key.mT, alpha=layer.scale)
     else:
-        return attend(layer, query[None], key[None], value[None], mask)[0]
+        inputs = query[None], key[None], value[None]
+        return scaled_dot_product_attention(*inputs, attn_mask=mask, scale=layer.scale)[0]
     return scores.softmax(-1).to(value.dtype) @ value
 
 

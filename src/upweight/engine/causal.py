@@ -10,6 +10,7 @@ from upweight.engine.attention import PACKED, Layout, attention_as
 from upweight.engine.base import AnswerStates, Ids
 from upweight.engine.feed import Feed
 from upweight.engine.head import Head
+from upweight.engine.held import holding
 from upweight.engine.packing import PackedRow
 from upweight.engine.sampler import Sampler
 from upweight.engine.shared_cache import SharedCache
@@ -40,11 +41,12 @@ class CausalEngine:
         cache = SharedCache(row, lengths, samples, sampler.decoding.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1
         hidden = self._trunk(row.ids, row.positions, cache.prefill)[ends.repeat_interleave(samples)]
-        while True:
-            tokens, going_on = sampler.step(head(hidden), hidden)
-            if not sampler.live:
-                return
-            hidden = self._trunk(tokens[going_on][None], cache.advance(going_on)[None], cache)
+        with holding(self.feed.trunk, self._dtype, len(hidden)):
+            while True:
+                tokens, going_on = sampler.step(head(hidden), hidden)
+                if not sampler.live:
+                    return
+                hidden = self._trunk(tokens[going_on][None], cache.advance(going_on)[None], cache)
 
     def _pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
         return PackedRow([Group(prompt, ()) for prompt in prompts], self.feed.model.device)

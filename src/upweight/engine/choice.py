@@ -10,6 +10,7 @@ from upweight.engine.allocator import reuse_freed_memory
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.feed import Feed
+from upweight.engine.feed_forward import fuse_feed_forward
 from upweight.engine.lora import fuse_lora
 from upweight.engine.norm import fuse_norms
 from upweight.engine.plain import PlainEngine
@@ -34,6 +35,7 @@ def choose_engine(feed: Feed, dtype: torch.dtype, plain: bool) -> Engine:
     if plain:
         return PlainEngine(feed)
     fuse_lora(model, dtype)
+    fuse_feed_forward(model, dtype)
     fuse_norms(model)
     if model.device.type == "cpu":
         reuse_freed_memory()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from upweight.engine.feed import Feed
+from upweight.engine.products import product
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _ACCELERATOR_CHUNK_LOGITS = 2**26
@@ -50,13 +51,16 @@ class Head:
         return self.weight.detach()[::64].mean(0)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """fp32 logits, up to a constant per token."""
+        """Logits, up to a constant per token. They may be in the weight's precision."""
         hidden = (hidden * self.scale).to(self.weight.dtype)
         if self.softcap is not None:
             logits = (hidden @ self.weight.T).float()
             return self.softcap * torch.tanh(logits / self.softcap)
         # GPT-2's logits lie near -100, where bf16 steps by 0.5. Removing their common level
         # inside the product's fp32 accumulator keeps the digits that the softmax needs.
-        level = hidden.detach() @ self._typical_row
-        logits = torch.addmm(-level[:, None], hidden, self.weight.T).float()
+        if hidden.dtype == torch.float32 and not torch.is_grad_enabled():
+            logits = product(hidden, self.weight)
+        else:
+            level = hidden.detach() @ self._typical_row
+            logits = torch.addmm(-level[:, None], hidden, self.weight.T)
         return logits if self.bias is None else logits + self.bias

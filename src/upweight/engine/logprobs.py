@@ -8,7 +8,11 @@ from torch.utils.checkpoint import checkpoint
 
 from upweight.engine.base import AnswerStates
 from upweight.engine.head import Head
+from upweight.engine.products import product
 from upweight.losses.kl import exact_kl
+
+_CACHED_LOGITS = 2**19
+"""So many stay in a CPU's cache through the steps of a softmax."""
 
 
 class TokenScores(NamedTuple):
@@ -31,7 +35,7 @@ def token_scores(
     if not isinstance(head, Head):
         return TokenScores(*score(slice(None)))
     size = head.chunk_tokens
-    if states.hidden.requires_grad and head.is_frozen_linear and reference is None:
+    if reference is None and (head.is_frozen_linear or not torch.is_grad_enabled()):
         pieces = zip(states.hidden.split(size), targets.split(size), strict=True)
         logprobs = [_FrozenHeadLogprobs.apply(*piece, head, temperature) for piece in pieces]
         return TokenScores(torch.cat(logprobs), None)
@@ -52,7 +56,13 @@ def _kl(own: Tensor, other: Tensor) -> Tensor:
 
 def _log_softmax(states: AnswerStates, span: slice, temperature: float) -> Tensor:
     head = states.head
-    logits = head(states.hidden[span]) if isinstance(head, Head) else head[span].float()
+    return _normalized(
+        head(states.hidden[span]) if isinstance(head, Head) else head[span], temperature
+    )
+
+
+def _normalized(logits: Tensor, temperature: float) -> Tensor:
+    logits = logits.float()
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
@@ -63,13 +73,18 @@ class _FrozenHeadLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, targets: Tensor, head: Head, temperature: float
     ) -> Tensor:
-        log_softmax = _log_softmax(AnswerStates(hidden, head), slice(None), temperature)
-        logprobs = log_softmax.gather(1, targets[:, None])
-        # Softmax minus one-hot. expm1 stays exact where the target is nearly certain.
-        error = log_softmax.exp_().scatter_(1, targets[:, None], logprobs.expm1())
-        ctx.save_for_backward(error.to(head.weight.dtype) @ head.weight)
-        ctx.factor = -head.scale / temperature
-        return logprobs[:, 0]
+        logits, logprobs = head(hidden), []
+        size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+        for rows, chosen in zip(logits.split(size), targets[:, None].split(size), strict=True):
+            log_softmax = _normalized(rows, temperature)
+            logprobs.append(log_softmax.gather(1, chosen))
+            if ctx.needs_input_grad[0]:
+                # Softmax minus one-hot. expm1 stays exact where the target is nearly certain.
+                rows.copy_(log_softmax.exp_().scatter_(1, chosen, logprobs[-1].expm1()))
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(product(logits.to(head.weight.dtype), head.weight.T))
+            ctx.factor = -head.scale / temperature
+        return torch.cat(logprobs)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

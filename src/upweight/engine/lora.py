@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
 
+from upweight.engine.linear import Linear
 from upweight.engine.shards import whole
 
 
 def fuse_lora(model: nn.Module, dtype: torch.dtype) -> None:
     """Speed up each ordinary LoRA layer. Variants such as DoRA keep PEFT's forward pass."""
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and _is_ordinary(layer, dtype):
-            (name,) = layer.active_adapters
-            parts = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-            layer.forward = partial(_forward, layer, name, *parts, dtype)
+        if isinstance(layer, LoraLayer):
+            layer.forward = partial(_forward, layer, dtype)
 
 
 def is_idle(layer: Any) -> bool:
@@ -42,65 +39,25 @@ def skipping(layers: Sequence[Any]) -> Iterator[None]:
             layer.scaling = scaling
 
 
-def _is_ordinary(layer: Any, dtype: torch.dtype) -> bool:
-    base = layer.get_base_layer()
-    return (
-        isinstance(base, nn.Linear | Conv1D)
-        and (base.weight.dtype == dtype or hasattr(base.weight, "quant_state"))
-        and not any(parameter.requires_grad for parameter in base.parameters())
-        and len(layer.active_adapters) == 1
-        and not layer.lora_variant
-        and not any(layer.lora_bias.values())
-    )
-
-
-def _forward(
-    layer: Any, name: str, down: Any, up: Any, dropout: Any, dtype: torch.dtype, x: Tensor
-) -> Tensor:
-    if layer.disable_adapters or layer.merged or dropout.training:
-        return type(layer).forward(layer, x)
-    base, scale = layer.base_layer, layer.scaling[name]
-    if not scale:
-        return linear(x.to(dtype), _frozen_weight(base, dtype), base.bias)
-    inputs = x.to(dtype).reshape(-1, x.shape[-1]), down.weight, up.weight, base, scale
-    output = _Lora.apply(*inputs) if torch.is_grad_enabled() else _products(*inputs)[0]
-    return output.view(*x.shape[:-1], -1)
-
-
-def _frozen_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """[out, in]. A 4-bit weight is expanded for one product, and never kept."""
-    weight = base.weight
-    if hasattr(weight, "quant_state"):
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
-    return weight.T if isinstance(base, Conv1D) else weight
-
-
-def _products(
-    x: Tensor, down: Tensor, up: Tensor, base: Any, scale: float
-) -> tuple[Tensor, Tensor]:
-    low_rank = linear(x, down.to(x.dtype))
-    output = linear(x, _frozen_weight(base, x.dtype), base.bias)
-    return output.addmm_(low_rank, up.to(x.dtype).T, alpha=scale), low_rank
+def _forward(layer: Any, dtype: torch.dtype, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    linear = Linear.of(layer, dtype)
+    if not (linear and linear.is_frozen):
+        return type(layer).forward(layer, x, *args, **options)
+    rows = x.to(dtype).reshape(-1, x.shape[-1])
+    return _Lora.apply(linear, rows, linear.down, linear.up).view(*x.shape[:-1], -1)
 
 
 class _Lora(torch.autograd.Function):
+    """The adapter's weights are arguments only so that they get their gradients."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: Any, scale: float) -> Tensor:
-        down, up = down.to(x.dtype), up.to(x.dtype)
-        output, low_rank = _products(x, down, up, base, scale)
-        ctx.save_for_backward(x, low_rank, down, up)
-        ctx.base, ctx.scale = base, scale
+    def forward(ctx: Any, linear: Linear, x: Tensor, *_: Tensor | None) -> Tensor:
+        output, low_rank = linear.forward(x)
+        ctx.save_for_backward(x, low_rank)
+        ctx.linear = linear
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, low_rank, down, up = ctx.saved_tensors
-        to_output = gradients[0]
-        to_low_rank = (to_output @ up).mul_(ctx.scale)
-        to_x = None
-        if ctx.needs_input_grad[0]:
-            to_x = (to_output @ _frozen_weight(ctx.base, x.dtype)).addmm_(to_low_rank, down)
-        to_up = ((low_rank * ctx.scale).T @ to_output).T
-        return to_x, to_low_rank.T @ x, to_up, None, None
+        x, low_rank = ctx.saved_tensors
+        return None, *ctx.linear.backward(gradients[0], x, low_rank, ctx.needs_input_grad[1])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import rms_norm
 
 # These compute weight * x / sqrt(mean(x²) + epsilon). Gemma's and OLMo's differ.
 _ORDINARY = {
@@ -23,6 +24,8 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     # In float16 the backward pass's products could overflow.
     if layer.weight.requires_grad or x.dtype != layer.weight.dtype or x.dtype == torch.float16:
         return type(layer).forward(layer, x)
+    if not torch.is_grad_enabled():
+        return rms_norm(x, layer.weight.shape, layer.weight, layer.variance_epsilon)
     return _RMSNorm.apply(x, layer.weight, layer.variance_epsilon)
 
 

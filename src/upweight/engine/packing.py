@@ -1,6 +1,8 @@
 """Groups laid out in one row without padding, each prompt once."""
 
+import logging
 from collections.abc import Sequence
+from functools import cache, cached_property
 from itertools import accumulate
 
 import torch
@@ -8,9 +10,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from upweight.data.records import Group
+from upweight.engine import varlen
 from upweight.engine.attention import Layer, additive, attend, prefers_products
 
 _QUERY_BLOCK = 192
+
+log = logging.getLogger(__name__)
 
 
 class PackedRow:
@@ -42,6 +47,17 @@ class PackedRow:
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if varlen.has_kernel(layer, query):
+            heads = len(query), len(key), query.shape[2]
+            if _kernel_agrees(query.device, query.dtype, heads, layer.window is not None):
+                return self.sequences(layer, query, key, value)
+        return self.by_sequence(layer, query, key, value)
+
+    @cached_property
+    def sequences(self) -> varlen.Sequences:
+        return varlen.Sequences(self._spans, self.ids.device)
+
+    def by_sequence(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         lengths = [length for spans in self._spans for length in spans]
         queries, keys, values = (part.split(lengths, dim=1) for part in (query, key, value))
         firsts = accumulate(map(len, self._spans), initial=0)
@@ -82,3 +98,26 @@ class PackedRow:
             visible = (distance >= 0) & (distance < (window or keys))
             self._masks[queries, keys, window] = additive(visible, block.dtype).repeat(stack, 1)
         return self._masks[queries, keys, window]
+
+
+@cache
+@torch.no_grad()
+def _kernel_agrees(
+    device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int], has_window: bool
+) -> bool:
+    """Builds of torch differ in their flash kernels, so each is first held to its plain twin."""
+    row = PackedRow([Group([0] * 5, [[0] * 4, [0] * 3]), Group([0] * 2, [[0] * 7])], device)
+    (queries, keys, size), draws = heads, torch.Generator().manual_seed(0)
+    shapes = ((count, row.ids.shape[1], size) for count in (queries, keys, keys))
+    inputs = [torch.randn(shape, generator=draws).to(device, dtype) for shape in shapes]
+    layer = Layer(0, size**-0.5, 4 if has_window else None, None)
+    try:
+        if torch.allclose(
+            row.sequences(layer, *inputs), row.by_sequence(layer, *inputs), atol=0.05
+        ):
+            return True
+        problem = "it gives other numbers"
+    except (RuntimeError, ValueError) as error:
+        problem = str(error)
+    log.info("Not using the variable-length attention kernel, which is faster: %s", problem)
+    return False

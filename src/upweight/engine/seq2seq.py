@@ -1,15 +1,19 @@
 """The fast engine for encoder-decoder models: the encoder runs once a prompt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from upweight.data.records import Group
+from upweight.engine.attention import attention_as
 from upweight.engine.base import AnswerStates, Ids
 from upweight.engine.feed import Feed
 from upweight.engine.head import Head
+from upweight.engine.held import holding
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
+from upweight.engine.readers import SHARED, Readers
 from upweight.engine.sampler import Sampler
 
 
@@ -28,13 +32,9 @@ class Seq2SeqEngine:
         encoded, prompt_mask = self._encode([group.prompt for group in groups])
         owners = [index for index, group in enumerate(groups) for _ in group.completions]
         ids, mask = decoder_inputs(self._model, groups)
-        output = self._model.get_decoder()(
-            input_ids=ids,
-            encoder_hidden_states=encoded[owners],
-            encoder_attention_mask=prompt_mask[owners],
-            use_cache=False,
-        )
-        return AnswerStates(output.last_hidden_state[mask], Head.of(self.feed, self._dtype))
+        readers = Readers(torch.tensor(owners, device=ids.device), prompt_mask, self._dtype)
+        hidden = self._decoder(ids, encoded, readers, use_cache=False).last_hidden_state
+        return AnswerStates(hidden[mask], Head.of(self.feed, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         return encoder_states(self.feed, prompts)
@@ -42,30 +42,33 @@ class Seq2SeqEngine:
     def decode(self, sampler: Sampler) -> None:
         head = Head.of(self.feed, self._dtype)
         encoded, mask = self._encode(sampler.prompts)
-        tokens = torch.full((len(encoded),), decoder_start(self._model), device=encoded.device)
+        owners = torch.arange(len(encoded), device=encoded.device)
+        tokens = torch.full_like(owners, decoder_start(self._model))
+        output = self._decoder(tokens[:, None], encoded, Readers(owners, mask, self._dtype))
         # The first step is the same for all of a prompt's samples, so rows fan out after it.
-        rows = torch.arange(len(encoded), device=encoded.device)
-        rows = rows.repeat_interleave(sampler.decoding.samples)
-        cache = None
-        while True:
-            output = self._model.get_decoder()(
-                input_ids=tokens[:, None],
-                encoder_hidden_states=encoded,
-                encoder_attention_mask=mask,
-                cache=cache,
-                use_cache=True,
-            )
-            hidden = output.last_hidden_state[rows, 0]
-            tokens, going_on = sampler.step(head(hidden), hidden)
-            if not sampler.live:
-                return
-            if cache is None or len(going_on) < len(rows):
-                kept = rows[going_on]
-                output.cache.batch_select_indices(kept)
-                tokens, encoded, mask = tokens[going_on], encoded[kept], mask[kept]
-                rows = torch.arange(len(kept), device=kept.device)
-            cache = output.cache
+        rows = owners.repeat_interleave(sampler.decoding.samples)
+        with holding(self._model.get_decoder(), self._dtype, len(rows)):
+            while True:
+                hidden, cache = output.last_hidden_state[rows, 0], output.cache
+                tokens, going_on = sampler.step(head(hidden), hidden)
+                if not sampler.live:
+                    return
+                if not torch.equal(kept := rows[going_on], torch.arange(len(owners)).to(rows)):
+                    cache.self_attention_cache.batch_select_indices(kept)
+                owners, rows = owners[kept], torch.arange(len(kept)).to(rows)
+                readers = Readers(owners, mask, self._dtype)
+                output = self._decoder(tokens[going_on, None], encoded, readers, cache=cache)
 
     def _encode(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-        inputs = self.feed.padded(prompts)
-        return self._model.get_encoder()(**inputs)[0], inputs["attention_mask"].bool()
+        encoder, inputs = self._model.get_encoder(), self.feed.padded(prompts)
+        with attention_as(SHARED, encoder.config):
+            return encoder(**inputs)[0], inputs["attention_mask"].bool()
+
+    def _decoder(
+        self, ids: Tensor, encoded: Tensor, readers: Readers, use_cache: bool = True, **options: Any
+    ) -> Any:
+        decoder = self._model.get_decoder()
+        with attention_as(SHARED, decoder.config):
+            return decoder(
+                ids, encoder_hidden_states=encoded, readers=readers, use_cache=use_cache, **options
+            )

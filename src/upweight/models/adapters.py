@@ -39,14 +39,13 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Se
         model = _add_lora(model, settings, task, new_ids)
     for parameter in trainable(model).values():
         parameter.data = parameter.data.float()
-    config = (model.get_decoder() if _is_multimodal(model) else model).config
     for module in model.modules():
         if isinstance(module, LoraLayer):
             for name in module.lora_dropout:
                 module.lora_dropout[name] = nn.Dropout(settings.lora_dropout)
         # transformers checkpoints only in train mode, which would also turn dropout on.
         if settings.activation_checkpointing and isinstance(module, GradientCheckpointingLayer):
-            module.forward = partial(_checkpointed, config, module, module.forward)
+            module.forward = partial(_checkpointed, model.config, module, module.forward)
     return model.eval()
 
 
@@ -187,6 +186,8 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # An encoder, a decoder and a vision tower may each have a configuration of their own.
+    config = next((part.config for part in layer.modules() if hasattr(part, "config")), config)
     attention = config._attn_implementation
     is_dropping = any(dropout.training for dropout in _dropouts(layer))
 

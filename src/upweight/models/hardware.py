@@ -28,7 +28,7 @@ class Hardware:
             dtype = torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
         else:
             dtype = getattr(torch, settings.dtype)
-        budget = 1536 if device.type == "cpu" else 4096
+        budget = 1024 if device.type == "cpu" else 4096
         sharded = asks_for_shards(settings) and processes.count() > 1
         return cls(device, dtype, settings.micro_batch_tokens or budget, sharded)
 
