@@ -1,7 +1,8 @@
 import pytest
 
 from upweight.errors import UserError
-from upweight.settings.yaml_files import MAX_BYTES, read_yaml
+from upweight.settings.recipes import load_recipe
+from upweight.settings.yaml_files import MAX_BYTES
 
 TEXT = "lr: 1e-5\nprompt_template: café {prompt}  # a note\n"
 ORDINARY = {
@@ -9,6 +10,7 @@ ORDINARY = {
         name: TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
     },
     "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "capitals": TEXT.replace("lr", "LR").replace("prompt_t", "Prompt T").encode(),
     "tabs": TEXT.replace(": ", ":\t").replace("5\n", "5\t\n").encode(),
     "json": '{\n\t"lr": 1e-5,\n\t"prompt_template": "café {prompt}"\n}'.encode(),
 }
@@ -29,7 +31,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_files_read_like_clean_ones(tmp_path, name):
     (tmp_path / "r.yaml").write_bytes(ORDINARY[name])
-    assert read_yaml(tmp_path / "r.yaml") == {"lr": 1e-5, "prompt_template": "café {prompt}"}
+    assert load_recipe(tmp_path / "r.yaml") == {"lr": 1e-5, "prompt_template": "café {prompt}"}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -37,4 +39,4 @@ def test_what_would_be_misread_or_never_end_is_refused(tmp_path, name):
     content, message = REFUSED[name]
     (tmp_path / "r.yaml").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        read_yaml(tmp_path / "r.yaml")
+        load_recipe(tmp_path / "r.yaml")

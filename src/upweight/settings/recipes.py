@@ -5,49 +5,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
-
-import yaml
+from typing import Any
 
 from upweight.errors import UserError
+from upweight.settings.yaml_files import read_yaml, setting_name
 
 STAGE_KEYS = ("name", "command", "repeat")
 """What a stage says about itself, beside its settings."""
 
 _SHIPPED = Path(__file__).parent.parent / "recipes"
 _BUDGET = {"steps", "epochs"}
-_DIGITS = r"[0-9][0-9_]*"
-_SCALARS = {
-    "null": r"null|Null|NULL|~|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": rf"[-+]?(({_DIGITS}\.[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}
-
-
-class _Loader(yaml.SafeLoader):
-    """Safe YAML without the guesses of version 1.1: `off`, `no`, `010` and dates stay text."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        None: [
-            (f"tag:yaml.org,2002:{kind}", re.compile(rf"(?:{pattern})\Z"))
-            for kind, pattern in _SCALARS.items()
-        ]
-    }
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        mapping = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in mapping.value:
-            name = str(key.value).replace("-", "_")
-            if name in seen:
-                raise UserError(
-                    f"{self.name}, line {key.start_mark.line + 1}: {key.value!r} is set twice. "
-                    "Remove one of them."
-                )
-            seen.add(name)
-        return mapping
 
 
 def shipped_recipes() -> list[str]:
@@ -88,7 +55,7 @@ def _find(name: str, folder: Path) -> Path:
 def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
-    recipe = _settings(_parse(path), str(path))
+    recipe = _settings(read_yaml(path), str(path))
     if "stages" in recipe:
         recipe["stages"] = _stages(recipe["stages"], path)
     if "extends" not in recipe:
@@ -99,30 +66,10 @@ def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     return overlay(_load(_find(parent, path.parent), (*children, path.resolve())), recipe)
 
 
-def _parse(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:  # Given bytes, PyYAML honours a byte-order mark.
-            return yaml.load(file, _Loader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(
-            f"{path}{line}: not valid YAML: {error.problem}. Indent with spaces, and put single "
-            "quotes around a value that holds braces, a backslash or ': '."
-        ) from None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except UserError:
-        raise
-    except (ValueError, KeyError, RecursionError) as error:  # As from `!!int many`.
-        raise UserError(f"{path}: not valid YAML ({error!r}). Write plain values.") from None
-
-
 def _settings(values: Any, where: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{where} holds no settings. Write one on each line, as in `lr: 1e-5`.")
-    return {str(key).replace("-", "_"): value for key, value in values.items()}
+    return {setting_name(key): value for key, value in values.items()}
 
 
 def _stages(listed: Any, path: Path) -> list[dict[str, Any]]:
