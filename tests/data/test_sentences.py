@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from upweight.data.alignment import last_tokens, sentence_lengths
+from upweight.data.cells import ScoreReader
 from upweight.data.records import Example, Sentence
 from upweight.data.sentence_column import from_cell, to_cell
 from upweight.data.sentences import sentence_spans, split_sentences
@@ -78,7 +79,7 @@ def test_sentences_are_in_order_and_lose_only_whitespace():
         assert all(one and one == one.strip() for one in sentences)
         assert "".join("".join(sentences).split()) == "".join(text.split())
         stored = tuple(Sentence(*span, draws.random()) for span in spans)
-        assert from_cell(text, to_cell(text, stored)) == stored
+        assert from_cell(text, to_cell(text, stored), ScoreReader()) == stored
 
 
 @pytest.mark.parametrize("unit", [".", ". ", " ", "a.", "Dr. ", ".)", "\n-", "A. ", "!a"])
@@ -99,7 +100,12 @@ def test_a_model_stuck_in_a_loop_does_not_stall_the_splitter(unit):
 )
 def test_stored_sentences_that_do_not_fit_the_answer_are_refused(cell):
     with pytest.raises(ValueError, match=r"finite number|out of order"):
-        from_cell("One. Two.", cell)
+        from_cell("One. Two.", cell, ScoreReader())
+
+
+def test_a_sentence_score_is_spelled_like_any_other():
+    cell = [{"text": "One.", "reward": "0,25"}, {"text": "Two.", "reward": "yes"}]
+    assert [one.reward for one in from_cell("One. Two.", cell, ScoreReader())] == [0.25, 1]
 
 
 def byte_level():

@@ -83,7 +83,7 @@ class Fields:
     def sentences(self, texts: list[str]) -> list[tuple[Sentence, ...]]:
         if not self.has("sentences"):
             return [()] * len(texts)
-        return self.read("sentences", partial(_scored_sentences, texts))
+        return self.read("sentences", partial(_scored_sentences, texts, self.layout.score))
 
     def label(self) -> bool | None:
         return self.read("label", _label)
@@ -156,13 +156,15 @@ def _one_each(value: Any, count: int, shared: bool = True) -> list[Any]:
     raise CellError(f"expected one entry for each of the {count} answers, not {quote(value)}.")
 
 
-def _scored_sentences(texts: list[str], value: Any) -> list[tuple[Sentence, ...]]:
+def _scored_sentences(
+    texts: list[str], score: cells.ScoreReader, value: Any
+) -> list[tuple[Sentence, ...]]:
     if cells.is_unscored(value) or not (value := cells.structure(value)):
         return [()] * len(texts)
     is_flat = len(texts) == 1 and isinstance(value, list) and isinstance(value[0], dict)
     entries = _one_each([value] if is_flat else value, len(texts))
     try:
-        return list(map(sentence_column.from_cell, texts, entries))
+        return list(map(partial(sentence_column.from_cell, score=score), texts, entries))
     except ValueError as error:
         raise CellError(str(error)) from None
 

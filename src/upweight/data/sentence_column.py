@@ -1,9 +1,9 @@
 """How a file stores an answer's sentences: as their texts, which no other splitter can shift."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from upweight.data.cells import ScoreReader, is_unscored
 from upweight.data.records import Sentence
 
 COLUMN = "sentence_rewards"
@@ -13,7 +13,7 @@ def to_cell(answer: str, sentences: Sequence[Sentence]) -> list[dict[str, Any]]:
     return [{"text": answer[one.start : one.end], "reward": one.reward} for one in sentences]
 
 
-def from_cell(answer: str, cell: Any) -> tuple[Sentence, ...]:
+def from_cell(answer: str, cell: Any, score: ScoreReader) -> tuple[Sentence, ...]:
     """Raises ValueError with the cause and the remedy, for the reader to name the row."""
     if cell is None:
         return ()
@@ -30,8 +30,9 @@ def from_cell(answer: str, cell: Any) -> tuple[Sentence, ...]:
                 f"the sentence {text!r:.80} is not in the answer, or is out of order. "
                 "If the answer was edited, drop this column and score it again."
             )
-        end = start + len(text)
-        sentences.append(Sentence(start, end, float(entry["reward"])))
+        end, reward = start + len(text), score(entry["reward"])
+        assert reward is not None
+        sentences.append(Sentence(start, end, reward))
     return tuple(sentences)
 
 
@@ -39,5 +40,4 @@ def _is_entry(entry: Any) -> bool:
     if not isinstance(entry, Mapping):
         return False
     text, reward = entry.get("text"), entry.get("reward")
-    is_number = isinstance(reward, int | float) and abs(reward) < math.inf
-    return isinstance(text, str) and bool(text.strip()) and is_number
+    return isinstance(text, str) and bool(text.strip()) and not is_unscored(reward)
