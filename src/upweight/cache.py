@@ -5,9 +5,10 @@ import json
 import logging
 import sqlite3
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,9 +35,14 @@ def digest(*parts: Any) -> str:
 class Cache:
     """JSON values by key, in one SQLite file. Without a folder, nothing is kept."""
 
-    def __init__(self, folder: Place | None) -> None:
+    def __init__(self, folder: Place | None, remembers: bool = False) -> None:
+        """If it `remembers`, a cache without a folder holds its values while it lives."""
         self.folder = Path(folder).expanduser() if folder else None
         self._path = own_file(self.folder / _FILE) if self.folder else None
+        self._memory = None
+        if remembers and not self.folder:
+            self._memory = sqlite3.connect(":memory:", check_same_thread=False)
+            weakref.finalize(self, self._memory.close)
 
     @property
     def keeps(self) -> bool:
@@ -85,7 +91,8 @@ class Cache:
     def _attempt(self, work: Callable[[sqlite3.Connection], Entries]) -> Entries:
         if self._path:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(self._path or ":memory:", timeout=60)) as db, db:
+        connection = self._memory or sqlite3.connect(self._path or ":memory:", timeout=60)
+        with nullcontext() if self._memory else closing(connection), connection as db:
             db.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value, crc)")
             return work(db)
 

@@ -41,6 +41,17 @@ def test_a_model_beside_itself_gains_nothing(shell, decoding, answers):
     assert len(texts) == 6 * answers
 
 
+def test_an_unchanged_answer_is_not_scored_again(shell):
+    Path("drift.py").write_text(
+        "import itertools\n"
+        "calls = itertools.count()\n"
+        "def score(completions, **_): return [next(calls) for _ in completions]\n"
+    )
+    given = "--model tiny --reference tiny --data prompts.jsonl"
+    summary = evaluate(shell, f"{given} --reward drift.py:score,cache=true")
+    assert summary["gain"]["mean"] == 0 < summary["after"]["reward"]
+
+
 def test_without_a_reference_or_a_reward_there_is_no_gain(shell, trained):
     given = f"--model {trained} --data logs.jsonl"
     alone = evaluate(shell, f"{given} --reference none --reward r.py:nice --eval-prompts 5", "a")

@@ -69,7 +69,8 @@ def _examine(
     from upweight.models.source import Source
     from upweight.pipelines.examiner import Examiner, perplexity, reward_facts
 
-    source, cache = Source.find(settings), Cache(settings.cache_dir)
+    # Scored again in another batch, an unchanged answer would gain or lose by rounding.
+    source, cache = Source.find(settings), Cache(settings.cache_dir, remembers=True)
     rewards = rewards_for(settings, train, cache, settings.device)
     policy = build_policy(source, settings, settings, cache=cache)
     beside = _reference_settings(settings)
