@@ -119,3 +119,17 @@ def test_the_real_variable_length_kernel(tmp_path, spy):
     fast, plain = twins(folder, {"lora_rank": 4}, device="cuda", dtype="float16")
     tiny.assert_close(outcome(fast), outcome(plain), tolerance=0.03)
     assert len(calls) >= 2
+
+
+@needs_onednn
+def test_a_layer_that_computes_in_its_own_way_is_not_held(tmp_path, any_size):
+    class Scaled(torch.nn.Linear):  # as an 8-bit layer is
+        def forward(self, x):
+            return super().forward(x) * 50
+
+    fast, plain = twins(tiny.save(tmp_path, "llama"), None)
+    for policy in (fast, plain):
+        policy.model.model.layers[0].mlp.down_proj.__class__ = Scaled
+    asked = [GROUPS[0].prompt], [[0]], Decoding(9, 1.5, samples=3)
+    ours, theirs = ([one.logprobs for one in p.sample(*asked)[0]] for p in (fast, plain))
+    tiny.assert_close(ours, theirs)

@@ -31,13 +31,13 @@ class Linear:
     def of(cls, layer: Any, dtype: torch.dtype) -> "Linear | None":
         """The layer as it is now. None for what only PEFT can run, such as DoRA or dropout."""
         if not isinstance(layer, LoraLayer):
-            return cls(layer, dtype) if isinstance(layer, nn.Linear | Conv1D) else None
+            return cls(layer, dtype) if _is_ordinary(layer) else None
         base, (name, *others) = layer.base_layer, layer.active_adapters
         if others or layer.lora_variant or layer.merged or name not in layer.lora_A:
             return None
         if layer.disable_adapters or layer.lora_bias[name] or layer.lora_dropout[name].training:
             return None
-        if not isinstance(base, nn.Linear | Conv1D):
+        if not _is_ordinary(base):
             return None
         if not (scale := layer.scaling[name]):
             return cls(base, dtype)
@@ -80,3 +80,8 @@ class Linear:
         return Gradients(
             product(to_output, self.weight.T, to_x) if wants_x else None, to_down, to_up
         )
+
+
+def _is_ordinary(layer: Any) -> bool:
+    """Other subclasses, such as 8-bit layers, compute something else than x @ weight.T."""
+    return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "Linear4bit"

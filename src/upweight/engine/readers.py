@@ -48,7 +48,7 @@ def _shared_attention(
         output = readers(layer, query, key, value)
     else:
         terms = [term for term in (attention_mask, position_bias) if term is not None]
-        mask = sum(terms[1:], terms[0]) if terms else query.new_zeros(1, 1)
+        mask = sum(terms[1:], terms[0]) if terms else query.new_zeros(1, key.shape[2])
         output = attend(layer, query, key, value, mask)
     return output.transpose(1, 2).contiguous(), None
 
