@@ -1,12 +1,17 @@
 """A run that was stopped, in whatever way, goes on as if it had not been."""
 
+import gc
+import json
 import signal
+import weakref
 
 import pytest
+import tiny
 import toy
 from alike import assert_same
 
 from upweight.errors import UserError
+from upweight.methods.base import Method
 from upweight.training.metrics_log import MetricsLog
 
 SAMPLED = {"reward": toy.reward, "eval_temperature": 1, "eval_samples": 8, "test": "none"}
@@ -131,6 +136,19 @@ def test_with_no_whole_checkpoint_the_run_is_not_silently_begun_again(crashed, t
             train(resume=True)
 
 
+@pytest.mark.parametrize("file", ["checkpoints/weights-0.safetensors", "run.json"])
+def test_what_every_checkpoint_shares_is_made_again(file, crashed, train, caplog):
+    (crashed / file).write_bytes(b"")
+    assert_same(train(resume=True), train("whole", method="nll"))
+    assert "damaged" in caplog.text
+
+
+def test_damaged_best_weights_give_way_to_later_ones(crashed, train, caplog):
+    (crashed / "checkpoints/weights-3.safetensors").write_bytes(b"")
+    assert train(resume=True).summary["best_step"] == 6
+    assert "best weights, of update 3, are damaged" in caplog.text
+
+
 def test_lost_metrics_do_not_cost_the_run(crashed, train, caplog):
     (crashed / "metrics.jsonl").unlink()
     assert [row["step"] for row in toy.updates(train(resume=True))] == [6]
@@ -160,6 +178,48 @@ def test_changed_data_is_named(train, after_row, tmp_path):
     toy.write(data, [toy.logs()[0] | {"completion": "no no"}, *toy.logs()[1:]])
     with pytest.raises(UserError, match="train still has 36 prompts with 144 answers, but"):
         train(resume=True, data=data)
+
+
+@pytest.mark.parametrize("key", ["model", "reference"])
+def test_a_replaced_model_is_named(key, train, after_row, tmp_path):
+    settings = {"method": "dpo", key: tiny.save(tmp_path / "own")}
+    after_row(4, crash)
+    with pytest.raises(Crash):
+        train(**settings)
+    tiny.save(tmp_path / "own", seed=1)
+    with pytest.raises(UserError, match=f"weights of --{key} have changed"):
+        train(resume=True, **settings)
+    tiny.save(tmp_path / "own")
+    assert train(resume=True, **settings).finished
+
+
+def test_reward_failures_are_counted_across_a_resume(train, after_row):
+    def flaky(completions):
+        return [None if place == 0 else len(text) for place, text in enumerate(completions)]
+
+    settings = {"method": "grpo", "reward": flaky, "max_reward_failures": 1, "batch_size": 2}
+    after_row(4, crash)
+    with pytest.raises(Crash):
+        train(**settings)
+    notes = train(resume=True, **settings).summary["notes"]
+    assert "A reward failed on" in json.dumps(notes)
+    assert notes == train("whole", **settings).summary["notes"]
+
+
+def test_a_finished_run_lets_go_of_its_weights(train, monkeypatch):
+    plan, held = Method.plan, []
+
+    def watching(self, *args, **options):
+        held.extend(map(weakref.ref, self.model.parameters()))
+        plan(self, *args, **options)
+
+    monkeypatch.setattr(Method, "plan", watching)
+    gc.disable()
+    try:
+        train(method="nll")
+        assert {weight() is None for weight in held} == {True}
+    finally:
+        gc.enable()
 
 
 def test_a_run_that_made_no_update_leaves_its_folder_to_the_next_try(train):

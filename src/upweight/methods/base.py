@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -86,6 +86,12 @@ class Method(Trainable[Item]):
 
     def shares(self, items: Sequence[Item]) -> list[list[int]]:
         return processes.divide([item.group for item in items], prompt_of, distinct_tokens)
+
+    def state(self) -> dict[str, Any]:
+        return {"rewards": self.job.rewards.state()}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.job.rewards.load_state(state["rewards"])
 
     def measure(self, split: HeldOut) -> Measured:
         return Measured()

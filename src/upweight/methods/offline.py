@@ -138,13 +138,14 @@ class Offline(PolicyMethod[Draw]):
             self._refresh(step, merit)
 
     def state(self) -> dict[str, Any]:
-        return {
+        return super().state() | {
             "weights": {k: torch.tensor(v, dtype=torch.float64) for k, v in self._weights.items()},
             "reference_step": self.reference.step,
             "reference_merit": self._reference_merit,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
         self._weights = {split: weights.tolist() for split, weights in state["weights"].items()}
         self.reference.move_to(state["reference_step"])
         self._reference_merit = state["reference_merit"]

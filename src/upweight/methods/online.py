@@ -83,7 +83,7 @@ class Online(PolicyMethod[Experience]):
 
     def state(self) -> dict[str, Any]:
         pending = self._groups if self._queue else []
-        return {
+        return super().state() | {
             "rollouts": self._rollouts,
             "queue": self._queue,
             "unscored": [[asdict(sample) for sample in samples] for samples in self._unscored],
@@ -91,6 +91,7 @@ class Online(PolicyMethod[Experience]):
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
         self._rollouts, self._queue = state["rollouts"], state["queue"]
         self._groups = [[Experience(**answer) for answer in group] for group in state["groups"]]
         self._unscored = [[Sample(**one) for one in samples] for samples in state["unscored"]]

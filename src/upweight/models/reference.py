@@ -1,5 +1,6 @@
 """The frozen model that a policy is compared with."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -46,7 +47,9 @@ class Reference:
         self.step = step
 
     def release(self) -> None:
-        self._separate, self._weights = None, {}
+        had_model, self._separate, self._weights = bool(self._separate), None, {}
+        if had_model:
+            gc.collect()  # Fused layers refer to themselves.
 
     @contextmanager
     def active(self) -> Iterator[Policy]:

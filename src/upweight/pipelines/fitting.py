@@ -1,5 +1,6 @@
 """From checked settings and data to a finished run folder."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,6 +20,7 @@ from upweight.methods.base import Job, Method, PolicyMethod
 from upweight.methods.catalog import METHODS
 from upweight.models.hardware import Hardware
 from upweight.models.saving import write_model_card
+from upweight.models.signature import signature
 from upweight.models.source import Source
 from upweight.pipelines.announce import announce
 from upweight.pipelines.evidence import Evidence
@@ -31,7 +33,13 @@ from upweight.settings.train import TrainSettings
 from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog, check_trackers
 from upweight.training.optimizer import check_optimizer
-from upweight.training.run_folder import SplitIdentity, claimed, write_config
+from upweight.training.run_folder import (
+    SplitIdentity,
+    claimed,
+    require_free,
+    require_same_models,
+    write_config,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +53,21 @@ def check_runnable(settings: TrainSettings, splits: Splits) -> None:
 
 def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[str]) -> None:
     """`messages` were printed before the folder was this run's to write, and open its log."""
-    source = Source.find(settings)
-    if settings.reference:  # Some methods first load it for the verdict, after all the training.
-        Source.find(settings.with_model(settings.reference))
+    sources = {"model": Source.find(settings)}
+    if settings.reference:
+        sources["reference"] = Source.find(settings.with_model(settings.reference))
     parts = {"train": splits.train, "val": splits.val, "test": splits.test}
     with claimed(run, {name: _identity(examples) for name, examples in parts.items()}):
+        require_free(run, settings.resolved(), settings.resume)  # One may have begun meanwhile.
         if on_first(lambda: run.finished):
             log.info("%s is already finished.", run.path)
             return
         _open_log(run, messages)
-        _train(run, _build_method(run, settings, source, splits))
+        method = _build_method(run, settings, sources["model"], splits)
+        require_same_models(run, {key: signature(source) for key, source in sources.items()})
+        _train(run, method)
+    del method
+    gc.collect()  # Fused layers refer to themselves, and a later stage needs their memory.
 
 
 def _identity(examples: Sequence[Example]) -> SplitIdentity:

@@ -101,6 +101,13 @@ class Rewards:
                 totals.setdefault(name, Counter()).update(spent)
         return {name: dict(spent) for name, spent in totals.items() if spent}
 
+    def state(self) -> list[int]:
+        """Not the recent failures: a resumed run may have a mended reward."""
+        return [self.calls, self.failures]
+
+    def load_state(self, state: Sequence[int]) -> None:
+        self.calls, self.failures = state
+
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
             return []

@@ -46,10 +46,21 @@ class Checkpoints:
         except _DAMAGE as error:
             raise UserError(f"Cannot read {path} ({error}). Restore it, or start anew.") from error
 
-    def save_state(self, step: int, state: Mapping[str, Any], pinned: Iterable[int]) -> None:
-        """`pinned` are the earlier steps whose weights this state needs."""
+    @first_only
+    def has_lost(self, step: int) -> bool:
+        """Whether these weights are missing or damaged, in a folder with something to resume."""
+        try:
+            _read(self._path("weights", step))
+        except _DAMAGE:
+            return bool(self._steps("state"))
+        return False
+
+    def save_state(
+        self, step: int, state: Mapping[str, Any], pinned: Iterable[int], best: int
+    ) -> None:
+        """`pinned` are the earlier steps whose weights it needs. The `best` are only kept."""
         tensors: dict[str, Tensor] = {}
-        notes = {"state": _flatten(state, tensors), "pinned": sorted({step, *pinned})}
+        notes = {"state": _flatten(state, tensors), "pinned": sorted({step, *pinned}), "best": best}
         self._write(self._path("state", step), tensors, notes)
         self._prune()
 
@@ -92,7 +103,8 @@ class Checkpoints:
         for step in steps[:-_KEPT]:
             self._path("state", step).unlink()
         try:
-            needed = {p for s in steps[-_KEPT:] for p in _notes(self._path("state", s))["pinned"]}
+            kept = [_notes(self._path("state", step)) for step in steps[-_KEPT:]]
+            needed = {step for notes in kept for step in (*notes["pinned"], notes["best"])}
         except _DAMAGE:
             return  # A damaged state cannot say what it needs; the next save drops it.
         for step in set(self._steps("weights")) - needed:

@@ -73,6 +73,9 @@ class Loop:
 
     def prepare(self, resume: bool) -> None:
         """Take up the last checkpoint if asked to, and let the method get ready."""
+        if resume and self._checkpoints.has_lost(0):
+            log.warning("The starting weights were damaged, and are taken from the model again.")
+            self._checkpoints.save_weights(0, self._weights.stored())
         state = self._checkpoints.latest_state() if resume else None
         if state is None:
             self._checkpoints.clear()
@@ -85,6 +88,11 @@ class Loop:
             self._scaler.load_state_dict(state["scaler"])
             self._method.load_state(state["method"])
             log.info("Resuming after update %d.", self.standing.step)
+            if self._checkpoints.has_lost(best := self.standing.best_step):
+                log.warning(
+                    "The best weights, of update %d, are damaged. Later ones compete.", best
+                )
+                self.standing.best_step, self.standing.best_merit = self.standing.step, None
         self._method.prepare(self.standing.step)
 
     def run(self) -> None:
@@ -200,8 +208,8 @@ class Loop:
         }
         if self._after_save and standing.step:
             self._after_save(standing.step)
-        pinned = {0, standing.best_step, *self._method.pinned_steps()}
-        self._checkpoints.save_state(standing.step, state, pinned)
+        pinned = {0, *self._method.pinned_steps()}
+        self._checkpoints.save_state(standing.step, state, pinned, standing.best_step)
         if announce:
             log.warning("Saved after update %d. Continue with --resume.", standing.step)
 

@@ -30,6 +30,8 @@ _FREE = {
     *(JudgeSettings.model_fields.keys() - {"judge_model"}),
 }
 
+log = logging.getLogger(__name__)
+
 
 class SplitIdentity(TypedDict):
     prompts: int
@@ -71,7 +73,7 @@ def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
 @contextmanager
 def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
     with _locked(run):
-        _identify(run, data)
+        _require_same_data(run, data)
         for folder in (run.path, run.path / "checkpoints", run.path / "outputs"):
             remove_partial(folder)
         with _logging_to(run.path / "train.log"):
@@ -106,23 +108,50 @@ _QuotingDumper.add_implicit_resolver(
 )
 
 
-def _identify(run: Run, data: Mapping[str, SplitIdentity]) -> None:
-    path = run.path / "run.json"
-    if run.begun:
-        stored = json.loads(path.read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{run.path} was written by a newer upweight. Upgrade to resume it.")
-        changes = [
-            _change(split, stored["data"][split], now)
-            for split, now in data.items()
-            if stored["data"][split] != now
-        ]
-        if changes:
+@first_only
+def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
+    """`signatures` are by the setting that names each model."""
+    stored = _identity(run)
+    for key, was in stored.get("models", {}).items():
+        if signatures.get(key) != was:
             raise UserError(
-                f"Cannot resume {run.path}: the data has changed since it began "
-                f"({'; '.join(changes)}). Restore the files, or choose another --out."
+                f"Cannot resume {run.path}: the weights of {flag(key)} have changed since it "
+                "began. Restore them, or choose another --out."
             )
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "data": data}))
+    _store_identity(run, stored | {"models": signatures})
+
+
+def _require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
+    stored = _identity(run) if run.begun else {}  # Until then, anything may change.
+    changes = [
+        _change(split, was, data[split])
+        for split, was in stored.get("data", {}).items()
+        if data[split] != was
+    ]
+    if changes:
+        raise UserError(
+            f"Cannot resume {run.path}: the data has changed since it began "
+            f"({'; '.join(changes)}). Restore the files, or choose another --out."
+        )
+    _store_identity(run, stored | {"data": data})
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    """What the run began with."""
+    path = run.path / "run.json"
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        version = stored["format_version"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        log.warning("%s is damaged, so changes to the data or model cannot be seen.", path)
+        return {}
+    if version > FORMAT_VERSION:
+        raise UserError(f"{run.path} was written by a newer upweight. Upgrade to resume it.")
+    return stored
+
+
+def _store_identity(run: Run, identity: Mapping[str, Any]) -> None:
+    write_text(run.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, **identity}))
 
 
 def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
