@@ -37,6 +37,7 @@ CUTS = [
     "هل هذا صحيح؟ |نعم. |یہ ٹھیک ہے۔ |यह सच है। |हाँ॥ |Это так. |Да",
     r"So $a \neq b$ and $\nabla f$ is in C:\new now.",
     "no n is lost. |nor here",
+    "Water boils at 100 C. |Ice melts at 0 C. |Answer: B. |Magnets are 5 in. long.",
     "👍",
 ]
 

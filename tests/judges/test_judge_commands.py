@@ -100,6 +100,9 @@ def test_repeats_go_and_spacing_stays():
         ("[original rationale]", "pointer"),
         ("No changes are needed.", "pointer"),
         ("The given answer is already correct, so I kept it.", "pointer"),
+        ("It does not need any changes.", "pointer"),
+        ("The volume stays fixed, so there is no change.", "corrected"),
+        ("The answer is correct only for (B), so choose (B).", "corrected"),
         ("(A)", "short"),
         ("The sun is  a planet.", "unchanged"),
         ("The sun is a star.", "corrected"),
@@ -109,6 +112,22 @@ def test_repeats_go_and_spacing_stays():
 )
 def test_what_counts_as_a_correction(reply, outcome):
     assert outcome_of("The sun is a planet.", Reply(text=reply), 0.5) == outcome
+
+
+def test_corrected_pairs_are_read_as_their_corrections(shell, mock):
+    toy.write("pairs.jsonl", [{"prompt": "q", "chosen": "Old good.", "rejected": "Old bad."}])
+    mock.script = lambda call: {"correction": "Yes. Yes."}
+    shell(f"correct pairs.jsonl --teacher {mock.url} --judge-model m --keep-repeats --out a.jsonl")
+    assert [one.text for e in upweight.read("a.jsonl") for one in e.completions] == [
+        "Yes. Yes."
+    ] * 2
+
+
+def test_score_says_what_it_spent(shell, mock):
+    toy.write("one.jsonl", [{"prompt": "q", "completion": "a"}])
+    mock.script = lambda call: {"score": 1}
+    printed = shell(f"score one.jsonl --reward judge:{mock.url} --judge-model m --out a.jsonl")
+    assert "Reward judge: calls 1," in printed
 
 
 def test_correct_writes_a_file_to_train_on(shell, mock):

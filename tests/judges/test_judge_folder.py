@@ -60,6 +60,15 @@ def test_replies_survive_an_editor(editor, name):
     assert score() == [0.5, 1]
 
 
+def test_a_reply_can_be_mended_until_the_round_is_whole():
+    folder = post()
+    first, second = rows(folder / "requests.jsonl")
+    (folder / "replies.jsonl").write_text(lines([first | {"score": 0}]))
+    post()
+    (folder / "replies.jsonl").write_text(lines([first | {"score": 1}, second | {"score": 1}]))
+    assert score() == [1, 1]
+
+
 def test_a_restart_waits_on_the_same_round_and_new_texts_get_a_new_one():
     first = post()
     assert post() == first

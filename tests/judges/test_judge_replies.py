@@ -101,3 +101,18 @@ def test_mistakes_are_explained_without_repeating_a_secret(reward, advice):
     with pytest.raises(UserError, match=advice) as error:
         RewardSettings.parse({"reward": reward})
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("rubric", "scale"),
+    [
+        ("1 very poor: a\n2 poor: b\n4 good: c\n5 very good: d", "from 1 to 5"),
+        ("- 1: bad\n- 5: good", "from 1 to 5"),
+        ("* **-2 (bad)**: a\n3 = good", "from -2 to 3"),
+        ("Rate the answer from 1 to 10.", "from 1 to 10"),
+        ("On a scale of 0-100, is it kind?", "from 0 to 100"),
+        ("It should take from 2 to 30 minutes.\n1. Check: a\n2. Check: b", "from 0 to 1"),
+    ],
+)
+def test_a_rubric_sets_the_scale_as_people_write_it(rubric, scale):
+    assert str(Scale.of(rubric)) == scale

@@ -90,6 +90,12 @@ def test_a_judge_that_is_down_stops_the_run_after_bounded_retries(mock, status, 
     assert len(mock.calls) == most_calls
 
 
+def test_an_outage_near_the_end_of_a_batch_is_no_row_of_failures(mock):
+    mock.script = lambda call: echo(call) if len(mock.calls) <= 1 else Raw(500)
+    with pytest.raises(UserError, match="status 500"):
+        reward(mock, judge_retries=0, judge_concurrency=1).score(answers(0, 0.5, 1))
+
+
 def test_replies_before_an_outage_are_not_bought_again(mock):
     mock.script = lambda call: echo(call) if len(mock.calls) <= 2 else Raw(503)
     with pytest.raises(UserError, match="kept"):

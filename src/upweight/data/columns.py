@@ -38,6 +38,10 @@ _NAMES = {
 NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 """Each role's usual names. Where a file has several, the earliest here wins."""
 
+_ANSWER_ROLES = "messages chosen rejected chosen_reward rejected_reward reward components sentences"
+ABOUT_ANSWERS = [*(name for role in _ANSWER_ROLES.split() for name in NAMES[role]), "label"]
+"""Not copied to the row of a new answer, where they would pass for that one's."""
+
 IMAGE_ROLES = ("image", "images", "image_id")
 
 _FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")

@@ -109,10 +109,13 @@ def _is_full_stop(before: str, next_word: str, dotted: bool) -> bool:
     previous, word = last[1] or "", last[2]
     if word in _NEVER_LAST or (word in _BEFORE_NUMBER and next_word[:1].isdigit()):
         return False
+    if word == "in" and previous[-1:].isdigit():  # inches
+        return not next_word[:1].islower()
     if word == "1" and previous.endswith(":"):  # A list opens within the line.
         return False
     if len(word) == 1 and word.isupper() and before[-2:-1] in ' ("':
-        if previous.lower() in _LETTERED and not (dotted and len(next_word) == 1):
+        is_letter = previous.lower().rstrip(":") in _LETTERED or previous[-1:].isdigit()
+        if is_letter and not (dotted and len(next_word) == 1):
             return not next_word[:1].islower()
     elif word not in _SOMETIMES_LAST and not _DOTTED.fullmatch(word):
         return True

@@ -39,12 +39,15 @@ class FolderBackend:
         rounds = self._post(wanted)
         deadline, pause = time.monotonic() + self._timeout, 0.05
         while True:
-            for one, held, waiting in rounds:
-                for name, reply in (one.replies(held) if waiting else {}).items():
-                    if name in waiting:
-                        waiting.remove(name)
-                        deliver(wanted[name], reply)
-            if not (left := sum(len(waiting) for _, _, waiting in rounds)):
+            replies = {
+                name: reply
+                for one, held, waiting in rounds
+                for name, reply in (one.replies(held) if waiting else {}).items()
+                if name in waiting
+            }
+            if not (left := len(wanted) - len(replies)):  # Until then, a rater may mend a reply.
+                for name, reply in replies.items():
+                    deliver(wanted[name], reply)
                 return
             if time.monotonic() >= deadline:
                 raise UserError(

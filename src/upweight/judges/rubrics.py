@@ -7,13 +7,18 @@ from typing import NamedTuple, Self
 
 from upweight.settings.judges import RUBRICS
 
-_LEVEL = re.compile(r"^[ \t]*(-?\d+(?:\.\d+)?)(?: ([^\W\d_]+))?:", re.MULTILINE)
+_NUMBER = r"(-?\d+(?:\.\d+)?)"
+_LABEL = r"([^\W\d_]+(?:[ -][^\W\d_]+){0,2})"
+_LEVEL = re.compile(
+    rf"^[ \t]*(?:[-*•] +)?\**{_NUMBER}(?: \(?{_LABEL}\)?)?\**(?::| ?= | - )", re.MULTILINE
+)
+_RANGE = re.compile(rf"\b(?:from|scale of) {_NUMBER}(?: to |-){_NUMBER}(?![ .]?\w)")
 
 
 class Level(NamedTuple):
     score: float
     label: str
-    """Its word, or else its number."""
+    """Its words, or else its number."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +28,12 @@ class Scale:
 
     @classmethod
     def of(cls, rubric: str) -> Self:
-        """From 0 to 1, unless the rubric describes at least two levels."""
+        """Its levels, or else a range that it names, or else from 0 to 1."""
         labels = {float(number): word or number for number, word in _LEVEL.findall(rubric)}
         if len(labels) < 2:
-            labels = {0.0: "bad", 1.0: "good"}
+            named = {float(end) for ends in _RANGE.findall(rubric)[:1] for end in ends}
+            low, high = sorted(named) if len(named) == 2 else (0.0, 1.0)
+            labels = {low: "bad", high: "good"}
         return cls(sorted(Level(*level) for level in labels.items()))
 
     @property

@@ -32,18 +32,18 @@ class ServerBackend:
         _run_apart(self._ask(requests, deliver))
 
     async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        """A request that alone gets no answer is a failure. If all get none, the judge is down."""
+        """A request that alone gets no answer is a failure. If several do, the judge is down."""
         concurrency = self._settings.judge_concurrency
         unanswered: list[tuple[Request, Unanswered]] = []
         errors: list[Exception] = []
-        answered = misses_in_a_row = 0
+        misses_in_a_row = 0
 
         async def work() -> None:
-            nonlocal answered, misses_in_a_row
+            nonlocal misses_in_a_row
             while not errors and (request := next(requests, None)):
                 try:
                     deliver(request, await self._with_retries(request, errors))
-                    self._has_answered, answered, misses_in_a_row = True, answered + 1, 0
+                    self._has_answered, misses_in_a_row = True, 0
                 except Unanswered as miss:
                     unanswered.append((request, miss))
                     misses_in_a_row += miss.may_pass or not self._has_answered
@@ -56,7 +56,7 @@ class ServerBackend:
             await asyncio.gather(*(work() for _ in range(concurrency)))
         if errors:
             raise errors[0]
-        if unanswered and (not self._has_answered or (misses_in_a_row > 1 and not answered)):
+        if unanswered and (not self._has_answered or misses_in_a_row > 1):
             raise self._down(unanswered[-1][1])
         for request, miss in unanswered:
             deliver(request, Reply(failure=str(miss)))

@@ -28,12 +28,16 @@ def announce(summary: Summary) -> None:
         log.info("\n%s\n", "\n".join(lines))
     if summary.breakdown:
         log.info("%s\n", _by_category(summary))
-    for name, spent in summary.spent.items():
-        log.info("Reward %s: %s.", name, ", ".join(f"{k} {count:,}" for k, count in spent.items()))
+    announce_spending(summary.spent)
     for line in (summary.verdict, *summary.notes):
         log.info("%s", line)
     for warning in summary.warnings:
         log.warning("%s", warning)
+
+
+def announce_spending(by_reward: Mapping[str, Mapping[str, int]]) -> None:
+    for name, spent in by_reward.items():
+        log.info("Reward %s: %s.", name, ", ".join(f"{k} {count:,}" for k, count in spent.items()))
 
 
 def announce_stages(summaries: Mapping[str, Summary]) -> None:

@@ -4,10 +4,11 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from upweight.data.columns import NAMES, named
+from upweight.data.columns import ABOUT_ANSWERS, named
 from upweight.data.pictures import image_cells
 from upweight.data.reading import stream
 from upweight.data.records import Answer
@@ -26,15 +27,16 @@ Outcome = Literal["corrected", "unchanged", "empty", "pointer", "short", "failed
 
 _OPENING = re.compile(r"\s*(?:Solution:\s*)?")
 _SUBJECT = r"(?:original|given|provided|above|previous|answer|rationale|solution|text)"
+_CHANGES = r"(?:changes?|corrections?|edits?|modifications?)"
 _POINTER = re.compile(
     rf"""\W*(?:
         (?:the\ )?same(?:\ as\b.{{0,40}})? | unchanged | n/a | (?:as|see)\ above | original
       | (?:see|use|keep|as\ in|refer\ to|identical\ to)\ (?:the\ )?{_SUBJECT}\b.{{0,40}}
       | (?:the\ )?original\ {_SUBJECT}
-      | .{{0,80}}\b(?:no|not\ need\ any)\ (?:changes?|corrections?|edits?|modifications?)
-        (?:\ (?:is|are|was|were))?(?:\ (?:needed|necessary|required|made))?
+      | (?:.{{0,80}}\b(?:needs?|requires?)\ (?:no|any)|(?:i\ made\ )?no)\ {_CHANGES}
+      | .{{0,80}}\bno\ {_CHANGES}(?:\ (?:is|are|was|were))?\ (?:needed|necessary|required|made)
       | (?:the\ |this\ )?(?:{_SUBJECT}\ )+(?:is|was|looks)\ (?:already\ )?
-        (?:correct|right|fine|accurate|good)\b.{{0,60}}
+        (?:correct|right|fine|accurate|good)(?:\ as\ (?:it\ )?(?:is|written))?(?:[,.;].{{0,60}})?
     )\W*""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
@@ -47,7 +49,8 @@ def correct(settings: CorrectSettings) -> Path:
     out = Path(settings.out).expanduser()
     require_unused(out)
     answers = _answers(settings)
-    texts = [without_repeats(answer.text) for answer in answers]
+    tidied = str if settings.keep_repeats else without_repeats
+    texts = [tidied(answer.text) for answer in answers]
     rubric = rubric_text(settings.rubric)
     requests = [
         request_about(answer, "correction", rubric, [_body(text)], settings.reference_column)
@@ -61,10 +64,11 @@ def correct(settings: CorrectSettings) -> Path:
     outcomes: Counter[Outcome] = Counter()
     with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
         for answer, text, reply in zip(answers, texts, replies, strict=True):
-            outcome = outcome_of(_body(text), reply, settings.min_length_ratio)
+            rewrite = replace(reply, text=_body(tidied(reply.text)))
+            outcome = outcome_of(_body(text), rewrite, settings.min_length_ratio)
             outcomes[outcome] += 1
             if outcome == "corrected":
-                text = text.removesuffix(_body(text)) + _body(without_repeats(reply.text))
+                text = text.removesuffix(_body(text)) + rewrite.text
             file.write(json_line(_row(answer, text, outcome)))
     counts = ", ".join(f"{name} {count:,}" for name, count in outcomes.most_common())
     log.info("Wrote %d answers to %s: %s. Teacher: %s.", len(answers), out, counts, teacher.meter)
@@ -83,7 +87,7 @@ def without_repeats(text: str) -> str:
 
 
 def outcome_of(original: str, reply: Reply, min_length_ratio: float) -> Outcome:
-    text = _body(without_repeats(reply.text))
+    text = _body(reply.text)
     if reply.failure:
         return "failed"
     if text.split() == original.split():
@@ -127,8 +131,7 @@ def _report_failures(replies: Sequence[Reply]) -> None:
 
 
 def _row(answer: Answer, text: str, outcome: Outcome) -> dict[str, Any]:
-    """Without the scores of the old answer, which would pass for the new one's."""
-    stale = named(answer.columns, (*NAMES["reward"], "label"))
+    stale = named(answer.columns, ABOUT_ANSWERS)
     columns = {name: value for name, value in answer.columns.items() if name not in stale}
     own = {"prompt": answer.prompt, "completion": text}
     notes = {"original": answer.text, "correction": outcome}

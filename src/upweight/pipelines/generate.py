@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from upweight.data.columns import NAMES, named
+from upweight.data.columns import ABOUT_ANSWERS, named
 from upweight.data.pictures import image_cells
 from upweight.data.reading import stream
 from upweight.data.records import Answer, Example
@@ -18,11 +18,6 @@ from upweight.processes import entered_by_first, together
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
-_ABOUT_OLD_ANSWERS = [
-    name
-    for role in ("messages", "chosen", "rejected", "chosen_reward", "rejected_reward", "reward")
-    for name in NAMES[role]
-] + ["label"]
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +68,7 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
 
 
 def _row(example: Example, answer: Answer) -> dict[str, Any]:
-    """Without the pairs, labels and scores of the input, which would pass for this answer's."""
-    stale = named(example.columns, _ABOUT_OLD_ANSWERS) if example.completions else []
+    stale = named(example.columns, ABOUT_ANSWERS) if example.completions else []
     columns = {name: value for name, value in example.columns.items() if name not in stale}
     columns |= image_cells(example.images)
     own = {"prompt": answer.prompt, "completion": answer.text}

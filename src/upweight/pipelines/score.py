@@ -18,6 +18,7 @@ from upweight.data.reading import Record, stream
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.files import json_line, require_unused
+from upweight.pipelines.announce import announce_spending
 from upweight.pipelines.inputs import rewards_for
 from upweight.processes import entered_by_first, gather, together
 from upweight.progress import progress
@@ -65,6 +66,7 @@ def _score(settings: ScoreSettings, out: Path) -> None:
                     file.write(lines)
                     file.flush()
                 advance(len(chunk))
+    announce_spending(rewards.usage())
     if rewards.failures:
         logger.warning(
             "A reward failed on %d of %d answers, and is null there.",

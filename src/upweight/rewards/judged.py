@@ -1,5 +1,6 @@
 """A judge as a reward."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,19 @@ from upweight.judges.context import request_about
 from upweight.judges.judge import Judge, lasting, open_backend
 from upweight.judges.meter import Meter
 from upweight.judges.records import Reply
-from upweight.judges.rubrics import rubric_text
+from upweight.judges.rubrics import Scale, rubric_text
 from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.texts import bare_answer
 from upweight.settings.judges import JudgeSettings, backend_of
 from upweight.settings.rewards import RewardSpec
 
+log = logging.getLogger(__name__)
+
 
 def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device: str) -> Reward:
     settings = settings.model_copy(update={"judge_model": spec.model or settings.judge_model})
     rubric = rubric_text(spec.rubric or ("ares" if spec.sentences else "quality"))
+    log.info("Reward %s is judged %s.", spec.name, Scale.of(rubric))
     backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
     folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
     meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)

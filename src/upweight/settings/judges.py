@@ -126,6 +126,8 @@ class CorrectSettings(JudgingCommand, ReadSettings):
     """The column that holds the right answer, or none. Default: gold, if the data has it."""
     min_length_ratio: NonNegativeFloat = 0.5
     """A correction that is shorter than this share of the original is not used."""
+    keep_repeats: bool = False
+    """Leave repeated sentences in, as code and tables need."""
 
 
 class WorkerSettings(JudgingCommand):
