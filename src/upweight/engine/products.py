@@ -7,16 +7,23 @@ from torch import Tensor
 
 # Below this, setting up oneDNN for a new shape costs more than it saves.
 _FEWEST_WEIGHTS = 2**16
+_FEW_ROWS = 64
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def product(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """x @ weight.T, plus `onto`, which is used up."""
-    # torch gives fp32 to MKL, which runs at half the speed on AMD processors.
-    if weight.is_mkldnn or (weight.dtype == torch.float32 and suits_onednn(weight)):
+    if weight.is_mkldnn or _beats_mkl(x, weight):
         result = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
         return result if onto is None else onto.add_(result)
     return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
+
+
+def _beats_mkl(x: Tensor, weight: Tensor) -> bool:
+    """torch gives fp32 to MKL, which leaves AVX-512 unused on AMD, and is slow on few rows."""
+    is_favoured = _HAS_AVX512 or len(x) <= _FEW_ROWS
+    return is_favoured and weight.dtype == torch.float32 and suits_onednn(weight)
 
 
 def suits_onednn(weight: Tensor) -> bool:
