@@ -40,7 +40,7 @@ def accumulate(
 
     def passes(batches: Batches, fillers: int = 0) -> Tally:
         torch.manual_seed(hash((seed, processes.rank())))  # for dropout
-        weights.zero_gradients()
+        weights.release_gradients()
         tally = Tally()
         for batch in batches:
             loss = method.loss([items[index] for index in batch])

@@ -27,17 +27,12 @@ class TrainedWeights:
         }
         self._owners = {part: parameters[name] for name, part in self.parts.items()}
 
-    def zero_gradients(self) -> None:
-        """Zeros, not None: an update in which every weight is zero still moves the optimizer."""
-        for part, weight in self._owners.items():
-            part.grad = weight.grad = None
-            weight.grad = torch.zeros_like(weight)
-
     def sum_gradients(self) -> None:
         """Over the processes. FSDP has done so for the shards."""
         copies = []
         for part, weight in self._owners.items():
-            assert weight.grad is not None
+            if weight.grad is None:  # An update without a gradient still moves the optimizer.
+                weight.grad = torch.zeros_like(weight)
             if is_sharded(weight):
                 part.grad = local(weight.grad)
             else:
