@@ -95,4 +95,4 @@ def test_ppo(tmp_path):
     policy = load_file(run.model / "model.safetensors")
     head = load_file(run.model / "critic" / "value_head.safetensors")
     tiny.assert_close(policy, dict(trainer.policy_model.state_dict()))
-    tiny.assert_close(head, dict(trainer.value_model.head.state_dict()))
+    tiny.assert_close(head, dict(trainer.value_model.head.state_dict(prefix="v_head.0.")))
