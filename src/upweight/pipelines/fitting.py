@@ -41,6 +41,9 @@ from upweight.training.run_folder import (
     write_config,
 )
 
+_WORTH_COLLECTING = 10**7
+"""Weights. With torch and transformers imported, a collection is slow."""
+
 log = logging.getLogger(__name__)
 
 
@@ -66,8 +69,10 @@ def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[st
         method = _build_method(run, settings, sources["model"], splits)
         require_same_models(run, {key: signature(source) for key, source in sources.items()})
         _train(run, method)
+    is_large = sum(weight.numel() for weight in method.model.parameters()) > _WORTH_COLLECTING
     del method
-    gc.collect()  # Fused layers refer to themselves, and a later stage needs their memory.
+    if is_large:
+        gc.collect()  # Fused layers refer to themselves, and a later stage needs their memory.
 
 
 def _identity(examples: Sequence[Example]) -> SplitIdentity:
