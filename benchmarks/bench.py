@@ -12,9 +12,6 @@ from rows import OURS, ROWS, candidates
 from runner import Store, Workers
 from work import Result, Task
 
-_CLEAR_WIN = 0.95
-"""A narrower lead on the shallow model is noise, and has been a loss on the whole one."""
-
 
 @dataclass(frozen=True)
 class Figures:
@@ -95,7 +92,7 @@ class Bench:
         best, least = {}, seconds({}, 0)
         for changes in rounds if least < math.inf else []:
             for settings in [best | change for change in changes]:
-                if (taken := seconds(settings, least)) < _CLEAR_WIN * least:
+                if (taken := seconds(settings, least)) < least:
                     best, least = settings, taken
         return best
 
