@@ -1,5 +1,6 @@
 import json
 import math
+from datetime import date
 
 import pytest
 from pytest import approx
@@ -88,6 +89,14 @@ def test_results_survive_a_round_trip(tmp_path):
     stored = json.loads((tmp_path / "summary.json").read_bytes())
     assert stored["gain"] == approx({"mean": 0.2, "low": 0.2, "high": 0.2})
     assert "torch" in stored["versions"]
+
+
+def test_a_message_may_hold_a_date_as_it_does_in_parquet(tmp_path):
+    dated = Output([{"role": "user", "content": "q", "sent": date(2024, 5, 1)}], "a", 1.0)
+    conclude(after=[dated]).save(tmp_path)
+    [loaded] = Results.load(tmp_path).after
+    assert loaded.prompt == [{"role": "user", "content": "q", "sent": "2024-05-01"}]
+    assert loaded.key == dated.key
 
 
 def test_stored_files_are_strict_json(tmp_path):

@@ -1,6 +1,5 @@
 """One evaluated answer, and how several of them are grouped by prompt."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeGuard
 
-from upweight.data.records import Picture, Prompt
+from upweight.data.records import Example, Picture, Prompt
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -49,8 +48,7 @@ class Output:
     @property
     def key(self) -> str:
         """Equal for the outputs of one prompt with the same images."""
-        digests = "".join(image.digest for image in self.images)
-        return json.dumps(self.prompt, sort_keys=True) + digests
+        return Example(self.prompt, images=self.images).key
 
     @property
     def words(self) -> int:

@@ -1,12 +1,12 @@
 """An `Output` as a row of JSON. An image that has no file of its own is kept beside the rows."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from upweight.data.records import Picture
+from upweight.data.rows import jsonable
 from upweight.evaluation.records import Output, ScoredSentence
 from upweight.files import atomic
 
@@ -14,7 +14,7 @@ from upweight.files import atomic
 def stored_output(output: Output, folder: Path) -> dict[str, Any]:
     """JSON has no NaN, so a failed measurement is stored as null."""
     row = asdict(output) | {"images": [_stored(image, folder) for image in output.images]}
-    return json.loads(json.dumps(row), parse_constant=lambda _: None)
+    return jsonable(row)
 
 
 def restored_output(row: Mapping[str, Any], folder: Path) -> Output:
