@@ -170,13 +170,21 @@ def test_rows_with_one_prompt_form_a_group_and_keep_their_rankings_apart(read):
     assert dataset.describe().startswith("3 rows, 2 prompts, 6 answers (pairs layout: prompt from")
 
 
-def test_rows_that_a_template_tells_apart_are_no_group(write):
-    class Both(ReadSettings, PromptSettings):
-        pass
+class Both(ReadSettings, PromptSettings):
+    pass
 
+
+def test_rows_that_a_template_tells_apart_are_no_group(write):
     path = write(*({"prompt": "", "completion": "a", "fact": fact} for fact in "xyx"))
     examples = read_dataset(path, Both(prompt_template="{fact} {prompt}")).examples
     assert [(e.columns["fact"], len(e.completions)) for e in examples] == [("x", 2), ("y", 1)]
+
+
+@pytest.mark.parametrize("column", ["row id", "prompt", "eos"])
+def test_a_column_that_the_template_does_not_fill_in_parts_no_group(write, column):
+    path = write(*({"ask": "q", "completion": "a", column: value} for value in "xy"))
+    settings = Both(prompt_column="ask", prompt_template="{row id} {prompt}{eos}")
+    assert [len(e.completions) for e in read_dataset(path, settings).examples] == [2]
 
 
 def test_other_columns_reach_rewards(read):

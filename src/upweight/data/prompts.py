@@ -36,6 +36,11 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
     return _PLACEHOLDER.sub(look_up, template)
 
 
+def template_columns(template: str) -> list[str]:
+    """The columns that `wrap` fills in."""
+    return [name for name in _PLACEHOLDER.findall(template) if name not in ("prompt", "eos")]
+
+
 def plain_text(prompt: Prompt) -> str:
     """A prompt as one string. A conversation ends where the assistant is to speak."""
     if isinstance(prompt, str):

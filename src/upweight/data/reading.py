@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from upweight.data.columns import NAMES, named, sparse_roles
 from upweight.data.layouts import SCORE_ROLES, Layout, recognise
 from upweight.data.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.pictures import PictureReader
+from upweight.data.prompts import template_columns
 from upweight.data.records import Completion, Example, RewardKind, Sentence
 from upweight.data.rows import Row, jsonable
 from upweight.data.sources import read_rows, source_folder, source_has_split
@@ -130,7 +130,8 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
     """Read a file, a folder's split or a hub data set's split, and group its rows by prompt."""
     dropped: Counter[str] = Counter()
     layout, records = _open(source, settings, split, dropped)
-    context = _template_columns(settings)
+    template = settings.prompt_template if isinstance(settings, PromptSettings) else None
+    context = template_columns(template or "")  # Rows that differ in one of these are no group.
     groups: dict[bytes, Example] = {}
     first_flawed: dict[str, str] = {}
     rows = 0
@@ -206,12 +207,6 @@ def _without_surprises(
                     layout.columns.setdefault(role, column)
             seen |= new
         yield row
-
-
-def _template_columns(settings: ReadSettings) -> list[str]:
-    """Columns that a template puts into the prompt. Rows that differ in one are no group."""
-    template = settings.prompt_template if isinstance(settings, PromptSettings) else None
-    return re.findall(r"\{([^{}]+)\}", template or "")
 
 
 def _some(count: int, noun: str) -> str:
