@@ -63,6 +63,11 @@ def test_tables_are_read_in_any_format_and_case(prepared):
     assert prompts(out)[1:] == [{"q2"}, {"q3"}]
 
 
+def test_rows_may_be_wrapped_in_one_object(prepared):
+    out = prepared("gsm8k", {"all.json": {"data": problems(range(10))}})
+    assert set.union(*prompts(out)) == {f"q{n}" for n in range(10)}
+
+
 def test_a_hub_data_set_keeps_its_splits(tmp_path, monkeypatch):
     import datasets
 

@@ -12,13 +12,15 @@ from upweight.data.rows import Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 
+TABLE_KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx")
+
 _ALIASES = {
     "train": ("train", "training"),
     "val": ("val", "validation", "valid", "dev"),
     "validation": ("validation", "val", "valid", "dev"),
     "test": ("test",),
 }
-_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
+_SUFFIX = re.compile(rf"\.({'|'.join(TABLE_KINDS)})(\.gz)?$", re.IGNORECASE)
 _SHARD = re.compile(r"[-_.]\d+(-of-\d+(-[0-9a-f]+)?)?$")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}", re.ASCII)
 
@@ -60,6 +62,13 @@ def source_has_split(source: str | Path, split: str) -> bool:
     return bool(_matching(_hub_splits(name), split))
 
 
+def is_hub_id(name: str) -> bool:
+    """Whether a name that matches no file looks like a hub id, and not like a mistyped path."""
+    if not _HUB_ID.fullmatch(name) or _SUFFIX.search(name):
+        return False
+    return not Path(name.split("/")[0]).exists()
+
+
 def _parse(source: str | Path) -> tuple[str, str | None]:
     """Separate SOURCE:SPLIT, unless the colon is part of a path."""
     text = os.path.expanduser(source)  # noqa: PTH111 (a Path would drop the ./ that rules out the hub)
@@ -72,7 +81,7 @@ def _parse(source: str | Path) -> tuple[str, str | None]:
 def _hub_splits(name: str) -> list[str]:
     if Path(name).exists():
         raise UserError(f"{name} is a pipe or a device. Save the data to a file first.")
-    if not _HUB_ID.fullmatch(name) or _SUFFIX.search(name) or Path(name.split("/")[0]).exists():
+    if not is_hub_id(name):
         raise UserError(
             f"{name} does not exist. Give a file, a folder of splits, or a hub id (OWNER/NAME)."
         )

@@ -16,6 +16,7 @@ from upweight.data.formats.arrow import hub_splits, read_hub
 from upweight.data.formats.detection import read_file
 from upweight.data.formats.text import find_encoding, open_bytes, open_text
 from upweight.data.rows import Row
+from upweight.data.sources import TABLE_KINDS, is_hub_id
 from upweight.errors import UserError
 from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
@@ -23,9 +24,7 @@ from upweight.tasks.records import Record, Split
 
 log = logging.getLogger(__name__)
 
-_TABLE_KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx")
-_TABLES = [f"*.{kind}{packed}" for kind in _TABLE_KINDS for packed in ("", ".gz")]
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}", re.ASCII)
+_TABLES = [f"*.{kind}{packed}" for kind in TABLE_KINDS for packed in ("", ".gz")]
 _SPLIT_WORDS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -48,15 +47,11 @@ class Source:
     """Lines of its tables that held no data, by reason."""
 
     def __post_init__(self) -> None:
-        self.seed, self.tokenizer = self.options.seed, self.options.tokenizer
+        self.seed = self.options.seed
         self.settings = ReadSettings.parse({"encoding": self.options.encoding})
         self._path = Path(self.location).expanduser()
         self._on_hub = not self._path.exists()
-        if self._on_hub and (
-            not _HUB_ID.fullmatch(self.location)
-            or Path(self._path.parts[0]).exists()
-            or _matches(self._path, _TABLES)
-        ):
+        if self._on_hub and not is_hub_id(self.location):
             raise UserError(
                 f"{self.location} does not exist. Give the data set's folder, one of its files, "
                 "or its hub id (OWNER/NAME)."
@@ -93,7 +88,7 @@ class Source:
         if not files:
             raise UserError(
                 f"{self.location} holds none of the files that this task reads: "
-                f"{also and also + ', '}{', '.join(_TABLE_KINDS)}. Unpack any archives first."
+                f"{also and also + ', '}{', '.join(TABLE_KINDS)}. Unpack any archives first."
             )
         for file in files:
             yield from self.read(file)
@@ -102,7 +97,8 @@ class Source:
         with _open(file) as binary:
             is_document = re.match(rb'\s*\{\s*"(version|data)"', binary.read(64))
         if is_document and ".json" in file.suffixes:  # SQuAD's is too long to count as one row.
-            return iter([self.document(file)])
+            whole = self.document(file)
+            return iter(whole.children("data") if whole.has("data") else [whole])
         return _records(read_file(file, None, self.settings, self.skipped), self.split_of(file))
 
     def document(self, file: Path) -> Record:
@@ -142,11 +138,12 @@ class Source:
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        name = self.options.tokenizer
         try:
-            return AutoTokenizer.from_pretrained(self.tokenizer)
+            return AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Cannot load the tokenizer {self.tokenizer}, which measures long dialogues: "
+                f"Cannot load the tokenizer {name}, which measures long dialogues: "
                 f"{error}\nName a folder or a hub id with --tokenizer."
             ) from error
 
