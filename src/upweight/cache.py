@@ -56,7 +56,7 @@ class Cache:
     ) -> list[Any]:
         """One value per item, computing only those not stored. `None` is never stored."""
         keys = [key(item) for item in items]
-        values = self._transact(partial(_read, keys))
+        values = self.read(keys)
         missing = {k: item for k, item in zip(keys, items, strict=True) if k not in values}
         if missing:
             computed = dict(zip(missing, compute(list(missing.values())), strict=True))

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from upweight.data import sentence_column
 from upweight.data.rows import Row, quote
@@ -47,6 +48,7 @@ IMAGE_ROLES = ("image", "images", "image_id")
 _FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")
 
 
+@lru_cache(maxsize=4096)  # asked again for every row
 def plain(name: str) -> str:
     """A name without the differences of case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").lower())

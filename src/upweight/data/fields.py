@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -19,7 +19,6 @@ RANKED = ("pairs", "pro", "pro-scored", "ranked")
 _OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input")
 _USED_UP = ("prompt", "reward", "components", "sentences", "image", "images")
 NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
-_plain = cache(plain)
 
 
 @dataclass(slots=True)
@@ -110,7 +109,7 @@ class Fields:
         """What rewards and templates may use. As in TRL, that includes a gold `answer`."""
         roles = self.layout.columns
         used = [roles.get(role) for role in _USED_UP]
-        if _plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
+        if plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
             used.append(roles["completion"])
         columns = {name: value for name, value in self.row.values.items() if name not in used}
         metadata = self.read("metadata", cells.structure)
@@ -163,10 +162,7 @@ def _scored_sentences(
         return [()] * len(texts)
     is_flat = len(texts) == 1 and isinstance(value, list) and isinstance(value[0], dict)
     entries = _one_each([value] if is_flat else value, len(texts))
-    try:
-        return list(map(partial(sentence_column.from_cell, score=score), texts, entries))
-    except ValueError as error:
-        raise CellError(str(error)) from None
+    return list(map(partial(sentence_column.from_cell, score=score), texts, entries))
 
 
 def _label(value: Any) -> bool | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from upweight.data.cells import ScoreReader, is_unscored
 from upweight.data.records import Sentence
+from upweight.data.rows import CellError
 
 COLUMN = "sentence_rewards"
 
@@ -14,11 +15,10 @@ def to_cell(answer: str, sentences: Sequence[Sentence]) -> list[dict[str, Any]]:
 
 
 def from_cell(answer: str, cell: Any, score: ScoreReader) -> tuple[Sentence, ...]:
-    """Raises ValueError with the cause and the remedy, for the reader to name the row."""
     if cell is None:
         return ()
     if not isinstance(cell, list | tuple) or not all(map(_is_entry, cell)):
-        raise ValueError(
+        raise CellError(
             f'{cell!r:.80} is no list of {{"text": ..., "reward": ...}}. '
             "Give each sentence's text with a finite number."
         )
@@ -26,7 +26,7 @@ def from_cell(answer: str, cell: Any, score: ScoreReader) -> tuple[Sentence, ...
     for entry in cell:
         text = entry["text"].strip()
         if (start := answer.find(text, end)) < 0:
-            raise ValueError(
+            raise CellError(
                 f"the sentence {text!r:.80} is not in the answer, or is out of order. "
                 "If the answer was edited, drop this column and score it again."
             )

@@ -36,7 +36,7 @@ def micro_batches(
         return cost(share_prompts([groups[i] for i in indices])) <= budget
 
     def prompt_order(index: int) -> tuple[int, tuple[int, ...]]:
-        return -len(groups[index].prompt), tuple(groups[index].prompt)
+        return -len(groups[index].prompt), prompt_of(groups[index])
 
     batches: list[list[int]] = []
     for _, same in groupby(sorted(range(len(groups)), key=prompt_order), key=prompt_order):

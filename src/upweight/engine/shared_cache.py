@@ -14,9 +14,9 @@ _LEAST_GROWTH = 64
 
 
 class SharedCache:
-    """One strip a prompt: its own tokens, right-aligned, then a slot for each
-    sample at each step. A mask keeps samples apart, so one product serves them all and reads
-    every key once.
+    """One strip a prompt: its own tokens, right-aligned, then a slot for each sample at each step.
+
+    A mask keeps samples apart, so one product serves them all and reads every key once.
     """
 
     def __init__(self, row: PackedRow, lengths: Sequence[int], samples: int, steps: int) -> None:

@@ -22,14 +22,14 @@ class Interval:
     high: float
 
 
-def mean_interval(values_per_prompt: Iterable[float], seed: int = 0) -> Interval | None:
+def mean_interval(values_per_prompt: Iterable[float]) -> Interval | None:
     """The mean of one value per prompt. None for fewer than two, which show no spread."""
     values = [value for value in map(float, values_per_prompt) if is_number(value)]
     if len(values) < 2:
         return None
     if set(values) <= {0, 0.5, 1}:  # losses, ties and wins: resampling a clean sweep gives [1, 1]
         return _wilson(fmean(values), len(values))
-    return _bootstrap(values, seed)
+    return _bootstrap(values)
 
 
 def share_interval(shares_per_prompt: Iterable[float]) -> Interval | None:
@@ -56,18 +56,18 @@ def change_interval(changes: Sequence[float]) -> Interval | None:
     """The mean of one change per prompt. With very few prompts it always includes zero."""
     if len(changes) < 2:
         return None
-    interval = _bootstrap(changes, seed=0)
+    interval = _bootstrap(changes)
     if len(changes) >= ENOUGH_PROMPTS:
         return interval
     return Interval(interval.mean, min(interval.low, 0.0), max(interval.high, 0.0))
 
 
-def _bootstrap(values: Sequence[float], seed: int) -> Interval:
+def _bootstrap(values: Sequence[float]) -> Interval:
     """The percentile bootstrap, too narrow on small samples, so widened to Student's interval."""
     from scipy.special import stdtrit
 
     sample, count, mean = np.array(values), len(values), fmean(values)
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     rows = min(RESAMPLES, max(1, 2**20 // count))  # bounds memory
     means = [
         random.choice(sample, (rows, count)).mean(axis=1)

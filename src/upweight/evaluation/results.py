@@ -39,11 +39,7 @@ class Results:
 
     def save(self, folder: Path) -> None:
         """Write the outputs, the report and, last of all, the summary that marks them complete."""
-        for name, outputs in {
-            "before": self.before,
-            "after": self.after,
-            "gold": self.gold,
-        }.items():
+        for name, outputs in (("before", self.before), ("after", self.after), ("gold", self.gold)):
             if outputs:
                 lines = (json_line(stored_output(output, folder / "outputs")) for output in outputs)
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))

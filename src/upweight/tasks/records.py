@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Literal, TypeVar
 
 from upweight.data.cells import ScoreReader, structure
@@ -13,7 +12,6 @@ from upweight.errors import UserError
 
 Split = Literal["train", "val", "test"]
 Item = TypeVar("Item")
-_plain = cache(plain)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,4 +73,4 @@ class Record:
     def _key(self, name: str) -> str | None:
         if name in self.values:
             return name
-        return next((key for key in self.values if _plain(key) == _plain(name)), None)
+        return next((key for key in self.values if plain(key) == plain(name)), None)

@@ -61,7 +61,6 @@ _SUMMARIES = _BY_METEOR | {
     "max_value": 2,
 }
 _WHOLE_REVIEW = "{prompt} {completion}"
-_REVIEW_ENDING = {"reward": ["sentiment"], "max_completion_tokens": 32}
 
 _DECLARED = [
     Task(
@@ -141,7 +140,7 @@ _DECLARED = [
         "sentiment",
         "Positive continuations of film reviews, learnt from both kinds and their labels",
         partial(sentiment.convert, positive_only=False),
-        _REVIEW_ENDING,
+        {"reward": ["sentiment"], "max_completion_tokens": 32},
         aliases=("sst2",),
     ),
     Task(

@@ -62,9 +62,9 @@ def convert(source: Source, usual_format: str) -> Converted:
 
 def _problems_file(source: Source) -> Path:
     named = Path(source.location).expanduser()
-    file = named / "problems.json"
-    if named.is_file() or file.is_file():
-        return named if named.is_file() else file
+    for file in (named, named / "problems.json"):
+        if file.is_file():
+            return file
     if nested := source.files("problems.json"):
         return nested[0]
     raise UserError(f"{source.location} holds no problems.json. Name ScienceQA's own folder.")
