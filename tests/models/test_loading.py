@@ -78,8 +78,9 @@ def test_token_limits_are_held_to_the_models_positions(tmp_path, architecture, a
     assert policy.logprobs(tiny.groups(held))[0].isfinite().all()
 
 
-def test_a_model_without_a_tokenizer_takes_a_separate_one(tmp_path):
-    tiny.save(tmp_path / "model")
+@pytest.mark.parametrize("architecture", ["gpt2", "t5"])
+def test_a_model_without_a_tokenizer_takes_a_separate_one(tmp_path, architecture):
+    tiny.save(tmp_path / "model", architecture)
     for file in (tmp_path / "model").glob("tokenizer*"):
         file.unlink()
     with pytest.raises(UserError, match="--tokenizer"):

@@ -18,7 +18,7 @@ from upweight.data.records import Picture
 from upweight.errors import UserError
 from upweight.models.feature_store import Features, FeatureStore
 from upweight.models.fingerprint import weights_digest
-from upweight.models.source import explained
+from upweight.models.source import explained, load_checkpoint
 from upweight.models.tensor_files import read_torch_file
 from upweight.settings.model import ModelSettings
 
@@ -99,11 +99,9 @@ class VisionModelFeatures:
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the vision model {name!r}", _REMEDY):
             self._processor = AutoImageProcessor.from_pretrained(name, **trust)
-            model, report = AutoModel.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True, **trust
-            )
+            model, missing = load_checkpoint(AutoModel, name, dtype=torch.float32, **trust)
         self._model = getattr(model, "vision_model", model).to(device).eval()  # CLIP has two halves
-        lacking = [key for key in report["missing_keys"] if "pooler" not in key]
+        lacking = [key for key in missing if "pooler" not in key]
         if lacking or self._model.main_input_name != "pixel_values":
             raise UserError(f"{name} is not a whole vision model. {_REMEDY}")
         self._store = store

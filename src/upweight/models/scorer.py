@@ -1,6 +1,5 @@
 """A reward model in training: a transformers sequence classifier with one output."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,7 @@ class Scorer:
 def build_scorer(source: Source, settings: TrainSettings, regression: bool) -> Scorer:
     hardware = Hardware.choose(settings)
     tokenizer = source.tokenizer
-    new_ids: Sequence[int] = add_tokens(source, settings.add_tokens)
+    new_ids = add_tokens(source, settings.add_tokens)
     # Stored with the tokenizer, so that the reward later reads text as it was trained to.
     tokenizer.model_max_length = min(
         settings.max_prompt_tokens + settings.max_completion_tokens,

@@ -1,4 +1,4 @@
-"""Finding a model's files from the name that a user gave."""
+"""Finding and reading a model's files, from the name that a user gave."""
 
 import logging
 from collections.abc import Iterator
@@ -62,10 +62,7 @@ class Source:
         own = name if adapter and find_file(name, "tokenizer_config.json") else base
         tokenizer_name = model_folder(settings.tokenizer) if settings.tokenizer else own
         with explained(f"the tokenizer {tokenizer_name!r}", "Name one with --tokenizer."):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, **trust)
-        # Without its files, transformers builds a tokenizer that knows only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise UserError(f"{tokenizer_name} holds no tokenizer. Name one with --tokenizer.")
+            tokenizer = load_tokenizer(tokenizer_name, **trust)
         if settings.image_features and config.model_type != "t5":
             raise UserError(
                 f"--image-features is for T5 models, and {settings.model} is {config.model_type}. "
@@ -88,15 +85,34 @@ class Source:
 
 
 @contextmanager
-def explained(what: str, remedy: str = _ANY_MODEL) -> Iterator[None]:
+def explained(
+    what: str, remedy: str = _ANY_MODEL, also: tuple[type[Exception], ...] = ()
+) -> Iterator[None]:
     """Turn a library's failure to load something into advice."""
+    failures = (OSError, ValueError, ImportError, SafetensorError, UnpicklingError, *also)
     try:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
+    except failures as error:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
         raise UserError(f"Cannot load {what}: {reason}\n{remedy}") from error
+
+
+def load_tokenizer(name: str, **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    # Without files, transformers builds one of only the special tokens and, for T5, a space.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise OSError("it has no tokenizer files")
+    return tokenizer
+
+
+def load_checkpoint(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the weights that are random in it: absent, or stored in another shape."""
+    model, report = kind.from_pretrained(
+        name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
 
 def _base_of(peft: Any, settings: ModelSettings) -> tuple[str, Any]:

@@ -14,7 +14,7 @@ from upweight.errors import UserError
 from upweight.models.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
 from upweight.models.fusion_loading import fusion_options
 from upweight.models.hardware import Hardware
-from upweight.models.source import Source, explained
+from upweight.models.source import Source, explained, load_checkpoint
 from upweight.models.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
 
@@ -54,16 +54,14 @@ def load_weights(
             spared = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
         options["quantization_config"] = _quantization(settings, hardware, spared)
     with explained(f"the model {source.base!r}"):
-        model, report = auto_class.from_pretrained(
+        model, missing = load_checkpoint(
+            auto_class,
             source.base,
             dtype=dtype,
             device_map={"": "cpu" if hardware.sharded else hardware.device},  # only shards move
             trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # refused below, with advice
             **options,
         )
-    missing = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     if new_head:
         missing = [
             k for k in missing if k.startswith(model.base_model_prefix) and "pooler" not in k
@@ -78,16 +76,22 @@ def load_weights(
         )
     if expand_4bit and getattr(model, "is_quantized", False):
         _dequantize(model)
-    for layer in model.modules():
-        # In eval mode bitsandbytes repacks 4-bit weights for a CPU kernel that has no backward
-        # pass, after which every gradient is silently zero.
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
+    avoid_4bit_cpu_kernel(model)
     _grow_vocabulary(model, len(source.tokenizer))
     if source.adapter:
         with explained(f"the adapter {source.adapter!r}"):
             model = load_adapter(model, source.adapter, source.base, new_head)
     return model.eval()
+
+
+def avoid_4bit_cpu_kernel(model: Any) -> None:
+    """In eval mode bitsandbytes repacks 4-bit weights for a kernel that has no backward pass.
+
+    Every gradient is then silently zero, and outputs round otherwise than they did in training.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def add_tokens(source: Source, tokens: Sequence[str]) -> list[int]:

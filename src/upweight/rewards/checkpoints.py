@@ -1,23 +1,27 @@
 """Finding and loading a reward model, whatever the layout of its files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from peft import PeftModel, load_peft_weights
+from peft.tuners.lora import LoraLayer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
 from upweight.errors import UserError
+from upweight.models.source import explained, load_checkpoint, load_tokenizer
+from upweight.models.weights import avoid_4bit_cpu_kernel
 from upweight.rewards import heads
 from upweight.settings.stored import model_folder
+
+_REMEDY = "Give a hub id that can be downloaded, or a folder with a model and its tokenizer."
 
 
 def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
@@ -26,7 +30,9 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
         if adapter := read_json(source, "adapter_config.json"):
             if any(Path(source).glob("model*.safetensors")):
                 return _load_adapter_with_base(source, dtype)
-            return _load_adapter(source, model_folder(adapter["base_model_name_or_path"]), dtype)
+            if not (base := adapter.get("base_model_name_or_path")):
+                raise ValueError("its adapter_config.json has no base_model_name_or_path")
+            return _load_adapter(source, model_folder(base), dtype)
         config = read_json(source, "config.json")
         if not config:
             raise OSError("no model of that name was found, here or on the hub")
@@ -39,7 +45,16 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
             model = heads.CometCritic(_load_whole(AutoModel, source, dtype), head_file)
         else:
             model = _load_whole(AutoModelForSequenceClassification, source, dtype)
-        return model, load_tokenizer(source, model)
+        return model, _tokenizer(source, model)
+
+
+def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
+    model, missing = _load(AutoModel, source, dtype)
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None  # Unused, and random where the checkpoint lacks it.
+    if lacking := [key for key in missing if "pooler" not in key]:
+        raise ValueError(f"it lacks the weight {lacking[0]}")
+    return model, _tokenizer(source, model)
 
 
 def read_json(source: str, filename: str) -> Any:
@@ -53,39 +68,24 @@ def read_json(source: str, filename: str) -> Any:
     return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def load_tokenizer(source: str, model: Model) -> Tokenizer:
-    tokenizer = AutoTokenizer.from_pretrained(source, config=model.config, trust_remote_code=False)
-    # Without tokenizer files, transformers builds one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise OSError("it has no tokenizer files")
-    return tokenizer
-
-
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Explain a failure to load. transformers' table of missing weights gives way to ours."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        yield
-    except UserError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"Cannot load the reward model {name}: {cause}. Give a hub id that this machine can "
-            "download, or a folder with a model and its tokenizer."
-        ) from error
+        with explained(f"the reward model {name}", _REMEDY, also=(RuntimeError,)):
+            yield
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _load(kind: Any, source: str, dtype: str, **options: Any) -> tuple[Model, set[str]]:
-    """The model, and the names of the weights that its checkpoint did not supply."""
-    model, report = kind.from_pretrained(
-        source, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
-    )
-    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+def _tokenizer(source: str, model: Model) -> Tokenizer:
+    return load_tokenizer(source, config=model.config, trust_remote_code=False)
+
+
+def _load(kind: Any, source: str, dtype: str, **options: Any) -> tuple[Any, list[str]]:
+    return load_checkpoint(kind, source, dtype=dtype, trust_remote_code=False, **options)
 
 
 def _load_whole(kind: Any, source: str, dtype: str, **options: Any) -> Model:
@@ -94,10 +94,10 @@ def _load_whole(kind: Any, source: str, dtype: str, **options: Any) -> Model:
     return model
 
 
-def _require_trained(source: str, missing: set[str]) -> None:
+def _require_trained(source: str, missing: Sequence[str]) -> None:
     if missing:
         raise UserError(
-            f"{source} has no trained classifier head: it lacks {', '.join(sorted(missing)[:4])}, "
+            f"{source} has no trained classifier head: it lacks {', '.join(missing[:4])}, "
             "so its scores would be random. Name a sequence classifier, or train one with "
             "--method reward_model."
         )
@@ -105,21 +105,16 @@ def _require_trained(source: str, missing: set[str]) -> None:
 
 def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
     """As `reward_model` saves it: with the frozen weights, which may be 4-bit or have grown."""
-    from peft.tuners.lora import LoraLayer
-
     model = _load_whole(AutoModelForSequenceClassification, source, dtype)
-    quantized = getattr(model, "is_quantized", False)
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer) and not quantized:  # 4 bits would round the adapter away.
-            layer.merge()
-        elif hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False  # That kernel rounds otherwise than training.
-    return model, load_tokenizer(source, model)
+    avoid_4bit_cpu_kernel(model)
+    if not getattr(model, "is_quantized", False):  # 4 bits would round the adapter away.
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                layer.merge()
+    return model, _tokenizer(source, model)
 
 
 def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]:
-    from peft import PeftModel, load_peft_weights
-
     saved: dict[str, torch.Tensor] = {
         key.removeprefix("base_model.model."): tensor
         for key, tensor in load_peft_weights(source, device="cpu").items()
@@ -130,13 +125,9 @@ def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]
     widths = [len(tensor) for key, tensor in saved.items() if _is_head_matrix(key, tensor)]
     if widths and min(widths) != config.num_labels:
         config.num_labels = min(widths)
-    model, missing = _load(
-        AutoModelForSequenceClassification, base, dtype, config=config, ignore_mismatched_sizes=True
-    )
-    _require_trained(source, missing - saved.keys())
-    tokenizer = load_tokenizer(
-        source if read_json(source, "tokenizer_config.json") else base, model
-    )
+    model, missing = _load(AutoModelForSequenceClassification, base, dtype, config=config)
+    _require_trained(source, [key for key in missing if key not in saved])
+    tokenizer = _tokenizer(source if read_json(source, "tokenizer_config.json") else base, model)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return PeftModel.from_pretrained(model, source).merge_and_unload(), tokenizer

@@ -15,6 +15,8 @@ from transformers import (
 )
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from upweight.models.tensor_files import read_torch_file
+
 COMET_HEAD_FILE = "custom_roberta_classification_head.pt"
 
 
@@ -58,7 +60,7 @@ class CometCritic(nn.Module):
 
     def __init__(self, roberta: RobertaModel, head_file: Path) -> None:
         super().__init__()
-        weights = torch.load(head_file, map_location="cpu", weights_only=True)
+        weights = read_torch_file(head_file)
         width = len(weights["dense.bias"])
         self.config = roberta.config
         self.config.num_labels = 1

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from upweight.cache import Cache, digest
 from upweight.errors import UserError
-from upweight.models.fingerprint import weights_digest
+from upweight.models.fingerprint import model_digest
 from upweight.models.hardware import choose_device
 from upweight.rewards.encoding import Encoded
 
@@ -29,7 +29,7 @@ class Runner:
     def __init__(
         self, model: PreTrainedModel, forward: Forward, purpose: str, cache: Cache, device: str
     ) -> None:
-        self.fingerprint = digest(FORMAT_VERSION, purpose, _fingerprint(model))
+        self.fingerprint = digest(FORMAT_VERSION, purpose, model_digest(model))
         self._model = model.eval().requires_grad_(False).to(choose_device(device))
         self._model.config.use_cache = False
         self._forward = forward
@@ -81,8 +81,3 @@ def token_limit(model: PreTrainedModel, asked: int | None, usual: int) -> int:
             f"Lower max_tokens={asked}."
         )
     return asked or min(usual, positions)
-
-
-def _fingerprint(model: PreTrainedModel) -> str:
-    config = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
-    return digest(weights_digest(model.state_dict()), config)

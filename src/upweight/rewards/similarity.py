@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, PreTrainedModel
+from transformers import PreTrainedModel
 
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import ModelReward, Reward
-from upweight.rewards.checkpoints import load_tokenizer, loading, read_json
+from upweight.rewards.checkpoints import load_embedder, loading, read_json
 from upweight.rewards.encoding import Encoded, encode_text, pad, turn_end
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
@@ -25,11 +25,8 @@ def similarity_reward(spec: RewardSpec, plan: ModelReward, cache: Cache, device:
     source = model_folder(plan.model)
     with loading(plan.model):
         pooling = _pooling(source)
-        model = AutoModel.from_pretrained(source, dtype=spec.dtype, trust_remote_code=False)
-        tokenizer = load_tokenizer(source, model)
+        model, tokenizer = load_embedder(source, spec.dtype)
         options = read_json(source, "sentence_bert_config.json") or {}
-    if getattr(model, "pooler", None) is not None:
-        model.pooler = None  # Unused, and random where the checkpoint lacks it.
     usual = options.get("max_seq_length") or tokenizer.model_max_length
     limit = token_limit(model, spec.max_tokens, usual)
     run = Runner(model, partial(_embed, pooling=pooling), pooling, cache, device)
