@@ -95,6 +95,18 @@ def test_padding_changes_no_logit(tmp_path, architecture):
         torch.testing.assert_close(batched, torch.stack([logits(folder, text) for text in batch]))
 
 
+@pytest.mark.parametrize("architecture", ["t5", "bart"])
+def test_a_head_that_reads_at_eos_gets_one_where_the_tokenizer_adds_none(tmp_path, architecture):
+    folder = classifier(tmp_path, architecture, num_labels=1)
+    reward = f"hf:{folder},output=logit"
+    expected = [logits(folder, text) for text in ("good film <eos>", "bad <eos>", "<eos>")]
+    assert totals(reward, "good film", "bad", "") == near(*expected)
+    inside = ["a <eos> dull plot", "a <eos> film"]  # The pad id is EOS too.
+    assert totals(reward, *inside) == near(*(logits(folder, text) for text in inside))
+    kept = 127 if architecture == "bart" else 200
+    assert totals(reward, "good " * 200) == near(logits(folder, "good " * kept + "<eos>"))
+
+
 def test_labels_outputs_and_templates(tmp_path):
     folder = classifier(tmp_path, id2label={0: "POSITIVE", 1: "NEGATIVE"})
     answer = Answer("the film", "good", {"topic": "plot"})
@@ -231,6 +243,14 @@ def test_similarity_pools_as_the_model_declares(tmp_path, pooling):
     given = answers(Answer("the long film", "good"), Answer("a b c d e", "a b c d e"))
     cosine = torch.cosine_similarity(*vectors, dim=0)
     assert totals(f"text_sim,model={tmp_path}", *given) == near(cosine, 1)
+
+
+def test_an_embedder_may_lack_its_pooler_and_nothing_else(tmp_path):
+    tiny.save(tmp_path, "bert", auto=transformers.AutoModelForMaskedLM)
+    assert totals(f"text_sim,model={tmp_path}", Answer("good", "good")) == near(1)
+    transformers.AutoConfig.from_pretrained(tmp_path, num_hidden_layers=3).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"lacks the weight encoder\.layer\.2"):
+        load(f"text_sim,model={tmp_path}")
 
 
 def test_the_published_scores_of_built_ins_with_ordinary_heads(tmp_path):

@@ -89,13 +89,27 @@ def pad(
 
 def classifier_logits(model: PreTrainedModel, encoded: Sequence[Encoded]) -> Tensor:
     """[batch, labels] in fp32, differentiable. A causal model is read at its last real token."""
-    if model.config.is_encoder_decoder:
+    if _reads_at_eos(model):
+        encoded = [_with_eos(model, row["input_ids"]) for row in encoded]
         # These heads refuse a batch whose rows differ in their number of EOS tokens.
         eos_counts = {row["input_ids"].count(model.config.eos_token_id) for row in encoded}
         if len(eos_counts) > 1:
             return torch.cat([classifier_logits(model, [row]) for row in encoded])
     with _unambiguous_padding(model, encoded) as pad_id:
         return model(**pad(encoded, pad_id, model.device)).logits.float()
+
+
+def _reads_at_eos(model: PreTrainedModel) -> bool:
+    """As the heads of T5, BART and their kin do."""
+    return model.config.is_encoder_decoder and hasattr(model, "classification_head")
+
+
+def _with_eos(model: PreTrainedModel, ids: list[int]) -> Encoded:
+    """Not every tokenizer or chat template adds one. A full row gives up its first token for it."""
+    if model.config.eos_token_id not in ids:
+        ids = [*ids, model.config.eos_token_id]
+        ids = ids[-getattr(model.config, "max_position_embeddings", len(ids)) :]
+    return {"input_ids": ids}
 
 
 @contextmanager
@@ -108,6 +122,8 @@ def _unambiguous_padding(model: PreTrainedModel, encoded: Sequence[Encoded]) -> 
     config = model.config.get_text_config()
     declared = getattr(config, "pad_token_id", None)
     taken = {row["input_ids"][-1] for row in encoded}
+    if _reads_at_eos(model):  # It would count the padding among a row's EOS tokens.
+        taken.add(model.config.eos_token_id)
     usable = declared is not None and declared >= 0 and declared not in taken
     config.pad_token_id = declared if usable else next(i for i in count() if i not in taken)
     try:
