@@ -37,6 +37,13 @@ def test_gold_may_come_from_a_column():
     assert totals("exact_match,column=right", *given) == [1, 1, 1, 1, 0, None]
 
 
+def test_a_listed_gold_is_read_as_a_lone_one_is():
+    rights = [1e-5, [1e-5], [None, 1e-5], [None]]
+    given = [Answer("", "0.00001", {"right": right}) for right in rights]
+    assert totals("numeric,column=right", *given) == [1, 1, 1, None]
+    assert totals("exact_match,column=right", Answer("", "None", {"right": ["a b", None]})) == [0]
+
+
 @pytest.mark.parametrize("reward", ["token_f1", "token_f1,column=right"])
 def test_data_without_gold_is_a_mistake(reward):
     with pytest.raises(UserError, match="column=NAME"):

@@ -93,10 +93,12 @@ def _golds(answer: Answer, column: str | None) -> Sequence[str]:
     value = answer.columns.get(column)
     if isinstance(value, Mapping):  # SQuAD's {"text": [...], "answer_start": [...]}
         value = value["text"]
-    if value is None:
-        return []
-    if isinstance(value, float):  # str() may choose an exponent
-        return [format(Decimal(str(value)), "f")]
-    if isinstance(value, list | tuple):
-        return [str(gold) for gold in value] or [""]  # SQuAD's unanswerable question
-    return [str(value)]
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values:  # SQuAD's unanswerable question
+        return [""]
+    return [_as_text(gold) for gold in values if gold is not None]
+
+
+def _as_text(gold: object) -> str:
+    """A float is written out, since str() may choose an exponent."""
+    return format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)
