@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import NamedTuple, Self
 
+from upweight.judges.ranges import NUMBER, first_range, named_range
 from upweight.settings.judges import RUBRICS
 
-_NUMBER = r"(-?\d+(?:\.\d+)?)"
 _LABEL = r"([^\W\d_]+(?:[ -][^\W\d_]+){0,2})"
 _LEVEL = re.compile(
-    rf"^[ \t]*(?:[-*•] +)?\**{_NUMBER}(?: \(?{_LABEL}\)?)?\**(?::| ?= | - )", re.MULTILINE
+    rf"^[ \t]*(?:[-*•] +)?\**({NUMBER})(?: \(?{_LABEL}\)?)?\**(?::| ?= | - )", re.MULTILINE
 )
-_RANGE = re.compile(rf"\b(?:from|scale of) {_NUMBER}(?: to |-){_NUMBER}(?![ .]?\w)")
 
 
 class Level(NamedTuple):
@@ -29,10 +28,8 @@ class Scale:
     @classmethod
     def of(cls, rubric: str) -> Self:
         """Its levels, or else a range that it names, or else from 0 to 1."""
-        labels = {float(number): word or number for number, word in _LEVEL.findall(rubric)}
-        if len(labels) < 2:
-            named = {float(end) for ends in _RANGE.findall(rubric)[:1] for end in ends}
-            low, high = sorted(named) if len(named) == 2 else (0.0, 1.0)
+        if not (labels := _labels(rubric)):
+            low, high = named_range(rubric) or (0.0, 1.0)
             labels = {low: "bad", high: "good"}
         return cls(sorted(Level(*level) for level in labels.items()))
 
@@ -52,6 +49,17 @@ class Scale:
 
     def __str__(self) -> str:
         return f"from {self.low:g} to {self.high:g}"
+
+
+def unused_range(rubric: str) -> str | None:
+    """A range in a rubric that sets no scale, and so perhaps was meant to."""
+    return None if _labels(rubric) or named_range(rubric) else first_range(rubric)
+
+
+def _labels(rubric: str) -> dict[float, str]:
+    """By score. Empty unless there are at least two levels."""
+    labels = {float(number): word or number for number, word in _LEVEL.findall(rubric)}
+    return labels if len(labels) > 1 else {}
 
 
 def rubric_text(rubric: str) -> str:

@@ -12,7 +12,7 @@ from upweight.judges.context import request_about
 from upweight.judges.judge import Judge, lasting, open_backend
 from upweight.judges.meter import Meter
 from upweight.judges.records import Reply
-from upweight.judges.rubrics import Scale, rubric_text
+from upweight.judges.rubrics import Scale, rubric_text, unused_range
 from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.texts import bare_answer
 from upweight.settings.judges import JudgeSettings, backend_of
@@ -25,6 +25,13 @@ def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device
     settings = settings.model_copy(update={"judge_model": spec.model or settings.judge_model})
     rubric = rubric_text(spec.rubric or ("ares" if spec.sentences else "quality"))
     log.info("Reward %s is judged %s.", spec.name, Scale.of(rubric))
+    if unused := unused_range(rubric):
+        log.warning(
+            "The rubric's %r was not taken for its scale, so %s is judged from 0 to 1. "
+            "For another scale, write one as in 'on a scale of 1 to 10'.",
+            unused,
+            spec.name,
+        )
     backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
     folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
     meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)
