@@ -9,15 +9,16 @@ from using import rows
 from upweight.cache import Cache
 from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
+from upweight.judges.handoff import Round
 from upweight.rewards.catalog import build
 from upweight.settings.rewards import RewardSettings
 
 ANSWERS = [Answer("q", 'caf\u00e9 good {"id": 1}\u2028'), Answer("q", "bad")]
 
 
-def score(answers=ANSWERS, options=""):
+def score(answers=ANSWERS, options="", timeout=0.01):
     settings = RewardSettings.parse(
-        {"reward": f"judge:folder:desk{options}", "judge_timeout": 0.01}
+        {"reward": f"judge:folder:desk{options}", "judge_timeout": timeout}
     )
     return build(settings.reward[0], (), Cache(None), "cpu", settings).score(answers)
 
@@ -78,6 +79,19 @@ def test_a_restart_waits_on_the_same_round_and_new_texts_get_a_new_one():
     assert [row["answer"] for row in rows(second / "requests.jsonl")] == ["new"]
 
 
+def test_a_whole_round_is_kept_and_not_read_again_while_another_is_awaited(spy):
+    first = post(ANSWERS[:1])
+    second = post()
+    (first / "replies.jsonl").write_text(lines([rows(first / "requests.jsonl")[0] | {"score": 1}]))
+    reads = spy(Round, "replies")
+    with pytest.raises(UserError, match="1 of 2 requests"):
+        score(timeout=0.5)
+    paths = [call.args[0].path for call in reads]
+    assert paths.count(first) == 2 < paths.count(second)  # for its failures, then for its replies
+    (first / "replies.jsonl").unlink()
+    assert score(ANSWERS[:1]) == [1]
+
+
 def test_a_torn_line_is_named_and_a_bad_score_is_asked_again(caplog):
     folder = post()
     first, second = (row["id"] for row in rows(folder / "requests.jsonl"))
@@ -113,6 +127,17 @@ def test_a_person_rates_in_the_terminal_and_may_leave(shell, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("0\n"))
     assert "1 of 2 requests wait" in shell("judge desk")
     assert score() == [0.5, 0]
+
+
+def test_a_range_sets_the_scale_or_is_warned_of(caplog):
+    options = ",rubric=Rate it from 1 to 5 for clarity"
+    folder = post(ANSWERS[:1], options)
+    [row] = rows(folder / "requests.jsonl")
+    (folder / "replies.jsonl").write_text(lines([row | {"score": 4}]))
+    assert score(ANSWERS[:1], options) == [0.75]
+    assert "not taken for its scale" not in caplog.text
+    post(options=",rubric=Rate it from 1 to 5 smileys")
+    assert "'from 1 to 5' was not taken for its scale" in caplog.text
 
 
 def test_a_newer_format_is_refused(shell):

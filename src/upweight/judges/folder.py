@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from upweight.cache import digest
 from upweight.errors import UserError
@@ -18,6 +19,13 @@ USUAL_TIMEOUT = 24 * 3600.0
 LONGEST_PAUSE = 2.0
 
 log = logging.getLogger(__name__)
+
+
+class _Watched(NamedTuple):
+    round: Round
+    held: dict[str, Request]
+    """All its requests."""
+    awaited: set[str]
 
 
 class FolderBackend:
@@ -36,18 +44,20 @@ class FolderBackend:
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         wanted = {request.id: request for request in requests}
-        rounds = self._post(wanted)
+        watched = self._post(wanted)
         deadline, pause = time.monotonic() + self._timeout, 0.05
         while True:
-            replies = {
-                name: reply
-                for one, held, waiting in rounds
-                for name, reply in (one.replies(held) if waiting else {}).items()
-                if name in waiting
-            }
-            if not (left := len(wanted) - len(replies)):  # Until then, a rater may mend a reply.
+            left = 0
+            for one in watched.copy():
+                replies = one.round.replies(one.held)
+                if lacking := one.awaited - replies.keys():  # Until then, a rater may mend a reply.
+                    left += len(lacking)
+                    continue
+                watched.remove(one)
                 for name, reply in replies.items():
-                    deliver(wanted[name], reply)
+                    if name in one.awaited:
+                        deliver(wanted[name], reply)
+            if not watched:
                 return
             if time.monotonic() >= deadline:
                 raise UserError(
@@ -58,23 +68,20 @@ class FolderBackend:
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _post(self, wanted: dict[str, Request]) -> list[tuple[Round, dict[str, Request], set[str]]]:
-        """The rounds to watch, each with all its requests and the ids that are awaited there.
-
-        A request that is out already is not posted again, unless its reply was a failure.
-        """
-        rounds, new = [], dict(wanted)
+    def _post(self, wanted: dict[str, Request]) -> list[_Watched]:
+        """A request that is out already is not posted again, unless its reply was a failure."""
+        watched, new = [], dict(wanted)
         for one in reversed(Round.all_in(self._folder)):
             if one.path not in self._ids:
                 self._ids[one.path] = set(one.requests())
             if shared := self._ids[one.path] & new.keys():
                 held = one.requests()
-                shared -= {name for name, reply in one.replies(held).items() if reply.failure}
-                rounds.append((one, held, shared))
-                new = {name: request for name, request in new.items() if name not in shared}
+                failed = {name for name, reply in one.replies(held).items() if reply.failure}
+                if awaited := shared - failed:
+                    watched.append(_Watched(one, held, awaited))
+                    new = {name: request for name, request in new.items() if name not in awaited}
         if new:
-            rounds.append((Round.post(self._folder, list(new.values())), new, set(new)))
-        for one, _, waiting in rounds:
-            if waiting:
-                log.info("Waiting for %d replies in %s.", len(waiting), one.path)
-        return rounds
+            watched.append(_Watched(Round.post(self._folder, list(new.values())), new, set(new)))
+        for one, _, awaited in watched:
+            log.info("Waiting for %d replies in %s.", len(awaited), one.path)
+        return watched

@@ -15,7 +15,7 @@ from upweight.data.records import Picture
 from upweight.data.rows import quote
 from upweight.errors import UserError
 from upweight.files import atomic, json_line
-from upweight.judges.records import FORMAT_VERSION, Reply, Request
+from upweight.judges.records import FORMAT_VERSION, Reply, Request, Task
 from upweight.judges.replies import as_value, from_value, json_objects
 from upweight.judges.wording import FIELDS, encoded, expected, shown
 
@@ -31,7 +31,7 @@ class _Stored(BaseModel):
 
     format_version: Literal[1]
     id: str
-    task: Literal["answer", "sentences", "pair", "correction"]
+    task: Task
     rubric: Any  # pydantic's str refuses a lone surrogate
     question: Any
     images: list[Annotated[str, Field(pattern=r"^images/[0-9a-f]+\.(png|jpeg)$")]]
