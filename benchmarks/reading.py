@@ -52,13 +52,13 @@ def write_inputs(folder: Path, rows: int) -> None:
 def prepare(folder: Path) -> dict[str, float]:
     from upweight.cache import Cache
     from upweight.methods.base import Job
-    from upweight.methods.offline import Offline
+    from upweight.methods.weighted import Weighted
     from upweight.models.loading import build_policy
     from upweight.models.source import Source
     from upweight.pipelines.fitting import check_runnable  # noqa: F401 (imported before timing)
     from upweight.pipelines.inputs import rewards_for
     from upweight.pipelines.splits import splits_digest
-    from upweight.pipelines.train import checked_splits
+    from upweight.pipelines.train import checked
     from upweight.settings.train import TrainSettings
 
     places = {"model": folder / "model", "data": folder / "logs.jsonl", "out": folder / "run"}
@@ -75,9 +75,9 @@ def prepare(folder: Path) -> dict[str, float]:
         return result
 
     cpu_started = time.process_time()
-    splits = timed("read and split", lambda: checked_splits(settings))
+    splits = timed("read and split", lambda: checked(settings)[1])
     timed("digest", lambda: splits_digest(splits))
-    method = timed("tokenize", lambda: Offline(Job(settings, source, splits, rewards, cache)))
+    method = timed("tokenize", lambda: Weighted(Job(settings, source, splits, rewards, cache)))
     timed("plan", lambda: (method.prepare(0), method.update(0)))
     return figures | {
         "seconds": sum(figures.values()),

@@ -50,8 +50,9 @@ def write(path, rows):
 
 
 def train(out, **settings):
-    """`upweight.train` on the CPU in fp32, with answers of at most four tokens."""
+    """`upweight.train` on the CPU in fp32, with answers of at most four tokens. a_lol, if new."""
     small = {"device": "cpu", "dtype": "float32", "max_completion_tokens": 4}
+    small |= {} if Path(out, "config.yaml").exists() else {"method": "a_lol"}
     return upweight.train(out=out, **small | settings)
 
 

@@ -24,7 +24,7 @@ ROW = '{"prompt": "a", "completion": "good", "reward": 1}\n'
 )
 def test_bad_data_is_named_and_leaves_no_folder(shell, contents, named):
     Path("bad.jsonl").write_text(contents)
-    message = shell.refused("train --model tiny --data bad.jsonl --out run")
+    message = shell.refused("train --method a_lol --model tiny --data bad.jsonl --out run")
     assert all(part in message for part in named), message
     assert not Path("run").exists()
 
@@ -48,14 +48,14 @@ def test_bad_data_is_named_and_leaves_no_folder(shell, contents, named):
         (f"{TRAIN} --clip never", "--clip: Input should be 'off'"),
         (f"{TRAIN} --steps 2 --epochs 1", "not both"),
         (f"{TRAIN} --method a_lool", "'a_lol'"),
-        (f"{TRAIN} --beta 0.5", "a_lol does not take --beta"),
+        (f"{TRAIN} --method a_lol --beta 0.5", "a_lol does not take --beta"),
         (f"{TRAIN} --method grpo", "needs a --reward"),
         (f"{TRAIN} --method grpo --reward length --samples 1", "--samples to 2"),
         (f"{TRAIN} --quantize nf4 --lora-rank 0", "4-bit weights cannot be trained"),
         (f"{TRAIN} --reward lenght", "Did you mean 'length'"),
         (f"{TRAIN} --reward length,weight=x", "--reward weight: Input should be a valid number"),
         (f"{TRAIN} --reward length --select reward/lenght", "Did you mean 'reward/length'"),
-        (f"{TRAIN} --select reward", "--select takes: weighted_nll, perplexity."),
+        (f"{TRAIN} --select reward", "--select takes: regression_loss, perplexity."),
         (f"{TRAIN} --val prompts.jsonl", "only prompts"),
         (f"{TRAIN} --task imbd", "Did you mean 'imdb'"),
         (f"{TRAIN} --chat-template absent.jinja", "--chat-template: give Jinja source"),

@@ -29,6 +29,7 @@ def trained(gpt2, toy_pairs, tmp_path_factory):
         ("a_lol_seq", {}, {"importance_weight": 1}),
         ("r_lol", {}, {"importance_weight": 1}),
         ("a_lol_kl", {}, {"kl": 0}),
+        ("a_reg", {}, {"loss": 0, "log_ratio": 0}),
         ("dpo", {}, {"loss": math.log(2), "margin": 0}),
     ],
 )
@@ -103,6 +104,7 @@ def test_with_unit_weights_the_first_gradient_is_the_supervised_one(gpt2, tmp_pa
     [
         ("a_lol", {"sampling": "none", "batch_size": 12}),
         ("a_lol_kl", {"batch_size": 8}),
+        ("a_reg", {"batch_size": 12}),
         ("dpo", {"batch_size": 10}),
         ("pro", {"batch_size": 5}),
         ("reward_model", {"batch_size": 12}),

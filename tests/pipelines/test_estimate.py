@@ -88,6 +88,8 @@ def test_smaller_passes_and_checkpointing_need_less(estimated):
     [
         "--method wbc --data logs.jsonl --epochs 0.5",
         "--method nll --data pairs.jsonl",
+        "--method a_reg --data pairs.jsonl",
+        "--data prompts.jsonl --reward r.py:nice --rounds 2 --rollout-size 3",
         "--method dpo --data logs.jsonl --epochs 0.3",
         "--method reward_model --data pairs.jsonl",
         "--method ppo --data prompts.jsonl --reward r.py:nice",
@@ -112,7 +114,7 @@ def test_tokens_are_counted_after_the_cut(estimated):
 
 
 def test_a_model_that_is_yet_to_come_has_a_stand_in_or_only_steps(shell, t5):  # noqa: F811
-    values = {"model": "./later", "data": "logs.jsonl", "out": "run", "steps": 7}
+    values = {"model": "./later", "data": "logs.jsonl", "out": "run", "steps": 7, "method": "wbc"}
     settings = TrainSettings.parse(values)
     without = describe_estimate(settings, read_splits(settings), None)
     assert "# Updates: 7\n# Tokens and memory are not estimated. There is no model" in without

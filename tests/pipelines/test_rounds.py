@@ -70,7 +70,7 @@ def test_a_stopped_command_is_redone_and_a_finished_one_is_not(shell, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(generate, "_row", interrupt)
+        patch.setattr(generate, "answer_row", interrupt)
         shell(TRAIN)
     assert not Path("out/drafts-1.jsonl").exists()
     Path("out/.drafts-1.jsonl.1.partial").write_text("left by a killed process")

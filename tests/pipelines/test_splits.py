@@ -21,7 +21,7 @@ def logs(name, numbers):
 
 def splits(data, **settings):
     given = {"model": "m", "out": "o", "data": data, "reward": "length"} | settings
-    return read_splits(TrainSettings.parse(given))
+    return read_splits(TrainSettings.parse({"method": "a_reg"} | given))
 
 
 def sizes(data, **settings):

@@ -17,6 +17,7 @@ PPO = {"method": "ppo", "batch_size": 3, "rollout_size": 6, "samples": 2} | SAMP
 CASES = {
     "a_lol": {"method": "a_lol", "value_epochs": 1, "value_source": "generations"} | SAMPLED,
     "a_lol_kl-full": {"method": "a_lol_kl", "lora_rank": 0, "value_epochs": 1},
+    "auto-rounds": {"method": "auto", "rounds": 2, "rollout_size": 3} | SAMPLED,
     "nll-one-answer": {"method": "nll", "batch_size": 1, "activation_checkpointing": True},
     "dpo": {"method": "dpo", "model": "llama", "batch_size": 5},
     "pro": {"method": "pro", "model": "t5", "lora_rank": 0},

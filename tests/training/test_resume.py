@@ -55,6 +55,9 @@ def after_row(monkeypatch):
         {"method": "a_lol", "warmup_steps": 2},
         {"method": "a_lol", "value_source": "logs"} | REFRESHING,
         {"method": "a_lol_kl", "value_source": "generations"} | REFRESHING,
+        {"method": "a_reg"},
+        {"method": "auto", "rounds": 3, "rollout_size": 4} | SAMPLED,  # saved within the second
+        {"method": "a_lol", "rounds": 2, "rollout_size": 4} | SAMPLED,  # saved between them
         {"method": "nll", "lora_dropout": 0.3, "dtype": "float16"},
         {"method": "dpo", "lora_rank": 0},
         {"method": "reward_model"},

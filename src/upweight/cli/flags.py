@@ -25,6 +25,7 @@ _TITLES = {
     "RatioSettings": "Reference and clipping",
     "OfflineSettings": "Offline methods",
     "PreferenceSettings": "dpo, pro and reward_model",
+    "RolloutSettings": "Sampling, online and in --rounds",
     "OnlineSettings": "ppo, grpo and rloo",
     "PPOSettings": "ppo",
     "ScienceQASettings": "ScienceQA",

@@ -15,7 +15,7 @@ def advise(found: Inspection) -> list[str]:
 def _on_rewards(found: Inspection) -> Iterator[str]:
     counts, rewards = found.counts, found.rewards
     if not counts.answers:
-        yield "There are no answers. These prompts serve `generate`, ppo, grpo and rloo."
+        yield "There are no answers. These prompts serve `generate`, and `train` with a --reward."
     elif rewards is None:
         yield (
             "No answer has a reward, so this data serves nll as it is. "

@@ -29,6 +29,13 @@ class OnDemand(Sequence[Item]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
 
+def joined(first: Sequence[Item], second: Sequence[Item]) -> Sequence[Item]:
+    count = len(first)
+    return OnDemand(
+        range(count + len(second)), lambda i: first[i] if i < count else second[i - count]
+    )
+
+
 class GroupStore:
     """Groups laid end to end in one array."""
 

@@ -14,6 +14,7 @@ FIGURES = {
     "accuracy": ("Accuracy", "pairs ranked as the data ranks them"),
     "longer_wins": ("Longer wins", "accuracy of always picking the longer answer"),
     "weighted_nll": ("Weighted loss", "on logged answers; not a reward"),
+    "regression_loss": ("Regression loss", "on logged answers, from 0 down; not a reward"),
     "loss": ("Loss", "the training objective; not a reward"),
     "perplexity": ("Perplexity", "of the data's own answers"),
     "length": ("Length", "words per answer"),

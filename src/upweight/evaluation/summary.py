@@ -34,7 +34,7 @@ class AdvantageStats(BaseModel):
 
     count: int
     kept_share: float
-    """The share above zero: the answers that are trained on."""
+    """The share above zero: the answers that A-LoL trains on, and that a_reg raises."""
     effective_size: float
     """(ΣA)² / ΣA² over the kept answers: how many equally weighted ones they are worth."""
     mean: float
@@ -117,6 +117,8 @@ class Summary(BaseModel):
     best_step: int | None = None
     select: str | None = None
     seconds: float | None = None
+    reward_calls: int | None = None
+    """Answers that were given to the rewards, for validation and the verdict too."""
     advantages: AdvantageStats | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)
 

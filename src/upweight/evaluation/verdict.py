@@ -6,7 +6,12 @@ from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import number, span
 from upweight.evaluation.summary import Outcome, Summary
 
-LOSSES = {"weighted_nll": "weighted loss", "loss": "loss", "perplexity": "perplexity"}
+LOSSES = {
+    "weighted_nll": "weighted loss",
+    "regression_loss": "regression loss",
+    "loss": "loss",
+    "perplexity": "perplexity",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ weight is its answer's or, where sentences were scored, its sentence's.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -33,22 +32,23 @@ def _answer_ratio(log_ratios: Tensor) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Objective:
-    weight: Literal["one", "reward", "advantage"]
     importance: Callable[[Tensor], Tensor] = _uniform
     """One weight per token, from log π, or from log π - log π_ref if `ratio` is set."""
     ratio: bool = False
     """The importance is a ratio to the reference: it is clipped, and a KL penalty replaces it."""
+    weighted: bool = True
+    """By the reward or the advantage, as settings/families.py says."""
 
 
 OBJECTIVES = {
-    "nll": Objective("one"),
-    "wbc": Objective("reward"),
-    "r_gold": Objective("reward", _own_probability),
-    "r_lol": Objective("reward", _answer_ratio, ratio=True),
-    "a_lol": Objective("advantage", _answer_ratio, ratio=True),
-    "a_lol_ref_free": Objective("advantage"),
-    "a_lol_seq": Objective("advantage", bounded_exp, ratio=True),
-    "a_lol_kl": Objective("advantage"),  # with a KL weight by default
+    "nll": Objective(weighted=False),
+    "wbc": Objective(),
+    "r_gold": Objective(_own_probability),
+    "r_lol": Objective(_answer_ratio, ratio=True),
+    "a_lol": Objective(_answer_ratio, ratio=True),
+    "a_lol_ref_free": Objective(),
+    "a_lol_seq": Objective(bounded_exp, ratio=True),
+    "a_lol_kl": Objective(),  # with a KL weight by default
 }
 
 
@@ -78,7 +78,7 @@ def offline_loss(
         figures["clipped_share"] = Mean.of(importance != ratios, mask)
     figures["importance_weight"] = Mean.of(importance, mask)
 
-    if objective.weight != "one":
+    if objective.weighted:
         by_token = weights.detach().float().reshape(len(mask), -1).expand_as(mask)
         # A negative weight would reward pushing an answer down without limit.
         importance = importance * masked(by_token, mask).clamp(min=0)

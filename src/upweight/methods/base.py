@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.utils.rnn import pad_sequence
 
 from upweight import processes
 from upweight.cache import Cache
@@ -127,6 +129,9 @@ class PolicyMethod(Method[Item]):
     def micro_batches(self, items: Sequence[Item]) -> list[list[int]]:
         return self.policy.micro_batches([item.group for item in items])
 
+    def padded(self, rows: Sequence[Tensor]) -> Tensor:
+        return pad_sequence(list(rows), batch_first=True).to(self.hardware.device)
+
     def pinned_steps(self) -> set[int]:
         return {self.reference.step or 0}
 
@@ -147,14 +152,14 @@ class PolicyMethod(Method[Item]):
 
 def budgeted_steps(settings: TrainSettings, items: int, passes_each: int = 1) -> int:
     per_epoch = math.ceil(items / settings.batch_size) * passes_each
-    return settings.steps or _ceil((settings.epochs or 1) * per_epoch)
+    return settings.steps or max(_ceil((settings.epochs or 1) * per_epoch), settings.rounds or 1)
 
 
 def require_answers(settings: TrainSettings, splits: Splits) -> None:
     if not any(example.completions for example in splits.train):
         raise UserError(
             f"{settings.method} learns from answers, and {settings.data} has no column of them. "
-            "Name it with --completion-column, or make some with `upweight generate`."
+            "Name it with --completion-column, or have it sample some with --rounds and a --reward."
         )
 
 

@@ -13,7 +13,9 @@ from upweight.data.scale import RewardScale
 from upweight.data.splits import hold_out
 from upweight.errors import UserError
 from upweight.methods.base import Job
-from upweight.methods.logs import LoggedAnswer, Scaling
+from upweight.methods.group_baseline import GroupBaseline, Grouped
+from upweight.methods.logs import LoggedAnswer
+from upweight.methods.scaling import Scaling
 from upweight.models.answers import decoding_for, generate_answers
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
@@ -23,6 +25,8 @@ from upweight.progress import progress
 Prompt = tuple[int, ...]
 FOLDS = 5
 _PATIENCE = 2
+_ENOUGH_SIBLINGS = 0.5
+"""The share of answers that must have another to the same prompt, for `auto` to take groups."""
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +39,16 @@ def advantages(
     job: Job,
 ) -> list[float]:
     """R - V(x), unclamped, for the training answers and then the held-out ones."""
+    settings = job.settings
+    generates = bool(scaling.live) and settings.may_generate_values
+    if not generates and settings.may_group_values:
+        grouped = _grouped(train)
+        is_asked = settings.value_source == "groups" or settings.rounds
+        if is_asked or np.mean(grouped.siblings > 0) >= _ENOUGH_SIBLINGS:
+            return _against_siblings(grouped, _grouped(held_out))
     rows = [*train, *held_out]
     prompts = list(dict.fromkeys(tuple(row.group.prompt) for row in rows))
-    if scaling.live:
+    if generates and scaling.live:
         targets, fit = _generated_rewards(reference, scaling.live, job), _fit_once
         log.info("The baseline is fitted on the reference's answers to %d prompts.", len(targets))
     else:
@@ -51,7 +62,7 @@ def advantages(
         (value,) = distinct
         return [row.reward - value for row in rows]
 
-    settings, max_value = job.settings, scaling.logged.max_value
+    max_value = scaling.logged.max_value
     options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"}
     data = [(digest(prompt), targets.get(prompt)) for prompt in (*targets, *prompts)]
     inputs = fingerprint(reference), data, options, max_value
@@ -155,6 +166,19 @@ def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float
 def _mean(values: Sequence[float]) -> float:
     """Exact for equal values, none of which may come out above their mean."""
     return values[0] + fmean(value - values[0] for value in values)
+
+
+def _grouped(answers: Sequence[LoggedAnswer]) -> Grouped:
+    return Grouped.of((tuple(row.group.prompt), row.reward) for row in answers)
+
+
+def _against_siblings(train: Grouped, held_out: Grouped) -> list[float]:
+    fitted = GroupBaseline.fit(train)
+    log.info(
+        "The baseline is the other answers to each prompt. Prompts explain %.0f%% of the rewards.",
+        100 * fitted.prompt_share,
+    )
+    return [*fitted.advantages(train), *fitted.advantages(held_out)]
 
 
 def _against_the_others(

@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 
 from upweight.data.alignment import last_tokens
-from upweight.data.records import Group
+from upweight.data.records import Answer, Group
 from upweight.engine.sampler import Sample
+from upweight.methods.base import Job
+from upweight.models.answers import as_answer
+from upweight.models.policy import Policy
 from upweight.rewards.total import Score
 
 Figures = dict[str, float | str]
+
+_FEWEST_TO_JUDGE = 16
+"""Fewer answers say too little about how often a reward fails."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,21 @@ class Experience:
 
 def token_count(items: Sequence[Experience]) -> int:
     return sum(len(item.ids) for item in items)
+
+
+def scored_samples(
+    policy: Policy, job: Job, rows: Sequence[int], sampled: Sequence[Sequence[Sample]]
+) -> tuple[list[Answer], list[Score]]:
+    """The answers that were sampled for these training prompts, end to end, and their scores."""
+    answers = [
+        as_answer(policy, job.splits.train[row], sample.ids, job.settings.stop)
+        for row, samples in zip(rows, sampled, strict=True)
+        for sample in samples
+    ]
+    scores = job.rewards.score(answers)
+    if job.rewards.calls >= _FEWEST_TO_JUDGE:
+        job.rewards.require_healthy(job.settings.max_reward_failures)
+    return answers, scores
 
 
 def experience_of(

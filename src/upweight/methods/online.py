@@ -9,21 +9,25 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from upweight.engine.sampler import Sample
 from upweight.losses.records import Loss, Mean
 from upweight.methods.base import Job, PolicyMethod
-from upweight.methods.experience import Experience, Figures, describe, experience_of, stored
-from upweight.models.answers import as_answer, decoding_for
+from upweight.methods.experience import (
+    Experience,
+    Figures,
+    describe,
+    experience_of,
+    scored_samples,
+    stored,
+)
+from upweight.models.answers import rollout_decoding
 from upweight.models.policy import Scores
 from upweight.rewards.total import RewardFailure
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
 
 _UNUSABLE_ROLLOUTS = 20
-_FEWEST_TO_JUDGE = 16
-"""Fewer answers say too little about how often a reward fails."""
 
 
 class Online(PolicyMethod[Experience]):
@@ -35,8 +39,7 @@ class Online(PolicyMethod[Experience]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         settings = job.settings
-        decoding = decoding_for(self.policy, settings, settings.temperature, settings.samples or 1)
-        self._decoding = replace(decoding, beams=1, repetition_penalty=1.0)
+        self._decoding = rollout_decoding(self.policy, settings)
         self._rollouts = 0
         self._groups: list[list[Experience]] = []
         # The updates still to make on this rollout, each as indices into `_groups`.
@@ -78,9 +81,6 @@ class Online(PolicyMethod[Experience]):
             loss.figures["sampling_gap"] = Mean.of((current - sampled).abs(), scores.mask)
         return loss
 
-    def padded(self, rows: Sequence[Tensor]) -> Tensor:
-        return pad_sequence(list(rows), batch_first=True).to(self.hardware.device)
-
     def state(self) -> dict[str, Any]:
         pending = self._groups if self._queue else []
         return super().state() | {
@@ -114,7 +114,7 @@ class Online(PolicyMethod[Experience]):
 
     def _collect(self, number: int) -> tuple[list[list[Experience]], Figures]:
         """A rollout's answers by prompt, without those whose reward failed."""
-        settings, train, rewards = self.settings, self.job.splits.train, self.job.rewards
+        settings, train = self.settings, self.job.splits.train
         size = settings.rollout_size or settings.batch_size
         rows = shuffled_batch(len(train), size, settings.seed, number)
         prompts = [self.policy.codec.prompt_ids(train[row]) for row in rows]
@@ -124,14 +124,7 @@ class Online(PolicyMethod[Experience]):
         sampled = kept or self.policy.sample(prompts, keys, self._decoding, self.value_head)
         if is_next:
             self._unscored = sampled
-        answers = [
-            as_answer(self.policy, train[row], sample.ids, settings.stop)
-            for row, samples in zip(rows, sampled, strict=True)
-            for sample in samples
-        ]
-        scores = rewards.score(answers)
-        if rewards.calls >= _FEWEST_TO_JUDGE:
-            rewards.require_healthy(settings.max_reward_failures)
+        answers, scores = scored_samples(self.policy, self.job, rows, sampled)
         remaining = iter(scores)
         groups = [
             [

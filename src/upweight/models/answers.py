@@ -1,7 +1,7 @@
 """Generating answers to examples."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer, Example, Group
@@ -10,6 +10,7 @@ from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
 from upweight.progress import progress
 from upweight.settings.decoding import DecodingSettings
+from upweight.settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ def decoding_for(
         beams=settings.beams,
         stop=tuple(settings.stop),
     )
+
+
+def rollout_decoding(policy: Policy, settings: TrainSettings) -> Decoding:
+    """For answers that will be trained on."""
+    decoding = decoding_for(policy, settings, settings.temperature, settings.samples or 1)
+    return replace(decoding, beams=1, repetition_penalty=1.0)
 
 
 def as_answer(policy: Policy, example: Example, ids: Sequence[int], stop: Sequence[str]) -> Answer:

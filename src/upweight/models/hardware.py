@@ -1,15 +1,20 @@
 """The device and precision to compute in."""
 
+import math
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from upweight import processes
 from upweight.errors import UserError
 from upweight.settings.model import ModelSettings
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass
@@ -31,6 +36,15 @@ class Hardware:
         budget = 1024 if device.type == "cpu" else 4096
         sharded = asks_for_shards(settings) and processes.count() > 1
         return cls(device, dtype, settings.micro_batch_tokens or budget, sharded)
+
+    @property
+    def memory(self) -> int:
+        """Bytes for each process, whatever else is running."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
+        total = min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else math.inf)
+        return int(total) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:

@@ -22,7 +22,7 @@ from upweight.models.weights import unwrapped
 from upweight.pipelines import footprint
 from upweight.pipelines.footprint import Pass
 from upweight.pipelines.skeleton import FP32, Skeleton
-from upweight.pipelines.workload import Workload, policy_items, scorer_items, weighs_by_advantage
+from upweight.pipelines.workload import Workload, policy_items, scorer_items
 from upweight.settings.train import TrainSettings
 
 Items = Sequence[Sequence[Group]]
@@ -30,6 +30,7 @@ Items = Sequence[Sequence[Group]]
 
 @dataclass(frozen=True)
 class Estimate:
+    weights: int
     tokens: float
     """In a typical update, over all processes."""
     held: dict[str, float]
@@ -99,7 +100,9 @@ class _Sizer:
         )
         largest = Pass.of_scorer(model, *shape(max(batches, key=cost)))
         training = {"gradients and activations": self._training(model, largest)}
-        return Estimate(self._tokens(items), self._own_parts(model), training)
+        return Estimate(
+            model.model.num_parameters(), self._tokens(items), self._own_parts(model), training
+        )
 
     def policy(self, model: Skeleton, source: Source) -> Estimate:
         settings, splits = self._settings, self._splits
@@ -132,17 +135,18 @@ class _Sizer:
             return footprint.decoding_bytes(model, policy, prefill, own, how)
 
         judged = max(len(splits.val) * settings.scores_answers, len(splits.test))
-        rollout = min(settings.rollout_size or 0, len(splits.train))
+        rollout = min(settings.rollout_size or len(splits.train), len(splits.train))
+        rollout *= bool(settings.samples)
         passing = {
             "gradients and activations": training,
             "decoding": max(
                 decoding(judged, settings.eval_samples), decoding(rollout, settings.samples or 1)
             ),
         }
-        if weighs_by_advantage(settings) and self._hardware.device.type == "cpu":
+        if settings.weighs_by == "advantage" and self._hardware.device.type == "cpu":
             fitted = min(settings.value_prompts, len(splits.train))
             passing["the baseline's states"] = footprint.baseline_bytes(model, prompts, fitted)
-        return Estimate(self._tokens(items), held, passing)
+        return Estimate(model.model.num_parameters(), self._tokens(items), held, passing)
 
     def _own_parts(self, model: Skeleton) -> dict[str, float]:
         return {
@@ -160,6 +164,7 @@ class _Sizer:
         if settings.reference:
             return self._beside(settings.reference, trains=False).frozen_bytes
         is_live = settings.kl_weight and settings.kl_estimator == "full"
+        is_live = is_live and settings.method != "a_reg"
         return FP32 * model.trained_weights if settings.family == "online" or is_live else 0
 
     def _beside(self, name: str, trains: bool) -> Skeleton:
@@ -185,7 +190,7 @@ def _process_count(settings: TrainSettings) -> int:
 
 
 def _figures(found: Estimate, workload: Workload, settings: TrainSettings) -> Iterator[str]:
-    about = "at most" if settings.family == "online" or workload.may_shrink else "about"
+    about = "at most" if settings.samples or workload.may_shrink else "about"
     total = found.tokens * workload.updates
     yield f"Tokens: {about} {total:,.0f}, or {found.tokens:,.0f} an update"
     count, how = _process_count(settings), "fsdp" if asks_for_shards(settings) else "ddp"

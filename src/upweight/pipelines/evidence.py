@@ -53,8 +53,8 @@ class Evidence:
             if self._scores_answers:
                 outputs = self.examiner.outputs(policy, examples)
                 figures |= measure(outputs, self._method.settings.metrics)
-            if self.select == "weighted_nll" and self.select not in figures:
-                self.select = "perplexity"  # No validation answer has a positive weight.
+            if self.select in ("weighted_nll", "regression_loss") and self.select not in figures:
+                self.select = "perplexity"  # No validation answer has a weight that counts.
             if self.select == "perplexity":
                 figures |= perplexity(policy, examples)
         if step == 0:

@@ -174,6 +174,7 @@ def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: Metrics
         best_step=standing.best_step,
         select=evidence.select if job.splits.val else None,
         seconds=standing.seconds,
+        reward_calls=job.rewards.calls,
         advantages=method.advantage_stats,
         **facts,
         **(evidence.examiner.description() if evidence.examiner else {}),

@@ -4,13 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from upweight.data.columns import ABOUT_ANSWERS, named
-from upweight.data.pictures import image_cells
+from upweight.data.answer_rows import answer_row
 from upweight.data.reading import stream
 from upweight.data.records import Answer, Example
-from upweight.data.rows import jsonable
 from upweight.data.splits import hold_out
 from upweight.files import created, json_line, require_unused
 from upweight.pipelines.inputs import require_columns, splits_to_read
@@ -32,7 +30,7 @@ def generate(settings: GenerateSettings) -> Path:
         with entered_by_first(_new_lines(out)) as file:
             for example, answer in zip(asked, _answers(examples, settings), strict=True):
                 if file:
-                    file.write(json_line(jsonable(_row(example, answer))))
+                    file.write(json_line(answer_row(example, answer.text)))
         log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
     return out
 
@@ -65,11 +63,3 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
         chunk = examples[first : first + _PROMPTS_AT_ONCE]
         for generated in generate_answers(policy, chunk, decoding, settings.seed, first=first):
             yield generated.answer
-
-
-def _row(example: Example, answer: Answer) -> dict[str, Any]:
-    stale = named(example.columns, ABOUT_ANSWERS) if example.completions else []
-    columns = {name: value for name, value in example.columns.items() if name not in stale}
-    columns |= image_cells(example.images)
-    own = {"prompt": answer.prompt, "completion": answer.text}
-    return own | ({"gold": answer.gold} if answer.gold else {}) | columns | own

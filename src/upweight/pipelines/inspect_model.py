@@ -8,7 +8,8 @@ from upweight.data.splits import Splits
 from upweight.data.tokens import TextCodec, tokenize
 from upweight.methods import baseline
 from upweight.methods.base import Job
-from upweight.methods.logs import fit_scaling, has_rewards, logged_answers, with_rewards
+from upweight.methods.logs import has_rewards, logged_answers, with_rewards
+from upweight.methods.scaling import fit_scaling
 from upweight.models.loading import build_policy
 from upweight.models.source import Source, explained
 from upweight.pipelines.inputs import rewards_for
@@ -33,13 +34,12 @@ def measure_with_model(
     cache = Cache(settings.cache_dir)
     rewards = rewards_for(settings, dataset.examples, cache, settings.device)
     splits = Splits(dataset.examples, reward_kind=dataset.reward_kind)
-    job = Job(
-        TrainSettings.parse({**dict(settings), "out": "unused"}), source, splits, rewards, cache
-    )
+    training = TrainSettings.parse({**dict(settings), "method": "a_lol", "out": "unused"})
+    job = Job(training, source, splits, rewards, cache)
     examples = with_rewards(dataset.examples, job)
     if not has_rewards(examples):
         return _lengths(dataset, policy.codec), None
-    scaling = fit_scaling(examples, job, compare=True)
+    scaling = fit_scaling(examples, job)
     groups = tokenize(policy.codec, examples).groups
     answers = logged_answers(examples, groups, scaling.logged, policy.codec)
     advantages = zip(answers, baseline.advantages(policy, answers, [], scaling, job), strict=True)

@@ -35,7 +35,8 @@ def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     old, new = recipe.get("method"), flags.get("method")
     if old and new and old != new:
         usual = METHOD_DEFAULTS.get(str(old), {}).items()
-        recipe = {k: v for k, v in taken_by(new, recipe).items() if (k, v) not in usual}
+        kept = taken_by(new, recipe, flags.get("rounds"))
+        recipe = {k: v for k, v in kept.items() if (k, v) not in usual}
     return overlay(recipe, flags)
 
 
@@ -43,7 +44,8 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
     if values.get("resume") and values.get("out"):
         run = Run.at(str(values["out"]))
         if run.config.is_file():
-            values = overlay(load_recipe(run.config), values)
+            given = {k: v for k, v in values.items() if (k, v) != ("method", "auto")}
+            values = overlay(load_recipe(run.config), given)
         elif not values.get("model"):
             raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
     inherited = taken_by(values.get("method"), _inherited(values))

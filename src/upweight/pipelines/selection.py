@@ -12,6 +12,7 @@ from upweight.settings.train import TrainSettings
 
 _OF_LOGGED_ANSWERS = {
     "offline": ["weighted_nll", "perplexity"],
+    "a_reg": ["regression_loss", "perplexity"],
     "preference": ["preference_loss", "accuracy", "perplexity"],
     "reward_model": ["reward_loss", "accuracy"],
     "online": ["perplexity"],
@@ -22,7 +23,7 @@ _OF_GENERATED_ANSWERS = [
 ]
 _OF_METRICS = {"rouge": [*ROUGE_NAMES.values()], "sentence_bleu": [*BLEU_WEIGHTS]}
 _LOWER_IS_BETTER = {
-    *("weighted_nll", "preference_loss", "reward_loss"),
+    *("weighted_nll", "regression_loss", "preference_loss", "reward_loss"),
     *("perplexity", "repetition", "num_fail"),
 }
 
@@ -62,7 +63,8 @@ def _choices(settings: TrainSettings, has_answers: bool) -> list[str]:
     choices = ["reward"] if settings.trains_on_reward else []
     choices += [f"reward/{name}" for name in by_unique_name(settings.reward)]
     if has_answers:
-        choices += _OF_LOGGED_ANSWERS[settings.family]
+        kind = "online" if settings.rounds else settings.method
+        choices += _OF_LOGGED_ANSWERS.get(kind) or _OF_LOGGED_ANSWERS[settings.family]
         for metric in settings.metrics:
             choices += _OF_METRICS.get(metric, [metric])
     if settings.scores_answers:

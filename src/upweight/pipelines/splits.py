@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import xxhash
 
-from upweight.data.reading import has_split, read_dataset
+from upweight.data.reading import Dataset, has_split, read_dataset
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
@@ -20,9 +20,11 @@ _NO_ANSWER_COLUMNS = dict.fromkeys(
 log = logging.getLogger(__name__)
 
 
-def read_splits(settings: TrainSettings, tell: Callable[..., None] = log.info) -> Splits:
-    """No test prompt is a validation prompt."""
-    dataset = read_dataset(settings.data, settings)
+def read_splits(
+    settings: TrainSettings, tell: Callable[..., None] = log.info, dataset: Dataset | None = None
+) -> Splits:
+    """No test prompt is a validation prompt. `dataset` is --data, if it has been read."""
+    dataset = dataset or read_dataset(settings.data, settings)
     tell("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
     prompts = left = _count(train)

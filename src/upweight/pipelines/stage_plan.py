@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,9 @@ def plan_stages(recipe: Values, flags: Values, changes: Values) -> list[Stage]:
     """`changes` are keyed STAGE.KEY, or KEY for the recipe's top level."""
     changed = _by_stage(changes, [stage["name"] for stage in recipe["stages"]])
     shared = overlay({key: value for key, value in recipe.items() if key != "stages"}, changed[""])
-    rounds = _rounds(shared.pop("rounds", 1), recipe["stages"])
+    # At the top, rounds are those of the stages. A stage's own are those of its method.
+    rounds = _rounds(overlay(shared, flags).get("rounds", 1), recipe["stages"])
+    shared, flags = ({k: v for k, v in each.items() if k != "rounds"} for each in (shared, flags))
     whole = overlay(shared, flags)
     if not whole.get("out"):
         raise UserError("--out is required.")
@@ -135,9 +138,9 @@ def _layered(
     values = {**shared, **own, **given, **changes}
     if command != "train":
         return values
-    method = values.get("method")
-    written = overlay(taken_by(method, shared), own)
-    return with_flags(written, overlay(taken_by(method, given), changes)) | {"resume": False}
+    taken = partial(taken_by, values.get("method"), rounds=values.get("rounds"))
+    written = overlay(taken(shared), own)
+    return with_flags(written, overlay(taken(given), changes)) | {"resume": False}
 
 
 def _by_stage(changes: Values, names: Sequence[str]) -> dict[str, dict[str, Any]]:

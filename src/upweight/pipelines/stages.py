@@ -12,6 +12,7 @@ from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.summary import Summary
 from upweight.files import require_unused
 from upweight.pipelines.announce import announce_stages
+from upweight.pipelines.auto import as_chosen
 from upweight.pipelines.layers import train_settings
 from upweight.pipelines.stage_commands import (
     check_command,
@@ -20,7 +21,7 @@ from upweight.pipelines.stage_commands import (
     run_command,
 )
 from upweight.pipelines.stage_plan import Stage, plan_stages
-from upweight.pipelines.train import checked_splits, train
+from upweight.pipelines.train import checked, train
 from upweight.processes import on_first, together
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
@@ -69,7 +70,7 @@ def _conclude(stages: Sequence[Stage]) -> Run:
 
 def _resuming(stage: Stage) -> TrainSettings:
     """Not through `resume` in the values, which would fill gaps from the stage's config.yaml."""
-    return train_settings(stage.values).model_copy(update={"resume": True})
+    return as_chosen(train_settings(stage.values).model_copy(update={"resume": True}))
 
 
 def _awaited(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
@@ -105,7 +106,7 @@ def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage
     waiting = [stage for stage in unread if _awaited(stage, stages, *_DATA)]
     for stage in (stage for stage in unread if stage not in waiting):
         settings = _resuming(stage)
-        checked_splits(settings)
+        checked(settings, _stand_in(stage, stages))
         if not _awaited(stage, stages, "model", "base_model", "tokenizer"):
             from upweight.models.source import Source  # imports torch
 

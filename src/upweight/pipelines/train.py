@@ -7,8 +7,10 @@ import logging
 
 import yaml
 
+from upweight.data.reading import read_dataset
 from upweight.data.splits import Splits
 from upweight.evaluation.metrics import require_metrics
+from upweight.pipelines.auto import as_chosen, with_method, with_sound_settings
 from upweight.pipelines.inputs import require_columns
 from upweight.pipelines.selection import require_selectable
 from upweight.pipelines.splits import read_splits
@@ -33,10 +35,11 @@ def train(settings: TrainSettings, shares_folder: bool = False, stand_in: str | 
 
 def _train(settings: TrainSettings, shares_folder: bool, stand_in: str | None) -> Run:
     run = Run.at(settings.out)
+    settings = as_chosen(settings)
     if not shares_folder:
         require_free(run, settings.resolved(), settings.resume)
     with recorded_messages() as messages:
-        splits = checked_splits(settings)
+        settings, splits = checked(settings, stand_in)
     if settings.dry_run:
         from upweight.pipelines.estimate import describe_estimate
 
@@ -49,11 +52,14 @@ def _train(settings: TrainSettings, shares_folder: bool, stand_in: str | None) -
     return run
 
 
-def checked_splits(settings: TrainSettings) -> Splits:
-    """Read the data, refusing all that can be refused without loading a model."""
+def checked(settings: TrainSettings, stand_in: str | None = None) -> tuple[TrainSettings, Splits]:
+    """Read the data and settle auto, refusing all that can be refused without loading a model."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
-    splits = read_splits(settings)
+    dataset, reason = read_dataset(settings.data, settings), None
+    if settings.method == "auto":
+        settings, reason = with_method(settings, dataset)
+    splits = read_splits(settings, dataset=dataset)
     for examples in (splits.train, splits.val, splits.test):
         require_columns(examples, settings.prompt_template)
     require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)
@@ -61,4 +67,4 @@ def checked_splits(settings: TrainSettings) -> Splits:
     from upweight.pipelines.fitting import check_runnable
 
     check_runnable(settings, splits)
-    return splits
+    return with_sound_settings(settings, splits, reason, stand_in) if reason else settings, splits

@@ -8,11 +8,11 @@ from typing import Any
 from upweight.data.records import Answer, Example, Group
 from upweight.data.splits import Splits
 from upweight.data.tokens import TextCodec
-from upweight.losses.offline import OBJECTIVES
 from upweight.methods.base import budgeted_steps
 from upweight.methods.logs import has_rewards
 from upweight.methods.rankings import Ranking, pairs_of, rankings_of
 from upweight.methods.reward_model import regresses
+from upweight.methods.rounds import answers_per_round, answers_seen
 from upweight.rewards.encoding import encode_answer
 from upweight.settings.train import TrainSettings
 
@@ -31,22 +31,19 @@ class Workload:
     @classmethod
     def of(cls, settings: TrainSettings, splits: Splits) -> "Workload":
         items = _items(settings, splits)
+        count, prompts = len(items), len(splits.train)
+        seen = answers_seen(settings, count, prompts)
+        if settings.rounds:
+            count += answers_per_round(settings, prompts)
+            items += [Ranking(index, ()) for index in range(prompts)]
         drawn = random.Random(settings.seed).sample(items, min(len(items), SAMPLED_ITEMS))
-        budgeted = settings.steps is None or settings.shrink_steps
+        draws_again = settings.sampling not in (None, "none")
         return cls(
-            budgeted_steps(settings, len(items), settings.rollout_epochs or 1),
-            weighs_by_advantage(settings) and settings.sampling != "none" and budgeted,
-            settings.batch_size if draws_again(settings) else min(settings.batch_size, len(items)),
+            budgeted_steps(settings, seen, settings.rollout_epochs or 1),
+            settings.budget_shrinks,
+            settings.batch_size if draws_again else min(settings.batch_size, count),
             [_narrowed(splits.train[item.example], item.places) for item in drawn],
         )
-
-
-def weighs_by_advantage(settings: TrainSettings) -> bool:
-    return settings.family == "offline" and OBJECTIVES[settings.method].weight == "advantage"
-
-
-def draws_again(settings: TrainSettings) -> bool:
-    return settings.family == "offline" and settings.sampling != "none"
 
 
 def policy_items(
@@ -54,10 +51,9 @@ def policy_items(
 ) -> list[list[Group]]:
     """Each item's groups. Answers that are yet to be sampled count as the longest allowed."""
     groups = [codec.cut(group) for group in codec.uncut(sample)]
-    if settings.family != "online":
-        return [[group] for group in groups]
     answer = [0] * codec.settings.max_completion_tokens
-    return [[Group(group.prompt, [answer])] * (settings.samples or 1) for group in groups]
+    count = (settings.samples or 1) if settings.family == "online" else 1
+    return [[g] if g.completions else [Group(g.prompt, [answer])] * count for g in groups]
 
 
 def scorer_items(sample: Sequence[Example], tokenizer: Any, max_tokens: int) -> list[list[Group]]:
@@ -76,8 +72,8 @@ def _items(settings: TrainSettings, splits: Splits) -> list[Ranking]:
         return [Ranking(index, ()) for index in range(len(train))]
     if settings.family == "offline":
         is_scored_here = splits.reward_kind == "implied" and settings.trains_on_reward
-        needs_reward = OBJECTIVES[settings.method].weight != "one" and not is_scored_here
-        return _answers(train, needs_reward and has_rewards(train), with_rejected=False)
+        needs_reward = settings.weighs_by != "one" and not is_scored_here
+        return _answers(train, needs_reward and has_rewards(train), settings.method == "a_reg")
     if settings.family == "reward_model" and regresses(settings, splits):
         return _answers(train, needs_reward=True, with_rejected=True)
     return pairs_of(rankings_of(train)) if settings.method == "dpo" else rankings_of(train)

@@ -17,10 +17,12 @@ class RatioSettings(Settings):
     clip: PositiveFloat | Literal["off"] | None = None
     """Probability ratios are held within 1 ± clip. Default: 0.9 offline, 0.2 online."""
     kl_weight: NonNegativeFloat | None = None
-    """The weight of the KL penalty. Default: 0.2 for a_lol_kl, 0.05 for ppo and rloo, else 0."""
+    """The KL penalty's weight. Default: 0.1 for a_reg, 0.2 for a_lol_kl, 0.05 for ppo and rloo."""
 
 
 class OfflineSettings(Settings):
+    rounds: PositiveInt | None = None
+    """So many times: sample from the model, score, add to the logs, refit the baseline, train."""
     sampling: Sampling | None = None
     """How answers are drawn. Default: good_priority with advantages, else none."""
     shrink_steps: bool = False
@@ -31,8 +33,8 @@ class OfflineSettings(Settings):
     """How logged rewards are mapped to the objective's range."""
     max_value: PositiveFloat | None = None
     """The highest possible reward, where they are not rescaled. Default: from the data."""
-    value_source: Literal["auto", "generations", "logs"] = "auto"
-    """What the baseline is fitted on. auto: generations, if --reward also scored the logs."""
+    value_source: Literal["auto", "generations", "logs", "groups"] = "auto"
+    """The baseline: fitted on the reference's answers or the logs, or a prompt's other answers."""
     value_epochs: PositiveInt = 10
     """Passes of the baseline's fit."""
     value_lr: PositiveFloat = 1e-4
@@ -56,13 +58,16 @@ class PreferenceSettings(Settings):
     """What a reward model learns. auto: ranking, if the data compares answers."""
 
 
-class OnlineSettings(Settings):
+class RolloutSettings(Settings):
     samples: PositiveInt | None = None
-    """Answers sampled per prompt. Default: 1 for ppo, 8 for grpo and rloo."""
+    """Answers sampled per prompt. Default: 1 for ppo, 8 for grpo and rloo, 2 with --rounds."""
     temperature: PositiveFloat = 1.0
-    """The temperature at which rollouts are sampled and scored."""
+    """The temperature at which rollouts are sampled."""
     rollout_size: PositiveInt | None = None
-    """Prompts per rollout, a multiple of --batch-size. Default: 4 batches for ppo, else 1."""
+    """Prompts per rollout or round. Default: 4 batches for ppo, 1 for grpo and rloo, else all."""
+
+
+class OnlineSettings(Settings):
     rollout_epochs: PositiveInt | None = None
     """Passes over each rollout. Default: 2 for ppo, else 1."""
     target_kl: PositiveFloat | None = None

@@ -8,13 +8,21 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validat
 from upweight.settings.base import Location, Settings, Several, anchored, flag
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
-from upweight.settings.families import METHOD_DEFAULTS, MethodName, family_of, refused_keys
+from upweight.settings.families import (
+    METHOD_DEFAULTS,
+    ROUND_DEFAULTS,
+    MethodName,
+    family_of,
+    refused_keys,
+    weight_of,
+)
 from upweight.settings.methods import (
     OfflineSettings,
     OnlineSettings,
     PPOSettings,
     PreferenceSettings,
     RatioSettings,
+    RolloutSettings,
 )
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.optimizer import OptimizerSettings
@@ -29,8 +37,8 @@ _NOT_PLACES = (None, "none", "shared", "separate")
 
 
 class RunSettings(Settings):
-    method: MethodName = "a_lol"
-    """The training method. sft is another name for nll."""
+    method: MethodName = "auto"
+    """auto chooses by the data, the rewards and the hardware. sft is another name for nll."""
     data: Location
     """A file, a folder of splits or a hub data set id."""
     out: Location
@@ -78,6 +86,7 @@ class RunSettings(Settings):
 class TrainSettings(
     PPOSettings,
     OnlineSettings,
+    RolloutSettings,
     PreferenceSettings,
     OfflineSettings,
     RatioSettings,
@@ -98,6 +107,28 @@ class TrainSettings(
     @property
     def trains_on_reward(self) -> bool:
         return any(spec.train for spec in self.reward)
+
+    @property
+    def weighs_by(self) -> str:
+        return weight_of(self.method)
+
+    @property
+    def may_group_values(self) -> bool:
+        """Whether the baseline may be a prompt's other answers, which published A-LoL's is not."""
+        is_usual = self.method == "a_reg" or bool(self.rounds)
+        return self.value_source == "groups" or (self.value_source == "auto" and is_usual)
+
+    @property
+    def may_generate_values(self) -> bool:
+        """Whether the baseline may be fitted on answers that are generated for it."""
+        allowed = self.value_source != "logs" and not self.may_group_values
+        return allowed and self.weighs_by == "advantage" and self.trains_on_reward
+
+    @property
+    def budget_shrinks(self) -> bool:
+        """Whether the share of answers with a positive advantage scales the updates down."""
+        budgeted = (self.steps is None or self.shrink_steps) and not self.rounds
+        return self.weighs_by == "advantage" and self.sampling not in (None, "none") and budgeted
 
     @property
     def scores_answers(self) -> bool:
@@ -124,13 +155,21 @@ class TrainSettings(
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
-        left_out = {"resume", "dry_run", "processes", *refused_keys(self.method)}
+        left_out = {"resume", "dry_run", "processes", *self._refused()}
         settled = {"lr": self.peak_lr, "reward": [spec.anchored() for spec in self.reward]}
         values = self.model_copy(update=settled).model_dump(mode="json", exclude=left_out)
         for key in _PLACES:
             if values.get(key) not in _NOT_PLACES:
                 values[key] = anchored(values[key])
         return {key: values[key] for key in RunSettings.model_fields if key in values} | values
+
+    def changed(self) -> set[str]:
+        """The settings that are not at their defaults."""
+        return {key for key, value in self if value != type(self).model_fields[key].default}
+
+    def _refused(self) -> set[str]:
+        """auto refuses nothing, since a method's own setting is a reason to choose that method."""
+        return set() if self.method == "auto" else refused_keys(self.method, self.rounds)
 
     @field_validator("method", mode="before")
     @classmethod
@@ -139,11 +178,12 @@ class TrainSettings(
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        for key in sorted(refused_keys(self.method)):
-            if getattr(self, key) != type(self).model_fields[key].default:
-                hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
-                raise ValueError(f"{self.method} does not take {flag(key)}. Leave it out.{hint}")
+        for key in sorted(self._refused() & self.changed()):
+            hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
+            raise ValueError(f"{self.method} does not take {flag(key)}. Leave it out.{hint}")
         defaults = dict(METHOD_DEFAULTS.get(self.method, {}))
+        if self.rounds and self.method != "auto":
+            defaults |= ROUND_DEFAULTS
         if self.family == "online":
             defaults["rollout_size"] = self.batch_size * (4 if self.method == "ppo" else 1)
         # Frozen for everyone else; this is the last step of construction.
@@ -187,10 +227,27 @@ class TrainSettings(
                 f"{method} compares answers to one prompt. Set --samples to 2 or more.",
             ),
             (
-                (self.rollout_size or 0) % self.batch_size,
+                self.family == "online" and (self.rollout_size or 0) % self.batch_size,
                 "--rollout-size must be a multiple of --batch-size.",
             ),
-            (self.adaptive_kl and not self.kl_weight, "--adaptive-kl needs a --kl-weight above 0."),
+            (
+                self.adaptive_kl and self.kl_weight == 0,
+                "--adaptive-kl needs a --kl-weight above 0.",
+            ),
+            (
+                method == "a_reg" and not self.kl_weight,
+                "a_reg needs a --kl-weight above 0, or it would push bad answers down for ever.",
+            ),
+            (self.rounds and not self.trains_on_reward, "--rounds needs a --reward to score with."),
+            (
+                self.rounds and self.steps and self.steps < self.rounds,
+                "Each round needs an update. Raise --steps, or lower --rounds.",
+            ),
+            (
+                self.rounds and (self.refresh_threshold is not None or self.shrink_steps),
+                "--rounds keeps its reference and budget. "
+                "Leave --refresh-threshold and --shrink-steps out.",
+            ),
             (
                 self.reference == "none",
                 "Training always has a reference. Leave --reference out for the starting model.",

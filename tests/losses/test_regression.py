@@ -1,0 +1,36 @@
+import math
+
+import torch
+from pytest import approx
+
+from upweight.losses.regression import regression_loss
+
+MASK = torch.tensor([[True, True], [True, False]])
+REFERENCE = torch.tensor([[-1.0, -2.0], [-3.0, math.nan]])
+
+
+def run(logprobs, advantages, kl_weight=0.5):
+    logprobs = torch.tensor(logprobs, requires_grad=True)
+    loss = regression_loss(logprobs, REFERENCE, MASK, torch.tensor(advantages), kl_weight)
+    loss.total.backward()
+    return loss, logprobs.grad[MASK].tolist()
+
+
+def test_it_is_the_squared_error_less_a_constant():
+    # D is 1.5 and -1, for advantages of 2 and -0.25.
+    loss, gradient = run([[-0.5, -1.0], [-4.0, math.nan]], [[2.0, 2.0], [-0.25, math.nan]])
+    squared = (0.5 * 1.5 - 2) ** 2 + (0.5 * -1 + 0.25) ** 2
+    assert loss.total.item() == approx((squared - 2**2 - 0.25**2) / (2 * 0.5))
+    # The good answer is still raised. The bad one has fallen too far, and is raised back.
+    assert gradient == approx([-1.25, -1.25, -0.25])
+    assert loss.figures["log_ratio"].value == approx(0.25)
+
+
+def test_it_rests_where_the_log_ratio_is_the_advantage_over_the_kl_weight():
+    _, gradient = run([[-0.5, -0.5], [-7.0, 0.0]], [[1.0, 1.0], [-2.0, 0.0]])
+    assert gradient == approx([0, 0, 0])
+
+
+def test_sentences_pull_their_own_tokens():
+    loss, gradient = run([[-1.0, -2.0], [-3.0, 0.0]], [[1.0, -3.0], [0.0, 0.0]])
+    assert (loss.total.item(), gradient) == (0, [-1, 3, 0])

@@ -1,0 +1,116 @@
+"""--method auto: what it chooses, what it says, and that a choice holds for the whole run."""
+
+from pathlib import Path
+
+import pytest
+import toy
+import yaml
+from using import SMALL, rows, weights
+
+from upweight.models.hardware import Hardware
+from upweight.training.loop import Loop
+
+
+@pytest.fixture
+def chosen(shell):
+    """The sentence, and the settings, of a dry run."""
+    answers = [{k: row[k] for k in ("prompt", "completion")} for row in toy.logs(12)]
+    toy.write("answers.jsonl", answers)
+    toy.write("liked.jsonl", [row | {"reward": 1} for row in answers])
+
+    def choose(flags):
+        printed = shell(f"train --model tiny --out run --dry-run {SMALL} {flags}")
+        sentence = printed[printed.index("Chose ") :].partition("\n")[0]
+        return sentence, yaml.safe_load(printed[printed.index("\nmethod:") :].partition("\n#")[0])
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("flags", "method", "rounds", "reason"),
+    [
+        ("--data logs.jsonl", "a_reg", None, "holds scored answers"),
+        ("--data logs.jsonl --reward r.py:nice", "a_reg", None, "holds scored answers"),
+        ("--data logs.jsonl --reward r.py:nice --rounds 2", "a_reg", 2, "--rounds"),
+        ("--data pairs.jsonl", "dpo", None, "compares answers"),
+        (
+            "--data pairs.jsonl --task imdb --reward r.py:nice --select reward",
+            "dpo",
+            None,
+            "compares",
+        ),
+        ("--data answers.jsonl", "nll", None, "imitated"),
+        ("--data liked.jsonl", "nll", None, "imitated"),
+        ("--data answers.jsonl --reward r.py:nice", "a_reg", None, "can score"),
+        ("--data answers.jsonl --reward token_f1", "a_reg", 4, "a reward to call"),
+        ("--data prompts.jsonl --reward r.py:nice --samples 3", "a_reg", 4, "a reward to call"),
+        ("--data logs.jsonl --sampling good_random", "a_lol", None, "--sampling is given"),
+        ("--data prompts.jsonl --reward r.py:nice --gamma 0.9", "ppo", None, "--gamma is given"),
+    ],
+)
+def test_the_method_suits_the_data_and_the_rewards(flags, method, rounds, reason, chosen):
+    sentence, settings = chosen(flags)
+    assert (settings["method"], settings.get("rounds")) == (method, rounds)
+    assert sentence.startswith(f"Chose {method}, since ")
+    assert reason in sentence
+
+
+@pytest.mark.parametrize(
+    ("flags", "lr"),
+    [
+        ("--steps 8", 1e-3),
+        ("--steps 128", 5e-4),
+        ("--steps 100000", 2e-4),
+        ("--lora-rank 0", 2e-5),
+        ("--lr 0.5", 0.5),
+    ],
+)
+def test_a_longer_run_takes_smaller_steps(flags, lr, chosen):
+    assert chosen(f"--data logs.jsonl {flags}")[1]["lr"] == lr
+
+
+@pytest.mark.parametrize(
+    ("memory", "flags", "expected"),
+    [
+        (10**9, "", (False, "none")),
+        (1, "", (True, "nf4")),
+        (1, "--quantize none", (True, "none")),
+        (1, "--lora-rank 0 --no-activation-checkpointing", (False, "none")),
+    ],
+)
+def test_memory_is_saved_only_if_it_must_be_and_may_be(
+    memory, flags, expected, chosen, monkeypatch
+):
+    monkeypatch.setattr(Hardware, "memory", memory)
+    sentence, settings = chosen(f"--data logs.jsonl {flags}")
+    assert (settings["activation_checkpointing"], settings["quantize"]) == expected
+    assert ("--quantize nf4" in sentence) == (expected[1] == "nf4")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data prompts.jsonl", "has only prompts. Give a --reward"),
+        ("--data logs.jsonl --gamma 0.9", "would choose a_reg"),
+    ],
+)
+def test_what_suits_no_method_is_explained(flags, message, shell):
+    assert message in shell.refused(f"train --model tiny --out run {flags}")
+
+
+@pytest.mark.parametrize("recipe", ["", "stages.yaml"])
+def test_a_stopped_run_keeps_its_choice_on_another_machine(recipe, shell, monkeypatch):
+    Path("stages.yaml").write_text("stages: [{name: only}]")
+    command = f"train {recipe} --method auto --model tiny --data logs.jsonl --steps 4 {SMALL}"
+    shell(f"{command} --out whole")
+    with monkeypatch.context() as patch:
+        apply = Loop._apply
+        patch.setattr(Loop, "_apply", lambda *a: 1 / 0 if a[0].standing.step == 2 else apply(*a))
+        with pytest.raises(ZeroDivisionError):
+            shell(f"{command} --out run")
+    monkeypatch.setattr(Hardware, "memory", 1)
+    assert "Resuming after update 2" in shell(f"{command} --out run --resume")
+    run, whole = (Path(name, "only" * bool(recipe)) for name in ("run", "whole"))
+    assert weights(run) == weights(whole)
+    assert rows(run / "metrics.jsonl")[-1] == rows(whole / "metrics.jsonl")[-1]
+    assert "Chose a_reg" in (run / "train.log").read_text()
