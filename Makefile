@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test lint study bench peers
 
 demo: .venv/ready
 	$(BIN)/upweight demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -13,6 +13,10 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# As in: make study SST2=downloads/sst2 IWSLT=downloads/iwslt
+study: .venv/ready
+	$(BIN)/python -m study "$(SST2)" "$(IWSLT)"
 
 # Each peer lies over .venv, so that both sides have the same torch and transformers.
 TRL := .venv-peers/trl-1.20.0
