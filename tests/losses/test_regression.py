@@ -3,7 +3,7 @@ import math
 import torch
 from pytest import approx
 
-from upweight.losses.regression import regression_loss
+from upweight.losses.regression import advantage_regression_loss
 
 MASK = torch.tensor([[True, True], [True, False]])
 REFERENCE = torch.tensor([[-1.0, -2.0], [-3.0, math.nan]])
@@ -11,7 +11,7 @@ REFERENCE = torch.tensor([[-1.0, -2.0], [-3.0, math.nan]])
 
 def run(logprobs, advantages, kl_weight=0.5):
     logprobs = torch.tensor(logprobs, requires_grad=True)
-    loss = regression_loss(logprobs, REFERENCE, MASK, torch.tensor(advantages), kl_weight)
+    loss = advantage_regression_loss(logprobs, REFERENCE, MASK, torch.tensor(advantages), kl_weight)
     loss.total.backward()
     return loss, logprobs.grad[MASK].tolist()
 

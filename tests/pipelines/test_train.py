@@ -202,3 +202,13 @@ def test_the_model_of_every_checkpoint_can_be_kept(shell):
     early, last = sorted(Path("run/checkpoints").glob("model-*/adapter_model.safetensors"))
     assert early.read_bytes() != last.read_bytes() == weights("run")
     shell(f"generate {SMALL} --model run/checkpoints/model-2 --data prompts.jsonl --out a.jsonl")
+
+
+def test_rows_that_only_a_templates_column_tells_apart_are_separate_prompts(shell):
+    logs = [row | {"prompt": "?", "doc": row["prompt"]} for row in toy.logs(20, 2)]
+    toy.write("docs.jsonl", logs)
+    given = "--data docs.jsonl --prompt-template '{doc} {prompt}' --reward r.py:nice --steps 1"
+    printed = shell(f"train --model tiny {given} --out run {SMALL}")
+    assert "16 to train on, 2 to validate, 2 to test" in printed
+    assert "on 2 held-out prompts" in printed
+    assert "also helped to make the model" not in printed

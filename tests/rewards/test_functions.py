@@ -80,3 +80,12 @@ def test_callables_that_differ_only_in_captured_values_are_told_apart():
 
     first, same, other = (load(constant(value)).fingerprint for value in (1, 1, 2))
     assert first == same != other
+
+
+def test_a_closure_may_name_a_variable_that_is_assigned_later():
+    def weighed(completions):
+        return [weight] * len(completions)
+
+    rewards = load(weighed)
+    weight = 0.25
+    assert rewards.score([Answer("a", "b")])[0].total == weight

@@ -4,14 +4,14 @@ from typing import Any
 
 from upweight.data.columns import ABOUT_ANSWERS, named
 from upweight.data.pictures import image_cells
-from upweight.data.records import Example
+from upweight.data.records import Answer
 from upweight.data.rows import jsonable
 
 
-def answer_row(example: Example, text: str) -> dict[str, Any]:
-    """JSON values: the prompt, the answer, and those of the prompt's columns that still hold."""
-    stale = named(example.columns, ABOUT_ANSWERS) if example.completions else []
-    columns = {name: value for name, value in example.columns.items() if name not in stale}
-    columns |= image_cells(example.images)
-    own = {"prompt": example.prompt, "completion": text}
-    return jsonable(own | ({"gold": example.gold} if example.gold else {}) | columns | own)
+def answer_row(answer: Answer, replaces_another: bool) -> dict[str, Any]:
+    """JSON values. Columns about an answer that the row had before are left out."""
+    stale = named(answer.columns, ABOUT_ANSWERS) if replaces_another else []
+    columns = {name: value for name, value in answer.columns.items() if name not in stale}
+    columns |= image_cells(answer.images)
+    own = {"prompt": answer.prompt, "completion": answer.text}
+    return jsonable(own | ({"gold": answer.gold} if answer.gold else {}) | columns | own)

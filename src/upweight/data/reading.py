@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +20,7 @@ from upweight.data.pictures import PictureReader
 from upweight.data.prompts import template_columns
 from upweight.data.records import Completion, Example, RewardKind, Sentence
 from upweight.data.rows import Row, jsonable
-from upweight.data.sources import read_rows, source_folder, source_has_split
+from upweight.data.sources import read_rows, source_folder
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
@@ -154,7 +154,8 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
         )
     for flaw, where in first_flawed.items():
         log.warning(f"Left out {_some(dropped[flaw], 'row')} with {flaw}. The first: {where}.")
-    return Dataset(list(groups.values()), layout.name, layout.columns, rows, dict(dropped))
+    examples = _told_apart(groups) if context else list(groups.values())
+    return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
 
 
 def stream(source: str | Path, settings: ReadSettings, split: str = "train") -> Iterator[Record]:
@@ -165,9 +166,14 @@ def stream(source: str | Path, settings: ReadSettings, split: str = "train") -> 
         log.info(f"Passed over lines of {source} that hold no data: {_counts(dropped)}.")
 
 
-def has_split(source: str | Path, split: str) -> bool:
-    """Whether a folder or hub data set has this split. A file or a SOURCE:SPLIT has none."""
-    return source_has_split(source, split)
+def _told_apart(groups: Mapping[bytes, Example]) -> list[Example]:
+    """Only shared prompts get a context, so that runs with other templates can still be paired."""
+    hashes = [xxhash.xxh3_128_digest(example.key.encode()) for example in groups.values()]
+    uses = Counter(hashes)
+    return [
+        replace(example, context=key.hex()) if uses[shared] > 1 else example
+        for shared, (key, example) in zip(hashes, groups.items(), strict=True)
+    ]
 
 
 def _open(

@@ -64,11 +64,13 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The other columns of the prompt's first row."""
     images: Sequence[Picture] = ()
+    context: str = ""
+    """Tells equal prompts apart where --prompt-template fills them out with different columns."""
 
     @property
     def key(self) -> str:
-        """Equal for equal prompts with equal images, and only for them."""
-        prompt = _ENCODER.encode(self.prompt)
+        """Equal for equal prompts with equal images and context, and only for them."""
+        prompt = _ENCODER.encode(self.prompt) + self.context
         return " ".join([prompt, *(one.digest for one in self.images)]) if self.images else prompt
 
     @property
@@ -81,7 +83,7 @@ class Example:
         """Each completion as a reward reads it."""
         gold = self.gold
         return [
-            Answer(self.prompt, one.text, one.columns, gold, images=self.images)
+            Answer(self.prompt, one.text, one.columns, gold, None, self.images, self.context)
             for one in self.completions
         ]
 
@@ -97,6 +99,7 @@ class Answer:
     token_ids: Sequence[int] | None = None
     """The policy's ids, where the answer was sampled."""
     images: Sequence[Picture] = ()
+    context: str = ""
 
 
 class Group(NamedTuple):

@@ -52,7 +52,7 @@ def source_folder(source: str | Path, split: str) -> Path:
     return path.parent if path.is_file() else Path.cwd()
 
 
-def source_has_split(source: str | Path, split: str) -> bool:
+def has_split(source: str | Path, split: str) -> bool:
     name, named_split = _parse(source)
     path = Path(name)
     if named_split or path.is_file():

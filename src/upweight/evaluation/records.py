@@ -44,11 +44,12 @@ class Output:
     """Its values in each --breakdown column."""
     sentences: Sequence[ScoredSentence] = ()
     images: Sequence[Picture] = ()
+    context: str = ""
 
     @property
     def key(self) -> str:
-        """Equal for the outputs of one prompt with the same images."""
-        return Example(self.prompt, images=self.images).key
+        """Equal for the outputs of one prompt with the same images and context."""
+        return Example(self.prompt, images=self.images, context=self.context).key
 
     @property
     def words(self) -> int:

@@ -14,7 +14,7 @@ from upweight.losses.numerics import masked
 from upweight.losses.records import Loss, Mean
 
 
-def regression_loss(
+def advantage_regression_loss(
     logprobs: Tensor,  # [answers, tokens]
     reference_logprobs: Tensor,  # [answers, tokens]
     mask: Tensor,  # [answers, tokens]

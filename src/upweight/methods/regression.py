@@ -12,7 +12,7 @@ from upweight.data.splits import HeldOut
 from upweight.errors import UserError
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.records import Loss
-from upweight.losses.regression import regression_loss
+from upweight.losses.regression import advantage_regression_loss
 from upweight.methods.base import Measured
 from upweight.methods.logs import LoggedAnswer
 from upweight.methods.offline import Draw, Offline
@@ -73,6 +73,6 @@ class Regression(Offline):
     ) -> Loss:
         mask = self.padded([torch.ones_like(row, dtype=torch.bool) for row in advantages])
         kl_weight = self.settings.kl_weight or 0.0
-        return regression_loss(
+        return advantage_regression_loss(
             logprobs, self.padded(reference), mask, self.padded(advantages), kl_weight
         )

@@ -14,7 +14,7 @@ from upweight.data.records import Completion, Example, Group, Sentence
 from upweight.files import json_line, write_text
 from upweight.methods.base import Job
 from upweight.methods.experience import Figures, describe, scored_samples
-from upweight.models.answers import rollout_decoding
+from upweight.models.answers import as_answer, rollout_decoding
 from upweight.models.policy import Policy
 from upweight.processes import on_first
 from upweight.rewards.total import RewardFailure
@@ -137,10 +137,11 @@ class Rounds:
         """Scores may have been paid for, so they are kept as a log that any run can read."""
         lines = []
         for one in sampled:
-            text = self._policy.text(one.ids, self._job.settings.stop)
-            row = answer_row(self._job.splits.train[one.example], text)
+            example = self._job.splits.train[one.example]
+            answer = as_answer(self._policy, example, one.ids, self._job.settings.stop)
+            row = answer_row(answer, bool(example.completions))
             row |= {"reward": one.reward, "round": one.round}
             if one.sentences:
-                row[sentence_column.COLUMN] = sentence_column.to_cell(text, one.sentences)
+                row[sentence_column.COLUMN] = sentence_column.to_cell(answer.text, one.sentences)
             lines.append(json_line(row))
         write_text(Path(self._job.settings.out, FILE).expanduser(), "".join(lines))

@@ -44,7 +44,9 @@ def rollout_decoding(policy: Policy, settings: TrainSettings) -> Decoding:
 
 def as_answer(policy: Policy, example: Example, ids: Sequence[int], stop: Sequence[str]) -> Answer:
     text = policy.text(ids, stop)
-    return Answer(example.prompt, text, example.columns, example.gold, ids, example.images)
+    return Answer(
+        example.prompt, text, example.columns, example.gold, ids, example.images, example.context
+    )
 
 
 def generate_answers(

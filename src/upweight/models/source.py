@@ -1,5 +1,6 @@
 """Finding and reading a model's files, from the name that a user gave."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,6 +98,17 @@ def explained(
     except failures as error:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
         raise UserError(f"Cannot load {what}: {reason}\n{remedy}") from error
+
+
+def read_json(source: str, filename: str) -> Any:
+    """One of a model's JSON files, or None if it has no such file."""
+    path = cached_file(
+        source,
+        filename,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=filename == "config.json",
+    )
+    return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:

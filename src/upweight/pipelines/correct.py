@@ -8,11 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from upweight.data.columns import ABOUT_ANSWERS, named
-from upweight.data.pictures import image_cells
+from upweight.data.answer_rows import answer_row
 from upweight.data.reading import stream
 from upweight.data.records import Answer
-from upweight.data.rows import jsonable
 from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
 from upweight.files import created, json_line, require_unused
@@ -131,8 +129,5 @@ def _report_failures(replies: Sequence[Reply]) -> None:
 
 
 def _row(answer: Answer, text: str, outcome: Outcome) -> dict[str, Any]:
-    stale = named(answer.columns, ABOUT_ANSWERS)
-    columns = {name: value for name, value in answer.columns.items() if name not in stale}
-    own = {"prompt": answer.prompt, "completion": text}
     notes = {"original": answer.text, "correction": outcome}
-    return jsonable({**own, **columns, **image_cells(answer.images), **own, **notes})
+    return answer_row(replace(answer, text=text), replaces_another=True) | notes

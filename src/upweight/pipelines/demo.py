@@ -53,23 +53,21 @@ def demo(out: Path) -> Run:
         write_text(data / f"{split}_prompts.jsonl", "".join(lines))
 
     log.info("1. %s continues some review openings.", MODEL)
-    sampling = {"data": data / "train_prompts.jsonl", "out": data / "answers.jsonl", "samples": 5}
+    sampling = {"data": data / "train_prompts.jsonl", "out": data / "answers.jsonl", "samples": 2}
     answers = generate(GenerateSettings.parse(_SAMPLING | sampling))
 
     log.info("\n2. A sentiment classifier scores each answer.")
     scoring = {"data": answers, "reward": REWARD, "out": data / "logs.jsonl"}
     logs = score(ScoreSettings.parse(scoring))
 
-    log.info("\n3. A-LoL trains on those logs.")
+    log.info("\n3. It is trained on those logs.")
     training = {
-        "method": "a_lol",
         "data": logs,
         "val": data / "val_prompts.jsonl",
         "test": data / "test_prompts.jsonl",
         "reward": REWARD,
         "out": out,
-        "steps": 80,
-        "lr": 5e-4,
+        "steps": 40,
         "validations": 2,
         "eval_temperature": 1.0,
         "eval_samples": 2,

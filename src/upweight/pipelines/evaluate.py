@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from upweight.cache import Cache
-from upweight.data.reading import has_split, read_dataset
+from upweight.data.reading import read_dataset
 from upweight.data.records import Example
+from upweight.data.sources import has_split
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics

@@ -78,6 +78,7 @@ class Examiner:
                 categories=categories_of(answer.columns, self.settings.breakdown),
                 sentences=self._sentences(score),
                 images=tuple(answer.images),
+                context=answer.context,
             )
             for answer, score in zip(answers, self.rewards.score(answers), strict=True)
         ]

@@ -15,10 +15,9 @@ from upweight.models.adapters import merged
 from upweight.models.critic import OWN_FOLDER
 from upweight.models.hardware import Hardware
 from upweight.models.saving import save_model, write_model_card
-from upweight.models.source import Source
+from upweight.models.source import Source, read_json
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.models.weights import load_weights, load_writer
-from upweight.rewards.checkpoints import read_json
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder, store_settings, stored_settings

@@ -30,7 +30,7 @@ def generate(settings: GenerateSettings) -> Path:
         with entered_by_first(_new_lines(out)) as file:
             for example, answer in zip(asked, _answers(examples, settings), strict=True):
                 if file:
-                    file.write(json_line(answer_row(example, answer.text)))
+                    file.write(json_line(answer_row(answer, bool(example.completions))))
         log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
     return out
 

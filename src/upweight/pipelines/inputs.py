@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from upweight.cache import Cache
 from upweight.data.prompts import wrap
-from upweight.data.reading import has_split
 from upweight.data.records import Example
+from upweight.data.sources import has_split
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.settings.rewards import RewardSettings

@@ -1,7 +1,5 @@
 """The part of `inspect` that needs a tokenizer or a model."""
 
-from transformers import AutoTokenizer
-
 from upweight.cache import Cache
 from upweight.data.reading import Dataset
 from upweight.data.splits import Splits
@@ -11,7 +9,7 @@ from upweight.methods.base import Job
 from upweight.methods.logs import has_rewards, logged_answers, with_rewards
 from upweight.methods.scaling import fit_scaling
 from upweight.models.loading import build_policy
-from upweight.models.source import Source, explained
+from upweight.models.source import Source, explained, load_tokenizer
 from upweight.pipelines.inputs import rewards_for
 from upweight.pipelines.inspect import TokenLengths
 from upweight.settings.commands import InspectSettings
@@ -25,7 +23,7 @@ def measure_with_model(
     """Token counts and, given a model, the advantages that `a_lol` would train on."""
     if not settings.model:
         with explained(f"the tokenizer {settings.tokenizer!r}"):
-            tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer = load_tokenizer(
                 model_folder(settings.tokenizer or ""), trust_remote_code=settings.trust_remote_code
             )
         return _lengths(dataset, TextCodec(tokenizer, settings, encoder_decoder=False)), None

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import xxhash
 
-from upweight.data.reading import Dataset, has_split, read_dataset
+from upweight.data.reading import Dataset, read_dataset
 from upweight.data.records import Example
+from upweight.data.sources import has_split
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings

@@ -1,6 +1,5 @@
 """Finding and loading a reward model, whatever the layout of its files."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +12,9 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.utils import cached_file
 
 from upweight.errors import UserError
-from upweight.models.source import explained, load_checkpoint, load_tokenizer
+from upweight.models.source import explained, load_checkpoint, load_tokenizer, read_json
 from upweight.models.weights import avoid_4bit_cpu_kernel
 from upweight.rewards import heads
 from upweight.settings.stored import model_folder
@@ -55,17 +53,6 @@ def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
     if lacking := [key for key in missing if "pooler" not in key]:
         raise ValueError(f"it lacks the weight {lacking[0]}")
     return model, _tokenizer(source, model)
-
-
-def read_json(source: str, filename: str) -> Any:
-    """One of a model's JSON files, or None if it has no such file."""
-    path = cached_file(
-        source,
-        filename,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=filename == "config.json",
-    )
-    return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -96,7 +97,10 @@ def _traits(function: Callable[..., Any]) -> str:
         return repr(function)
     code = function.__code__
     constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
-    captured = inspect.getclosurevars(function).nonlocals
+    captured = {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # A variable may be assigned only later.
+            captured[name] = cell.cell_contents
     return repr((code.co_code, code.co_names, constants, function.__defaults__, captured))
 
 

@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
+from upweight.models.source import read_json
 from upweight.rewards.base import ModelReward, Reward
-from upweight.rewards.checkpoints import load_embedder, loading, read_json
+from upweight.rewards.checkpoints import load_embedder, loading
 from upweight.rewards.encoding import Encoded, encode_text, pad, turn_end
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
