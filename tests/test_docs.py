@@ -1,4 +1,4 @@
-"""The manual's examples run, with tiny models in place of the pretrained ones."""
+"""The manual's examples run as they are written, with tiny models under the real ones' names."""
 
 import csv
 import re
@@ -9,50 +9,126 @@ import pytest
 import tiny
 import toy
 import transformers
+from judging import mock, own_cache  # noqa: F401
 from using import base, shell  # noqa: F401
 
 from upweight.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SELF_CONTAINED = ["README", "training", "offline", "preferences", "online", "python"]
+# These only have to parse: they need a public data set, or wait for a person. The tests of
+# tasks, ARES, images and hand-off folders run their like.
+NOT_RUN = re.compile(
+    r"^demo|downloads/|ScienceQA|data/(hh|sq|sentiment)|pictures\.jsonl|handoff|runs/offline"
+)
+CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def blocks(page):
+    return re.findall(r"```(sh|python|yaml)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+def commands(code):
+    lines = code.replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("upweight ")]
+
+
+def runnable(page):
+    found = (
+        words for language, code in blocks(page) if language == "sh" for words in commands(code)
+    )
+    return [words for words in found if not NOT_RUN.search(shlex.join(words))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_commands_parse_and_links_lead_somewhere(page):
-    for words in commands(page):
+    for words in (words for _, code in blocks(page) for words in commands(code)):
         app.parse_args(words, exit_on_error=False)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
-@pytest.mark.parametrize("name", SELF_CONTAINED)
-def test_examples_run(shell, name):  # noqa: F811
-    (page,) = (page for page in PAGES if page.stem == name)
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    causal = tiny.save(folder / "causal", n_layer=1, n_positions=16)
+    classifier = tiny.save(folder / "classifier", "bert", auto=CLASSIFIER)
+    labels = {"id2label": {0: "contradiction", 1: "entailment"}}
+    return {
+        "distilbert/distilgpt2": causal,
+        "openai-community/gpt2": causal,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        "google/flan-t5-small": causal,
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
+        "facebook/bart-large-mnli": tiny.save(folder / "nli", "bert", auto=CLASSIFIER, **labels),
+        "distilbert/distilbert-base-uncased": tiny.save(
+            folder / "bert", "bert", auto=transformers.AutoModel
+        ),
+    }
+
+
+@pytest.fixture
+def folder(shell, hub):  # noqa: F811
+    """What the pages take their reader to have. A folder's name hides the hub's."""
+    for name, model in hub.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(model)
     with Path("logs.csv").open("w", newline="") as file:
         table = csv.DictWriter(file, ["prompt", "completion", "reward"])
         table.writeheader()
         table.writerows(toy.logs(12))
-    stand_ins = {
-        "distilbert/distilgpt2": tiny.save("short", n_layer=1, n_positions=16),
-        "distilbert/distilbert-base-uncased": tiny.save(
-            "bert", "bert", auto=transformers.AutoModel
-        ),
-        "sentiment": "r.py:nice",
-    }
-    for words in commands(page):
-        shell(shlex.join(stand_ins.get(word, word) for word in words))
-        if "--out" in words:
-            assert Path(words[words.index("--out") + 1]).exists()
-    for code in blocks(page, "python"):
-        exec(code.replace("distilbert/distilgpt2", "short"), {})
-    assert list(Path("runs").glob("*/summary.json"))
+    toy.write("questions.jsonl", toy.logs(12, answers=1))
+    for name in ("imdb", "exam"):
+        Path("data", name).mkdir(parents=True)
+    toy.write("data/imdb/train.jsonl", toy.logs(12))
+    exam = {"completion": "The answer is (A).", "subject": "art", "level": 1}
+    toy.write("data/exam/test.jsonl", [row | exam for row in toy.prompts(4)])
+    Path("rubric.txt").write_text("Say how nice it is, from 0 to 1.")
+
+
+def make_inputs(shell, words):  # noqa: F811
+    """Those that another page's commands write."""
+    for seed, run in enumerate(("runs/first", "runs/second")):
+        is_read = run in words and ("--resume" in words or words[words.index(run) - 1] != "--out")
+        if is_read and not Path(run).exists():
+            given = "--data logs.csv --test prompts.jsonl --reward r.py:nice --val none --steps 1"
+            given += f" --seed {seed} --out {run}"
+            shell(f"train --method wbc --model distilbert/distilgpt2 {given}")
+    if words[1] == "answers.jsonl":
+        toy.write("answers.jsonl", toy.logs(2))
+
+
+def judge(call):
+    if "answer" not in call.record:
+        return {"winner": "tie"}
+    return {"score": float("good" in call.record["answer"]), "correction": "good fun"}
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if runnable(p) or p.stem == "python"], ids=lambda page: page.stem
+)
+def test_examples_run(page, folder, shell, mock):  # noqa: F811
+    mock.script = judge
+    for language, code in blocks(page):
+        if language == "python":
+            Path("checks.py").write_text(code)
+            exec(code, {})
+        for words in commands(code):
+            if NOT_RUN.search(line := shlex.join(words)):
+                continue
+            if "mine.yaml" in words:
+                Path("mine.yaml").write_text(next(c for kind, c in blocks(page) if kind == "yaml"))
+            make_inputs(shell, words)
+            # A recipe's own budget is for a real model.
+            shorter = " --steps 2" * (words[0] == "train" and not words[1].startswith("--"))
+            printed = shell(line.replace("http://localhost:8000/v1", mock.url) + shorter)
+            assert printed
+            if "--out" in words and "--dry-run" not in words:
+                assert Path(words[words.index("--out") + 1]).exists()

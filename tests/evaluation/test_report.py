@@ -38,7 +38,13 @@ def test_a_full_report_has_every_part_and_keeps_text_as_text(tmp_path):
         advantages=AdvantageStats.of([-1, 1, 2, 3]),
     )
     assert html.count('class="violin') == 9
-    for part in ("No measurable gain", "Validation · Reward", "75% of 4 above zero", "Loss · ", "ring "):
+    for part in (
+        "No measurable gain",
+        "Validation · Reward",
+        "75% of 4 above zero",
+        "Loss · ",
+        "ring ",
+    ):
         assert part in html
     assert "&lt;script&gt;{{ 6 * 7 }}&lt;/script&gt;\\x1b" in html
     assert not re.search(r"<script|\x1b|src=|href=|url\(|@import", html)
