@@ -44,7 +44,7 @@ class Variant:
 class Entry:
     name: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    reads: Literal["logs", "best", "prompts"] = "logs"
+    reads: Literal["logs", "best", "best-of-each", "prompts"] = "logs"
     tuned: bool = True
 
 
@@ -93,8 +93,11 @@ def entries(budget: Budget) -> list[Entry]:
 
     return [
         Entry(DEFAULT, method("auto"), tuned=False),
+        Entry("auto, KL weight 0.1", method("auto") | {"kl_weight": 0.1}, tuned=False),
         *(Entry(name, method(name)) for name in _PUBLISHED),
         Entry("best quarter", method("nll"), "best"),
+        Entry("best of each", method("nll"), "best-of-each"),
+        Entry("a_lol, groups", method("a_lol") | {"value_source": "groups"}),
         Entry("dpo", method("dpo", per_item=2)),
         Entry(PPO, method("ppo"), "prompts"),
         Entry("grpo", method("grpo", per_item=8), "prompts"),

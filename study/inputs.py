@@ -46,11 +46,12 @@ def write_logs(task: Task, budget: Budget, seed: int, folder: Path) -> None:
     noisy = with_noise(clean, seed)
     write(logs_of(folder, seed, noisy=True), noisy)
     for rows, is_noisy in ((clean, False), (noisy, True)):
-        write(logs_of(folder, seed, is_noisy, best=True), best_share(rows))
+        write(logs_of(folder, seed, is_noisy, "best"), best_share(rows))
+        write(logs_of(folder, seed, is_noisy, "best-of-each"), best_of_each(rows))
 
 
-def logs_of(folder: Path, seed: int, noisy: bool = False, best: bool = False) -> Path:
-    return folder / f"{'noisy-' * noisy}{'best' if best else 'logs'}-{seed}.jsonl"
+def logs_of(folder: Path, seed: int, noisy: bool = False, kind: str = "logs") -> Path:
+    return folder / f"{'noisy-' * noisy}{kind}-{seed}.jsonl"
 
 
 def with_noise(rows: Sequence[Row], seed: int) -> list[Row]:
@@ -63,6 +64,10 @@ def with_noise(rows: Sequence[Row], seed: int) -> list[Row]:
 
 def best_share(rows: Sequence[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: -row["reward"])[: round(BEST_SHARE * len(rows))]
+
+
+def best_of_each(rows: Sequence[Row]) -> list[Row]:
+    return list({row["prompt"]: row for row in sorted(rows, key=lambda r: r["reward"])}.values())
 
 
 def read(path: Path) -> list[Row]:

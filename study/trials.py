@@ -78,7 +78,7 @@ class Trial:
     def _train(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)  # A resumed run's time would be a part.
         task, reads, budget = self.variant.task, self.entry.reads, self.budget
-        logs = logs_of(self.data, self.seed, self.variant.noisy, best=reads == "best")
+        logs = logs_of(self.data, self.seed, self.variant.noisy, reads)
         began = time.process_time()
         run = upweight.train(
             data=self.data / "train.jsonl" if reads == "prompts" else logs,

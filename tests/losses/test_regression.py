@@ -9,9 +9,11 @@ MASK = torch.tensor([[True, True], [True, False]])
 REFERENCE = torch.tensor([[-1.0, -2.0], [-3.0, math.nan]])
 
 
-def run(logprobs, advantages, kl_weight=0.5):
+def run(logprobs, advantages, sentences=((0, 0), (0, 0))):
     logprobs = torch.tensor(logprobs, requires_grad=True)
-    loss = advantage_regression_loss(logprobs, REFERENCE, MASK, torch.tensor(advantages), kl_weight)
+    loss = advantage_regression_loss(
+        logprobs, REFERENCE, MASK, torch.tensor(advantages), torch.tensor(sentences), 0.5
+    )
     loss.total.backward()
     return loss, logprobs.grad[MASK].tolist()
 
@@ -31,6 +33,7 @@ def test_it_rests_where_the_log_ratio_is_the_advantage_over_the_kl_weight():
     assert gradient == approx([0, 0, 0])
 
 
-def test_sentences_pull_their_own_tokens():
-    loss, gradient = run([[-1.0, -2.0], [-3.0, 0.0]], [[1.0, -3.0], [0.0, 0.0]])
-    assert (loss.total.item(), gradient) == (0, [-1, 3, 0])
+def test_each_sentence_is_pulled_to_its_own_point_of_rest():
+    advantages, sentences = [[0.25, -0.25], [0.0, 0.0]], [[0, 1], [0, 0]]
+    assert run([[-1.0, -2.0], [-3.0, 0.0]], advantages, sentences)[1] == [-0.25, 0.25, 0]
+    assert run([[-0.5, -2.5], [-3.0, 0.0]], advantages, sentences)[1] == [0, 0, 0]

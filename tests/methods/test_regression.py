@@ -66,6 +66,12 @@ def test_without_a_reward_held_out_logs_say_whether_it_learnt(held_out, is_kept,
     assert (end < 0, run.summary["best_step"] > 0) == (is_kept, is_kept)
 
 
+def test_several_ratings_of_one_answer_are_not_compared_with_each_other(train, caplog):
+    run = train(toy.logs(8, 1) * 3, steps=1, value_epochs=1, **BARE)
+    assert "cross-fitted" in caplog.text
+    assert run.summary["advantages"]["std"] > 0.2
+
+
 def test_rewards_that_only_the_prompt_decides_are_nothing_to_learn(train):
     rows = [row | {"reward": len(row["prompt"]) % 2} for row in toy.logs(6)]
     with pytest.raises(UserError, match="nothing to learn"):

@@ -84,6 +84,20 @@ def test_a_round_without_a_better_answer_does_not_end_the_run(train, caplog):
     assert [row["grad_norm"] for row in toy.updates(run)] == approx([0] * 7, abs=1e-4)
 
 
+def test_right_answers_are_neither_scored_nor_trained_on(train, spy, tmp_path):
+    updates = spy(Offline, "update")
+    key = toy.write(tmp_path / "key.jsonl", [r | {"completion": "good"} for r in toy.prompts(9)])
+    run = train(data=key, reward="token_f1", batch_size=100)
+    assert (run.summary["reward_calls"], len(updates[0].result.items)) == (24, 8)
+
+
+def test_a_judge_that_wavers_still_shares_its_own_scale(train, toy_logs):
+    def wavering(completions):
+        return [r + 0.2 * (-1) ** n for n, r in enumerate(toy.reward(completions))]
+
+    assert train(data=toy_logs, reward=wavering).summary["reward_calls"] == 32 + 24
+
+
 def test_logs_of_another_scale_are_refused(train, tmp_path):
     stars = [row | {"reward": 1 + 4 * row["reward"]} for row in toy.logs(4)]
     with pytest.raises(UserError, match="would mix two scales"):

@@ -92,10 +92,26 @@ def test_memory_is_saved_only_if_it_must_be_and_may_be(
     [
         ("--data prompts.jsonl", "has only prompts. Give a --reward"),
         ("--data logs.jsonl --gamma 0.9", "would choose a_reg"),
+        ("--data disliked.jsonl", "Every score in disliked.jsonl is 0"),
+        ("--data partly.jsonl", "Every score in partly.jsonl is 1"),
     ],
 )
 def test_what_suits_no_method_is_explained(flags, message, shell):
+    logs = toy.logs(6)
+    toy.write("disliked.jsonl", [row | {"reward": False} for row in logs])
+    toy.write("partly.jsonl", [row | {"reward": n % 2 or None} for n, row in enumerate(logs)])
     assert message in shell.refused(f"train --model tiny --out run {flags}")
+
+
+def test_null_still_hides_a_tasks_setting(chosen):
+    Path("bare.yaml").write_text("task: gsm8k\nprompt_template: null\nchat: null\nreward: null")
+    _, settings = chosen("--recipe bare.yaml --data logs.jsonl")
+    assert [settings[key] for key in ("prompt_template", "chat", "reward")] == [None, False, []]
+
+
+def test_a_stage_gets_the_shared_settings_of_its_method(chosen):
+    Path("stages.yaml").write_text("kl_weight: 0.03\nstages: [{name: only}]")
+    assert chosen("--recipe stages.yaml --data logs.jsonl")[1]["kl_weight"] == 0.03
 
 
 @pytest.mark.parametrize("recipe", ["", "stages.yaml"])

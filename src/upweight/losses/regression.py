@@ -6,8 +6,10 @@ wrote it. With D the answer's log-ratio, the squared error of that equation is, 
     (β·D - A)² / 2β  =  -A·D  +  β·D² / 2
 
 The first term raises good answers and lowers bad ones. The second stops both at D = A / β.
+Where sentences were scored, each has its own A and D, or one could fall as far as another rose.
 """
 
+import torch
 from torch import Tensor
 
 from upweight.losses.numerics import masked
@@ -19,16 +21,17 @@ def advantage_regression_loss(
     reference_logprobs: Tensor,  # [answers, tokens]
     mask: Tensor,  # [answers, tokens]
     advantages: Tensor,  # [answers, tokens]: the answer's or, if they were scored, the sentence's
+    sentences: Tensor,  # [answers, tokens]: each token's sentence, or 0
     kl_weight: float,
 ) -> Loss:
     """The loss, summed over answers. It is 0 for the reference itself."""
     log_ratios = masked(logprobs, mask) - masked(reference_logprobs.detach(), mask)
-    moved = log_ratios.sum(-1)
+    moved = torch.zeros_like(log_ratios).scatter_add(-1, sentences, log_ratios)
     policy = -(masked(advantages, mask) * log_ratios).sum(-1)
-    anchor = kl_weight * moved.square() / 2
+    anchor = kl_weight * moved.square().sum(-1) / 2
     figures = {
         "nll": Mean.of(-logprobs, mask),
-        "log_ratio": Mean.of(moved),
+        "log_ratio": Mean.of(log_ratios.sum(-1)),
         "loss/policy": Mean.of(policy),
         "loss/kl": Mean.of(anchor),
     }

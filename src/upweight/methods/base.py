@@ -159,7 +159,7 @@ def require_answers(settings: TrainSettings, splits: Splits) -> None:
     if not any(example.completions for example in splits.train):
         raise UserError(
             f"{settings.method} learns from answers, and {settings.data} has no column of them. "
-            "Name it with --completion-column, or have it sample some with --rounds and a --reward."
+            "Name it with --completion-column, or leave --method out and give a --reward."
         )
 
 

@@ -1,7 +1,7 @@
 """The baseline V(x) that turns logged rewards into advantages."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
@@ -42,10 +42,10 @@ def advantages(
     settings = job.settings
     generates = bool(scaling.live) and settings.may_generate_values
     if not generates and settings.may_group_values:
-        grouped = _grouped(train)
+        grouped = _grouped(train, bool(settings.rounds))
         is_asked = settings.value_source == "groups" or settings.rounds
         if is_asked or np.mean(grouped.siblings > 0) >= _ENOUGH_SIBLINGS:
-            return _against_siblings(grouped, _grouped(held_out))
+            return _against_siblings(grouped, _grouped(held_out, sampled=False))
     rows = [*train, *held_out]
     prompts = list(dict.fromkeys(tuple(row.group.prompt) for row in rows))
     if generates and scaling.live:
@@ -168,8 +168,17 @@ def _mean(values: Sequence[float]) -> float:
     return values[0] + fmean(value - values[0] for value in values)
 
 
-def _grouped(answers: Sequence[LoggedAnswer]) -> Grouped:
-    return Grouped.of((tuple(row.group.prompt), row.reward) for row in answers)
+def _grouped(answers: Sequence[LoggedAnswer], sampled: bool) -> Grouped:
+    """Several ratings of a prompt's only answer are not its rivals, unless it was sampled anew."""
+    rows = [
+        (hash(tuple(a.group.prompt)), hash(tuple(a.group.completions[0])), a.reward)
+        for a in answers
+    ]
+    variety = Counter(prompt for prompt, _ in {row[:2] for row in rows})
+    return Grouped.of(
+        (prompt if sampled or variety[prompt] > 1 else (place,), reward)
+        for place, (prompt, _, reward) in enumerate(rows)
+    )
 
 
 def _against_siblings(train: Grouped, held_out: Grouped) -> list[float]:

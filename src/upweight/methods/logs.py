@@ -10,6 +10,7 @@ from upweight.data.alignment import sentence_lengths
 from upweight.data.compact import OnDemand
 from upweight.data.records import Completion, Example, Group
 from upweight.data.scale import RewardScale
+from upweight.data.splits import Splits
 from upweight.data.tokens import TextCodec
 from upweight.methods.base import Job
 from upweight.rewards.total import Score
@@ -32,6 +33,12 @@ class LoggedAnswer:
         """From the answer's reward or advantage, that of each token's sentence."""
         sentences = self.sentences or [LoggedSentence(len(self.group.completions[0]), self.reward)]
         return [weight + (r - self.reward) for tokens, r in sentences for _ in range(tokens)]
+
+    def sentence_numbers(self) -> list[int]:
+        """For each token."""
+        lengths = [one.tokens for one in self.sentences if one.tokens]
+        lengths = lengths or [len(self.group.completions[0])]
+        return [number for number, tokens in enumerate(lengths) for _ in range(tokens)]
 
     def positive_weights(self, weight: float) -> list[float]:
         return [max(each, 0.0) for each in self.signed_weights(weight)]
@@ -61,9 +68,13 @@ def all_rewards(examples: Sequence[Example]) -> list[float]:
     ]
 
 
+def is_scored(splits: Splits) -> bool:
+    """Whether the file itself gives scores, and not only an order."""
+    return splits.reward_kind != "implied" and has_rewards(splits.train)
+
+
 def is_scored_here(job: Job) -> bool:
-    unscored = job.splits.reward_kind == "implied" or not has_rewards(job.splits.train)
-    return unscored and bool(job.rewards.trained)
+    return bool(job.rewards.trained) and not is_scored(job.splits)
 
 
 def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:

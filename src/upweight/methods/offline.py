@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from upweight.data.compact import joined
-from upweight.data.records import Group
+from upweight.data.records import Example, Group
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.methods import baseline
@@ -21,6 +21,7 @@ from upweight.methods.logs import (
     LoggedAnswer,
     all_rewards,
     has_rewards,
+    is_scored,
     logged_answers,
     with_rewards,
 )
@@ -35,10 +36,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    group: Group
+    answer: LoggedAnswer
     weight: float
     token_weights: Tensor
     reference_logprobs: Tensor | None
+
+    @property
+    def group(self) -> Group:
+        return self.answer.group
 
 
 class Offline(PolicyMethod[Draw]):
@@ -68,11 +73,11 @@ class Offline(PolicyMethod[Draw]):
         self.rounds = Rounds(self.policy, job)
         self.weights: dict[str, list[float]] = {}
         """By split, each answer's signed weight: 1, its reward or its advantage."""
-        self._examples = {"train": job.splits.train, "val": job.splits.val, "test": job.splits.test}
+        self._examples = _logs_of(job)
         self._scaling: Scaling | None = None
         if self.settings.weighs_by != "one":
             self._examples = {k: with_rewards(part, job) for k, part in self._examples.items()}
-            if not self.rounds.count or has_rewards(self._examples["train"]):
+            if self._examples["train"]:
                 self._scaling = fit_scaling(self._examples["train"], job)
                 log.info(self._scaling.logged.describe())
         self._groups = {k: self.tokenized(e, k == "train") for k, e in self._examples.items()}
@@ -116,11 +121,16 @@ class Offline(PolicyMethod[Draw]):
     def update(self, step: int) -> Update[Draw]:
         figures = self._next_round(step) if self._is_round_over(step) else {}
         rows, drawn = self.rows_at(step)
-        draws = [self._draw(row) for row in rows]
+        draws = [self.draw("train", row, self._reference_logprobs.get(row)) for row in rows]
         figures["weight"] = sum(max(draw.weight, 0) for draw in draws) / drawn
         if self.rounds.count:
             figures["round"] = self.rounds.begun
         return Update(draws, drawn, figures)
+
+    def draw(self, split: str, row: int, reference_logprobs: Tensor | None) -> Draw:
+        answer, weight = self.answers[split][row], self.weights[split][row]
+        by_token = torch.tensor(self.token_weights(answer, weight))
+        return Draw(answer, answer.worth(weight), by_token, reference_logprobs)
 
     def weigh(self, to_beat: AbstractContextManager[Policy]) -> dict[str, list[float]]:
         """`to_beat` gives the model whose answers set the baseline, if one is needed."""
@@ -189,7 +199,10 @@ class Offline(PolicyMethod[Draw]):
             raise
         return figures
 
-    def _draw(self, row: int) -> Draw:
-        answer, weight = self.answers["train"][row], self.weights["train"][row]
-        by_token = torch.tensor(self.token_weights(answer, weight))
-        return Draw(answer.group, answer.worth(weight), by_token, self._reference_logprobs.get(row))
+
+def _logs_of(job: Job) -> dict[str, Sequence[Example]]:
+    splits = job.splits
+    if not job.settings.rounds:
+        return {"train": splits.train, "val": splits.val, "test": splits.test}
+    # Answers without scores may be the right ones that the reward compares with.
+    return {"train": splits.train if is_scored(splits) else [], "val": [], "test": []}

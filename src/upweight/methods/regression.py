@@ -32,7 +32,8 @@ class Regression(Offline):
         if not spread and not self.rounds.count:
             raise UserError(
                 "No answer's reward differs from its prompt's baseline, so there is nothing to "
-                "learn. Check the rewards with `upweight inspect`, or use --method nll."
+                "learn. If these are the right answers, imitate them with --method nll, or have "
+                "the --reward score the model's own with --rounds 4."
             )
         if not spread:
             log.warning("No answer is better than another so far. Try more --samples.")
@@ -50,29 +51,26 @@ class Regression(Offline):
         return [advantage / self._spread for advantage in answer.signed_weights(weight)]
 
     def loss(self, items: Sequence[Draw]) -> Loss:
-        scores = self.policy.score([draw.group for draw in items])
-        cached = [draw.reference_logprobs for draw in items if draw.reference_logprobs is not None]
-        return self._loss(scores.logprobs, cached, [draw.token_weights for draw in items])
+        return self._loss(items, self.policy.score([draw.group for draw in items]).logprobs)
 
     @torch.no_grad()
     def measure(self, split: HeldOut) -> Measured:
         """Below 0 if the policy has moved towards the better of these answers, and not too far."""
-        if self.rounds.count or not (answers := self.answers[split]):
+        if not (groups := [answer.group for answer in self.answers[split]]):
             return Measured()
-        groups, advantages = [answer.group for answer in answers], self.weights[split]
-        loss = self._loss(
-            self.padded(self.policy.logprobs(groups)),
-            self.reference.cached_logprobs(groups, self.job.cache),
-            list(map(torch.tensor, map(self.token_weights, answers, advantages))),
-        )
+        reference = self.reference.cached_logprobs(groups, self.job.cache)
         self.reference.release()
-        return Measured({"regression_loss": loss.total.item() / len(answers)})
+        draws = [self.draw(split, row, logprobs) for row, logprobs in enumerate(reference)]
+        loss = self._loss(draws, self.padded(self.policy.logprobs(groups)))
+        return Measured({"regression_loss": loss.total.item() / len(draws)})
 
-    def _loss(
-        self, logprobs: Tensor, reference: Sequence[Tensor], advantages: Sequence[Tensor]
-    ) -> Loss:
-        mask = self.padded([torch.ones_like(row, dtype=torch.bool) for row in advantages])
-        kl_weight = self.settings.kl_weight or 0.0
+    def _loss(self, draws: Sequence[Draw], logprobs: Tensor) -> Loss:
+        cached = [draw.reference_logprobs for draw in draws if draw.reference_logprobs is not None]
         return advantage_regression_loss(
-            logprobs, self.padded(reference), mask, self.padded(advantages), kl_weight
+            logprobs,
+            self.padded(cached),
+            self.padded([torch.ones_like(row, dtype=torch.bool) for row in cached]),
+            self.padded([draw.token_weights for draw in draws]),
+            self.padded([torch.tensor(draw.answer.sentence_numbers()) for draw in draws]),
+            self.settings.kl_weight or 0.0,
         )

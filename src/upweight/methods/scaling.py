@@ -11,6 +11,8 @@ from upweight.data.scale import RewardScale
 from upweight.errors import UserError
 from upweight.methods.base import Job
 from upweight.methods.logs import all_rewards, is_scored_here
+from upweight.processes import on_first
+from upweight.run import Run
 
 _RESCORED = 32
 _DISAGREE = "--reward gives other scores than the logs hold"
@@ -37,7 +39,8 @@ def fit_scaling(train: Sequence[Example], job: Job) -> Scaling:
         return Scaling(scale, None)
     # Logs of logits meet a reward of probabilities only after their sigmoid.
     squashed = scale.kind == "sigmoid" and job.rewards.bounds == (0.0, 1.0)
-    if from_file and not _reproduced(train, scale if squashed else None, job):
+    was_checked = settings.rounds and on_first(lambda: Run.at(settings.out).begun)
+    if from_file and not was_checked and not _reproduced(train, scale if squashed else None, job):
         if settings.rounds:
             raise UserError(
                 f"{_DISAGREE}, so --rounds would mix two scales. "
@@ -79,8 +82,12 @@ def _reproduced(train: Sequence[Example], scale: RewardScale | None, job: Job) -
     stored = [scale(reward) if scale else reward for _, _, reward in some]
     scores = job.rewards.score([example.answers[place] for example, place, _ in some])
     pairs = zip(stored, scores, strict=True)
-    gaps = [abs(old - new.total) for old, new in pairs if new.total is not None]
-    return bool(gaps) and fmean(gaps) <= 0.03 * (max(stored) - min(stored)) + 1e-3
+    gaps = [old - new.total for old, new in pairs if new.total is not None]
+    span = max(stored) - min(stored)
+    if job.settings.rounds:  # They need only the same scale, which a judge that wavers still has.
+        job.rewards.require_healthy(job.settings.max_reward_failures)
+        return bool(gaps) and abs(fmean(gaps)) <= 0.2 * span + 1e-3
+    return bool(gaps) and fmean(map(abs, gaps)) <= 0.03 * span + 1e-3
 
 
 def _spread(rows: Sequence[Row]) -> list[Row]:

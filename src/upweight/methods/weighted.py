@@ -18,6 +18,12 @@ from upweight.methods.logs import LoggedAnswer
 from upweight.methods.offline import Draw, Offline
 from upweight.training.order import WeightedDraws, shuffled_batch
 
+_WITH_LOGS = (
+    "Check the rewards with `upweight inspect`, or try --sampling all_priority or "
+    "--value-source logs."
+)
+_WITH_ROUNDS = "Raise --samples or --rollout-size, or use a_reg, which waits for a later round."
+
 log = logging.getLogger(__name__)
 
 
@@ -38,10 +44,10 @@ class Weighted(Offline):
         kept = sum(weight > 0 for weight in weights)
         by_advantage = settings.weighs_by == "advantage"
         if not kept:
+            remedy = _WITH_ROUNDS if settings.rounds else _WITH_LOGS
             raise UserError(
-                f"No answer has a positive {'advantage' if by_advantage else 'reward'}, so there "
-                "is nothing to learn. Check the rewards with `upweight inspect`, or try "
-                "--sampling all_priority or --value-source logs."
+                f"No answer has a positive {settings.weighs_by}, so there is nothing to learn. "
+                + remedy
             )
         self._preferred = [row for row, answer in enumerate(answers) if answer.preferred]
         uniform = settings.sampling == "good_random"
@@ -95,9 +101,7 @@ class Weighted(Offline):
     @torch.no_grad()
     def measure(self, split: HeldOut) -> Measured:
         """The mean of weight · NLL over the answers that training would draw."""
-        if self.rounds.count:  # Its weights change with each round.
-            return Measured()
-        answers = zip(self.answers[split], self.weights[split], strict=True)
+        answers = zip(self.answers[split], self.weights.get(split, ()), strict=True)
         counted = [(answer, w) for answer, w in answers if self._eligible(answer)]
         if not (weighted := [(answer, w) for answer, w in counted if answer.worth(w) > 0]):
             return Measured()

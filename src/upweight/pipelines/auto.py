@@ -74,7 +74,7 @@ def as_chosen(settings: TrainSettings) -> TrainSettings:
     if settings.method != "auto" or not settings.resume or not on_first(lambda: run.begun):
         return settings
     stored = load_recipe(run.config)
-    open_keys = (stored.keys() & _MAY_CHOOSE) - settings.model_fields_set
+    open_keys = (stored.keys() & _MAY_CHOOSE) - settings.changed()
     return changed(settings, {key: stored[key] for key in ("method", *open_keys)})
 
 
@@ -85,12 +85,8 @@ def changed(settings: TrainSettings, changes: Mapping[str, Any]) -> TrainSetting
 
 
 def _by_data(settings: TrainSettings, dataset: Dataset) -> Choice:
-    answers = (one for example in dataset.examples for one in example.completions)
-    rewards, count = set(), 0
-    for one in answers:
-        count += 1
-        if len(rewards) < 2 and one.reward is not None:
-            rewards.add(one.reward)
+    levels = {one.reward for example in dataset.examples for one in example.completions}
+    rewards = {reward for reward in levels if reward is not None}
     can_score = settings.trains_on_reward
     # Such a reward takes the data's answers for the right ones, and would give each full marks.
     is_key = any(s.train and s.kind in NEEDS_GOLD and not s.column for s in settings.reward)
@@ -99,14 +95,22 @@ def _by_data(settings: TrainSettings, dataset: Dataset) -> Choice:
     if settings.rounds:
         return Choice("a_reg", "--rounds scores the model's own answers", others=("a_lol",))
     if len(rewards) > 1 and dataset.reward_kind == "implied":
-        return Choice("dpo", "the data compares answers without scoring them", others=("pro",))
+        return Choice(
+            "dpo", "the data compares answers without scoring them", others=("pro", "a_reg")
+        )
     if len(rewards) > 1:
         return Choice("a_reg", "the data holds scored answers", others=("a_lol", "dpo"))
-    if can_score and count and not is_key and not rewards:
+    if can_score and levels and not is_key and not rewards:
         return Choice("a_reg", "--reward can score the data's answers", others=("a_lol", *online))
     if can_score and not rewards:
         return Choice("a_reg", "there are prompts and a reward to call", _ROUNDS, online)
-    if count:
+    if rewards and (None in levels or max(rewards) <= 0):
+        raise UserError(
+            f"Every score in {settings.data} is {max(rewards):g}, so nothing tells good answers "
+            "from bad. Give the others a score too, as `upweight score` does, or imitate them all "
+            "with --method nll."
+        )
+    if levels:
         return Choice("nll", "no score tells the data's answers apart, so they are to be imitated")
     raise UserError(
         f"{settings.data} has only prompts. Give a --reward to score the model's own answers, "

@@ -159,13 +159,12 @@ class _Sizer:
         return FP32 * model.trained_weights + largest.activations(model)
 
     def _reference(self, model: Skeleton) -> float:
-        """Where log-probs are cached, the starting weights are not needed during updates."""
+        """Where all log-probs are cached first, the starting weights are not needed again."""
         settings = self._settings
         if settings.reference:
             return self._beside(settings.reference, trains=False).frozen_bytes
         is_live = settings.kl_weight and settings.kl_estimator == "full"
-        is_live = is_live and settings.method != "a_reg"
-        return FP32 * model.trained_weights if settings.family == "online" or is_live else 0
+        return FP32 * model.trained_weights if settings.samples or is_live else 0
 
     def _beside(self, name: str, trains: bool) -> Skeleton:
         """One that an earlier stage has yet to make is taken to be like the policy."""

@@ -12,7 +12,7 @@ from upweight.errors import UserError
 from upweight.run import Run
 from upweight.settings.base import Settings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
-from upweight.settings.families import METHOD_DEFAULTS, taken_by
+from upweight.settings.families import defaults_of, taken_by
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.recipes import load_recipe, overlay, substitute
 from upweight.settings.stored import stored_settings
@@ -28,13 +28,18 @@ _BORROWED = {
     *MetricSettings.model_fields,
 } - {"top_k", "top_p"}  # These would turn greedy decoding into sampling.
 """What other commands take from a training recipe."""
+_TRAIN_DEFAULTS = {
+    key: field.default
+    for key, field in TrainSettings.model_fields.items()
+    if not field.is_required()
+}
 
 
 def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag that changes the method also drops what the recipe set for the old one."""
     old, new = recipe.get("method"), flags.get("method")
     if old and new and old != new:
-        usual = METHOD_DEFAULTS.get(str(old), {}).items()
+        usual = defaults_of(str(old), recipe.get("rounds")).items()
         kept = taken_by(new, recipe, flags.get("rounds"))
         recipe = {k: v for k, v in kept.items() if (k, v) not in usual}
     return overlay(recipe, flags)
@@ -49,7 +54,10 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
         elif not values.get("model"):
             raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
     inherited = taken_by(values.get("method"), _inherited(values))
-    return TrainSettings.parse(_given(overlay(inherited, values)))
+    layered = overlay(inherited, values)
+    # Named with their defaults, so that auto can layer them again and still hide the same.
+    hidden = {key for key, value in layered.items() if value is None} & _TRAIN_DEFAULTS.keys()
+    return TrainSettings.parse({key: _TRAIN_DEFAULTS[key] for key in hidden} | _given(layered))
 
 
 def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:

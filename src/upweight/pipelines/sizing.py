@@ -41,7 +41,7 @@ def sized(settings: TrainSettings, splits: Splits) -> tuple[dict[str, Any], str]
         found, room = estimated(), _USABLE_MEMORY * hardware.memory
     except UserError:  # Whatever is wrong with the model, loading it will say.
         return changes, str(hardware)
-    grounds = f"{workload.updates:,} updates of a {found.weights / 1e6:,.1f}M model on {hardware}"
+    grounds = f"a {workload.updates:,}-update run of {found.weights:,} weights on {hardware}"
     if settings.lr is None and settings.lora_rank != 0 and found.weights < _SMALL_MODEL:
         # A short run has to move as far as a long one, in fewer steps.
         lr = _STUDY_LR * min(1, math.sqrt(_STUDY_UPDATES / workload.updates))

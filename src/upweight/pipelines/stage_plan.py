@@ -138,7 +138,9 @@ def _layered(
     values = {**shared, **own, **given, **changes}
     if command != "train":
         return values
-    taken = partial(taken_by, values.get("method"), rounds=values.get("rounds"))
+    method = values.get("method") or "auto"
+    usual = "a_reg" if method == "auto" else method
+    taken = partial(taken_by, usual, rounds=values.get("rounds"))
     written = overlay(taken(shared), own)
     return with_flags(written, overlay(taken(given), changes)) | {"resume": False}
 

@@ -9,7 +9,7 @@ from upweight.data.records import Answer, Example, Group
 from upweight.data.splits import Splits
 from upweight.data.tokens import TextCodec
 from upweight.methods.base import budgeted_steps
-from upweight.methods.logs import has_rewards
+from upweight.methods.logs import is_scored
 from upweight.methods.rankings import Ranking, pairs_of, rankings_of
 from upweight.methods.reward_model import regresses
 from upweight.methods.rounds import answers_per_round, answers_seen
@@ -70,10 +70,11 @@ def _items(settings: TrainSettings, splits: Splits) -> list[Ranking]:
     train = splits.train
     if settings.family == "online":
         return [Ranking(index, ()) for index in range(len(train))]
+    if settings.rounds and not is_scored(splits):
+        return []
     if settings.family == "offline":
-        is_scored_here = splits.reward_kind == "implied" and settings.trains_on_reward
-        needs_reward = settings.weighs_by != "one" and not is_scored_here
-        return _answers(train, needs_reward and has_rewards(train), settings.method == "a_reg")
+        needs_reward = settings.weighs_by != "one" and is_scored(splits)
+        return _answers(train, needs_reward, with_rejected=settings.method == "a_reg")
     if settings.family == "reward_model" and regresses(settings, splits):
         return _answers(train, needs_reward=True, with_rejected=True)
     return pairs_of(rankings_of(train)) if settings.method == "dpo" else rankings_of(train)

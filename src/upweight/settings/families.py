@@ -26,18 +26,16 @@ _WEIGH_BY_ADVANTAGE = ("a_lol", "a_lol_ref_free", "a_lol_seq", "a_lol_kl", "a_re
 _BY_REWARD = {"clip": 0.9, "kl_weight": 0.0, "sampling": "none"}
 _BY_ADVANTAGE = _BY_REWARD | {"sampling": "good_priority"}
 _GROUP_RELATIVE = {"clip": 0.2, "kl_weight": 0.0, "samples": 8, "rollout_epochs": 1}
-METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("nll", *_WEIGH_BY_REWARD), _BY_REWARD),
     **dict.fromkeys(("a_lol", "a_lol_ref_free", "a_lol_seq"), _BY_ADVANTAGE),
     "a_lol_kl": _BY_ADVANTAGE | {"kl_weight": 0.2},
-    "a_reg": {"kl_weight": 0.1},
+    "a_reg": {"kl_weight": 0.05},
     "ppo": {"clip": 0.2, "kl_weight": 0.05, "samples": 1, "rollout_epochs": 2},
     "grpo": _GROUP_RELATIVE,
     "rloo": _GROUP_RELATIVE | {"kl_weight": 0.05},
 }
-"""For settings that were left unset."""
 
-ROUND_DEFAULTS = {"samples": 2}
 
 _FAMILIES = {
     "auto": "auto",
@@ -69,6 +67,15 @@ _TAKEN = {
     "rloo": _ONLINE,
 }
 _NOT_FOR_ALL = _ONLINE | _OFFLINE | _keys(PPOSettings, PreferenceSettings)
+
+
+def defaults_of(method: str, rounds: object = None) -> dict[str, Any]:
+    """For settings that were left unset."""
+    defaults = dict(_DEFAULTS.get(method, {}))
+    if rounds and method != "auto":
+        # Rounds pass over the same answers often, so a_reg comes nearer to its point of rest.
+        defaults |= {"samples": 2} | ({"kl_weight": 0.1} if method == "a_reg" else {})
+    return defaults
 
 
 def weight_of(method: str) -> Literal["one", "reward", "advantage"]:

@@ -17,7 +17,7 @@ class RatioSettings(Settings):
     clip: PositiveFloat | Literal["off"] | None = None
     """Probability ratios are held within 1 ± clip. Default: 0.9 offline, 0.2 online."""
     kl_weight: NonNegativeFloat | None = None
-    """The KL penalty's weight. Default: 0.1 for a_reg, 0.2 for a_lol_kl, 0.05 for ppo and rloo."""
+    """Default: 0.05 for a_reg (0.1 in rounds), ppo and rloo, 0.2 for a_lol_kl, and otherwise 0."""
 
 
 class OfflineSettings(Settings):

@@ -9,9 +9,8 @@ from upweight.settings.base import Location, Settings, Several, anchored, flag
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.families import (
-    METHOD_DEFAULTS,
-    ROUND_DEFAULTS,
     MethodName,
+    defaults_of,
     family_of,
     refused_keys,
     weight_of,
@@ -181,9 +180,7 @@ class TrainSettings(
         for key in sorted(self._refused() & self.changed()):
             hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
             raise ValueError(f"{self.method} does not take {flag(key)}. Leave it out.{hint}")
-        defaults = dict(METHOD_DEFAULTS.get(self.method, {}))
-        if self.rounds and self.method != "auto":
-            defaults |= ROUND_DEFAULTS
+        defaults = defaults_of(self.method, self.rounds)
         if self.family == "online":
             defaults["rollout_size"] = self.batch_size * (4 if self.method == "ppo" else 1)
         # Frozen for everyone else; this is the last step of construction.
