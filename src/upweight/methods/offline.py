@@ -11,22 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from upweight.data.compact import joined
-from upweight.data.records import Example, Group
+from upweight.data.records import Group
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.methods import baseline
 from upweight.methods.base import Job, PolicyMethod, require_answers
+from upweight.methods.logbook import Logbook
 from upweight.methods.logs import (
     LoggedAnswer,
     all_rewards,
     has_rewards,
-    is_scored,
-    logged_answers,
-    with_rewards,
 )
 from upweight.methods.rounds import Rounds, answers_seen
-from upweight.methods.scaling import Scaling, fit_scaling, widened
 from upweight.models.policy import Policy
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update
@@ -73,23 +69,15 @@ class Offline(PolicyMethod[Draw]):
         self.rounds = Rounds(self.policy, job)
         self.weights: dict[str, list[float]] = {}
         """By split, each answer's signed weight: 1, its reward or its advantage."""
-        self._examples = _logs_of(job)
-        self._scaling: Scaling | None = None
-        if self.settings.weighs_by != "one":
-            self._examples = {k: with_rewards(part, job) for k, part in self._examples.items()}
-            if self._examples["train"]:
-                self._scaling = fit_scaling(self._examples["train"], job)
-                log.info(self._scaling.logged.describe())
-        self._groups = {k: self.tokenized(e, k == "train") for k, e in self._examples.items()}
+        self._logs = Logbook(job, self.policy.codec, self.tokenized)
         self._reference_logprobs: dict[int, Tensor] = {}
-        self._read_logs()
-        logged = sum(len(example.completions) for example in self._examples["train"])
-        if unscored := logged - len(self.answers["train"]):
-            log.warning("Left out %d answers that have no reward.", unscored)
         if self.rounds.count:
-            self.plan(
-                answers_seen(self.settings, len(self.answers["train"]), len(job.splits.train))
-            )
+            logged, prompts = len(self.answers["train"]), len(job.splits.train)
+            self.plan(answers_seen(self.settings, logged, prompts))
+
+    @property
+    def answers(self) -> Mapping[str, Sequence[LoggedAnswer]]:
+        return self._logs.answers
 
     @abstractmethod
     def plan_draws(self) -> tuple[int, float]:
@@ -137,11 +125,11 @@ class Offline(PolicyMethod[Draw]):
         answers = self.answers
         if self.settings.weighs_by != "advantage":
             return {split: [row.reward for row in rows] for split, rows in answers.items()}
-        assert self._current_scaling
+        assert self._logs.scaling
         held_out = [*answers["val"], *answers["test"]]
         with to_beat as model:
             flat = baseline.advantages(
-                model, answers["train"], held_out, self._current_scaling, self.job
+                model, answers["train"], held_out, self._logs.scaling, self.job
             )
         remaining = iter(flat)
         return {split: list(islice(remaining, len(rows))) for split, rows in answers.items()}
@@ -163,22 +151,7 @@ class Offline(PolicyMethod[Draw]):
         self.move_reference(state["reference_step"])
         self.rounds.load_state(state["rounds"])
         if self.rounds.begun:
-            self._read_logs()
-
-    def _read_logs(self) -> None:
-        """Put the logged and the sampled answers on one scale, in that order."""
-        scaling, codec, sampled = self._scaling, self.policy.codec, self.rounds.examples()
-        if sampled:
-            scaling = widened(scaling, all_rewards(sampled), self.job)
-        self._current_scaling = scaling
-        self.answers: dict[str, Sequence[LoggedAnswer]] = {split: [] for split in self._examples}
-        if scaling or self.settings.weighs_by == "one":
-            scale = scaling.logged if scaling else None
-            for split, examples in self._examples.items():
-                self.answers[split] = logged_answers(examples, self._groups[split], scale, codec)
-        if scaling and sampled:
-            fresh = logged_answers(sampled, self.rounds.groups(), scaling.live, codec)
-            self.answers["train"] = joined(self.answers["train"], fresh)
+            self._logs.include(self.rounds.examples(), self.rounds.groups())
 
     def _is_round_over(self, step: int) -> bool:
         return step >= self.rounds.steps(self.total_steps).stop
@@ -191,18 +164,10 @@ class Offline(PolicyMethod[Draw]):
             *(self.rounds.begun, self.rounds.count, figures["reward"]),
         )
         try:
-            self._read_logs()
+            self._logs.include(self.rounds.examples(), self.rounds.groups())
             self.weights = self.weigh(nullcontext(self.policy))
             self.prepare(step)
         except Exception:  # The loop saves the state, which must not hold half a round.
             self.rounds.sampled, self.weights = earlier
             raise
         return figures
-
-
-def _logs_of(job: Job) -> dict[str, Sequence[Example]]:
-    splits = job.splits
-    if not job.settings.rounds:
-        return {"train": splits.train, "val": splits.val, "test": splits.test}
-    # Answers without scores may be the right ones that the reward compares with.
-    return {"train": splits.train if is_scored(splits) else [], "val": [], "test": []}

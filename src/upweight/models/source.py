@@ -28,6 +28,13 @@ from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
 
 _ANY_MODEL = "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
+_LOAD_FAILURES: tuple[type[Exception], ...] = (
+    OSError,
+    ValueError,
+    ImportError,
+    SafetensorError,
+    UnpicklingError,
+)
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 log = logging.getLogger(__name__)
@@ -90,7 +97,7 @@ def explained(
     what: str, remedy: str = _ANY_MODEL, also: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
     """Turn a library's failure to load something into advice."""
-    failures = (OSError, ValueError, ImportError, SafetensorError, UnpicklingError, *also)
+    failures = _LOAD_FAILURES + also
     try:
         yield
     except UserError:
