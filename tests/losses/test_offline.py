@@ -6,6 +6,7 @@ from pytest import approx
 
 from upweight.losses.kl import exact_kl, token_kl
 from upweight.losses.offline import OBJECTIVES, offline_loss
+from upweight.settings.families import weight_of
 
 MASK = torch.tensor([[True, True], [True, False]])
 POLICY = [0.5, 0.05, 0.2]
@@ -125,9 +126,10 @@ def test_micro_batches_add_up():
 
 
 def test_what_each_objective_needs():
-    by_reward = {name for name, objective in OBJECTIVES.items() if objective.weight == "reward"}
+    by_reward = {name for name in OBJECTIVES if weight_of(name) == "reward"}
     by_ratio = {name for name, objective in OBJECTIVES.items() if objective.ratio}
     assert by_reward == {"wbc", "r_gold", "r_lol"}
+    assert all(o.weighted == (weight_of(name) != "one") for name, o in OBJECTIVES.items())
     assert by_ratio == {"r_lol", "a_lol", "a_lol_seq"}
     with pytest.raises(ValueError, match="reference"):
         offline_loss(OBJECTIVES["a_lol"], padded(POLICY), MASK, WEIGHTS)

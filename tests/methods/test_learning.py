@@ -11,7 +11,7 @@ CASES = [
     *((method, "llama", "toy_logs", {"lora_rank": 0, "steps": 24}) for method in OFFLINE),
     ("a_lol", "t5", "toy_logs", {}),
     ("a_reg", "llama", "toy_logs", {}),
-    ("a_reg", "t5", "toy_logs", {}),
+    ("a_reg", "t5", "toy_logs", {"steps": 24}),
     ("a_reg", "llama", "toy_prompts", {"rounds": 4, "rollout_size": 16, "samples": 4}),
     ("a_lol", "llama", "toy_prompts", {"rounds": 4, "rollout_size": 16, "samples": 4}),
     ("dpo", "llama", "toy_pairs", {}),

@@ -42,7 +42,7 @@ def _on_advantages(found: Inspection) -> Iterator[str]:
         if found.rewards:
             yield "Give --model to see the share with positive advantage."
     elif not advantages.positive_share:
-        yield "No answer beats what the model is expected to score, so a_lol has nothing to learn."
+        yield "No answer beats its prompt's baseline, so these scores hold nothing to learn."
     elif advantages.effective_sample_size < NOTABLE_SHARE * advantages.count:
         yield "A few answers carry most of the advantage. Keep runs short, or they are memorised."
 

@@ -20,7 +20,7 @@ from upweight.settings.train import TrainSettings
 def measure_with_model(
     dataset: Dataset, settings: InspectSettings
 ) -> tuple[TokenLengths, list[float] | None]:
-    """Token counts and, given a model, the advantages that `a_lol` would train on."""
+    """Token counts and, given a model, the advantages that `train` would find by default."""
     if not settings.model:
         with explained(f"the tokenizer {settings.tokenizer!r}"):
             tokenizer = load_tokenizer(
@@ -32,7 +32,7 @@ def measure_with_model(
     cache = Cache(settings.cache_dir)
     rewards = rewards_for(settings, dataset.examples, cache, settings.device)
     splits = Splits(dataset.examples, reward_kind=dataset.reward_kind)
-    training = TrainSettings.parse({**dict(settings), "method": "a_lol", "out": "unused"})
+    training = TrainSettings.parse({**dict(settings), "method": "a_reg", "out": "unused"})
     job = Job(training, source, splits, rewards, cache)
     examples = with_rewards(dataset.examples, job)
     if not has_rewards(examples):
@@ -40,8 +40,7 @@ def measure_with_model(
     scaling = fit_scaling(examples, job)
     groups = tokenize(policy.codec, examples).groups
     answers = logged_answers(examples, groups, scaling.logged, policy.codec)
-    advantages = zip(answers, baseline.advantages(policy, answers, [], scaling, job), strict=True)
-    return _lengths(dataset, policy.codec), [a for answer, a in advantages if answer.preferred]
+    return _lengths(dataset, policy.codec), baseline.advantages(policy, answers, [], scaling, job)
 
 
 def _lengths(dataset: Dataset, codec: TextCodec) -> TokenLengths:
