@@ -41,11 +41,11 @@ def with_method(settings: TrainSettings, dataset: Dataset) -> tuple[TrainSetting
     rounds, given = settings.rounds or choice.rounds, settings.changed()
     unusual = sorted(given & refused_keys(choice.method, rounds))
     if not unusual:
-        return changed(settings, {"method": choice.method, "rounds": rounds}), choice.reason
+        return _amended(settings, {"method": choice.method, "rounds": rounds}), choice.reason
     for method in choice.others:
         if not given & refused_keys(method, settings.rounds):
             reason = f"{choice.reason} and {flag(unusual[0])} is given"
-            return changed(settings, {"method": method}), reason
+            return _amended(settings, {"method": method}), reason
     raise UserError(
         f"--method auto would choose {choice.method}, since {choice.reason}, and that does not "
         f"take {flag(unusual[0])}. Leave it out, or name a --method."
@@ -60,7 +60,7 @@ def with_sound_settings(
 
     sized_as = settings.with_model(stand_in) if stand_in else settings
     changes, grounds = on_first(lambda: sized(sized_as, splits))
-    chosen = changed(settings, changes)
+    chosen = _amended(settings, changes)
     shown = ({"rounds": chosen.rounds} if chosen.rounds else {}) | changes
     flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown.items())
     sizing = f", with {flags} for {grounds}" if flags else ""
@@ -75,10 +75,10 @@ def as_chosen(settings: TrainSettings) -> TrainSettings:
         return settings
     stored = load_recipe(run.config)
     open_keys = (stored.keys() & _MAY_CHOOSE) - settings.changed()
-    return changed(settings, {key: stored[key] for key in ("method", *open_keys)})
+    return _amended(settings, {key: stored[key] for key in ("method", *open_keys)})
 
 
-def changed(settings: TrainSettings, changes: Mapping[str, Any]) -> TrainSettings:
+def _amended(settings: TrainSettings, changes: Mapping[str, Any]) -> TrainSettings:
     """Through the layers again, since a task may have defaults for the chosen method."""
     given = {key: getattr(settings, key) for key in settings.model_fields_set - {"resume"}}
     return train_settings(given | dict(changes)).model_copy(update={"resume": settings.resume})
