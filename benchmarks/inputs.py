@@ -14,8 +14,8 @@ from work import Pair
 
 import upweight
 from upweight import Completion, Example
-from upweight.cache import digest
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.runtime.cache import digest
 from upweight.settings.prompts import PromptSettings
 
 _POOL = 1024
@@ -75,11 +75,11 @@ def _pairs_by_length(model: str, data: str | None) -> list[Pair]:
     draw = random.Random(0)
     pairs = {}
     for example in _examples(data):
-        prompt, answers = codec.group(example)
+        prompt, answers, *_ = codec.group(example)
         # Without its last token, an answer has room for the EOS that is appended to it.
         texts = [tokenizer.decode(ids) for ids in (prompt, *(ids[:-1] for ids in answers))]
         if all(text.strip() for text in texts) and texts[1] != texts[2]:
-            prompt, answers = codec.group(Example(texts[0], list(map(Completion, texts[1:]))))
+            prompt, answers, *_ = codec.group(Example(texts[0], list(map(Completion, texts[1:]))))
             pairs[texts[0]] = Pair(*texts, list(prompt), *map(list, answers), draw.uniform(0.1, 1))
     return sorted(pairs.values(), key=lambda pair: pair.tokens)
 

@@ -11,7 +11,7 @@ from meter import Meter
 from work import Pair, Task
 
 import upweight
-import upweight.pipelines.fitting  # Imported once by the worker, and not by each run.
+import upweight.commands.fit  # Imported once by the worker, and not by each run.
 from upweight.models.policy import Policy
 from upweight.training.order import shuffled_batch
 

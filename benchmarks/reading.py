@@ -50,20 +50,20 @@ def write_inputs(folder: Path, rows: int) -> None:
 
 
 def prepare(folder: Path) -> dict[str, float]:
-    from upweight.cache import Cache
+    from upweight.commands.fit import check_runnable  # noqa: F401 (imported before timing)
+    from upweight.commands.inputs import rewards_for
+    from upweight.commands.train import checked
     from upweight.methods.base import Job
     from upweight.methods.weighted import Weighted
     from upweight.models.loading import build_policy
-    from upweight.models.source import Source
-    from upweight.pipelines.fitting import check_runnable  # noqa: F401 (imported before timing)
-    from upweight.pipelines.inputs import rewards_for
-    from upweight.pipelines.splits import splits_digest
-    from upweight.pipelines.train import checked
+    from upweight.models.source import ModelSource
+    from upweight.planning.splits import splits_digest
+    from upweight.runtime.cache import Cache
     from upweight.settings.train import TrainSettings
 
     places = {"model": folder / "model", "data": folder / "logs.jsonl", "out": folder / "run"}
     settings = TrainSettings.parse({"method": "wbc", "device": "cpu", **places})
-    source, cache = Source.find(settings), Cache(None)
+    source, cache = ModelSource.find(settings), Cache(None)
     build_policy(source, settings, settings, training=settings)
     rewards = rewards_for(settings, [], cache, "cpu")
     figures, with_model = {}, peak_bytes()

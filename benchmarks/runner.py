@@ -15,8 +15,8 @@ from typing import Any
 from rows import OURS
 from work import Result, Task
 
-from upweight.cache import digest
-from upweight.files import write_text
+from upweight.runtime.cache import digest
+from upweight.runtime.files import write_text
 
 FORMAT_VERSION = 1
 _HERE = Path(__file__).resolve().parent

@@ -9,8 +9,8 @@ from typing import Any
 
 import upweight
 from study.design import BEST_SHARE, SHUFFLED_SHARE, Budget, Task
-from upweight.files import json_line, write_text
-from upweight.pipelines.prepare import prepare
+from upweight.commands.prepare import prepare
+from upweight.runtime.files import json_line, write_text
 
 Row = dict[str, Any]
 

@@ -10,7 +10,7 @@ from study.plot import draw
 from study.stages import Outcome
 from study.trials import Trial
 from upweight.evaluation.intervals import Interval
-from upweight.files import write_text
+from upweight.runtime.files import write_text
 
 _MORE_REWARD = 1.25
 

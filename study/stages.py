@@ -101,7 +101,7 @@ def start_worker() -> None:
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     logging.getLogger("upweight").addHandler(logging.NullHandler())
     # Imported now, or the first run would be charged for it.
-    import upweight.pipelines.fitting  # noqa: F401
+    import upweight.commands.fit  # noqa: F401
 
 
 def _measure(

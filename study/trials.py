@@ -12,7 +12,7 @@ from study.design import KL_PRICE, Budget, Entry, Variant
 from study.inputs import logs_of, read
 from upweight.evaluation.records import prompt_means, prompt_scores
 from upweight.evaluation.results import Results
-from upweight.files import json_line, write_text
+from upweight.runtime.files import json_line, write_text
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Short ways to load and call rewards."""
 
-from upweight.cache import Cache
 from upweight.data.records import Answer
 from upweight.rewards.total import load_rewards
+from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 
-def load(*rewards, corpus=(), cache=None):
+def load(*rewards, corpus=(), cache=None, **options):
     specs = RewardSettings.parse({"reward": rewards}).reward
-    return load_rewards(specs, corpus=corpus, cache=Cache(cache), device="cpu")
+    return load_rewards(specs, corpus=corpus, cache=Cache(cache), device="cpu", **options)
 
 
 def answers(*items):

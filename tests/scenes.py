@@ -8,8 +8,8 @@ from pathlib import Path
 import toy
 
 import upweight
-from upweight import processes
 from upweight.errors import UserError
+from upweight.runtime import processes
 
 
 def train(out, settings):
@@ -78,7 +78,7 @@ def outage_after(step, out, settings):
 
 def held_weights(settings):
     """How many weights this process holds, of how many."""
-    from upweight.engine.shards import local
+    from upweight.runtime.shards import local
 
     with processes.together("cpu"):
         weights = list(upweight.load_policy(**settings).model.parameters())

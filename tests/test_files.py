@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from upweight.cache import Cache
 from upweight.errors import UserError
-from upweight.files import atomic, created, json_line, require_unused
+from upweight.runtime.cache import Cache
+from upweight.runtime.files import atomic, created, json_line, require_unused
 
 
 def test_a_failed_write_leaves_the_old_contents_and_no_scraps(tmp_path):

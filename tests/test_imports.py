@@ -7,10 +7,21 @@ import upweight
 
 SOURCE = Path(upweight.__file__).parent
 ROOMS = [
-    *("__main__", "cli", "__init__", "api", "pipelines", "tasks", "methods", "training"),
-    *("evaluation", "rewards", "judges", "models", "engine", "data", "losses"),
-    *("settings", "run", "cache", "progress", "processes", "files", "terminal", "errors"),
+    *("__main__", "cli", "__init__", "api", "stages", "commands", "planning", "tasks"),
+    *("methods", "sources", "training", "rollout", "evaluation", "rewards", "judges"),
+    *(
+        "models",
+        "engine",
+        "data",
+        "losses",
+        "settings",
+        "run",
+        "trainer_state",
+        "runtime",
+        "errors",
+    ),
 ]
+LEVELS = {room: level for level, room in enumerate(ROOMS)} | {"vision": ROOMS.index("models")}
 
 
 def room_of(path):
@@ -34,7 +45,7 @@ def test_imports_point_down():
         f"{path.relative_to(SOURCE)} imports {room}"
         for path in SOURCE.rglob("*.py")
         for room in imported_rooms(path)
-        if ROOMS.index(room) < ROOMS.index(room_of(path))
+        if LEVELS[room] < LEVELS[room_of(path)]
     ]
     assert not upward
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from upweight.data.records import Completion, Example
-from upweight.engine.sampler import Decoding
+from upweight.engine.decode.sampler import SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Example(
@@ -18,7 +18,7 @@ EXAMPLE = Example(
 def test_the_fast_engine_in_bfloat16_stays_near_the_plain_one_in_float32(model):
     fast, plain = tiny.policy(model, dtype="bfloat16"), tiny.policy(model, engine="plain")
     group = fast.codec.group(EXAMPLE)
-    (samples,) = fast.sample([group.prompt], [(0,)], Decoding(8, temperature=1.0, samples=2))
+    (samples,) = fast.sample([group.prompt], [(0,)], SamplingParams(8, temperature=1.0, samples=2))
     answers = [*group.completions, *(sample.ids for sample in samples)]
     exact = plain.logprobs([(group.prompt, answers)])
     scored = fast.logprobs([(group.prompt, answers)])

@@ -112,14 +112,14 @@ def save(folder, architecture="gpt2", *, auto=None, seed=0, **overrides):
 def policy(folder, train=None, **settings):
     """A policy in fp32 on the CPU. With `train`, a dict of adapter settings, it can be trained."""
     from upweight.models.loading import build_policy
-    from upweight.models.source import Source
+    from upweight.models.source import ModelSource
     from upweight.settings.commands import LoadSettings
     from upweight.settings.model import AdapterSettings
 
     parsed = LoadSettings.parse({"model": folder, "dtype": "float32", "device": "cpu", **settings})
     training = None if train is None else AdapterSettings.parse(train)
     torch.manual_seed(0)
-    return build_policy(Source.find(parsed), parsed, parsed, training)
+    return build_policy(ModelSource.find(parsed), parsed, parsed, training)
 
 
 def nudge(model, seed=0, size=0.05):
@@ -143,7 +143,7 @@ def groups(*lengths, seed=0):
 def log_softmaxes(model, groups, temperature=1.0):
     """[tokens, vocabulary] for each answer, from transformers alone, one row at a time."""
     rows = []
-    for prompt, answers in groups:
+    for prompt, answers, *_ in groups:
         for answer in answers:
             if model.config.is_encoder_decoder:
                 ids, labels = torch.tensor([prompt]), torch.tensor([answer])
@@ -158,7 +158,7 @@ def log_softmaxes(model, groups, temperature=1.0):
 
 def logprobs(model, groups, temperature=1.0):
     """What `Policy.logprobs` should give."""
-    answers = [answer for _, answers in groups for answer in answers]
+    answers = [answer for _, answers, *_ in groups for answer in answers]
     rows = log_softmaxes(model, groups, temperature)
     return [row[range(len(answer)), answer] for row, answer in zip(rows, answers, strict=True)]
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from upweight.data.records import Example
 from upweight.errors import UserError
-from upweight.files import Place
-from upweight.pipelines.layers import command_settings, train_settings, with_flags
-from upweight.progress import show_messages
+from upweight.planning.layers import command_settings, train_settings, with_flags
 from upweight.run import Run
+from upweight.runtime.files import Place
+from upweight.runtime.progress import show_messages
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
 from upweight.settings.data import ReadSettings
 from upweight.settings.judges import CompareSettings, CorrectSettings
@@ -36,13 +36,13 @@ def train(
     show_messages()
     written = load_recipe(recipe) if recipe else {}
     if "stages" in written:
-        from upweight.pipelines.stages import train_stages
+        from upweight.stages.runner import train_stages
 
         return train_stages(written, settings, set or {})
     if set:
         raise UserError("--set is for recipes with stages. Give the setting as a flag of its own.")
     parsed = train_settings(with_flags(written, settings))
-    from upweight.pipelines.train import train
+    from upweight.commands.train import train
 
     return train(parsed)
 
@@ -51,7 +51,7 @@ def score(data: Place, **settings: Any) -> Path:
     """Write `data` to `out` with each answer's `reward`, and return that file."""
     show_messages()
     parsed = command_settings(ScoreSettings, {"data": data, **settings})
-    from upweight.pipelines.score import score
+    from upweight.commands.score import score
 
     return score(parsed)
 
@@ -60,7 +60,7 @@ def generate(**settings: Any) -> Path:
     """Write the answers of `model` to the prompts in `data` to `out`, and return that file."""
     show_messages()
     parsed = command_settings(GenerateSettings, settings)
-    from upweight.pipelines.generate import generate
+    from upweight.commands.generate import generate
 
     return generate(parsed)
 
@@ -69,7 +69,7 @@ def evaluate(**settings: Any) -> Run:
     """Measure `model` on `data`, and return the folder `out` with its summary and report."""
     show_messages()
     parsed = command_settings(EvaluateSettings, settings)
-    from upweight.pipelines.evaluate import evaluate
+    from upweight.commands.evaluate import evaluate
 
     return evaluate(parsed)
 
@@ -78,7 +78,7 @@ def correct(data: Place, **settings: Any) -> Path:
     """Write the answers in `data` to `out` as `teacher` corrects them, and return that file."""
     show_messages()
     parsed = CorrectSettings.parse({"data": data, **settings})
-    from upweight.pipelines.correct import correct
+    from upweight.commands.correct import correct
 
     return correct(parsed)
 
@@ -90,14 +90,14 @@ def compare(runs: Sequence[Place], out: Place | None = None, **settings: Any) ->
     """
     show_messages()
     parsed = CompareSettings.parse(settings)
-    from upweight.pipelines.compare import compare
+    from upweight.commands.compare import compare
 
     return compare(runs, out, parsed)
 
 
 def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]:
     """The examples in a file, folder or hub data set: one for each prompt."""
-    from upweight.data.reading import read_dataset
+    from upweight.data.reading.dataset import read_dataset
 
     return read_dataset(fspath(data), ReadSettings.parse(settings), split).examples
 
@@ -107,6 +107,6 @@ def load_policy(model: Place, **settings: Any) -> "Policy":
     show_messages()
     parsed = command_settings(LoadSettings, {"model": model, **settings})
     from upweight.models.loading import build_policy
-    from upweight.models.source import Source
+    from upweight.models.source import ModelSource
 
-    return build_policy(Source.find(parsed), parsed, parsed)
+    return build_policy(ModelSource.find(parsed), parsed, parsed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from upweight.files import Place, expanded
+from upweight.runtime.files import Place, expanded
 
 
 @dataclass(frozen=True)

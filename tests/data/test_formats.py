@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from upweight.data.reading import read_dataset, stream
-from upweight.data.rows import MAX_NESTING, MAX_RECORD_CHARS
+from upweight.data.reading.dataset import read_dataset, stream
+from upweight.data.reading.rows import MAX_NESTING, MAX_RECORD_CHARS
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 
@@ -182,7 +182,7 @@ def test_long_records_are_read_up_to_the_limit(save, name, form):
 
 def test_reading_imports_no_torch(save):
     code = (
-        "import sys; from upweight.data.reading import *;"
+        "import sys; from upweight.data.reading.dataset import *;"
         "read_dataset(sys.argv[1], ReadSettings()); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, save("a.csv", CSV)], check=True)

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from upweight.cli.inspect_view import show
-from upweight.data.reading import Dataset
+from upweight.commands.inspect import TokenLengths, describe
+from upweight.data.reading.dataset import Dataset
 from upweight.data.records import Completion, Example
 from upweight.data.scale import RewardScale
-from upweight.pipelines.inspect import TokenLengths, describe
-from upweight.terminal import printable
+from upweight.runtime.terminal import printable
 
 
 def dataset(*examples, layout="log"):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from upweight.data.reading import read_dataset, stream
+from upweight.data.reading.dataset import read_dataset, stream
 from upweight.data.records import Sentence
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings

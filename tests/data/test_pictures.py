@@ -9,15 +9,17 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from upweight.data import images, pictures, reading
+from upweight.commands.inspect import describe
+from upweight.data import images
 from upweight.data.images import open_picture
-from upweight.data.pictures import image_cells
-from upweight.data.reading import read_dataset, stream
+from upweight.data.reading import dataset as reading
+from upweight.data.reading import pictures
+from upweight.data.reading.dataset import read_dataset, stream
+from upweight.data.reading.pictures import image_cells
 from upweight.data.records import Example, Picture
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
-from upweight.pipelines.inspect import describe
-from upweight.pipelines.splits import overlap_warnings, splits_digest
+from upweight.planning.splits import overlap_warnings, splits_digest
 from upweight.settings.data import ReadSettings
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)

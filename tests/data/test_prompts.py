@@ -1,8 +1,8 @@
 import pytest
 import tiny
 
-from upweight.data.prompts import ChatTemplate, fill, plain_text, wrap
 from upweight.data.records import Example
+from upweight.data.tokenizing.prompts import ChatTemplate, fill, plain_text, wrap
 from upweight.errors import UserError
 
 CONVERSATION = [

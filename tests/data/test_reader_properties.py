@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from upweight.data.formats import json_rows
-from upweight.data.reading import read_dataset, stream
+from upweight.data.reading.dataset import read_dataset, stream
+from upweight.data.reading.formats import json_rows
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pyarrow
 import pytest
 
-from upweight.data.reading import read_dataset
+from upweight.data.reading.dataset import read_dataset
+from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
-from upweight.data.sources import has_split
 from upweight.data.splits import hold_out
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upweight.data.compact import GroupStore
 from upweight.data.records import Completion, Example, Group
-from upweight.data.tokens import TextCodec, tokenize
+from upweight.data.tokenizing.codec import TextCodec, tokenize
+from upweight.data.tokenizing.compact import GroupStore
 from upweight.engine.packing import PackedRow
 from upweight.settings.prompts import PromptSettings
 
@@ -18,7 +18,9 @@ examples = st.builds(Example, texts, st.lists(st.builds(Completion, texts), max_
 
 def groups_of(ids):
     text = st.lists(ids, min_size=1, max_size=6)
-    return st.lists(st.builds(Group, text, st.lists(text, max_size=3)), min_size=1, max_size=4)
+    return st.lists(
+        st.builds(Group, text, st.lists(text, max_size=3), st.none()), min_size=1, max_size=4
+    )
 
 
 def test_truncation_keeps_the_prompts_end_and_the_answers_beginning_and_counts_every_cut():
@@ -61,11 +63,11 @@ def test_each_packed_answer_token_is_predicted_from_the_one_before_it(groups):
     row = PackedRow(groups, torch.device("cpu"))
     expected = [
         ([*prompt, *answer][position], position)
-        for prompt, answers in groups
+        for prompt, answers, *_ in groups
         for answer in answers
         for position in range(len(prompt) - 1, len(prompt) + len(answer) - 1)
     ]
     ids, positions = row.ids[0, row.predictors], row.positions[0, row.predictors]
     assert list(zip(ids.tolist(), positions.tolist(), strict=True)) == expected
-    fed = sum(len(prompt) + sum(len(a) - 1 for a in answers) for prompt, answers in groups)
+    fed = sum(len(prompt) + sum(len(a) - 1 for a in answers) for prompt, answers, *_ in groups)
     assert row.ids.shape == (1, fed)

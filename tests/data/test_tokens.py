@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from upweight.data.records import Completion, Example
-from upweight.data.tokens import TextCodec, tokenize
+from upweight.data.tokenizing.codec import TextCodec, tokenize
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
@@ -63,7 +63,7 @@ def test_a_trailing_space_stays_in_the_prompt():
 @pytest.mark.parametrize("answer", ["abc", " abc", "  a b", "b\n\nc", "\nb", ""])
 def test_an_answer_has_its_ids_in_context_and_decodes_to_itself(answer):
     codec = make(pieces())
-    prompt, [ids] = codec.group(Example("Q:", [Completion(answer)]))
+    prompt, [ids], *_ = codec.group(Example("Q:", [Completion(answer)]))
     assert prompt + ids == codec.tokenizer(f"Q:{answer}<eos>").input_ids
     assert codec.decode(ids) == answer
 
@@ -185,7 +185,7 @@ def test_a_tokenizer_without_eos_borrows_the_models_or_is_refused():
 
 
 def test_importing_needs_no_torch():
-    code = "import sys, upweight.data.tokens; assert 'torch' not in sys.modules"
+    code = "import sys, upweight.data.tokenizing.codec; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -7,8 +7,10 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine import held, logprobs, packing, products, shared_cache, varlen
-from upweight.engine.sampler import Decoding
+from upweight.engine import logprobs, packing
+from upweight.engine.decode import held, shared_cache
+from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.kernels import products, varlen
 
 GROUPS = tiny.groups((9, 7, 1, 3), (1, 6), (5, 1))
 needs_onednn = pytest.mark.skipif(not products.can_pack(torch.float32), reason="needs x86 oneDNN")
@@ -68,7 +70,11 @@ def test_held_weights_draw_as_plain_ones_and_are_let_go(
     forwards = [vars(module).get("forward") for module in fast.model.modules()]
     copies = spy(held, "packed")
     for seed in range(2):  # The second time, the weights have moved.
-        asked = [group.prompt for group in GROUPS], [[0], [1], [2]], Decoding(9, 1.5, samples=3)
+        asked = (
+            [group.prompt for group in GROUPS],
+            [[0], [1], [2]],
+            SamplingParams(9, 1.5, samples=3),
+        )
         ours, theirs = ([s for g in policy.sample(*asked) for s in g] for policy in (fast, plain))
         assert [one.ids for one in ours] == [one.ids for one in theirs]
         tiny.assert_close([one.logprobs for one in ours], [one.logprobs for one in theirs])
@@ -130,6 +136,6 @@ def test_a_layer_that_computes_in_its_own_way_is_not_held(tmp_path, any_size):
     fast, plain = twins(tiny.save(tmp_path, "llama"), None)
     for policy in (fast, plain):
         policy.model.model.layers[0].mlp.down_proj.__class__ = Scaled
-    asked = [GROUPS[0].prompt], [[0]], Decoding(9, 1.5, samples=3)
+    asked = [GROUPS[0].prompt], [[0]], SamplingParams(9, 1.5, samples=3)
     ours, theirs = ([one.logprobs for one in p.sample(*asked)[0]] for p in (fast, plain))
     tiny.assert_close(ours, theirs)

@@ -5,7 +5,7 @@ import tiny
 import torch
 import transformers
 
-from upweight.engine import norm
+from upweight.engine.kernels import norm
 
 
 @pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name != "bert"])

@@ -31,7 +31,7 @@ def test_only_neighbours_share_a_prompt():
 
 
 def tokens(groups):
-    return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in groups)
+    return sum(len(prompt) + sum(map(len, answers)) for prompt, answers, *_ in groups)
 
 
 @settings(seeded, max_examples=60)
@@ -41,7 +41,7 @@ def test_micro_batches_hold_each_group_once_within_the_budget(groups, budget):
     assert sorted(index for batch in batches for index in batch) == list(range(len(groups)))
     for batch in batches:
         assert len(batch) == 1 or tokens(share_prompts([groups[i] for i in batch])) <= budget
-    for prompt, _ in groups:
+    for prompt, *_ in groups:
         siblings = {index for index, group in enumerate(groups) if group.prompt == prompt}
         if tokens(share_prompts([groups[i] for i in siblings])) <= budget:
             assert any(siblings <= set(batch) for batch in batches)

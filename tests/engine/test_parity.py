@@ -7,9 +7,10 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from upweight.engine import attention, head, packing
+from upweight.engine import head, packing
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL, FAST_SEQ2SEQ
+from upweight.engine.kernels import attention
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 

@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from upweight.data.records import Group
-from upweight.engine.sampler import Decoding, Sampler
+from upweight.engine.decode.sampler import Sampler, SamplingParams
 
 PROMPTS = [[5, 0, 7, 8, 9, 3, 4], [6], [10, 11, 12], [4, 4, 13, 14, 15]]
 KEYS = [(1, place) for place in range(len(PROMPTS))]
-WARM = Decoding(max_tokens=9, temperature=1.5, samples=3)
+WARM = SamplingParams(max_tokens=9, temperature=1.5, samples=3)
 ENGINES = ["auto", "plain"]
 SOME_STOPS = [0, 5, 9]
 
@@ -75,7 +75,9 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
 
 
 def first_tokens(count, **options):
-    sampler = Sampler([[1]], [(0,)], Decoding(1, samples=count, **options), lambda _: False, True)
+    sampler = Sampler(
+        [[1]], [(0,)], SamplingParams(1, samples=count, **options), lambda _: False, True
+    )
     return sampler.step(PROBABILITIES.log().repeat(count, 1) + 7)[0], sampler.rows
 
 
@@ -107,7 +109,7 @@ def test_frequencies_follow_the_options_and_logprobs_the_full_softmax(options, o
     ("architecture", "file"), [("gpt2", "generation_config.json"), ("bart", "config.json")]
 )
 def test_the_checkpoints_decoding_options_never_leak(tmp_path, architecture, file):
-    decodings = [WARM, Decoding(6), Decoding(6, beams=2)]
+    decodings = [WARM, SamplingParams(6), SamplingParams(6, beams=2)]
     clean = tiny.policy(tiny.save(tmp_path, architecture))
     expected = [ids(clean.sample(PROMPTS, KEYS, decoding)) for decoding in decodings]
     if file == "config.json":  # where old checkpoints keep them
@@ -130,7 +132,7 @@ def test_every_declared_stop_token_ends_an_answer_but_not_a_prompt(tmp_path, eng
     tiny.save(tmp_path, "llama", eos_token_id=9)
     declare(tmp_path / "generation_config.json", eos_token_id=[5, 6])
     stops = {0, 5, 6, 9}  # 0 is the tokenizer's
-    decoding = Decoding(4, temperature=5, samples=64)
+    decoding = SamplingParams(4, temperature=5, samples=64)
     [samples] = tiny.policy(tmp_path, engine=engine).sample([[5, 3, 0]], [(0,)], decoding)
     assert {sample.ids[-1] for sample in samples if sample.stopped} == stops
     assert any(not sample.stopped for sample in samples)
@@ -143,7 +145,7 @@ def test_every_declared_stop_token_ends_an_answer_but_not_a_prompt(tmp_path, eng
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_stop_string_ends_an_answer_and_is_cut_from_its_text(tmp_path, engine):
     policy = tiny.policy(tiny.save(tmp_path), engine=engine)
-    decoding = Decoding(8, temperature=1.5)
+    decoding = SamplingParams(8, temperature=1.5)
     [[free]] = policy.sample(PROMPTS[:1], KEYS[:1], decoding)
     words = policy.tokenizer.convert_ids_to_tokens(free.ids)
     assert len(words) > 4
@@ -181,7 +183,9 @@ def test_greedy_and_beam_search_equal_transformers(tmp_path, architecture):
     model = auto.from_pretrained(tmp_path, attn_implementation="eager")
     cases = []
     for beams, penalty in [(1, 1.0), (3, 1.0), (2, 2.5)]:
-        drawn = policy.sample(PROMPTS, KEYS, Decoding(6, beams=beams, repetition_penalty=penalty))
+        drawn = policy.sample(
+            PROMPTS, KEYS, SamplingParams(6, beams=beams, repetition_penalty=penalty)
+        )
         cases += [(beams, penalty, *pair) for pair in zip(PROMPTS, drawn, strict=True)]
     for beams, penalty, prompt, [sample] in cases:
         row = torch.tensor([prompt])

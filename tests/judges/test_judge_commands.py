@@ -8,11 +8,11 @@ from PIL import Image
 from using import SMALL, rows, snapshot, weights
 
 import upweight
+from upweight.commands.correct import outcome_of, without_repeats
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import conclude
 from upweight.judges.records import Reply
 from upweight.models.policy import Policy
-from upweight.pipelines.correct import outcome_of, without_repeats
 from upweight.run import Run
 
 

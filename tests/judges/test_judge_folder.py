@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 from using import rows
 
-from upweight.cache import Cache
 from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
 from upweight.judges.handoff import Round
 from upweight.rewards.catalog import build
+from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 ANSWERS = [Answer("q", 'caf\u00e9 good {"id": 1}\u2028'), Answer("q", "bad")]

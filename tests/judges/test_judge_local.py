@@ -5,7 +5,7 @@ import pytest
 import tiny
 from pytest import approx
 
-from upweight.engine.sampler import Sample
+from upweight.engine.decode.sampler import Rollout
 from upweight.errors import UserError
 from upweight.judges.local import LocalBackend, expectation
 from upweight.judges.records import Request
@@ -70,7 +70,7 @@ def test_levels_that_the_model_cannot_tell_apart_are_refused(llama):
 
 def test_only_a_finished_correction_counts(t5, monkeypatch):
     good, end = tiny.VOCABULARY["good"], tiny.tokenizer().eos_token_id
-    written = [[Sample([good, end], stopped=True)], [Sample([good] * 9)]]
+    written = [[Rollout([good, end], stopped=True)], [Rollout([good] * 9)]]
     monkeypatch.setattr(Policy, "sample", lambda *args: written)
     asked = [Request("correction", "w1", "w2", [text]) for text in ("w3", "w4")]
     finished, cut = ask(backend(t5, 64), *asked)

@@ -10,11 +10,11 @@ import pytest
 from huggingface_hub import snapshot_download
 from launching import PATIENCE, free_port
 
-from upweight.cache import Cache
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import Failure
 from upweight.rewards.catalog import build
+from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,11 +8,11 @@ from judging import Raw, says
 from PIL import Image
 from using import snapshot
 
-from upweight.cache import Cache
 from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
 from upweight.rewards.base import Failure
 from upweight.rewards.catalog import build
+from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 KEY = "sk-made-up-for-this-test"

@@ -11,9 +11,9 @@ import toy
 import transformers
 from pytest import approx
 
+from upweight.commands.export import export
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.pipelines.export import export
 from upweight.settings.commands import ExportSettings
 
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 import transformers
 
-from upweight.engine.sampler import Decoding
+from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.critic import Critic
 from upweight.models.saving import save_model
@@ -36,7 +36,9 @@ def save(tmp_path, monkeypatch):
 
 def assert_samples_as_it_scores(policy):
     prompts = [[5, 0, 7, 8, 9], [6], [10, 11], [12, 13]]
-    drawn = policy.sample(prompts, [(place,) for place in range(4)], Decoding(3, 1.0, samples=2))
+    drawn = policy.sample(
+        prompts, [(place,) for place in range(4)], SamplingParams(3, 1.0, samples=2)
+    )
     groups = [(p, [one.ids for one in rows]) for p, rows in zip(prompts, drawn, strict=True)]
     sampled = [torch.tensor(one.logprobs) for rows in drawn for one in rows]
     tiny.assert_close(sampled, policy.logprobs(groups))

@@ -11,21 +11,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import upweight
-from upweight.cache import Cache
+from upweight.commands.export import export
 from upweight.data.records import Completion, Example, Picture
 from upweight.errors import UserError
-from upweight.models import feature_store
 from upweight.models.critic import Critic
-from upweight.models.features import VisionModelFeatures
 from upweight.models.fingerprint import fingerprint
-from upweight.models.fusion import is_fusion_weight
 from upweight.models.loading import build_policy
 from upweight.models.saving import save_model
-from upweight.models.source import Source
-from upweight.pipelines.export import export
+from upweight.models.source import ModelSource
+from upweight.runtime.cache import Cache
 from upweight.settings.commands import ExportSettings, LoadSettings
 from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
+from upweight.vision import feature_store
+from upweight.vision.features import VisionModelFeatures
+from upweight.vision.fusion import is_fusion_weight
 
 TABLE = torch.randn(3, 5, 6, generator=torch.Generator().manual_seed(0))
 ROWS = {"7": "2", "8": "0"}
@@ -82,7 +82,7 @@ def test_it_computes_the_published_formula_with_torchs_own_attention(fused, feat
     published.load_state_dict({k: v for k, v in weights.items() if is_fusion_weight(k)})
     plain = tiny.transformers.T5ForConditionalGeneration.from_pretrained(fused)
     policy = tiny.policy(fused, image_features=features)
-    [(prompt, [answer])] = asked(policy, [])
+    [(prompt, [answer], *_)] = asked(policy, [])
     text = plain.encoder(torch.tensor([prompt]))[0]
     images = TABLE[2], torch.zeros(5, 6), torch.cat([TABLE[0], TABLE[2]])
     for actual, image in zip(scores(policy), images, strict=True):
@@ -209,7 +209,7 @@ def test_a_published_critic_is_imported_saved_and_continued(t5, fused, features,
         settings = TrainSettings.parse(
             {"method": "ppo", "data": "-", "out": "-", "reward": "tfidf", **given}
         )
-        policy = build_policy(Source.find(settings), settings, settings, settings)
+        policy = build_policy(ModelSource.find(settings), settings, settings, settings)
         return policy, Critic.starting_from(policy, settings)
 
     layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
@@ -235,7 +235,7 @@ def test_extracted_features_are_kept_by_content_and_model(t5, tmp_path, spy, mon
 
     def extracted(vision, cache=tmp_path / "cache"):
         settings = LoadSettings(model=t5, image_features=vision)
-        policy = build_policy(Source.find(settings), settings, settings, cache=Cache(cache))
+        policy = build_policy(ModelSource.find(settings), settings, settings, cache=Cache(cache))
         extractions.clear()
         for _ in range(2):
             policy.logprobs(asked(policy, [red], [red]))

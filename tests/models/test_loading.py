@@ -39,7 +39,7 @@ def test_a_loaded_policys_model_is_an_ordinary_transformers_model(tmp_path, dtyp
 def test_logprobs_take_arrays_tensors_and_empty_answers(tmp_path):
     policy = tiny.policy(tiny.save(tmp_path))
     for kind in (np.array, torch.tensor, tuple):
-        groups = [(kind(prompt), list(map(kind, answers))) for prompt, answers in GROUPS]
+        groups = [(kind(prompt), list(map(kind, answers))) for prompt, answers, *_ in GROUPS]
         tiny.assert_close(policy.logprobs(groups), policy.logprobs(GROUPS))
     assert list(map(len, policy.logprobs([([3], [[], [4, 5]]), ([6], [])]))) == [0, 2]
     assert policy.logprobs([]) == []

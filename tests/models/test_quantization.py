@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 
+from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.plain import PlainEngine
-from upweight.engine.sampler import Decoding
 from upweight.errors import UserError
 from upweight.models.saving import save_model
 
@@ -53,7 +53,7 @@ def test_a_4_bit_model_still_trains_after_an_evaluation(tmp_path, engine, dtype)
     before = tiny.gradients(policy.model, policy.logprobs(GROUPS))
     with torch.no_grad():
         policy.logprobs(GROUPS)
-    policy.sample([[3, 4]], [(0,)], Decoding(2))
+    policy.sample([[3, 4]], [(0,)], SamplingParams(2))
     assert all(gradient.any() for gradient in before.values())
     tiny.assert_close(tiny.gradients(policy.model, policy.logprobs(GROUPS)), before, 1e-6)
 

@@ -4,16 +4,16 @@ import pytest
 import tiny
 import torch
 
-from upweight.cache import Cache
 from upweight.data.records import Example
-from upweight.engine.sampler import Decoding
+from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.adapters import trainable
-from upweight.models.answers import generate_answers
 from upweight.models.fingerprint import fingerprint
 from upweight.models.loading import build_beside
 from upweight.models.reference import Reference
 from upweight.models.saving import save_model
+from upweight.rollout.answers import generate_answers
+from upweight.runtime.cache import Cache
 from upweight.settings.model import ModelSettings
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))
@@ -123,7 +123,7 @@ def test_cached_logprobs_are_reused_until_what_they_depend_on_changes(tmp_path):
 
     assert computed() == 3
     assert computed() == 0
-    prompt, [answer] = GROUPS[1]
+    prompt, [answer], *_ = GROUPS[1]
     assert computed([(prompt, [answer, answer[:-1]]), (prompt + answer[:1], [answer[1:]])]) == 2
     assert computed(nudged=True) == 3
     assert computed(dtype="bfloat16") == 3
@@ -150,7 +150,7 @@ def test_new_adapters_of_any_seed_or_rank_share_their_cache(tmp_path):
 def test_generated_answers_are_keyed_on_place_and_cached(tmp_path):
     policy = tiny.policy(tiny.save(tmp_path / "model"), LORA)
     examples = [Example("the film"), Example("a plot was"), Example("the film")]
-    decoding, cache = Decoding(6, temperature=1.5, samples=2), Cache(tmp_path)
+    decoding, cache = SamplingParams(6, temperature=1.5, samples=2), Cache(tmp_path)
 
     def answers(examples, seed, cache=None, first=0):
         generated = generate_answers(policy, examples, decoding, seed, cache, first)

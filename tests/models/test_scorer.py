@@ -7,7 +7,7 @@ from upweight.errors import UserError
 from upweight.models.adapters import trainable
 from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
-from upweight.models.source import Source
+from upweight.models.source import ModelSource
 from upweight.rewards.encoding import classifier_logits
 from upweight.settings.train import TrainSettings
 
@@ -18,7 +18,7 @@ def scorer(model, seed=0, **options):
     given = {"method": "reward_model", "data": "data.jsonl", "out": "run", "model": model}
     settings = TrainSettings.parse(given | {"dtype": "float32", "device": "cpu"} | options)
     torch.manual_seed(seed)
-    return build_scorer(Source.find(settings), settings, regression=False)
+    return build_scorer(ModelSource.find(settings), settings, regression=False)
 
 
 @pytest.mark.parametrize(

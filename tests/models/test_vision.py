@@ -8,8 +8,8 @@ from PIL import Image
 
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
-from upweight.engine.sampler import Decoding
-from upweight.models.vision_feed import VisionFeed
+from upweight.engine.decode.sampler import SamplingParams
+from upweight.vision.collator import VisionCollator
 
 ANSWERS = [Completion("good film"), Completion("not very fun .")]
 TRAINED = {"language": {}, "all": {"lora_targets": ["all"]}, "full": {"lora_rank": 0}}
@@ -40,7 +40,7 @@ def own_logprobs(policy, example):
             tail = torch.tensor([tails.get(name, [0] * len(answer))])
             inputs[name] = torch.cat([inputs[name], tail], dim=1)
         logits = policy.model(**inputs).logits[0, -len(answer) - 1 : -1]
-        yield policy.engine.feed.allowed(logits).log_softmax(-1)[range(len(answer)), answer]
+        yield policy.engine.collator.allowed(logits).log_softmax(-1)[range(len(answer)), answer]
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
@@ -60,7 +60,7 @@ def test_logprobs_and_gradients_are_the_models_own(vlm, examples, engine, train)
 def test_sampling_agrees_with_scoring_and_never_writes_an_image(vlm, examples):
     policy = tiny.policy(vlm)
     prompts = [policy.codec.prompt_ids(example) for example in examples]
-    sampled = policy.sample(prompts, [[n] for n in range(4)], Decoding(8, 3.0, samples=4))
+    sampled = policy.sample(prompts, [[n] for n in range(4)], SamplingParams(8, 3.0, samples=4))
     groups = [(p, [one.ids for one in row]) for p, row in zip(prompts, sampled, strict=True)]
     samples = [one for row in sampled for one in row]
     tiny.assert_close(policy.logprobs(groups, 3.0), [torch.tensor(s.logprobs) for s in samples])
@@ -74,7 +74,7 @@ def test_an_image_is_encoded_once_a_group_or_once_for_good_if_frozen(
     policy = tiny.policy(vlm, {"lora_targets": targets})
     group = policy.codec.group(examples[0])
     policy.logprobs([policy.codec.group(examples[3])])
-    encodings = spy(VisionFeed, "_encode")
+    encodings = spy(VisionCollator, "_encode")
     policy.logprobs([group])
     policy.logprobs([group])
     assert len(encodings) == times

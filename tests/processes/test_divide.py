@@ -1,8 +1,8 @@
 import random
 
-from upweight import processes
 from upweight.data.records import Group
 from upweight.engine.batching import distinct_tokens, prompt_of
+from upweight.runtime import processes
 
 
 def test_shares_are_balanced_by_tokens_and_keep_a_prompts_answers_together(monkeypatch):

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from upweight.cache import Cache
 from upweight.errors import UserError
 from upweight.rewards.catalog import MODELS
 from upweight.rewards.total import load_rewards
+from upweight.runtime.cache import Cache
 from upweight.settings.rewards import CLASSIFIERS, RewardSettings
 
 
@@ -82,5 +82,5 @@ def test_every_built_in_model_is_declared():
 
 
 def test_rewards_without_a_model_import_no_torch():
-    code = "import sys, upweight.pipelines.score; sys.exit('torch' in sys.modules)"
+    code = "import sys, upweight.commands.score; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -34,17 +34,17 @@ def test_failures_are_counted_and_cost_no_other_row(caplog):
 
 
 def test_a_reported_reward_never_spoils_the_total():
-    rewards = load({"use": as_number, "train": False}, "length")
+    rewards = load({"use": as_number, "train": False}, "length", max_failures=0)
     assert rewards.score(answers("oops"))[0].total == 1
-    rewards.require_healthy(0)
+    rewards.require_healthy()
     assert load("length,train=false").score(answers("a")) == [Score(None, {"length": 1})]
 
 
 def test_health_looks_at_recent_answers():
-    rewards = load(as_number)
+    rewards = load(as_number, max_failures=0.5)
     rewards.score(answers(*["1"] * 1000))
     rewards.score(answers(*["none"] * 100))
-    rewards.require_healthy(0.5)
+    rewards.require_healthy()
     rewards.score(answers("oops"))
     with pytest.raises(RewardFailure, match=r"101 of the last 200.*as_number raised.*oops"):
-        rewards.require_healthy(0.5)
+        rewards.require_healthy()

@@ -6,11 +6,11 @@ import yaml
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
-from upweight.pipelines.layers import train_settings
-from upweight.pipelines.selection import require_selectable
-from upweight.pipelines.stage_plan import plan_stages
+from upweight.planning.layers import train_settings
 from upweight.settings.recipes import load_recipe, shipped_recipes
+from upweight.stages.plan import plan_stages
 from upweight.tasks.registry import TASKS
+from upweight.training.selection import require_selectable
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from upweight.pipelines.prepare import MANIFEST, prepare
+from upweight.commands.prepare import MANIFEST, prepare
 
 
 class Output(dict):

@@ -6,7 +6,7 @@ import json
 import pytest
 import tiny
 
-from upweight.data.reading import read_dataset
+from upweight.data.reading.dataset import read_dataset
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 from upweight.tasks import reddit

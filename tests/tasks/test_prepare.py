@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from upweight.commands.prepare import prepare
 from upweight.errors import UserError
-from upweight.pipelines.prepare import prepare
 
 SPLITS = ("train", "val", "test")
 

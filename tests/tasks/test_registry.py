@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from upweight.data.records import Example
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 from upweight.tasks.registry import TASKS, get_task
@@ -59,5 +59,5 @@ def test_an_unknown_task_gets_a_suggestion():
 
 
 def test_tasks_import_no_torch():
-    code = "import sys, upweight.pipelines.prepare; sys.exit('torch' in sys.modules)"
+    code = "import sys, upweight.commands.prepare; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

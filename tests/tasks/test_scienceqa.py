@@ -8,8 +8,8 @@ import science
 import toy
 
 import upweight
+from upweight.commands.prepare import prepare
 from upweight.errors import UserError
-from upweight.pipelines.prepare import prepare
 from upweight.tasks import scienceqa_formats as formats
 
 PROBLEM = formats.Problem("Why?", "Look. A cat.", ["no", "yes"], 1, "Cats sit.", "It sits.")

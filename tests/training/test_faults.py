@@ -12,10 +12,10 @@ import toy
 from alike import assert_close
 from safetensors import SafetensorError
 
-from upweight.cache import Cache
 from upweight.engine.causal import CausalEngine
 from upweight.errors import UserError
 from upweight.models.policy import Policy
+from upweight.runtime.cache import Cache
 from upweight.training import checkpoints
 
 PPO = {"method": "ppo", "reward": toy.reward, "batch_size": 8, "rollout_size": 16, "samples": 2}

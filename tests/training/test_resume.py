@@ -217,7 +217,7 @@ def test_a_finished_run_lets_go_of_its_weights(train, monkeypatch):
         plan(self, *args, **options)
 
     monkeypatch.setattr(Method, "plan", watching)
-    monkeypatch.setattr("upweight.pipelines.fitting._WORTH_COLLECTING", 0)
+    monkeypatch.setattr("upweight.commands.fit._WORTH_COLLECTING", 0)
     gc.disable()
     try:
         train(method="nll")

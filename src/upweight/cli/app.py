@@ -10,8 +10,8 @@ from cyclopts import App, CycloptsError, Group
 
 from upweight import __version__
 from upweight.errors import OutOfStep, UserError
-from upweight.progress import console, show_messages
-from upweight.terminal import printable
+from upweight.runtime.progress import console, show_messages
+from upweight.runtime.terminal import printable
 
 _COMMANDS = {
     "demo": "Sample, score, train and judge a small real model, in a few minutes.",

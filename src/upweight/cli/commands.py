@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 import upweight
 from upweight.cli.flags import flags_from
-from upweight.pipelines.layers import command_settings
-from upweight.progress import console
+from upweight.planning.layers import command_settings
+from upweight.runtime.progress import console
 from upweight.settings.commands import (
     EvaluateSettings,
     ExportSettings,
@@ -32,7 +32,7 @@ Folder = Annotated[str, _text("DIR", "The folder to write.")]
 
 
 def demo(*, out: Folder = "runs/demo") -> None:
-    from upweight.pipelines.demo import demo
+    from upweight.commands.demo import demo
 
     demo(Path(out).expanduser())
 
@@ -47,7 +47,7 @@ def inspect(
     **flags: Any,
 ) -> None:
     from upweight.cli.inspect_view import show
-    from upweight.pipelines.inspect import inspect
+    from upweight.commands.inspect import inspect
 
     console.stderr = json
     given = {"data": data, "task": task, "recipe": recipe, **flags}
@@ -64,7 +64,7 @@ def prepare(
     source: Annotated[str, _text("DATA", "The data set's folder, file or hub id.")],
     **flags: Any,
 ) -> None:
-    from upweight.pipelines.prepare import prepare
+    from upweight.commands.prepare import prepare
 
     prepare(task, source, flags.pop("out", None), **flags)
 
@@ -109,7 +109,7 @@ def compare(
 @flags_from(WorkerSettings)
 def judge(folder: Annotated[str, _text("DIR", "The hand-off folder.")], **flags: Any) -> None:
     settings = WorkerSettings.parse({"folder": folder, **flags})
-    from upweight.pipelines.judge import judge
+    from upweight.commands.judge import judge
 
     judge(settings)
 
@@ -122,6 +122,6 @@ def correct(data: Data, **flags: Any) -> None:
 @flags_from(ExportSettings)
 def export(run: Annotated[str, _text("RUN", "A run folder or an adapter.")], **flags: Any) -> None:
     settings = ExportSettings.parse({"run": run, **flags})
-    from upweight.pipelines.export import export
+    from upweight.commands.export import export
 
     export(settings)

@@ -10,7 +10,7 @@ from upweight.evaluation.comparison_wins import WinRate
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.labels import MISSING, duration, label, number, span
 from upweight.evaluation.verdict import outcome_of
-from upweight.terminal import printable
+from upweight.runtime.terminal import printable
 
 COLOURS = {"gain": "bold green", "loss": "bold red"}
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, Rewards
-from upweight.terminal import printable
+from upweight.runtime.terminal import printable
 
 EXCERPT_CHARS = 240
 SHOWN_TURNS = 4

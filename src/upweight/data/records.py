@@ -107,3 +107,21 @@ class Group(NamedTuple):
 
     prompt: Sequence[int]
     completions: Sequence[Sequence[int]]
+    loss_masks: Sequence[Sequence[bool]] | None = None
+    """False at a completion's tokens that are only context, such as a tool's. None trains all."""
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        """For the tokens of all completions, end to end."""
+        if self.loss_masks is None:
+            return [True] * sum(map(len, self.completions))
+        return [trained for mask in self.loss_masks for trained in mask]
+
+    def select(self, *places: int) -> "Group":
+        """The prompt with only these completions."""
+        masks = self.loss_masks and [self.loss_masks[place] for place in places]
+        return Group(self.prompt, [self.completions[place] for place in places], masks)
+
+    def split(self) -> list["Group"]:
+        """One group for each completion."""
+        return [self.select(place) for place in range(len(self.completions))]

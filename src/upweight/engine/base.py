@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.feed import Feed
+from upweight.engine.collator import Collator
+from upweight.engine.decode.sampler import Sampler
 from upweight.engine.head import Head
-from upweight.engine.sampler import Sampler
 
 Ids = Sequence[int]
 
@@ -22,9 +22,15 @@ class AnswerStates:
     head: Head | Tensor
     """The vocabulary head, still to be applied, or the logits if the model already did that."""
 
+    def at(self, places: Tensor) -> "AnswerStates":
+        """Only these tokens' states."""
+        places = places.to(self.hidden.device)
+        head = self.head if isinstance(self.head, Head) else self.head[places]
+        return AnswerStates(self.hidden[places], head)
+
 
 class Engine(Protocol):
-    feed: Feed
+    collator: Collator
 
     def cost(self, groups: Sequence[Group]) -> int:
         """The positions, padding included, that one pass over `groups` computes."""

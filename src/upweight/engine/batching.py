@@ -17,7 +17,7 @@ def distinct_tokens(siblings: Sequence[Group]) -> int:
 
 
 def share_prompts(groups: Sequence[Group]) -> list[Group]:
-    """Join neighbours with one prompt. The completions keep their order."""
+    """Join neighbours with one prompt, for an engine: in order, and without loss masks."""
     return [
         Group(prompt, [completion for group in same for completion in group.completions])
         for prompt, same in groupby(groups, key=prompt_of)

@@ -6,28 +6,28 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.attention import PACKED, Layout, attention_as
 from upweight.engine.base import AnswerStates, Ids
-from upweight.engine.feed import Feed
+from upweight.engine.collator import Collator
+from upweight.engine.decode.held import holding
+from upweight.engine.decode.sampler import Sampler
+from upweight.engine.decode.shared_cache import SharedCache
 from upweight.engine.head import Head
-from upweight.engine.held import holding
+from upweight.engine.kernels.attention import PACKED, Layout, attention_as
 from upweight.engine.packing import PackedRow
-from upweight.engine.sampler import Sampler
-from upweight.engine.shared_cache import SharedCache
 
 
 class CausalEngine:
-    def __init__(self, feed: Feed, dtype: torch.dtype) -> None:
-        self.feed = feed
+    def __init__(self, collator: Collator, dtype: torch.dtype) -> None:
+        self.collator = collator
         self._dtype = dtype
 
     def cost(self, groups: Sequence[Group]) -> int:
-        return sum(len(prompt) + sum(map(len, completions)) for prompt, completions in groups)
+        return sum(len(group.prompt) + sum(map(len, group.completions)) for group in groups)
 
     def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
-        row = PackedRow(groups, self.feed.model.device)
+        row = PackedRow(groups, self.collator.model.device)
         hidden = self._trunk(row.ids, row.positions, row)
-        return AnswerStates(hidden[row.predictors], Head.of(self.feed, self._dtype))
+        return AnswerStates(hidden[row.predictors], Head.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         row = self._pack_prompts(prompts)
@@ -36,12 +36,12 @@ class CausalEngine:
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.decoding.samples
-        head = Head.of(self.feed, self._dtype)
+        head = Head.of(self.collator, self._dtype)
         row = self._pack_prompts(sampler.prompts)
         cache = SharedCache(row, lengths, samples, sampler.decoding.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1
         hidden = self._trunk(row.ids, row.positions, cache.prefill)[ends.repeat_interleave(samples)]
-        with holding(self.feed.trunk, self._dtype, len(hidden)):
+        with holding(self.collator.trunk, self._dtype, len(hidden)):
             while True:
                 tokens, going_on = sampler.step(head(hidden), hidden)
                 if not sampler.live:
@@ -49,10 +49,10 @@ class CausalEngine:
                 hidden = self._trunk(tokens[going_on][None], cache.advance(going_on)[None], cache)
 
     def _pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
-        return PackedRow([Group(prompt, ()) for prompt in prompts], self.feed.model.device)
+        return PackedRow([Group(prompt, ()) for prompt in prompts], self.collator.model.device)
 
     def _trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        trunk, inputs = self.feed.trunk, self.feed.packed(ids)
+        trunk, inputs = self.collator.trunk, self.collator.packed(ids)
         with attention_as(PACKED, trunk.config):
             output = trunk(**inputs, position_ids=positions, use_cache=False, layout=layout)
         return output.last_hidden_state[0]

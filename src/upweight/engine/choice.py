@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from upweight.engine.allocator import reuse_freed_memory
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
-from upweight.engine.feed import Feed
-from upweight.engine.feed_forward import fuse_feed_forward
-from upweight.engine.lora import fuse_lora
-from upweight.engine.norm import fuse_norms
+from upweight.engine.collator import Collator
+from upweight.engine.kernels.allocator import reuse_freed_memory
+from upweight.engine.kernels.feed_forward import fuse_feed_forward
+from upweight.engine.kernels.lora import fuse_lora
+from upweight.engine.kernels.norm import fuse_norms
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 
@@ -29,11 +29,11 @@ FAST_VISION = frozenset({"idefics3", "llava"})
 log = logging.getLogger(__name__)
 
 
-def choose_engine(feed: Feed, dtype: torch.dtype, plain: bool) -> Engine:
-    """The feed's model is the transformers model, with any adapter already inside it."""
-    model = feed.model
+def choose_engine(collator: Collator, dtype: torch.dtype, plain: bool) -> Engine:
+    """The collator's model is the transformers model, with any adapter already inside it."""
+    model = collator.model
     if plain:
-        return PlainEngine(feed)
+        return PlainEngine(collator)
     fuse_lora(model, dtype)
     fuse_feed_forward(model, dtype)
     fuse_norms(model)
@@ -41,10 +41,10 @@ def choose_engine(feed: Feed, dtype: torch.dtype, plain: bool) -> Engine:
         reuse_freed_memory()
     if obstacle := _obstacle(model):
         log.info("Using the plain engine, which is slower: %s.", obstacle)
-        return PlainEngine(feed)
+        return PlainEngine(collator)
     if model.config.is_encoder_decoder:
-        return Seq2SeqEngine(feed, dtype)
-    return CausalEngine(feed, dtype)
+        return Seq2SeqEngine(collator, dtype)
+    return CausalEngine(collator, dtype)
 
 
 def _obstacle(model: Any) -> str | None:

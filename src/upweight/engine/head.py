@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from upweight.engine.feed import Feed
-from upweight.engine.products import product
+from upweight.engine.collator import Collator
+from upweight.engine.kernels.products import product
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _ACCELERATOR_CHUNK_LOGITS = 2**26
@@ -21,14 +21,14 @@ class Head:
     softcap: float | None = None
 
     @classmethod
-    def of(cls, feed: Feed, dtype: torch.dtype) -> "Head":
+    def of(cls, collator: Collator, dtype: torch.dtype) -> "Head":
         """The head as it is now: later swaps of the model's weights do not reach it."""
-        model = feed.model
+        model = collator.model
         layer, config = model.get_output_embeddings(), model.config
         weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
         bias = getattr(model, "final_logits_bias", None)
-        if feed.banned:
-            bias = feed.allowed(torch.zeros(len(weight), device=weight.device))
+        if collator.banned:
+            bias = collator.allowed(torch.zeros(len(weight), device=weight.device))
         scaled = getattr(config, "scale_decoder_outputs", False)
         return cls(
             weight=weight.to(dtype),

@@ -8,45 +8,51 @@ from torch.utils.checkpoint import checkpoint
 
 from upweight.engine.base import AnswerStates
 from upweight.engine.head import Head
-from upweight.engine.products import product
-from upweight.losses.kl import exact_kl
+from upweight.engine.kernels.products import product
+from upweight.losses.kl import exact_entropy, exact_kl
 
 _CACHED_LOGITS = 2**19
 """So many stay in a CPU's cache through the steps of a softmax."""
 
 
 class TokenScores(NamedTuple):
-    logprobs: Tensor  # [tokens]
-    kl: Tensor | None
-    """Each position's exact KL from the reference, if one was given."""
+    """One value for each token."""
+
+    logprobs: Tensor
+    kl: Tensor | None = None
+    """The exact KL from the reference, if one was given."""
+    entropy: Tensor | None = None
 
 
 def token_scores(
-    states: AnswerStates, targets: Tensor, temperature: float, reference: AnswerStates | None
+    states: AnswerStates,
+    targets: Tensor,
+    temperature: float,
+    reference: AnswerStates | None,
+    entropy: bool = False,
 ) -> TokenScores:
     """No more than one chunk of logits is alive at a time, in either pass."""
 
-    def score(span: slice) -> tuple[Tensor, Tensor | None]:
+    def score(span: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
         log_softmax = _log_softmax(states, span, temperature)
         kl = _kl(log_softmax, _log_softmax(reference, span, temperature)) if reference else None
-        return log_softmax.gather(1, targets[span, None])[:, 0], kl
+        logprobs = log_softmax.gather(1, targets[span, None])[:, 0]
+        return logprobs, kl, exact_entropy(log_softmax) if entropy else None
 
     head = states.head
     if not isinstance(head, Head):
         return TokenScores(*score(slice(None)))
     size = head.chunk_tokens
-    if reference is None and (head.is_frozen_linear or not torch.is_grad_enabled()):
+    if not (reference or entropy) and (head.is_frozen_linear or not torch.is_grad_enabled()):
         pieces = zip(states.hidden.split(size), targets.split(size), strict=True)
         logprobs = [_FrozenHeadLogprobs.apply(*piece, head, temperature) for piece in pieces]
-        return TokenScores(torch.cat(logprobs), None)
+        return TokenScores(torch.cat(logprobs))
     chunks = [
         checkpoint(score, span, use_reentrant=False) if torch.is_grad_enabled() else score(span)
-        for span in (slice(start, start + size) for start in range(0, len(targets), size))
+        for span in (slice(start, start + size) for start in range(0, len(targets) or 1, size))
     ]
-    return TokenScores(
-        torch.cat([logprobs for logprobs, _ in chunks]),
-        torch.cat([kl for _, kl in chunks if kl is not None]) if reference else None,
-    )
+    columns = zip(*chunks, strict=True)
+    return TokenScores._make(None if parts[0] is None else torch.cat(parts) for parts in columns)
 
 
 def _kl(own: Tensor, other: Tensor) -> Tensor:

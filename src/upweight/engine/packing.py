@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from upweight.data.records import Group
-from upweight.engine import varlen
-from upweight.engine.attention import Layer, additive, attend, prefers_products
+from upweight.engine.kernels import varlen
+from upweight.engine.kernels.attention import Layer, additive, attend, prefers_products
 
 _QUERY_BLOCK = 192
 
@@ -31,7 +31,7 @@ class PackedRow:
         predictors: list[int] = []
         # Per group: the length of its prompt, then of each answer.
         self._spans: list[list[int]] = []
-        for prompt, completions in groups:
+        for prompt, completions, *_ in groups:
             ids += prompt
             positions += range(len(prompt))
             prompt_end = len(ids) - 1

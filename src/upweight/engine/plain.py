@@ -13,45 +13,45 @@ from transformers import GenerationConfig
 
 from upweight.data.records import Group
 from upweight.engine.base import AnswerStates, Ids
-from upweight.engine.feed import Feed, pad
-from upweight.engine.sampler import Sampler
+from upweight.engine.collator import Collator, pad
+from upweight.engine.decode.sampler import Sampler
 
 _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 
 
 class PlainEngine:
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-        self._model = feed.model
+    def __init__(self, collator: Collator) -> None:
+        self.collator = collator
+        self._model = collator.model
 
     def cost(self, groups: Sequence[Group]) -> int:
-        rows = [len(p) + len(c) for p, completions in groups for c in completions or [()]]
+        rows = [len(g.prompt) + len(c) for g in groups for c in g.completions or [()]]
         return len(rows) * max(rows)
 
     def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
         model = self._model
-        rows = [(prompt, answer) for prompt, completions in groups for answer in completions]
+        rows = [(group.prompt, answer) for group in groups for answer in group.completions]
         options = {"output_hidden_states": True, "use_cache": False}
         if model.config.is_encoder_decoder:
-            inputs = self.feed.padded([prompt for prompt, _ in rows])
+            inputs = self.collator.padded([prompt for prompt, _ in rows])
             answer_ids, scored = decoder_inputs(model, groups)
             # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
             decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
             output = model(**inputs, **decoder, **options)
             return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
-        inputs = self.feed.padded([[*prompt, *answer[:-1]] for prompt, answer in rows])
+        inputs = self.collator.padded([[*prompt, *answer[:-1]] for prompt, answer in rows])
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
         output = model(**inputs, **options)
         prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
         scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
         return AnswerStates(
-            output.hidden_states[-1][scored], self.feed.allowed(output.logits[scored])
+            output.hidden_states[-1][scored], self.collator.allowed(output.logits[scored])
         )
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         if self._model.config.is_encoder_decoder:
-            return encoder_states(self.feed, prompts)
-        inputs = self.feed.padded(prompts)
+            return encoder_states(self.collator, prompts)
+        inputs = self.collator.padded(prompts)
         return _rows(self._model.base_model(**inputs, use_cache=False)[0], inputs)
 
     def decode(self, sampler: Sampler) -> None:
@@ -59,11 +59,11 @@ class PlainEngine:
             live = sampler.live
             forced = torch.full_like(logits, -torch.inf)
             if live:
-                forced[live, sampler.step(self.feed.allowed(logits[live]))[0]] = 0
+                forced[live, sampler.step(self.collator.allowed(logits[live]))[0]] = 0
             return forced
 
         generate(
-            self.feed,
+            self.collator,
             [prompt for prompt in sampler.prompts for _ in range(sampler.decoding.samples)],
             has_ended=lambda _: not sampler.live,
             processors=[force_choice],
@@ -72,16 +72,16 @@ class PlainEngine:
 
 
 def generate(
-    feed: Feed,
+    collator: Collator,
     prompts: Sequence[Ids],
     has_ended: Callable[[Ids], bool],
     processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = (),
     **options: Any,
 ) -> list[list[int]]:
     """transformers' `generate` with only these options: the checkpoint's own never apply."""
-    model = feed.model
+    model = collator.model
     causal = not model.config.is_encoder_decoder
-    inputs = feed.padded(prompts, left=causal)
+    inputs = collator.padded(prompts, left=causal)
     start = inputs["input_ids"].shape[1] if causal else 1
 
     def criterion(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -125,9 +125,9 @@ def decoder_inputs(model: Any, groups: Sequence[Group]) -> tuple[Tensor, Tensor]
     return pad([[start, *c[:-1]] for group in groups for c in group.completions], model.device)
 
 
-def encoder_states(feed: Feed, prompts: Sequence[Ids]) -> list[Tensor]:
-    inputs = feed.padded(prompts)
-    return _rows(feed.model.get_encoder()(**inputs)[0], inputs)
+def encoder_states(collator: Collator, prompts: Sequence[Ids]) -> list[Tensor]:
+    inputs = collator.padded(prompts)
+    return _rows(collator.model.get_encoder()(**inputs)[0], inputs)
 
 
 def _rows(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.attention import attention_as
 from upweight.engine.base import AnswerStates, Ids
-from upweight.engine.feed import Feed
+from upweight.engine.collator import Collator
+from upweight.engine.decode.cross_attention import SHARED, Readers
+from upweight.engine.decode.held import holding
+from upweight.engine.decode.sampler import Sampler
 from upweight.engine.head import Head
-from upweight.engine.held import holding
+from upweight.engine.kernels.attention import attention_as
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
-from upweight.engine.readers import SHARED, Readers
-from upweight.engine.sampler import Sampler
 
 
 class Seq2SeqEngine:
-    def __init__(self, feed: Feed, dtype: torch.dtype) -> None:
-        self.feed = feed
-        self._model = feed.model
+    def __init__(self, collator: Collator, dtype: torch.dtype) -> None:
+        self.collator = collator
+        self._model = collator.model
         self._dtype = dtype
 
     def cost(self, groups: Sequence[Group]) -> int:
@@ -34,13 +34,13 @@ class Seq2SeqEngine:
         ids, mask = decoder_inputs(self._model, groups)
         readers = Readers(torch.tensor(owners, device=ids.device), prompt_mask, self._dtype)
         hidden = self._decoder(ids, encoded, readers, use_cache=False).last_hidden_state
-        return AnswerStates(hidden[mask], Head.of(self.feed, self._dtype))
+        return AnswerStates(hidden[mask], Head.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
-        return encoder_states(self.feed, prompts)
+        return encoder_states(self.collator, prompts)
 
     def decode(self, sampler: Sampler) -> None:
-        head = Head.of(self.feed, self._dtype)
+        head = Head.of(self.collator, self._dtype)
         encoded, mask = self._encode(sampler.prompts)
         owners = torch.arange(len(encoded), device=encoded.device)
         tokens = torch.full_like(owners, decoder_start(self._model))
@@ -60,7 +60,7 @@ class Seq2SeqEngine:
                 output = self._decoder(tokens[going_on, None], encoded, readers, cache=cache)
 
     def _encode(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-        encoder, inputs = self._model.get_encoder(), self.feed.padded(prompts)
+        encoder, inputs = self._model.get_encoder(), self.collator.padded(prompts)
         with attention_as(SHARED, encoder.config):
             return encoder(**inputs)[0], inputs["attention_mask"].bool()
 

@@ -10,7 +10,7 @@ from upweight.evaluation.comparison import ComparedRun, Comparison
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.pages import render
 from upweight.evaluation.report import series
-from upweight.terminal import printable
+from upweight.runtime.terminal import printable
 
 FORMAT_VERSION = 1
 COLOURS = 6

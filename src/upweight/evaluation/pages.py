@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from upweight.evaluation import charts, exhibits, labels
 from upweight.evaluation.verdict import outcome_of
-from upweight.terminal import printable
+from upweight.runtime.terminal import printable
 
 
 def render(template: str, **values: Any) -> str:

@@ -23,7 +23,7 @@ from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, Summary
 from upweight.evaluation.verdict import judge
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
-from upweight.files import json_line, write_text
+from upweight.runtime.files import json_line, write_text
 
 Row = TypeVar("Row")
 

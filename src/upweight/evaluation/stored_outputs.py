@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from upweight.data.reading.rows import jsonable
 from upweight.data.records import Picture
-from upweight.data.rows import jsonable
 from upweight.evaluation.records import Output, ScoredSentence
-from upweight.files import atomic
+from upweight.runtime.files import atomic
 
 
 def stored_output(output: Output, folder: Path) -> dict[str, Any]:

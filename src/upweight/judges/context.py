@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from upweight.data.prompts import plain_text
 from upweight.data.records import Answer
+from upweight.data.tokenizing.prompts import plain_text
 from upweight.errors import UserError
 from upweight.judges.records import Request, Task
 

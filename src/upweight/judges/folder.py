@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from upweight.cache import digest
 from upweight.errors import UserError
-from upweight.files import write_text
 from upweight.judges.handoff import Round
 from upweight.judges.records import FORMAT_VERSION, Deliver, Request
+from upweight.runtime.cache import digest
+from upweight.runtime.files import write_text
 
 USUAL_TIMEOUT = 24 * 3600.0
 LONGEST_PAUSE = 2.0

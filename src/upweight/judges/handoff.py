@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from upweight.cache import digest
+from upweight.data.reading.rows import quote
 from upweight.data.records import Picture
-from upweight.data.rows import quote
 from upweight.errors import UserError
-from upweight.files import atomic, json_line
 from upweight.judges.records import FORMAT_VERSION, Reply, Request, Task
 from upweight.judges.replies import as_value, from_value, json_objects
 from upweight.judges.wording import FIELDS, encoded, expected, shown
+from upweight.runtime.cache import digest
+from upweight.runtime.files import atomic, json_line
 
 _ROUND = re.compile(r"round-(\d+)-[0-9a-f]{8}")
 _REPLY_SUFFIXES = (".jsonl", ".json", ".txt")

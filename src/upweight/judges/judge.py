@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from upweight.cache import Cache, digest
 from upweight.judges.folder import FolderBackend
 from upweight.judges.meter import Meter
 from upweight.judges.records import Backend, Deliver, Reply, Request
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.judges import JudgeSettings, JudgingCommand, backend_of
 from upweight.settings.model import ModelSettings
 

@@ -7,15 +7,15 @@ from itertools import islice
 
 import torch
 
-from upweight.cache import digest
 from upweight.data.records import Completion, Example
-from upweight.engine.sampler import Decoding
+from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.judges.local_prompts import WORDING_VERSION, Prompter, TooLong, levels_of
 from upweight.judges.records import Deliver, Reply, Request
 from upweight.models.fingerprint import fingerprint
 from upweight.models.loading import build_policy
-from upweight.models.source import Source
+from upweight.models.source import ModelSource
+from upweight.runtime.cache import digest
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
 
@@ -28,7 +28,7 @@ Ids = Sequence[int]
 
 class LocalBackend:
     def __init__(self, settings: ModelSettings, max_tokens: int | None = None) -> None:
-        source = Source.find(settings)
+        source = ModelSource.find(settings)
         prompts = PromptSettings(chat=not source.config.is_encoder_decoder)
         self._policy = policy = build_policy(source, settings, prompts)
         usual = min(source.tokenizer.model_max_length, USUAL_CONTEXT)
@@ -101,7 +101,7 @@ class LocalBackend:
             batch = [pair for pair, fit in zip(waiting, fits, strict=True) if fit]
             waiting = [pair for pair, fit in zip(waiting, fits, strict=True) if not fit]
             prompts = [prompt for _, prompt in batch]
-            samples = self._policy.sample(prompts, [[0]] * len(batch), Decoding(room))
+            samples = self._policy.sample(prompts, [[0]] * len(batch), SamplingParams(room))
             for (request, prompt), [sample] in zip(batch, samples, strict=True):
                 failure = None
                 if not sample.stopped or len(sample.ids) > self._room(request):

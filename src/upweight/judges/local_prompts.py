@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from upweight.data.records import Example
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.judges.records import Request
 from upweight.judges.rubrics import Level, Scale
 

@@ -7,8 +7,8 @@ from upweight.judges.records import Deliver, Reply, Request
 from upweight.judges.replies import from_value
 from upweight.judges.rubrics import Scale
 from upweight.judges.wording import shown
-from upweight.progress import console
-from upweight.terminal import printable
+from upweight.runtime.progress import console
+from upweight.runtime.terminal import printable
 
 SKIP = "skip"
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from upweight.cache import digest
 from upweight.data.records import Picture
+from upweight.runtime.cache import digest
 
 FORMAT_VERSION = 1
 

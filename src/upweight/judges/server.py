@@ -7,11 +7,11 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from upweight.cache import digest
 from upweight.errors import UserError
 from upweight.judges.chat import Chat, Unanswered
 from upweight.judges.records import Deliver, Reply, Request
 from upweight.judges.wording import WORDING_VERSION
+from upweight.runtime.cache import digest
 from upweight.settings.judges import JudgeSettings
 
 FIRST_PAUSE = 0.5

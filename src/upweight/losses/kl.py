@@ -31,6 +31,12 @@ def exact_kl(log_softmax: Tensor, reference_log_softmax: Tensor) -> Tensor:
     return (policy.exp() * (policy - reference)).sum(-1)
 
 
+def exact_entropy(log_softmax: Tensor) -> Tensor:
+    """Over the last axis, which is the vocabulary. Banned tokens may be -inf."""
+    policy = log_softmax.float().clamp(min=_IMPOSSIBLE)
+    return -(policy.exp() * policy).sum(-1)
+
+
 def grpo_kl(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
     """e^u - u - 1, with u = log π_ref - log π: unbiased on the policy's own samples."""
     log_ratio = masked(reference_logprobs.detach(), mask) - masked(logprobs, mask)

@@ -14,11 +14,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils.rnn import pad_sequence
 
-from upweight import processes
-from upweight.cache import Cache
 from upweight.data.records import Example, Group
 from upweight.data.splits import HeldOut, Splits
-from upweight.data.tokens import tokenize
+from upweight.data.tokenizing.codec import tokenize
 from upweight.engine.batching import distinct_tokens, prompt_of
 from upweight.errors import UserError
 from upweight.evaluation.intervals import Interval
@@ -27,8 +25,10 @@ from upweight.models.adapters import lora_dropout, trainable
 from upweight.models.loading import build_beside, build_policy
 from upweight.models.reference import Reference
 from upweight.models.saving import save_model
-from upweight.models.source import Source
+from upweight.models.source import ModelSource
 from upweight.rewards.total import Rewards
+from upweight.runtime import processes
+from upweight.runtime.cache import Cache
 from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
@@ -48,7 +48,7 @@ Item = TypeVar("Item", bound=Grouped)
 @dataclass(frozen=True)
 class Job:
     settings: TrainSettings
-    source: Source
+    source: ModelSource
     splits: Splits
     rewards: Rewards
     cache: Cache

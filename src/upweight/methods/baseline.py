@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from upweight.cache import digest
 from upweight.data.scale import RewardScale
 from upweight.data.splits import hold_out
 from upweight.errors import UserError
@@ -16,11 +15,12 @@ from upweight.methods.base import Job
 from upweight.methods.group_baseline import GroupBaseline, Grouped
 from upweight.methods.logs import LoggedAnswer
 from upweight.methods.scaling import Scaling
-from upweight.models.answers import decoding_for, generate_answers
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
 from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
-from upweight.progress import progress
+from upweight.rollout.answers import decoding_for, generate_answers
+from upweight.runtime.cache import digest
+from upweight.runtime.progress import progress
 
 Prompt = tuple[int, ...]
 FOLDS = 5
@@ -143,7 +143,7 @@ def _generated_rewards(reference: Policy, scale: RewardScale, job: Job) -> dict[
     decoding = decoding_for(reference, settings, settings.eval_temperature, settings.eval_samples)
     generated = generate_answers(reference, examples, decoding, settings.seed, job.cache)
     scores = job.rewards.score([one.answer for one in generated])
-    job.rewards.require_healthy(settings.max_reward_failures)
+    job.rewards.require_healthy()
     if all(score.total is None for score in scores):
         raise UserError(
             "The reward failed on every answer that was generated to fit the baseline. "

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from upweight.data.alignment import last_tokens
 from upweight.data.records import Answer, Group
-from upweight.engine.sampler import Sample
+from upweight.data.tokenizing.alignment import last_tokens
+from upweight.engine.decode.sampler import Rollout
 from upweight.methods.base import Job
-from upweight.models.answers import as_answer
 from upweight.models.policy import Policy
 from upweight.rewards.total import Score
+from upweight.rollout.answers import as_answer
 
 Figures = dict[str, float | str]
 
@@ -52,7 +52,7 @@ def token_count(items: Sequence[Experience]) -> int:
 
 
 def scored_samples(
-    policy: Policy, job: Job, rows: Sequence[int], sampled: Sequence[Sequence[Sample]]
+    policy: Policy, job: Job, rows: Sequence[int], sampled: Sequence[Sequence[Rollout]]
 ) -> tuple[list[Answer], list[Score]]:
     """The answers that were sampled for these training prompts, end to end, and their scores."""
     answers = [
@@ -62,12 +62,12 @@ def scored_samples(
     ]
     scores = job.rewards.score(answers)
     if job.rewards.calls >= _FEWEST_TO_JUDGE:
-        job.rewards.require_healthy(job.settings.max_reward_failures)
+        job.rewards.require_healthy()
     return answers, scores
 
 
 def experience_of(
-    prompt: Sequence[int], sample: Sample, score: Score, decode: Callable[[Sequence[int]], str]
+    prompt: Sequence[int], sample: Rollout, score: Score, decode: Callable[[Sequence[int]], str]
 ) -> Experience:
     """What neither a token nor a sentence earned of the reward goes on the last token."""
     assert score.total is not None
@@ -92,7 +92,7 @@ def stored(answer: Experience) -> dict[str, Any]:
 
 
 def describe(
-    samples: Sequence[Sample], scores: Sequence[Score], groups: Sequence[Sequence[Experience]]
+    samples: Sequence[Rollout], scores: Sequence[Score], groups: Sequence[Sequence[Experience]]
 ) -> Figures:
     """A rollout's diagnostics. `groups` hold only the answers that are trained on."""
     columns = {"reward": [score.total for score in scores]} | {

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from upweight.data.compact import joined
 from upweight.data.records import Example, Group
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.data.tokenizing.compact import joined
 from upweight.methods.base import Job
 from upweight.methods.logs import LoggedAnswer, all_rewards, is_scored, logged_answers, with_rewards
 from upweight.methods.scaling import Scaling, fit_scaling, widened

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from upweight.data.alignment import sentence_lengths
-from upweight.data.compact import OnDemand
 from upweight.data.records import Completion, Example, Group
 from upweight.data.scale import RewardScale
 from upweight.data.splits import Splits
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.alignment import sentence_lengths
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.data.tokenizing.compact import OnDemand
 from upweight.methods.base import Job
 from upweight.rewards.total import Score
 
@@ -86,7 +86,7 @@ def with_rewards(examples: Sequence[Example], job: Job) -> Sequence[Example]:
         return examples
     answers = [answer for example in examples for answer in example.answers]
     scores = iter(job.rewards.score(answers))
-    job.rewards.require_healthy(job.settings.max_reward_failures)
+    job.rewards.require_healthy()
     return [
         replace(e, completions=[_rewarded(one, next(scores)) for one in e.completions])
         for e in examples

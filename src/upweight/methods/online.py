@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from upweight.engine.sampler import Sample
+from upweight.engine.decode.sampler import Rollout
 from upweight.losses.records import Loss, Mean
 from upweight.methods.base import Job, PolicyMethod
 from upweight.methods.experience import (
@@ -21,9 +21,9 @@ from upweight.methods.experience import (
     scored_samples,
     stored,
 )
-from upweight.models.answers import rollout_decoding
 from upweight.models.policy import Scores
 from upweight.rewards.total import RewardFailure
+from upweight.rollout.answers import rollout_decoding
 from upweight.training.method import Update
 from upweight.training.order import shuffled_batch
 
@@ -45,7 +45,7 @@ class Online(PolicyMethod[Experience]):
         # The updates still to make on this rollout, each as indices into `_groups`.
         self._queue: list[list[int]] = []
         self._is_on_policy = False
-        self._unscored: list[list[Sample]] = []
+        self._unscored: list[list[Rollout]] = []
         """The next rollout's answers, kept while a reward that is down holds the run up."""
         self.plan(len(job.splits.train), passes_each=settings.rollout_epochs or 1)
 
@@ -94,7 +94,7 @@ class Online(PolicyMethod[Experience]):
         super().load_state(state)
         self._rollouts, self._queue = state["rollouts"], state["queue"]
         self._groups = [[Experience(**answer) for answer in group] for group in state["groups"]]
-        self._unscored = [[Sample(**one) for one in samples] for samples in state["unscored"]]
+        self._unscored = [[Rollout(**one) for one in samples] for samples in state["unscored"]]
 
     def _roll_out(self) -> Figures:
         for number in range(self._rollouts, self._rollouts + _UNUSABLE_ROLLOUTS):

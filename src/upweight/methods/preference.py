@@ -90,8 +90,7 @@ class Preference(PolicyMethod[Comparison]):
         )
         comparisons = []
         for ranking in rankings:
-            prompt, answers = groups[ranking.example]
-            group = Group(prompt, [answers[place] for place in ranking.places])
+            group = groups[ranking.example].select(*ranking.places)
             comparisons.append(Comparison(ranking, examples[ranking.example], group))
         return comparisons
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from upweight.data.records import Answer, Example, Group
 from upweight.data.splits import HeldOut, Splits
 from upweight.engine.batching import micro_batches
-from upweight.engine.shards import shard
 from upweight.errors import UserError
 from upweight.losses.preference import ranking_loss, regression_loss
 from upweight.losses.records import Loss, summed
@@ -24,6 +23,7 @@ from upweight.models.passes import in_batches
 from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
 from upweight.rewards.encoding import Encoded, classifier_logits, encode_answer
+from upweight.runtime.shards import shard
 from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
 from upweight.training.method import Update

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from upweight.data import sentence_column
-from upweight.data.answer_rows import answer_row
+from upweight.data.reading import sentence_column
+from upweight.data.reading.answer_rows import answer_row
 from upweight.data.records import Completion, Example, Group, Sentence
-from upweight.files import json_line, write_text
 from upweight.methods.base import Job
 from upweight.methods.experience import Figures, describe, scored_samples
-from upweight.models.answers import as_answer, rollout_decoding
 from upweight.models.policy import Policy
-from upweight.processes import on_first
 from upweight.rewards.total import RewardFailure
+from upweight.rollout.answers import as_answer, rollout_decoding
+from upweight.runtime.files import json_line, write_text
+from upweight.runtime.processes import on_first
 from upweight.settings.train import TrainSettings
 from upweight.training.order import shuffled_batch
 

@@ -11,8 +11,8 @@ from upweight.data.scale import RewardScale
 from upweight.errors import UserError
 from upweight.methods.base import Job
 from upweight.methods.logs import all_rewards, is_scored_here
-from upweight.processes import on_first
 from upweight.run import Run
+from upweight.runtime.processes import on_first
 
 _RESCORED = 32
 _DISAGREE = "--reward gives other scores than the logs hold"
@@ -85,7 +85,7 @@ def _reproduced(train: Sequence[Example], scale: RewardScale | None, job: Job) -
     gaps = [old - new.total for old, new in pairs if new.total is not None]
     span = max(stored) - min(stored)
     if job.settings.rounds:  # They need only the same scale, which a judge that wavers still has.
-        job.rewards.require_healthy(job.settings.max_reward_failures)
+        job.rewards.require_healthy()
         return bool(gaps) and abs(fmean(gaps)) <= 0.2 * span + 1e-3
     return bool(gaps) and fmean(map(abs, gaps)) <= 0.03 * span + 1e-3
 

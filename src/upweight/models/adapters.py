@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from upweight.engine.attention import attention_as
+from upweight.engine.kernels.attention import attention_as
 from upweight.errors import UserError
-from upweight.models.fusion import FUSION_LAYERS, is_fusion_weight
 from upweight.settings.model import AdapterSettings
+from upweight.vision.fusion import FUSION_LAYERS, is_fusion_weight
 
 DEFAULT_RANK = 16
 ALL_LAYERS = "all"

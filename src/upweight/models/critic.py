@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from upweight.data.records import Group
 from upweight.models.adapters import trainable
-from upweight.models.fusion import T5ForMultimodalGeneration, in_newer_layout
 from upweight.models.loading import build_beside
-from upweight.models.policy import Policy, by_answer
+from upweight.models.policy import Policy, by_completion
 from upweight.models.saving import save_model
 from upweight.models.source import explained
 from upweight.models.tensor_files import read_torch_file
@@ -17,6 +16,7 @@ from upweight.models.value_head import MARKER_FILE, ValueHead
 from upweight.models.weights import unwrapped
 from upweight.settings.stored import model_folder
 from upweight.settings.train import TrainSettings
+from upweight.vision.fusion import T5ForMultimodalGeneration, in_newer_layout
 
 OWN_FOLDER = "critic"
 
@@ -75,7 +75,7 @@ class Critic:
 
     def values(self, groups: Sequence[Group]) -> Tensor:
         """[answers, tokens], from a forward pass of its own."""
-        return by_answer(self.head(self.trunk.states(groups).hidden), groups)
+        return by_completion(self.head(self.trunk.states(groups).hidden), groups)
 
 
 def _width(trunk: Policy) -> int:

@@ -7,10 +7,10 @@ import torch
 import xxhash
 from peft.tuners.lora import LoraLayer
 
-from upweight.cache import digest
-from upweight.engine.lora import is_idle
-from upweight.engine.shards import whole
+from upweight.engine.kernels.lora import is_idle
 from upweight.models.policy import Policy
+from upweight.runtime.cache import digest
+from upweight.runtime.shards import whole
 
 _DESCRIPTIVE = {"_name_or_path", "transformers_version"}
 
@@ -22,7 +22,7 @@ def fingerprint(policy: Policy) -> str:
         policy.hardware.device.type,
         policy.hardware.dtype,
         type(policy.engine).__name__,
-        policy.engine.feed.identity,
+        policy.engine.collator.identity,
     )
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 
-from upweight import processes
 from upweight.errors import UserError
+from upweight.runtime import processes
 from upweight.settings.model import ModelSettings
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from upweight.cache import Cache
-from upweight.data.image_tokens import FusionCodec
-from upweight.data.tokens import TextCodec
-from upweight.data.vision_tokens import VisionCodec
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.choice import choose_engine
-from upweight.engine.feed import Feed
+from upweight.engine.collator import Collator
 from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
-from upweight.models.feature_store import FeatureStore
-from upweight.models.features import FeatureSource, feature_source
-from upweight.models.fusion import T5ForMultimodalGeneration
-from upweight.models.fusion_feed import FusionFeed, refuse_without_features
 from upweight.models.hardware import Hardware, choose_device
 from upweight.models.policy import Policy
-from upweight.models.source import Source
-from upweight.models.vision_feed import VisionFeed
+from upweight.models.source import ModelSource
 from upweight.models.weights import add_tokens, load_writer, replace_weights, unwrapped
+from upweight.runtime.cache import Cache
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
+from upweight.vision.codec import VisionCodec
+from upweight.vision.collator import VisionCollator
+from upweight.vision.feature_store import FeatureStore
+from upweight.vision.features import FeatureSource, feature_source
+from upweight.vision.fusion import T5ForMultimodalGeneration
+from upweight.vision.fusion_collator import FusionCollator, refuse_without_features
+from upweight.vision.image_tokens import FusionCodec
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def build_policy(
-    source: Source,
+    source: ModelSource,
     settings: ModelSettings,
     prompts: PromptSettings,
     training: AdapterSettings | None = None,
@@ -58,10 +58,10 @@ def build_beside(
 
     `weights` replace the model's own.
     """
-    source, feed = Source.find(settings), policy.engine.feed
+    source, collator = ModelSource.find(settings), policy.engine.collator
     added = policy.tokenizer.get_added_vocab()
     source.tokenizer.add_tokens(sorted(added.keys() - source.tokenizer.get_vocab(), key=added.get))
-    is_blind = isinstance(feed, VisionFeed) and not source.processor
+    is_blind = isinstance(collator, VisionCollator) and not source.processor
     same_kind = source.config.is_encoder_decoder == policy.codec.encoder_decoder and not is_blind
     if not same_kind or source.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise UserError(
@@ -70,14 +70,14 @@ def build_beside(
         )
     if not training:  # A critic needs only a classifier's trunk.
         _refuse_classifier(source, settings)
-    store = feed.store if isinstance(feed, VisionFeed) else FeatureStore(None)
-    features = feed.features if isinstance(feed, FusionFeed) else None
+    store = collator.store if isinstance(collator, VisionCollator) else FeatureStore(None)
+    features = collator.features if isinstance(collator, FusionCollator) else None
     beside = _build(source, settings, policy.codec.settings, training, store, features, weights)
     beside.codec.pictures = policy.codec.pictures
     return beside
 
 
-def _refuse_classifier(source: Source, settings: ModelSettings) -> None:
+def _refuse_classifier(source: ModelSource, settings: ModelSettings) -> None:
     if source.is_classifier:
         raise UserError(
             f"{settings.model} is a classifier, and cannot write. "
@@ -86,7 +86,7 @@ def _refuse_classifier(source: Source, settings: ModelSettings) -> None:
 
 
 def _build(
-    source: Source,
+    source: ModelSource,
     settings: ModelSettings,
     prompts: PromptSettings,
     training: AdapterSettings | None,
@@ -112,17 +112,17 @@ def _build(
         replace_weights(model, weights)
     inner = unwrapped(model)
     codec = build_codec(inner, source, prompts, features)
-    feed = Feed(inner)
+    collator = Collator(inner)
     if isinstance(codec, VisionCodec):
-        feed = VisionFeed(inner, codec, hardware, store)
+        collator = VisionCollator(inner, codec, hardware, store)
     elif features:
-        feed = FusionFeed(inner, codec, features)
-    engine = choose_engine(feed, hardware.dtype, plain=settings.engine == "plain")
+        collator = FusionCollator(inner, codec, features)
+    engine = choose_engine(collator, hardware.dtype, plain=settings.engine == "plain")
     return Policy(model, codec, engine, hardware)
 
 
 def build_codec(
-    model: Any, source: Source, settings: PromptSettings, features: FeatureSource | None = None
+    model: Any, source: ModelSource, settings: PromptSettings, features: FeatureSource | None = None
 ) -> TextCodec:
     settings = _within_context(settings, source)
     stop_ids = [*_eos_ids(model.generation_config), *_eos_ids(model.config)]
@@ -156,7 +156,7 @@ def _sees_ahead(config: Any) -> bool:
     return getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
 
 
-def _within_context(settings: PromptSettings, source: Source) -> PromptSettings:
+def _within_context(settings: PromptSettings, source: ModelSource) -> PromptSettings:
     """Lower the token limits until any prompt and answer fit the model's positions."""
     context = source.context
     prompt, answer = settings.max_prompt_tokens, settings.max_completion_tokens

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from upweight import processes
-from upweight.engine.shards import taking_turns
 from upweight.errors import OutOfStep, UserError
 from upweight.models.hardware import Hardware
+from upweight.runtime import processes
+from upweight.runtime.shards import taking_turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from upweight import processes
 from upweight.data.records import Group
-from upweight.data.tokens import TextCodec
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.base import AnswerStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
-from upweight.engine.beams import beam_search
+from upweight.engine.decode.beams import beam_search
+from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.logprobs import token_scores
 from upweight.engine.plain import PlainEngine, minds_left_padding
-from upweight.engine.sampler import Decoding, Sample, Sampler
-from upweight.engine.shards import shard
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
 from upweight.models.passes import in_batches
 from upweight.models.weights import unwrapped
+from upweight.runtime import processes
+from upweight.runtime.shards import shard
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
 _DECODING_ROOM = 8
@@ -34,11 +34,12 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Scores:
-    """One row an answer, padded with zeros."""
+    """A forward pass's results, as [completions, tokens]. They are zero outside the mask."""
 
-    logprobs: Tensor  # [answers, tokens], fp32
+    logprobs: Tensor  # fp32
     mask: Tensor
     kl: Tensor | None = None
+    entropy: Tensor | None = None
     values: Tensor | None = None
 
 
@@ -56,19 +57,23 @@ class Policy:
         return self.codec.tokenizer
 
     def logprobs(
-        self, groups: Sequence[tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
+        self, groups: Sequence[Group | tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
     ) -> list[Tensor]:
-        """One fp32 tensor of token log-probs for each completion of each group, in order."""
+        """One fp32 tensor of token log-probs for each completion of each group, in order.
+
+        Tokens outside a group's loss masks are not scored, and get 0.
+        """
         if temperature <= 0:
             raise UserError(f"Log-probs need a temperature above 0, not {temperature}.")
-        singles = [self._checked(prompt, one) for prompt, answers in groups for one in answers]
-        logprobs = [torch.zeros(0, device=self.hardware.device)] * len(singles)
-        filled = [index for index, group in enumerate(singles) if len(group.completions[0])]
+        singles = [self._checked(one) for group in groups for one in Group(*group).split()]
+        logprobs = [
+            torch.zeros(len(g.completions[0]), device=self.hardware.device) for g in singles
+        ]
+        filled = [index for index, group in enumerate(singles) if any(group.loss_mask)]
 
         def rows(batch: list[Group]) -> list[Tensor]:
-            scores = self.score(batch, temperature)
-            pairs = zip(scores.logprobs.cpu(), scores.mask.cpu(), strict=True)
-            return [row[mask] for row, mask in pairs]
+            padded = zip(self.score(batch, temperature).logprobs.cpu(), batch, strict=True)
+            return [row[: len(group.completions[0])].clone() for row, group in padded]
 
         for index, row in zip(filled, self.map([singles[i] for i in filled], rows), strict=True):
             logprobs[index] = row.to(self.hardware.device)
@@ -92,8 +97,11 @@ class Policy:
         return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
 
     def states(self, groups: Sequence[Group]) -> AnswerStates:
+        """The state before each token of the loss masks."""
         with self.hardware.autocast():
-            return self.engine.answer_states(share_prompts(groups))
+            states = self.engine.answer_states(share_prompts(groups))
+        mask = _loss_mask(groups)
+        return states if mask.all() else states.at(mask.nonzero()[:, 0])
 
     def score(
         self,
@@ -101,17 +109,19 @@ class Policy:
         temperature: float = 1.0,
         reference: AnswerStates | None = None,
         value_head: Callable[[Tensor], Tensor] | None = None,
+        entropy: bool = False,
     ) -> Scores:
         """One forward pass. With the reference's states, also each position's exact KL."""
-        answers = [answer for group in groups for answer in group.completions]
-        targets = torch.tensor([t for answer in answers for t in answer], device=self.model.device)
+        ids = torch.tensor([t for group in groups for ids in group.completions for t in ids])
+        targets = ids[_loss_mask(groups)].to(self.model.device)
         states = self.states(groups)
-        scores = token_scores(states, targets, temperature, reference)
-        rows = partial(by_answer, groups=groups)
+        scores = token_scores(states, targets, temperature, reference, entropy)
+        rows = partial(by_completion, groups=groups)
         return Scores(
             logprobs=rows(scores.logprobs),
             mask=rows(torch.ones_like(targets, dtype=torch.bool)),
             kl=None if scores.kl is None else rows(scores.kl),
+            entropy=None if scores.entropy is None else rows(scores.entropy),
             values=rows(value_head(states.hidden)) if value_head else None,
         )
 
@@ -133,14 +143,14 @@ class Policy:
         self,
         prompts: Sequence[Ids],
         keys: Sequence[Sequence[int]],
-        decoding: Decoding,
+        decoding: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None = None,
         advance: Callable[[int], None] = lambda _: None,
-    ) -> list[list[Sample]]:
+    ) -> list[list[Rollout]]:
         """`decoding.samples` answers for each prompt. A prompt's key seeds its draws."""
         size, sharers = decoding.samples, processes.count()
 
-        def decode(batch: list[int]) -> list[list[Sample]]:
+        def decode(batch: list[int]) -> list[list[Rollout]]:
             with self.hardware.autocast():
                 chosen = [prompts[index] for index in batch]
                 rows = self._decode(chosen, [keys[index] for index in batch], decoding, value_head)
@@ -165,13 +175,13 @@ class Policy:
         self,
         prompts: Sequence[Ids],
         keys: Sequence[Sequence[int]],
-        decoding: Decoding,
+        decoding: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None,
-    ) -> list[Sample]:
+    ) -> list[Rollout]:
         has_ended = partial(self._has_ended, decoding.stop)
         if decoding.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
-            return beam_search(self.engine.feed, prompts, decoding, stop_ids, has_ended)
+            return beam_search(self.engine.collator, prompts, decoding, stop_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
         sampler = Sampler(prompts, keys, decoding, has_ended, is_causal, value_head)
         self.engine.decode(sampler)
@@ -183,7 +193,7 @@ class Policy:
         text = self.codec.decode(ids) if stop else ""
         return any(string in text for string in stop)
 
-    def decoding_batches(self, prompts: Sequence[Ids], decoding: Decoding) -> list[list[int]]:
+    def decoding_batches(self, prompts: Sequence[Ids], decoding: SamplingParams) -> list[list[int]]:
         rows = decoding.samples * decoding.beams
         shares_prompt = decoding.beams == 1 and not isinstance(self.engine, PlainEngine)
         copies = 1 if shares_prompt else rows
@@ -199,9 +209,9 @@ class Policy:
             del order[: len(batches[-1])]
         return batches
 
-    def _checked(self, prompt: Ids, answer: Ids) -> Group:
+    def _checked(self, group: Group) -> Group:
         """As lists, whether they came as those, as arrays or as tensors."""
-        prompt, answer = list(map(int, prompt)), list(map(int, answer))
+        prompt, answer = list(map(int, group.prompt)), list(map(int, group.completions[0]))
         config = self.model.config.get_text_config()
         if not prompt:
             raise UserError("A prompt needs at least one token, such as BOS.")
@@ -213,10 +223,21 @@ class Policy:
         limit = getattr(config, "max_position_embeddings", None) or positions
         if positions > limit and not hasattr(config, "rope_parameters"):  # Rotation has no end.
             raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
-        return Group(prompt, [answer])
+        return group._replace(prompt=prompt, completions=[answer])
 
 
-def by_answer(flat: Tensor, groups: Sequence[Group]) -> Tensor:
-    """[tokens] laid end to end, as [answers, tokens] padded with zeros."""
-    lengths = [len(answer) for group in groups for answer in group.completions]
+def by_completion(trained: Tensor, groups: Sequence[Group]) -> Tensor:
+    """A value for each token of the loss masks, as [completions, tokens] with zeros elsewhere."""
+    mask = padded(_loss_mask(groups), groups)
+    places = mask.flatten().nonzero()[:, 0].to(trained.device)
+    return trained.new_zeros(mask.numel()).index_copy(0, places, trained).view(mask.shape)
+
+
+def padded(flat: Tensor, groups: Sequence[Group]) -> Tensor:
+    """A value for each completion token, end to end, as [completions, tokens] padded with zeros."""
+    lengths = [len(ids) for group in groups for ids in group.completions]
     return pad_sequence(list(flat.split(lengths)), batch_first=True)
+
+
+def _loss_mask(groups: Sequence[Group]) -> Tensor:
+    return torch.tensor([one for group in groups for one in group.loss_mask], dtype=torch.bool)

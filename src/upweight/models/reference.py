@@ -3,19 +3,20 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from upweight.cache import Cache, digest
 from upweight.data.records import Group
-from upweight.engine.lora import is_idle, skipping
-from upweight.engine.shards import is_sharded, local, part_of
+from upweight.engine.kernels.lora import is_idle, skipping
 from upweight.models.adapters import trainable
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
-from upweight.progress import progress
+from upweight.runtime.cache import Cache, digest
+from upweight.runtime.progress import progress
+from upweight.runtime.shards import is_sharded, local, part_of
 
 _CACHED_AT_ONCE = 256
 
@@ -77,17 +78,15 @@ class Reference:
 
     def cached_logprobs(self, groups: Sequence[Group], cache: Cache) -> list[Tensor]:
         """Token log-probs of every completion, each computed once for all runs."""
-        rows = [(prompt, answer) for prompt, answers in groups for answer in answers]
+        rows = [row for group in groups for row in group.split()]
         logprobs: list[Tensor] = []
         with self.active() as reference, progress("Reference log-probs", len(rows)) as advance:
             model = fingerprint(reference)
             for start in range(0, len(rows), _CACHED_AT_ONCE):
                 stored = cache.fetch(
                     rows[start : start + _CACHED_AT_ONCE],
-                    key=lambda row: digest("logprobs", model, *map(list, row)),
-                    compute=lambda missing: [
-                        row.tolist() for row in reference.logprobs([(p, [a]) for p, a in missing])
-                    ],
+                    key=partial(_cache_key, model),
+                    compute=lambda missing: [row.tolist() for row in reference.logprobs(missing)],
                 )
                 logprobs += map(torch.tensor, stored)
                 advance(len(stored))
@@ -101,3 +100,8 @@ class Reference:
                 local(parameter).copy_(other)
             else:
                 parameter.data, self._weights[name] = other, parameter.data
+
+
+def _cache_key(model: str, row: Group) -> str:
+    masks = [] if all(mask := row.loss_mask) else [mask]
+    return digest("logprobs", model, list(row.prompt), list(row.completions[0]), *masks)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from upweight.engine.lora import fuse_lora
+from upweight.engine.kernels.lora import fuse_lora
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware
-from upweight.models.source import Source
+from upweight.models.source import ModelSource
 from upweight.models.weights import add_tokens, load_weights
 from upweight.settings.train import TrainSettings
 
@@ -21,7 +21,7 @@ class Scorer:
     hardware: Hardware
 
 
-def build_scorer(source: Source, settings: TrainSettings, regression: bool) -> Scorer:
+def build_scorer(source: ModelSource, settings: TrainSettings, regression: bool) -> Scorer:
     hardware = Hardware.choose(settings)
     tokenizer = source.tokenizer
     new_ids = add_tokens(source, settings.add_tokens)

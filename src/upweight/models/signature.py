@@ -4,14 +4,14 @@ from pathlib import Path
 
 import xxhash
 
-from upweight.models.source import Source, find_file
+from upweight.models.source import ModelSource, find_file
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
-def signature(source: Source) -> str:
+def signature(source: ModelSource) -> str:
     """Of samples from its weights on disk, whatever the precision that they are loaded in.
 
     A hub model's files are there only once it has been loaded.

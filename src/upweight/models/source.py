@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     base: str
     adapter: str | None
     config: Any
@@ -51,7 +51,7 @@ class Source:
     """A vision-language model's, which holds the tokenizer."""
 
     @classmethod
-    def find(cls, settings: ModelSettings) -> "Source":
+    def find(cls, settings: ModelSettings) -> "ModelSource":
         """Reads the configuration and the tokenizer, but no weights."""
         name = model_folder(settings.model)
         trust = {"trust_remote_code": settings.trust_remote_code}

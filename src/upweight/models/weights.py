@@ -11,18 +11,18 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from upweight.errors import UserError
-from upweight.models.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
-from upweight.models.fusion_loading import fusion_options
 from upweight.models.hardware import Hardware
-from upweight.models.source import Source, explained, load_checkpoint
+from upweight.models.source import ModelSource, explained, load_checkpoint
 from upweight.models.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
+from upweight.vision.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
+from upweight.vision.fusion_loading import fusion_options
 
 _CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
 
 
 def load_writer(
-    source: Source,
+    source: ModelSource,
     settings: ModelSettings,
     hardware: Hardware,
     dtype: torch.dtype,
@@ -37,7 +37,7 @@ def load_writer(
 
 def load_weights(
     auto_class: Any,
-    source: Source,
+    source: ModelSource,
     settings: ModelSettings,
     hardware: Hardware,
     dtype: torch.dtype,
@@ -94,7 +94,7 @@ def avoid_4bit_cpu_kernel(model: Any) -> None:
             layer.support_avx512bf16_for_cpu = False
 
 
-def add_tokens(source: Source, tokens: Sequence[str]) -> list[int]:
+def add_tokens(source: ModelSource, tokens: Sequence[str]) -> list[int]:
     """Add `tokens` to the tokenizer, and return the ids of those that are new."""
     known = len(source.tokenizer)
     source.tokenizer.add_tokens(list(tokens))

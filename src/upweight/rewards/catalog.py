@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from upweight.cache import Cache
 from upweight.errors import UserError
 from upweight.rewards import functions, matching, statistics
 from upweight.rewards.base import ModelReward, Reward
 from upweight.rewards.judged import judge_reward
+from upweight.runtime.cache import Cache
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import NEEDS_GOLD, RewardSpec, model_and_label
 

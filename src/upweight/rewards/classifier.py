@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import UNIT, ModelReward, Reward
@@ -21,6 +20,7 @@ from upweight.rewards.encoding import (
 )
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import RewardSpec
 
 logger = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from upweight.cache import Cache, digest
 from upweight.data.images import open_picture
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Reward, checked
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import UNSAVED, RewardSpec, address
 
 

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from upweight import processes
-from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.judges.context import request_about
@@ -15,6 +13,8 @@ from upweight.judges.records import Reply
 from upweight.judges.rubrics import Scale, rubric_text, unused_range
 from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.texts import bare_answer
+from upweight.runtime import processes
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.judges import JudgeSettings, backend_of
 from upweight.settings.rewards import RewardSpec
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from upweight.cache import Cache, digest
 from upweight.errors import UserError
 from upweight.models.fingerprint import model_digest
 from upweight.models.hardware import choose_device
 from upweight.rewards.encoding import Encoded
+from upweight.runtime.cache import Cache, digest
 
 FORMAT_VERSION = 1
 CPU_BATCH_TOKENS = 2048

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from upweight.cache import Cache, digest
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.models.source import read_json
@@ -16,6 +15,7 @@ from upweight.rewards.checkpoints import load_embedder, loading
 from upweight.rewards.encoding import Encoded, encode_text, pad, turn_end
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import RewardSpec
 from upweight.settings.stored import model_folder
 

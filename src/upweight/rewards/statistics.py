@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from upweight.cache import digest
-from upweight.data.reading import stream
+from upweight.data.reading.dataset import stream
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import UNIT, Reward
 from upweight.rewards.texts import bare_answer
+from upweight.runtime.cache import digest
 from upweight.settings.data import ReadSettings
 from upweight.settings.rewards import RewardSpec
 

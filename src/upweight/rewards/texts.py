@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from upweight.data.prompts import fill, plain_text
 from upweight.data.records import Answer, Message, Prompt
+from upweight.data.tokenizing.prompts import fill, plain_text
 
 # The published A-LoL files keep separators, task affixes and fields inside their strings.
 _SEPARATOR = r"<\|endoftext\|>|<EOU>"

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from upweight import processes
-from upweight.cache import Cache, digest
 from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
 from upweight.rewards.base import Bounds, Failure, finite
 from upweight.rewards.catalog import build, check_rewards, loads_model
 from upweight.rewards.outcomes import Component, Outcome, Scored
+from upweight.runtime import processes
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSpec
 
@@ -61,8 +61,8 @@ class Score:
 
 
 class Rewards:
-    def __init__(self, components: Sequence[Component]) -> None:
-        self._components = components
+    def __init__(self, components: Sequence[Component], max_failures: float = 1.0) -> None:
+        self._components, self._max_failures = components, max_failures
         self._weights = {name: spec.weight for name, spec, _ in components if spec.train}
         self._neutrals = {name: spec.neutral for name, spec, _ in components}
         self.names = [component.name for component in components]
@@ -120,13 +120,13 @@ class Rewards:
         del self._recently_failed[: -max(RECENT_ANSWERS, len(answers))]
         return scores
 
-    def require_healthy(self, max_share: float) -> None:
-        """Raise if a trained reward failed on more than this share of the latest answers."""
+    def require_healthy(self) -> None:
+        """Raise if a trained reward failed on too large a share of the latest answers."""
         failed, recent = sum(self._recently_failed), len(self._recently_failed)
-        if failed > max_share * recent:
+        if failed > self._max_failures * recent:
             raise RewardFailure(
                 f"{failed} of the last {recent} answers could not be scored, more than the "
-                f"{max_share:.0%} allowed. Last failure: {self._last_reason}. "
+                f"{self._max_failures:.0%} allowed. Last failure: {self._last_reason}. "
                 "Mend the reward, or raise --max-reward-failures."
             )
 
@@ -206,6 +206,7 @@ def load_rewards(
     cache: Cache,
     device: str = "auto",
     judging: JudgeSettings | None = None,
+    max_failures: float = 1.0,
 ) -> Rewards:
     """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
     check_rewards(specs)
@@ -213,7 +214,9 @@ def load_rewards(
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
     built = {name: build(named[name], corpus, cache, device, judging) for name in order}
-    return Rewards([Component(name, spec, built[name]) for name, spec in named.items()])
+    return Rewards(
+        [Component(name, spec, built[name]) for name, spec in named.items()], max_failures
+    )
 
 
 def by_unique_name(specs: Sequence[RewardSpec]) -> dict[str, RewardSpec]:

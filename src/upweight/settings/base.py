@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from upweight.errors import UserError
-from upweight.files import expanded
+from upweight.runtime.files import expanded
 
 Item = TypeVar("Item")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from upweight.tasks.records import Record
-from upweight.tasks.source import Source, split_named
+from upweight.tasks.source import TaskSource, split_named
 from upweight.tasks.task import Converted, Dropped, Row, exchange
 
 RELATIONS = ("HinderedBy", "xAttr", "xEffect", "xIntent", "xNeed", "xReact", "xWant")
@@ -13,7 +13,7 @@ MAX_VALIDATION_ROWS = 10_000
 _SCORES = ("p_valid_model", "reward")
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     validation_rows = 0
     best: dict[str, Row] = {}
     for row in _rows(source):
@@ -33,7 +33,7 @@ def convert(source: Source) -> Converted:
     yield from best.values()
 
 
-def _rows(source: Source) -> Converted:
+def _rows(source: TaskSource) -> Converted:
     distilled = source.files("atomic10x.jsonl*")
     if not distilled:
         human = source.split_files("*.tsv")
@@ -54,7 +54,7 @@ def _with_own_split(record: Record) -> Record:
     return replace(record, split=split_named(record.text("split")))
 
 
-def _triples(source: Source, files: list[Path]) -> Iterator[Record]:
+def _triples(source: TaskSource, files: list[Path]) -> Iterator[Record]:
     """ATOMIC-2020's own files, which have neither a header nor quoting."""
     for file in files:
         for record in source.lines(file):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from upweight.data.records import Message
 from upweight.tasks.records import Split
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, exchange
 
 CONTEXT_TURNS = 5
@@ -19,7 +19,7 @@ def as_messages(turns: Sequence[str]) -> list[Message]:
     ]
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     for split, texts in _dialogues(source):
         turns = [text.strip() for text in texts if text.strip()]
         if len(turns) <= CONTEXT_TURNS:
@@ -29,7 +29,7 @@ def convert(source: Source) -> Converted:
             yield exchange(prompt, turns[end], split, unit=turns[0])
 
 
-def _dialogues(source: Source) -> Iterator[tuple[Split | None, list[str]]]:
+def _dialogues(source: TaskSource) -> Iterator[tuple[Split | None, list[str]]]:
     files = source.split_files("*.txt", skip=_NOT_DIALOGUES)
     if not files:
         for record in source.records(also="dialogues_*.txt"):

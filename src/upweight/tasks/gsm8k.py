@@ -2,14 +2,14 @@
 
 import re
 
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, exchange
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 _OTHER_VERSIONS = ("*_socratic.*", "socratic/*", "example_model_solutions.*")
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     for record in source.records(skip=_OTHER_VERSIONS):
         question, solution = record.text("question"), record.text("answer")
         if "####" in solution:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from upweight.tasks.records import Record
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, Row
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ _MARKERS = {"Human": "<|prompter|>", "Assistant": "<|assistant|>"}
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     tested = set()
     for record in source.records(skip=("bad_*_indices.*", "*red?team*")):
         values = _from_transcripts(record) if record.has("chosen") else _from_pro(record)

@@ -8,7 +8,7 @@ from typing import Literal
 from upweight.data.records import Message
 from upweight.tasks.dialogue import as_messages
 from upweight.tasks.records import Record, Split
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, Row, exchange
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Turn:
     labelled_faithful: bool = False
 
 
-def convert(source: Source, train_on: Sequence[Corpus]) -> Converted:
+def convert(source: TaskSource, train_on: Sequence[Corpus]) -> Converted:
     turns = [turn for record in source.records() for turn in _turns(record)]
     test_on = train_on
     if any(turn.corpus == "faithdial" and turn.split == "test" for turn in turns):
@@ -53,7 +53,7 @@ def convert(source: Source, train_on: Sequence[Corpus]) -> Converted:
             yield replace(row, folder="wow")  # The published runs fit TF-IDF on these alone.
 
 
-def _row(turn: Turn, source: Source) -> Row | Dropped:
+def _row(turn: Turn, source: TaskSource) -> Row | Dropped:
     history = [text.strip() for text in turn.history if text.strip()]
     if not history:
         return Dropped("the turn has no history")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from upweight.tasks.records import Record
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, Row, exchange
 
 SAMPLE_SIZE = 102_000
@@ -19,7 +19,7 @@ _URL = re.compile(r"(?:https?://|\bwww\.)[^\s<>()\[\]]*[^\s<>()\[\].,;:!?\"']", 
 Polarity = Literal["upvoted", "downvoted"]
 
 
-def convert(source: Source, train_on: Polarity) -> Converted:
+def convert(source: TaskSource, train_on: Polarity) -> Converted:
     """Both polarities are held out, alike for either `train_on`, so that their models compare."""
     rng = random.Random(source.seed)
     samples: dict[Polarity, list[Record]] = {"upvoted": [], "downvoted": []}
@@ -54,7 +54,7 @@ def _sample(
         yield Dropped(f"outside the sample of {SAMPLE_SIZE:,} per polarity")
 
 
-def _clean(record: Record, source: Source) -> Row | Dropped:
+def _clean(record: Record, source: TaskSource) -> Row | Dropped:
     sides = [record.text(column).split() for column in ("parent_text", "text")]
     if max(map(len, sides)) > MAX_WORDS:
         return Dropped(f"a comment has over {MAX_WORDS} words")

@@ -13,7 +13,7 @@ import xxhash
 from upweight.errors import UserError
 from upweight.tasks import scienceqa_formats as formats
 from upweight.tasks.records import Record, Split
-from upweight.tasks.source import Source, split_named
+from upweight.tasks.source import TaskSource, split_named
 from upweight.tasks.splitting import split_afresh
 from upweight.tasks.task import Converted, Dropped, Row
 
@@ -23,7 +23,7 @@ _PREDICTIONS = re.compile(r"predictions_ans_(train|eval|test)\.json")
 _LAST_LOWER_GRADE = 6
 
 
-def convert(source: Source, usual_format: str) -> Converted:
+def convert(source: TaskSource, usual_format: str) -> Converted:
     options, file = source.options, _problems_file(source)
     layout = options.format or usual_format
     if options.rationales and "G" not in layout:
@@ -60,7 +60,7 @@ def convert(source: Source, usual_format: str) -> Converted:
             yield Row(values, splits[pid], picture=digests.get(pid) or image_id or "")
 
 
-def _problems_file(source: Source) -> Path:
+def _problems_file(source: TaskSource) -> Path:
     named = Path(source.location).expanduser()
     for file in (named, named / "problems.json"):
         if file.is_file():
@@ -78,7 +78,7 @@ def _problems(document: Record) -> dict[str, Record]:
 
 
 def _members(
-    source: Source, folder: Path, problems: Mapping[str, Record]
+    source: TaskSource, folder: Path, problems: Mapping[str, Record]
 ) -> dict[Split, list[str]]:
     """The problems of train, val and test, in the order of pid_splits.json."""
     listed: dict[str, list[str]] = {}
@@ -130,7 +130,7 @@ def _traits(record: Record, picture: str | None) -> list[str]:
     return [trait for trait in (*texts, picture) if trait]
 
 
-def _captions(source: Source, folder: Path) -> dict[str, str]:
+def _captions(source: TaskSource, folder: Path) -> dict[str, str]:
     named = source.options.captions
     file = Path(named).expanduser() if named else folder / "captions.json"
     if named == "none" or not (named or file.is_file()):
@@ -139,13 +139,13 @@ def _captions(source: Source, folder: Path) -> dict[str, str]:
     return {pid: captions.text(pid) for pid in captions.values}
 
 
-def _rationales(source: Source, members: Mapping[Split, Sequence[str]]) -> dict[str, str]:
+def _rationales(source: TaskSource, members: Mapping[Split, Sequence[str]]) -> dict[str, str]:
     files = [Path(name).expanduser() for name in source.options.rationales]
     return {pid: text for file in files for pid, text in _generated(source, file, members)}
 
 
 def _generated(
-    source: Source, file: Path, members: Mapping[Split, Sequence[str]]
+    source: TaskSource, file: Path, members: Mapping[Split, Sequence[str]]
 ) -> Iterator[tuple[str, str]]:
     if file.is_dir():
         if not (inside := sorted(f for f in file.iterdir() if _PREDICTIONS.fullmatch(f.name))):

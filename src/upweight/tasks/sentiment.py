@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from upweight.tasks.records import Record, Split
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, Row
 
 _LABELS = {"0": False, "neg": False, "negative": False, "1": True, "pos": True, "positive": True}
@@ -28,7 +28,7 @@ class Review(NamedTuple):
         return " " + " ".join(self.words[len(self.words) // 2 :])
 
 
-def convert(source: Source, positive_only: bool) -> Converted:
+def convert(source: TaskSource, positive_only: bool) -> Converted:
     """Train on positive reviews, left for a model to score, or on all, rewarded by their label."""
     for review in _reviews(source):
         if isinstance(review, Dropped):
@@ -42,7 +42,7 @@ def convert(source: Source, positive_only: bool) -> Converted:
             yield Row(values | {"reward": float(review.positive)}, review.split)
 
 
-def convert_pairs(source: Source) -> Converted:
+def convert_pairs(source: TaskSource) -> Converted:
     """Choose a whole positive review over a whole negative one.
 
     The prompt opens a third review, so that it fits neither better. No review is used twice.
@@ -66,7 +66,7 @@ def convert_pairs(source: Source) -> Converted:
         yield from [Dropped("left without a partner")] * (len(reviews) - 3 * len(triples))
 
 
-def _reviews(source: Source) -> Iterator[Review | Dropped]:
+def _reviews(source: TaskSource) -> Iterator[Review | Dropped]:
     for record in _records(source):
         label = record.text("label", "sentiment").lower().removesuffix(".0")
         words = record.text("text", "sentence", "review").split()
@@ -80,7 +80,7 @@ def _reviews(source: Source) -> Iterator[Review | Dropped]:
             yield Review(words, _LABELS[label], record.split) if len(words) > 1 else _TOO_SHORT
 
 
-def _records(source: Source) -> Iterator[Record]:
+def _records(source: TaskSource) -> Iterator[Record]:
     if files := source.files("stsa.binary.*", skip=("*phrases*",)):
         for line in (line for file in files for line in source.lines(file)):
             label, *words = line.text("line").split()

@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from upweight.data.formats.arrow import hub_splits, read_hub
-from upweight.data.formats.detection import read_file
-from upweight.data.formats.text import find_encoding, open_bytes, open_text
-from upweight.data.rows import Row
-from upweight.data.sources import TABLE_KINDS, is_hub_id
+from upweight.data.reading.formats.arrow import hub_splits, read_hub
+from upweight.data.reading.formats.detection import read_file
+from upweight.data.reading.formats.text import find_encoding, open_bytes, open_text
+from upweight.data.reading.locations import TABLE_KINDS, is_hub_id
+from upweight.data.reading.rows import Row
 from upweight.errors import UserError
 from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
@@ -39,7 +39,7 @@ def split_named(name: str) -> Split | None:
 
 
 @dataclass
-class Source:
+class TaskSource:
     location: str
     """A folder, one file, or a hub id."""
     options: PrepareSettings

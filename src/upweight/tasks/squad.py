@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from upweight.tasks.records import Record, Split
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, Row
 
 NO_ANSWER = "No answer available"
@@ -23,7 +23,7 @@ class Question(NamedTuple):
     """What the question's writer marked as a plausible wrong answer."""
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     questions = [question for record in source.records() for question in _questions(record)]
     spans: dict[str, list[str]] = defaultdict(list)
     for question in questions:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from upweight.tasks.records import Record, Split
-from upweight.tasks.source import Source, split_named
+from upweight.tasks.source import TaskSource, split_named
 from upweight.tasks.task import Converted, Dropped, exchange
 
 # HELM and the copies made from it store the article inside a prompt of their own.
@@ -14,7 +14,7 @@ _WRAPPER = re.compile(r"\A###\s*Article:\s*|\s*Summarize the above article in \d
 _SECTION = re.compile(r"\[(?:SN|XSUM)\]([A-Z-]+)\[(?:SN|XSUM)\]")
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     for record in _records(source):
         if isinstance(record, Dropped):
             yield record
@@ -24,7 +24,7 @@ def convert(source: Source) -> Converted:
             yield exchange(article, summary, record.split)
 
 
-def _records(source: Source) -> Iterator[Record | Dropped]:
+def _records(source: TaskSource) -> Iterator[Record | Dropped]:
     if files := source.files("*.summary"):
         splits, parse = _xsum_splits(source), _parse_summary
     elif files := source.files("*.story"):
@@ -52,7 +52,7 @@ def _parse_story(text: str) -> dict[str, str]:
     return {"article": article, "summary": "\n".join(highlights)}
 
 
-def _xsum_splits(source: Source) -> Mapping[str, Split | None]:
+def _xsum_splits(source: TaskSource) -> Mapping[str, Split | None]:
     return {
         article: split_named(name)
         for listing in map(source.document, source.files("xsum-training-dev-test-split*.json"))
@@ -61,7 +61,7 @@ def _xsum_splits(source: Source) -> Mapping[str, Split | None]:
     }
 
 
-def _story_splits(source: Source) -> Mapping[str, Split | None]:
+def _story_splits(source: TaskSource) -> Mapping[str, Split | None]:
     """A story's file is named after the hash of its address."""
     return {
         hashlib.sha1(url.text("line").encode(), usedforsecurity=False).hexdigest(): url.split

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from upweight.tasks.records import Split
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ Converted = Iterable[Row | Dropped]
 class Task:
     name: str
     description: str
-    converter: Callable[[Source], Converted]
+    converter: Callable[[TaskSource], Converted]
     defaults: Mapping[str, Any]
     """Settings that lie beneath a recipe and the flags."""
     aliases: tuple[str, ...] = ()

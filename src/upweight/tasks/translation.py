@@ -6,7 +6,7 @@ from pathlib import Path
 from defusedxml import DefusedXmlException, ElementTree
 
 from upweight.errors import UserError
-from upweight.tasks.source import Source
+from upweight.tasks.source import TaskSource
 from upweight.tasks.task import Converted, Dropped, exchange
 
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[0-9a-fA-F]+);)")
@@ -19,7 +19,7 @@ Segments = dict[tuple[str, str], str]
 """Text by talk and place within it."""
 
 
-def convert(source: Source) -> Converted:
+def convert(source: TaskSource) -> Converted:
     files = source.files("*.en.xml", "train.tags.*.en")
     if not files:
         for record in source.records(also="*.en.xml, train.tags.en-de.en"):
@@ -29,7 +29,7 @@ def convert(source: Source) -> Converted:
         yield from _align(source, file)
 
 
-def _align(source: Source, file: Path) -> Converted:
+def _align(source: TaskSource, file: Path) -> Converted:
     partner = file.with_name(re.sub(r"\.en(\.xml)?$", r".de\1", file.name, flags=re.IGNORECASE))
     if not partner.is_file():
         raise UserError(f"{file} needs its German side, {partner.name}, in the same folder.")
@@ -45,7 +45,7 @@ def _align(source: Source, file: Path) -> Converted:
             yield Dropped("the sentence is in only one language")
 
 
-def _xml_segments(source: Source, file: Path) -> Segments:
+def _xml_segments(source: TaskSource, file: Path) -> Segments:
     # Some of the official files leave & unescaped.
     text = _BARE_AMPERSAND.sub("&amp;", _DECLARATION.sub("", source.text(file)))
     try:
@@ -61,7 +61,7 @@ def _xml_segments(source: Source, file: Path) -> Segments:
     }
 
 
-def _line_segments(source: Source, file: Path) -> Segments:
+def _line_segments(source: TaskSource, file: Path) -> Segments:
     """The training files hold a sentence on each line, and tags between the talks."""
     segments = {}
     talk = place = 0

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from upweight.errors import UserError
-from upweight.files import atomic
-from upweight.processes import each, first_only, rank
+from upweight.runtime.files import atomic
+from upweight.runtime.processes import each, first_only, rank
 
 FORMAT_VERSION = 1
 _KEPT = 2

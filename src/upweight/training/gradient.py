@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from upweight import processes
 from upweight.losses.records import Mean
 from upweight.models.passes import Batches, within_memory
+from upweight.runtime import processes
 from upweight.training.method import Trainable, Update
 from upweight.training.weights import TrainedWeights
 

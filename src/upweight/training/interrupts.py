@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from upweight import processes
+from upweight.runtime import processes
 
 
 @contextmanager

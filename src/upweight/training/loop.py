@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from upweight import processes
 from upweight.errors import UserError
-from upweight.progress import progress
+from upweight.runtime import processes
+from upweight.runtime.progress import progress
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.gradient import accumulate

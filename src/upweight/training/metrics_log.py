@@ -11,8 +11,8 @@ from typing import Any
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from upweight.errors import UserError
-from upweight.files import flush_to_disk, write_text, writing
-from upweight.processes import first_only
+from upweight.runtime.files import flush_to_disk, write_text, writing
+from upweight.runtime.processes import first_only
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from upweight.errors import UserError
-from upweight.files import remove_partial, require_unused, write_text
-from upweight.processes import entered_by_first, first_only
 from upweight.run import Run
+from upweight.runtime.files import remove_partial, require_unused, write_text
+from upweight.runtime.processes import entered_by_first, first_only
+from upweight.runtime.terminal import printable
 from upweight.settings.base import flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.recipes import load_recipe
-from upweight.terminal import printable
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"

@@ -8,8 +8,8 @@ from torch import Tensor, distributed
 from torch.nn import Parameter
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from upweight import processes
-from upweight.engine.shards import is_sharded, joined, local, part_of
+from upweight.runtime import processes
+from upweight.runtime.shards import is_sharded, joined, local, part_of
 
 _BUCKET_WEIGHTS = 2**24
 

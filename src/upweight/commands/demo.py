@@ -1,0 +1,90 @@
+"""`demo`: the whole workflow in small. Sample, score, train, and judge on unseen prompts."""
+
+import json
+import logging
+from itertools import product
+from pathlib import Path
+
+from upweight.commands.generate import generate
+from upweight.commands.score import score
+from upweight.commands.train import train
+from upweight.evaluation.results import Results
+from upweight.run import Run
+from upweight.runtime.files import require_unused, write_text
+from upweight.settings.commands import GenerateSettings
+from upweight.settings.rewards import ScoreSettings
+from upweight.settings.train import TrainSettings
+
+MODEL = "distilbert/distilgpt2"
+REWARD = "sentiment"
+
+_OPENINGS = (
+    "The {} was",
+    "I thought the {} was",
+    "Honestly, the {} is",
+    "All in all, the {} felt",
+    "After a week with the {}, I",
+    "What struck me about the {} was",
+    "We tried the {} yesterday, and it",
+    "If you ask me, the {}",
+)
+# No subject appears in two splits, so the verdict is on things that training never saw.
+_SUBJECTS = {
+    "train": "film novel album concert hotel restaurant cafe museum laptop phone camera game play "
+    "podcast course lecture tour cruise flight train bakery pizza coffee sofa jacket bicycle app "
+    "keyboard series documentary festival gym park beach market library opera comedy sequel menu",
+    "val": "musical diner tablet workshop resort biography printer exhibition",
+    "test": "thriller hostel headset ballet bistro scooter magazine seminar aquarium mattress "
+    "cartoon ferry blender gallery soundtrack campsite",
+}
+_SAMPLING = {"model": MODEL, "max_completion_tokens": 20, "top_k": 50, "stop": ["\n"]}
+_SHOWN = 5
+
+log = logging.getLogger(__name__)
+
+
+def demo(out: Path) -> Run:
+    """Leaves a run in `out`, and the files that it was made from in `out`/data."""
+    require_unused(out)
+    data = out / "data"
+    for split, subjects in _SUBJECTS.items():
+        prompts = (opening.format(s) for s, opening in product(subjects.split(), _OPENINGS))
+        lines = (json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+        write_text(data / f"{split}_prompts.jsonl", "".join(lines))
+
+    log.info("1. %s continues some review openings.", MODEL)
+    sampling = {"data": data / "train_prompts.jsonl", "out": data / "answers.jsonl", "samples": 2}
+    answers = generate(GenerateSettings.parse(_SAMPLING | sampling))
+
+    log.info("\n2. A sentiment classifier scores each answer.")
+    scoring = {"data": answers, "reward": REWARD, "out": data / "logs.jsonl"}
+    logs = score(ScoreSettings.parse(scoring))
+
+    log.info("\n3. It is trained on those logs.")
+    training = {
+        "data": logs,
+        "val": data / "val_prompts.jsonl",
+        "test": data / "test_prompts.jsonl",
+        "reward": REWARD,
+        "out": out,
+        "steps": 40,
+        "validations": 2,
+        "eval_temperature": 1.0,
+        "eval_samples": 2,
+    }
+    run = train(TrainSettings.parse(_SAMPLING | training), shares_folder=True)
+    _show_examples(Results.load(run.path))
+    return run
+
+
+def _show_examples(results: Results) -> None:
+    log.info("\nAnswers to unseen prompts with their rewards, from the best change to the worst:")
+    pairs = sorted(
+        zip(results.before, results.after, strict=True),
+        key=lambda pair: (pair[0].reward or 0) - (pair[1].reward or 0),
+    )
+    for place in range(_SHOWN):
+        before, after = pairs[place * (len(pairs) - 1) // (_SHOWN - 1)]
+        log.info("\n%s", before.prompt)
+        for side, output in (("before", before), ("after", after)):
+            log.info("  %-6s %.2f %s", side, output.reward, output.completion)

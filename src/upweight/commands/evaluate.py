@@ -1,0 +1,136 @@
+"""`evaluate`: measure a model, beside the one that it started from."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from upweight.commands.announce import announce
+from upweight.commands.inputs import require_columns, rewards_for, splits_to_read
+from upweight.data.reading.dataset import read_dataset
+from upweight.data.reading.locations import has_split
+from upweight.data.records import Example
+from upweight.data.splits import Splits, hold_out
+from upweight.errors import UserError
+from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.results import Results, conclude
+from upweight.planning.splits import overlap_warnings, read_splits
+from upweight.rewards.catalog import check_rewards
+from upweight.run import Run
+from upweight.runtime.cache import Cache
+from upweight.runtime.files import created, require_unused
+from upweight.runtime.processes import first_only, together
+from upweight.settings.commands import EvaluateSettings
+from upweight.settings.recipes import load_recipe
+from upweight.settings.train import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(settings: EvaluateSettings) -> Run:
+    run = Run.at(settings.out)
+    with together(settings.device):
+        _publish(run, _results(settings, run))
+    return run
+
+
+def _results(settings: EvaluateSettings, run: Run) -> Results:
+    require_unused(run.path)
+    check_rewards(settings.reward)
+    require_metrics(settings.metrics)
+    read: list[Example] = []
+    for split in splits_to_read(settings.data, settings.split):
+        dataset = read_dataset(settings.data, settings, split)
+        log.info("Read %s.", dataset.describe())
+        read += dataset.examples
+    examples = read
+    if settings.eval_prompts:
+        examples = hold_out(examples, settings.eval_prompts, settings.seed)[1]
+    require_columns(
+        examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
+    )
+    return _examine(settings, examples, _training_examples(settings, read))
+
+
+@first_only
+def _publish(run: Run, results: Results) -> None:
+    with created(run.path) as folder:
+        results.save(folder)
+    announce(results.summary)
+    log.info("Report: %s", run.report)
+
+
+def _examine(
+    settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example]
+) -> Results:
+    # These import torch, which waits until the data has passed.
+    from upweight.models.loading import build_beside, build_policy
+    from upweight.models.source import ModelSource
+    from upweight.rollout.answers import decoding_for
+    from upweight.training.evaluator import Evaluator, perplexity, reward_facts
+
+    # Scored again in another batch, an unchanged answer would gain or lose by rounding.
+    source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
+    rewards = rewards_for(settings, train, cache, settings.device)
+    policy = build_policy(source, settings, settings, cache=cache)
+    beside = _reference_settings(settings)
+    reference = build_beside(policy, beside) if beside else None
+    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
+    evaluator = Evaluator(settings, decoding, rewards, cache)
+    use_reference = (lambda: nullcontext(reference)) if reference else None
+    return conclude(
+        before=evaluator.outputs(reference, examples) if reference else (),
+        after=evaluator.outputs(policy, examples, use_reference),
+        gold=evaluator.gold(examples),
+        before_figures=perplexity(reference, examples) if reference else None,
+        after_figures=perplexity(policy, examples),
+        text_metrics=settings.metrics,
+        model=settings.model,
+        notes=[f"Before is {beside.model}."] if beside else [],
+        warnings=_seen_in_training(settings.model, examples),
+        **reward_facts(rewards),
+        **evaluator.description(),
+    )
+
+
+def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
+    if settings.reference == "none":
+        return None
+    if settings.reference:
+        return settings.with_model(settings.reference)
+    if not (began := _run_settings(settings.model)):
+        return None
+    return settings.model_copy(update={k: began[k] for k in ("model", "base_model", "tokenizer")})
+
+
+def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:
+    """What tfidf is fitted on: as in the run, if the model is one. Read only when asked for."""
+    if splits := _run_splits(settings.model):
+        yield from splits.train
+    elif has_split(settings.data, "train"):
+        yield from read_dataset(settings.data, settings).examples
+    else:
+        yield from evaluated
+
+
+def _seen_in_training(model: str, examples: Sequence[Example]) -> list[str]:
+    splits = _run_splits(model)
+    return overlap_warnings(Splits([*splits.train, *splits.val], test=examples)) if splits else []
+
+
+def _run_splits(model: str) -> Splits | None:
+    """The data of the run that `model` names, if it is one and its files are still there."""
+    began = _run_settings(model)
+    if not began or not Path(began["data"]).exists():
+        return None
+    try:
+        return read_splits(TrainSettings.parse(began), log.debug)
+    except UserError as error:
+        log.info("The run's own data is not compared with this: %s", error)
+        return None
+
+
+def _run_settings(model: str) -> dict[str, Any] | None:
+    run = Run.at(model)
+    return load_recipe(run.config) if run.finished and run.config.is_file() else None

@@ -1,0 +1,65 @@
+"""`generate`: a model's answers to a file of prompts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from upweight.commands.inputs import require_columns, splits_to_read
+from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.dataset import stream
+from upweight.data.records import Answer, Example
+from upweight.data.splits import hold_out
+from upweight.runtime.files import created, json_line, require_unused
+from upweight.runtime.processes import entered_by_first, together
+from upweight.settings.commands import GenerateSettings
+
+_PROMPTS_AT_ONCE = 2048
+
+log = logging.getLogger(__name__)
+
+
+def generate(settings: GenerateSettings) -> Path:
+    """Write a JSON line for each answer, in the order of the input's rows."""
+    out = Path(settings.out).expanduser()
+    with together(settings.device):
+        require_unused(out)
+        examples = _examples(settings)
+        asked = (example for example in examples for _ in range(settings.samples))
+        with entered_by_first(_new_lines(out)) as file:
+            for example, answer in zip(asked, _answers(examples, settings), strict=True):
+                if file:
+                    file.write(json_line(answer_row(answer, bool(example.completions))))
+        log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
+    return out
+
+
+def _examples(settings: GenerateSettings) -> Sequence[Example]:
+    splits = splits_to_read(settings.data, settings.split)
+    records = (record for split in splits for record in stream(settings.data, settings, split))
+    examples = [record.example for record in records]
+    if settings.max_prompts:
+        examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
+    require_columns(examples, settings.prompt_template)
+    return examples
+
+
+@contextmanager
+def _new_lines(out: Path) -> Iterator[TextIO]:
+    with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield file
+
+
+def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:
+    # These import torch, which waits until the data has passed.
+    from upweight.models.loading import build_policy
+    from upweight.models.source import ModelSource
+    from upweight.rollout.answers import decoding_for, generate_answers
+
+    policy = build_policy(ModelSource.find(settings), settings, settings)
+    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
+    for first in range(0, len(examples), _PROMPTS_AT_ONCE):
+        chunk = examples[first : first + _PROMPTS_AT_ONCE]
+        for generated in generate_answers(policy, chunk, decoding, settings.seed, first=first):
+            yield generated.answer

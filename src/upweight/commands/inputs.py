@@ -1,0 +1,59 @@
+"""What several commands do with their data before a model loads."""
+
+from collections.abc import Iterable, Sequence
+
+from upweight.data.reading.locations import has_split
+from upweight.data.records import Example
+from upweight.data.tokenizing.prompts import wrap
+from upweight.errors import UserError
+from upweight.rewards.total import Rewards, load_rewards
+from upweight.runtime.cache import Cache
+from upweight.settings.rewards import RewardSettings
+
+
+def splits_to_read(source: str, named: Sequence[str]) -> Sequence[str]:
+    """The splits of a folder or hub data set that `generate` and `evaluate` read."""
+    for split in named:
+        if not has_split(source, split):
+            raise UserError(f"{source} has no {split} split. Name a folder of splits as --data.")
+    held_out = next((split for split in ("test", "val") if has_split(source, split)), "train")
+    return list(dict.fromkeys(named)) or [held_out]
+
+
+def require_columns(
+    examples: Sequence[Example],
+    template: str | None = None,
+    knowledge: str | None = None,
+    breakdown: Sequence[str] = (),
+) -> None:
+    """Refuse data that lacks a column of --prompt-template, --knowledge-column or --breakdown."""
+    for column in breakdown if examples else ():
+        if not any(column in example.columns for example in examples):
+            known = ", ".join(examples[0].columns) or "none"
+            raise UserError(f"--breakdown: there is no column {column!r}. Columns: {known}.")
+    if template:
+        for example in examples:
+            wrap(example, template, eos="")
+    if knowledge and examples:
+        if any(isinstance(example.columns.get(knowledge), str) for example in examples):
+            return
+        known = ", ".join(examples[0].columns) or "none"
+        raise UserError(
+            f"--knowledge-column: no column {knowledge!r} holds text. Columns: {known}."
+        )
+
+
+def rewards_for(
+    settings: RewardSettings, train: Iterable[Example], cache: Cache, device: str
+) -> Rewards:
+    """`train` is read only if tfidf is to be fitted on its answers."""
+    needed = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
+    corpus = [one.text for example in train for one in example.completions] if needed else []
+    return load_rewards(
+        settings.reward,
+        corpus=corpus,
+        cache=cache,
+        device=device,
+        judging=settings,
+        max_failures=settings.max_reward_failures,
+    )

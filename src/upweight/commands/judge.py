@@ -1,0 +1,75 @@
+"""`judge`: reply to the requests in a hand-off folder."""
+
+import logging
+import time
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from upweight.errors import UserError
+from upweight.judges.handoff import Round
+from upweight.judges.judge import Judge, command_judge
+from upweight.judges.person import PersonBackend
+from upweight.judges.records import Reply, Request
+from upweight.runtime.progress import progress
+from upweight.settings.judges import WorkerSettings
+
+PAUSE = 1.0
+
+log = logging.getLogger(__name__)
+
+
+def judge(settings: WorkerSettings) -> None:
+    folder = Path(settings.folder).expanduser()
+    if not (settings.watch or Round.all_in(folder)):
+        raise UserError(
+            f"{folder} holds no round of requests. Name the DIR of --reward judge:folder:DIR, "
+            "and add --watch to wait for the first."
+        )
+    worker = command_judge(settings.judge, settings) if settings.judge else PersonBackend()
+    done: set[Path] = set()
+    while True:
+        for one in Round.all_in(folder):
+            if one.path not in done and _work_alone(one, worker):
+                done.add(one.path)
+            if isinstance(worker, PersonBackend) and worker.has_left:
+                return
+        if not settings.watch:
+            break
+        time.sleep(PAUSE)
+    log.info("Every round is answered or taken.")
+    if isinstance(worker, Judge):
+        log.info("Judge: %s.", worker.meter)
+
+
+def _work_alone(one: Round, worker: Judge | PersonBackend) -> bool:
+    """False if another worker has the round."""
+    lock = FileLock(one.path / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        return False
+    try:
+        _work(one, worker)
+    finally:
+        lock.release()
+    return True
+
+
+def _work(one: Round, worker: Judge | PersonBackend) -> None:
+    requests = one.requests()
+    answered = one.replies(requests)
+    waiting = [request for name, request in requests.items() if name not in answered]
+    if not waiting:
+        return
+    log.info("%s: %d of %d requests wait.", one.path, len(waiting), len(requests))
+    if isinstance(worker, PersonBackend):
+        worker.ask(iter(waiting), one.answer)
+        return
+    with progress("Judging", len(waiting)) as advance:
+
+        def answer(request: Request, reply: Reply) -> None:
+            one.answer(request, reply)
+            advance(1)
+
+        worker(waiting, answer)

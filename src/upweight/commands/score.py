@@ -1,0 +1,186 @@
+"""Add rewards to a file of answers."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from upweight.commands.announce import announce_spending
+from upweight.commands.inputs import rewards_for
+from upweight.data.reading.dataset import Record, stream
+from upweight.data.records import Answer
+from upweight.errors import UserError
+from upweight.rewards.catalog import check_rewards
+from upweight.rewards.total import Rewards, Score
+from upweight.runtime.cache import Cache, digest
+from upweight.runtime.files import json_line, require_unused
+from upweight.runtime.processes import entered_by_first, gather, together
+from upweight.runtime.progress import progress
+from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+CHUNK_ROWS = 128
+
+
+@dataclass
+class _Survey:
+    rows: int = 0
+    unanswered: int = 0
+    fingerprint: str = ""
+
+
+def score(settings: ScoreSettings) -> Path:
+    """Write the data's rows with their rewards. `out` appears only once it is complete."""
+    out = Path(settings.out).expanduser()
+    with together(settings.device):
+        _score(_without_self_comparison(settings), out)
+    return out
+
+
+def _score(settings: ScoreSettings, out: Path) -> None:
+    _check(settings, out)
+    survey = _survey(settings)
+    examples = (record.example for record in stream(settings.data, settings))
+    rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
+    # The name carries the key, so unfinished work is only ever continued by the same job.
+    key = digest(FORMAT_VERSION, survey.fingerprint, rewards.fingerprint)[:16]
+    with entered_by_first(_continuing(out, key)) as opened:
+        file, done = opened or (None, 0)
+        done = gather(done)[0]
+        records = islice(stream(settings.data, settings), done, None)
+        with progress("Scoring", survey.rows, done) as advance:
+            while chunk := list(islice(records, CHUNK_ROWS)):
+                lines = _score_chunk(chunk, rewards)
+                rewards.require_healthy()
+                if file:
+                    file.write(lines)
+                    file.flush()
+                advance(len(chunk))
+    announce_spending(rewards.usage())
+    if rewards.failures:
+        logger.warning(
+            "A reward failed on %d of %d answers, and is null there.",
+            rewards.failures,
+            rewards.calls,
+        )
+    logger.info("Wrote %d scored rows to %s.", survey.rows, out)
+
+
+def _check(settings: ScoreSettings, out: Path) -> None:
+    require_unused(out)
+    if not any(spec.train for spec in settings.reward):
+        raise UserError("There is nothing to sum. Give at least one --reward without train=false.")
+    check_rewards(settings.reward)
+
+
+def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
+    """A logged answer is not its own right answer. A recipe's report-only reward may assume so."""
+    circular = [spec for spec in settings.reward if spec.kind in NEEDS_GOLD and not spec.column]
+    for spec in circular:
+        problem = f"{spec.kind} would compare each answer with itself"
+        if spec.train:
+            raise UserError(
+                f"{problem}. Name the column of right answers: --reward {spec.kind},column=NAME"
+            )
+        logger.warning("%s, so it is left out.", problem)
+    return settings.model_copy(update={"reward": [s for s in settings.reward if s not in circular]})
+
+
+def _survey(settings: ScoreSettings) -> _Survey:
+    """Read the data once before any model loads, so that a broken last line costs no time."""
+    survey, contents = _Survey(), xxhash.xxh3_128()
+    for record in stream(settings.data, settings):
+        answers = len(record.example.completions)
+        survey.unanswered += not answers
+        contents.update(ascii(record.example).encode())
+        contents.update(_line(record, [Score(None, {})] * answers))
+        survey.rows += 1
+    if survey.unanswered == survey.rows:
+        raise UserError(
+            f"{settings.data} has no answer to score. Name their column with --completion-column, "
+            "or write answers first with `upweight generate`."
+        )
+    if survey.unanswered:
+        logger.warning("Rows without an answer, whose reward is null: %d.", survey.unanswered)
+    survey.fingerprint = contents.hexdigest()
+    return survey
+
+
+def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:
+    answers = [
+        Answer(example.prompt, one.text, {**example.columns, **one.columns}, images=example.images)
+        for example in (record.example for record in records)
+        for one in example.completions
+    ]
+    scores = iter(rewards.score(answers))
+    return b"".join(
+        _line(record, list(islice(scores, len(record.example.completions)))) for record in records
+    )
+
+
+def _line(record: Record, scores: Sequence[Score]) -> bytes:
+    row = record.with_rewards(
+        [s.total for s in scores],
+        [s.components for s in scores],
+        [s.sentence_rewards for s in scores],
+    )
+    return json_line(row).encode()
+
+
+@contextmanager
+def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
+    """Yield this job's unfinished file and its number of rows. It becomes `out` on success."""
+    partial = out.with_name(f"{out.name}.{key}.partial")
+    with _only_writer(out):
+        for other in set(out.parent.glob(f"{glob.escape(out.name)}.*.partial")) - {partial}:
+            logger.warning("Not continuing %s, which had other data or rewards.", other)
+        try:
+            with partial.open("a+b") as file:
+                file.seek(0)
+                done, size = _whole_rows(file)
+                file.truncate(size)
+                if done:
+                    logger.info("Continuing after %d rows that are already scored.", done)
+                yield file, done
+                os.fsync(file.fileno())
+            require_unused(out)
+            partial.replace(out)
+        finally:
+            if partial.exists() and not partial.stat().st_size:
+                partial.unlink()
+
+
+@contextmanager
+def _only_writer(out: Path) -> Iterator[None]:
+    lock = FileLock(out.with_name(f".{out.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another process is writing {out}. Wait, or change --out.") from None
+    try:
+        require_unused(out)
+        yield
+    finally:
+        lock.release()
+        if out.exists():  # Only now is it safe: any later holder of the lock stops at once.
+            Path(lock.lock_file).unlink(missing_ok=True)
+
+
+def _whole_rows(lines: Iterable[bytes]) -> tuple[int, int]:
+    """The count and the size in bytes of the rows before the first torn one."""
+    rows = size = 0
+    for line in lines:
+        if not line.endswith(b"}\n") or b"\0" in line:
+            break
+        rows, size = rows + 1, size + len(line)
+    return rows, size

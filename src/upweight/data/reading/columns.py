@@ -1,0 +1,104 @@
+"""Which column plays which role, going by its name."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from upweight.data.reading import sentence_column
+from upweight.data.reading.rows import Row, quote
+from upweight.errors import UserError
+from upweight.settings.base import flag
+from upweight.settings.data import ReadSettings
+
+_NAMES = {
+    "prompt": "prompt prompt_or_input_text instruction question query input inputs problem "
+    "prompt_text input_text prompts prefix request user user_message message document article "
+    "history context source text",
+    "messages": "messages conversations conversation chat",
+    "completion": "completion completions response responses output answer references reply "
+    "generation generated_text completion_text response_text output_text suffix assistant "
+    "target targets answers solution reference gold summary",
+    "reward": "reward rewards score scores rating ratings stars thumbs thumbs_up thumb "
+    "final_reward user_rating",
+    # These often hold something else, so they are scores only if their values read as such.
+    "maybe_reward": "label feedback vote liked helpful correct is_correct grade",
+    "chosen": "chosen chosen_response response_chosen chosen_completion preferred",
+    "rejected": "rejected rejected_response response_rejected rejected_completion dispreferred",
+    "chosen_reward": "chosen_reward reward_chosen chosen_score score_chosen chosen_rating",
+    "rejected_reward": "rejected_reward reward_rejected rejected_score score_rejected "
+    "rejected_rating",
+    "components": "reward_components",
+    "sentences": sentence_column.COLUMN,
+    "metadata": "meta_data",
+    "input": "input context",
+    "image": "image image_path image_file",
+    "images": "images image_paths",
+    "image_id": "image_id",
+}
+NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
+"""Each role's usual names. Where a file has several, the earliest here wins."""
+
+_ANSWER_ROLES = "messages chosen rejected chosen_reward rejected_reward reward components sentences"
+ABOUT_ANSWERS = [*(name for role in _ANSWER_ROLES.split() for name in NAMES[role]), "label"]
+"""Not copied to the row of a new answer, where they would pass for that one's."""
+
+IMAGE_ROLES = ("image", "images", "image_id")
+
+_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")
+
+
+@lru_cache(maxsize=4096)  # asked again for every row
+def plain(name: str) -> str:
+    """A name without the differences of case, spaces and hyphens."""
+    return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").lower())
+
+
+def sparse_roles(settings: ReadSettings) -> list[str]:
+    """Roles that few rows may have, so that their usual names count wherever they first appear."""
+    roles = []
+    if plain(settings.reward_column or "reward") == "reward":  # whose scale sentences share
+        roles.append("sentences")
+    if settings.image_column != "none":
+        roles += ["image_id"] if settings.image_column else IMAGE_ROLES
+    return roles
+
+
+def known_names(settings: ReadSettings) -> frozenset[str]:
+    """Every name by which a header can be recognised."""
+    given = map(plain, _given(settings).values())
+    return frozenset(name for names in NAMES.values() for name in names).union(given)
+
+
+def flagged_columns(row: Row, settings: ReadSettings) -> dict[str, str]:
+    """The columns that the user named, by role."""
+    columns = {}
+    for role, name in _given(settings).items():
+        found = [name] if name in row.values else named(row.values, [plain(name)])
+        if not found:
+            close = difflib.get_close_matches(name, row.values, n=1)
+            raise UserError(
+                f"{row.where}: there is no column {name!r} for {flag(role + '_column')}. "
+                + (f"Did you mean {close[0]!r}?" if close else listing(row))
+            )
+        columns[role] = found[0]
+    return columns
+
+
+def named(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Those of `columns` that have one of `names`, in the order of `names`."""
+    rank = {name: position for position, name in enumerate(names)}
+    found = [column for column in columns if plain(column) in rank]
+    return sorted(found, key=lambda column: (rank[plain(column)], column not in rank))
+
+
+def listing(row: Row) -> str:
+    names = ", ".join(map(quote, list(row.values)[:30]))
+    return f"The columns are {names}." if names else "The row is empty."
+
+
+def _given(settings: ReadSettings) -> dict[str, str]:
+    names = {role: getattr(settings, f"{role}_column") for role in _FLAGGED}
+    if names["image"] == "none":
+        del names["image"]
+    return {role: name for role, name in names.items() if name is not None}

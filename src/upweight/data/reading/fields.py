@@ -1,0 +1,183 @@
+"""A row's values by role, each checked, with errors that name its line and column."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any, TypeVar
+
+from upweight.data.reading import cells, chats, sentence_column
+from upweight.data.reading.columns import IMAGE_ROLES, listing, plain
+from upweight.data.reading.layouts import SCORE_ROLES, Layout
+from upweight.data.reading.pictures import PictureReader, with_names
+from upweight.data.reading.rows import CellError, Row, quote, too_deep
+from upweight.data.records import Picture, Prompt, Sentence
+
+Value = TypeVar("Value")
+
+RANKED = ("pairs", "pro", "pro-scored", "ranked")
+_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input")
+_USED_UP = ("prompt", "reward", "components", "sentences", "image", "images")
+NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
+
+
+@dataclass(slots=True)
+class Fields:
+    row: Row
+    layout: Layout
+
+    def has(self, role: str) -> bool:
+        return role in self.layout.columns
+
+    def read(self, role: str, convert: Callable[[Any], Value]) -> Value:
+        """A role's value, or `convert(None)` without one. Errors gain the line and column."""
+        column = self.layout.columns.get(role)
+        if column is None:
+            return convert(None)
+        if column not in self.row.values and role not in _OPTIONAL:
+            raise self.row.error(column, f"other rows have it, this one not. {listing(self.row)}")
+        try:
+            return convert(self.row.values.get(column))
+        except CellError as error:
+            raise self.row.error(column, str(error)) from None
+        except RecursionError:  # in a cell that holds JSON as text
+            raise too_deep(self.row.where) from None
+
+    def exchange(self) -> tuple[Prompt | None, list[str | None]]:
+        """The prompt, which is None if the answers have different ones, and the answers."""
+        prompt = self._prompt()
+        if self.has("chosen"):
+            if prompt is None or self.read("chosen", chats.is_transcript):
+                chosen, rejected = (self.read(role, _if_text) for role in ("chosen", "rejected"))
+                if chosen is not None and rejected is not None:
+                    split = self.read("chosen", lambda _: chats.split_texts(chosen, rejected))
+                    return split[0], list(split[1:])
+            read = partial(chats.read_exchange, prompt)
+            exchanges = [self.read("chosen", read), self.read("rejected", read)]
+        else:
+            role = "messages" if self.has("messages") else "completion"
+            exchanges = self.read(role, partial(self._answers, prompt))
+        if not exchanges:
+            return prompt or "", []
+        prompts, texts = zip(*exchanges, strict=True)
+        agree = None in texts or prompts.count(prompts[0]) == len(prompts)
+        return prompts[0] if agree else None, list(texts)
+
+    def images(self, pictures: PictureReader, parts: list[Any]) -> tuple[Picture, ...]:
+        """From the row's columns, or from the `parts` of its messages."""
+        if not parts and self.layout.columns.keys().isdisjoint(IMAGE_ROLES):
+            return ()
+        found = self.read("images", pictures) or self.read("image", pictures)
+        if parts:
+            role = next(filter(self.has, ("messages", "chosen", "prompt", "completion")))
+            found = self.read(role, lambda _: pictures.for_parts(parts, found))
+        return tuple(self.read("image_id", partial(with_names, found)))
+
+    def components(self, count: int) -> list[Mapping[str, float]]:
+        def scores(value: Any) -> list[Mapping[str, float]]:
+            return [self._named_scores(item) for item in _one_each(value, count)]
+
+        return self.read("components", scores)
+
+    def sentences(self, texts: list[str]) -> list[tuple[Sentence, ...]]:
+        if not self.has("sentences"):
+            return [()] * len(texts)
+        return self.read("sentences", partial(_scored_sentences, texts, self.layout.score))
+
+    def label(self) -> bool | None:
+        return self.read("label", _label)
+
+    def rewards(
+        self, components: list[Mapping[str, float]], sentences: list[tuple[Sentence, ...]]
+    ) -> list[float | None]:
+        count, score = len(components), self.layout.score
+        if self.has("reward"):
+            shared = self.layout.name not in RANKED
+            return self.read("reward", lambda v: [*map(score, _one_each(v, count, shared))])
+        if self.has("chosen_reward"):
+            return [self.read("chosen_reward", score), self.read("rejected_reward", score)]
+        if any(components):
+            return [parts.get("final_reward", _total(parts)) for parts in components]
+        if any(sentences):
+            return [fmean(one.reward for one in some) if some else None for some in sentences]
+        if self.layout.name in RANKED and count > 1:
+            return [1 - position / (count - 1) for position in range(count)]
+        label = self.label()
+        return [None if label is None else float(label)] * count
+
+    def other_columns(self) -> Mapping[str, Any]:
+        """What rewards and templates may use. As in TRL, that includes a gold `answer`."""
+        roles = self.layout.columns
+        used = [roles.get(role) for role in _USED_UP]
+        if plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
+            used.append(roles["completion"])
+        columns = {name: value for name, value in self.row.values.items() if name not in used}
+        metadata = self.read("metadata", cells.structure)
+        if isinstance(metadata, dict):
+            reserved = ("prompt", "prompts", "completion", "completions")
+            columns = {k: v for k, v in metadata.items() if k not in reserved} | columns
+        return columns or NOTHING
+
+    def _prompt(self) -> Prompt | None:
+        if not self.has("prompt"):
+            return None
+        if self.layout.name in ("pro", "pro-scored"):
+            return self.read("prompt", chats.read_pro_prefix)
+        prompt = self.read("prompt", chats.read_prompt)
+        extra = self.read("input", _if_text)
+        return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
+
+    def _answers(self, prompt: Prompt | None, value: Any) -> list[tuple[Prompt, str | None]]:
+        if self.layout.name in RANKED:
+            value = cells.structure(value)
+        if isinstance(value, dict) and "text" in value:  # SQuAD's answers
+            value = value["text"]
+        several = isinstance(value, list) and not chats.is_chat(value)
+        return [chats.read_exchange(prompt, item) for item in (value if several else [value])]
+
+    def _named_scores(self, value: Any) -> Mapping[str, float]:
+        if cells.is_unscored(value):
+            return NOTHING
+        if not isinstance(value, dict):
+            raise CellError(f'expected scores by name, as in {{"a": 0.5}}, not {quote(value)}.')
+        scores = {name: self.layout.score(item) for name, item in value.items()}
+        found = {name: score for name, score in scores.items() if score is not None}
+        return NOTHING if "final_reward" in scores.keys() - found.keys() else found
+
+
+def _one_each(value: Any, count: int, shared: bool = True) -> list[Any]:
+    """A value for each answer. One value may stand for all, if it can be `shared`."""
+    value = cells.structure(value)
+    if isinstance(value, list) and len(value) == count:
+        return value
+    if not isinstance(value, list) and (shared or count == 1 or cells.is_unscored(value)):
+        return [value] * count
+    raise CellError(f"expected one entry for each of the {count} answers, not {quote(value)}.")
+
+
+def _scored_sentences(
+    texts: list[str], score: cells.ScoreReader, value: Any
+) -> list[tuple[Sentence, ...]]:
+    if cells.is_unscored(value) or not (value := cells.structure(value)):
+        return [()] * len(texts)
+    is_flat = len(texts) == 1 and isinstance(value, list) and isinstance(value[0], dict)
+    entries = _one_each([value] if is_flat else value, len(texts))
+    return list(map(partial(sentence_column.from_cell, score=score), texts, entries))
+
+
+def _label(value: Any) -> bool | None:
+    label = cells.verdict(value)
+    if label is None and not cells.is_unscored(value):
+        raise CellError(
+            f"{quote(value)} is neither true nor false, unlike the first rows. "
+            "Mend it, or rename the column to 'rating' if it holds scores."
+        )
+    return label
+
+
+def _if_text(value: Any) -> str | None:
+    return cells.text(value) if isinstance(value, str) else None
+
+
+def _total(parts: Mapping[str, float]) -> float | None:
+    return sum(parts.values()) if parts else None

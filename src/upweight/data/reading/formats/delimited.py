@@ -1,0 +1,96 @@
+"""CSV and TSV, with whichever separator the file uses."""
+
+import csv
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
+from upweight.data.reading.formats.text import open_text
+from upweight.data.reading.rows import MAX_RECORD_CHARS, Row, too_large
+from upweight.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class _QuoteError(UserError):
+    """Double quotes that do not pair up as CSV needs them to."""
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    path: Path
+    encoding: str
+    separator: str
+    spaced: bool = False
+    quoted: bool = True
+
+    def lines(self) -> Iterator[Line]:
+        reader = csv.reader(
+            self._text_lines(),
+            delimiter=self.separator,
+            skipinitialspace=self.spaced,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
+        where = f"{self.path}, line 1"
+        try:
+            for cells in reader:
+                yield Line(where, cells)
+                where = f"{self.path}, line {reader.line_num + 1}"
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(where) from None
+            raise _QuoteError(
+                f"{where}: the double quotes in this row do not pair up ({error}). "
+                'Put quotes around the whole cell, and write each one inside it as "".'
+            ) from None
+
+    def top(self) -> list[Line]:
+        """The first lines, up to any that this dialect cannot read."""
+        lines: list[Line] = []
+        with suppress(_QuoteError):  # raised again when the rows are read
+            lines.extend(islice(self.lines(), HEADER_SEARCH_ROWS))
+        return lines
+
+    def _text_lines(self) -> Iterator[str]:
+        with open_text(self.path, self.encoding) as file:
+            for number, text in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
+                if len(text) > MAX_RECORD_CHARS:
+                    raise too_large(f"{self.path}, line {number}")
+                yield text
+
+
+def read_delimited(
+    path: Path, encoding: str, known: frozenset[str], dropped: Counter[str]
+) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    separators = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
+    dialects = [_Dialect(path, encoding, separator) for separator in separators]
+    dialect = max(dialects, key=lambda dialect: find_header(dialect.top(), known)[:2])
+    dialect = replace(dialect, spaced=_is_spaced(dialect, known))
+    if dialect.separator == "\t" and not _quotes_pair_up(dialect):
+        log.warning(f"The double quotes in {path} do not enclose cells, so they are read as text.")
+        dialect = replace(dialect, quoted=False)
+    return read_table(dialect.lines(), known, dropped)
+
+
+def _is_spaced(dialect: _Dialect, known: frozenset[str]) -> bool:
+    """Whether a space follows each separator. Otherwise a cell's first space is its own."""
+    top = dialect.top()
+    names = top[find_header(top, known).position].cells[1:] if top else []
+    return bool(names) and all(re.match(" +[^ ]", name) for name in names)
+
+
+def _quotes_pair_up(dialect: _Dialect) -> bool:
+    """Spreadsheets quote the cells of a TSV file, and most other programs do not."""
+    try:
+        deque(dialect.lines(), maxlen=0)
+    except _QuoteError:
+        return False
+    return True

@@ -1,0 +1,64 @@
+"""Choosing a file's reader by what it holds, since names often mislead."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from upweight.data.reading.columns import known_names
+from upweight.data.reading.formats.arrow import read_parquet
+from upweight.data.reading.formats.delimited import read_delimited
+from upweight.data.reading.formats.json_rows import read_json
+from upweight.data.reading.formats.text import find_encoding, open_bytes, open_text
+from upweight.data.reading.formats.workbooks import read_workbook
+from upweight.data.reading.rows import Row
+from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+
+_JSON = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
+_UNREAD = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as .xlsx or CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
+    b"\xfd7zXZ": "compressed with xz. Unpack it first",
+    b"BZh9": "compressed with bzip2. Unpack it first",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def read_file(
+    path: Path, sheet: str | None, settings: ReadSettings, dropped: Counter[str]
+) -> Iterator[Row]:
+    """The file's rows. Lines that hold no data are counted in `dropped`."""
+    try:
+        with open_bytes(path) as file:
+            start = file.read(64)
+        for signature, advice in _UNREAD.items():
+            if start.startswith(signature):
+                raise UserError(f"{path} is {advice}.")
+        if start.startswith(b"PK\x03\x04"):
+            yield from read_workbook(path, sheet, known_names(settings), dropped)
+        elif sheet is not None:
+            raise UserError(f"{path} is one file, with no splits. Leave out ':{sheet}'.")
+        elif start.startswith(b"PAR1"):
+            yield from read_parquet(path)
+        else:
+            encoding = find_encoding(path, start, settings.encoding)
+            yield from _read_text(path, encoding, settings, dropped)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"Cannot read {path} ({error}). Check that it is whole, and that you may read it."
+        ) from error
+
+
+def _read_text(
+    path: Path, encoding: str, settings: ReadSettings, dropped: Counter[str]
+) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        start = file.read(4096)
+    named_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
+    if named_json or _JSON.match(start):
+        with open_text(path, encoding) as file:
+            yield from read_json(file, str(path))
+    else:
+        yield from read_delimited(path, encoding, known_names(settings), dropped)

@@ -1,0 +1,129 @@
+"""Grids of cells to rows: finding the header, and passing over what is not data."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
+
+from upweight.data.reading.cells import structure
+from upweight.data.reading.columns import plain
+from upweight.data.reading.rows import (
+    MAX_RECORD_CHARS,
+    CellError,
+    Row,
+    check_limits,
+    quote,
+    too_large,
+)
+from upweight.errors import UserError
+
+HEADER_SEARCH_ROWS = 30
+
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
+
+
+class Line(NamedTuple):
+    where: str
+    cells: list[str]
+
+
+class Header(NamedTuple):
+    known: int
+    """How many of its names are those of a prompt, an answer or a score."""
+    width: int
+    position: int
+
+
+def find_header(top: Sequence[Line], known: frozenset[str]) -> Header:
+    """The line that names the most known columns. Failing that, the first of the widest."""
+    best, widest = Header(0, 0, 0), 0
+    for position, line in enumerate(top):
+        names = [plain(cell) for cell in line.cells if cell.strip()]
+        count = len(known.intersection(names))
+        # Below a line as wide as itself, one known word is more likely data than a name.
+        if (count > best.known and (count > 1 or len(names) > widest)) or (
+            not best.known and len(names) > widest
+        ):
+            best = Header(count, len(names), position)
+        widest = max(widest, len(names))
+    return best
+
+
+def read_table(
+    lines: Iterator[Line], known: frozenset[str], dropped: Counter[str], ragged: bool = False
+) -> Iterator[Row]:
+    """The rows below the header. `ragged` formats leave out a row's last cells when empty."""
+    filled = _without_empty(lines, dropped)
+    top = list(islice(filled, HEADER_SEARCH_ROWS))
+    if not top:
+        return
+    position = find_header(top, known).position
+    dropped.update(["above the header"] * position)
+    header = top[position]
+    names = _names(header)
+    needed = max(n for n, cell in enumerate(header.cells, 1) if cell.strip())
+    for line, following in pairwise(chain(top[position + 1 :], filled, [None])):
+        assert line is not None
+        if line.cells == header.cells:
+            dropped["repeated header"] += 1
+        elif following is None and _is_total(line.cells):
+            dropped["totals"] += 1
+        else:
+            if not ragged:
+                _check_width(line, needed, len(names))
+            yield _row(line, names)
+
+
+def _without_empty(lines: Iterable[Line], dropped: Counter[str]) -> Iterator[Line]:
+    for line in lines:
+        if "".join(line.cells).strip():
+            yield line
+        else:
+            dropped["empty"] += 1
+
+
+def _names(header: Line) -> list[str]:
+    names = [cell.strip() for cell in header.cells]
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UserError(f"{header.where}: {count} columns are named {name!r}. Rename one.")
+    return names
+
+
+def _is_total(cells: list[str]) -> bool:
+    first, *others = (cell.strip() for cell in cells)
+    only_figures = not any(character.isalpha() for cell in others for character in cell)
+    return bool(_TOTAL.fullmatch(first)) and "" in others and only_figures
+
+
+def _check_width(line: Line, least: int, most: int) -> None:
+    if len(line.cells) < least or "".join(line.cells[most:]).strip():
+        raise UserError(
+            f"{line.where}: the header has {least} columns, but {quote(line.cells)} has "
+            f"{len(line.cells)}. Remove the row or give it a cell for each column, with double "
+            "quotes around text that holds the separator."
+        )
+
+
+def _row(line: Line, names: list[str]) -> Row:
+    if sum(map(len, line.cells)) > MAX_RECORD_CHARS:
+        raise too_large(line.where)
+    row = Row({name: "" for name in names if name}, line.where)
+    for index, cell in enumerate(line.cells):
+        name = names[index] if index < len(names) else ""
+        if name or cell.strip():
+            value = row.values[name or f"column_{index + 1}"] = _value(cell)
+            if value is not cell:
+                check_limits(row)
+    return row
+
+
+def _value(cell: str) -> Any:
+    """A cell stays text, unless it spells out a list of chat messages."""
+    if _MESSAGES.match(cell):
+        with suppress(CellError):  # text that only begins like one
+            return structure(cell)
+    return cell

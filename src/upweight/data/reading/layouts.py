@@ -1,0 +1,203 @@
+"""Recognising how a file's rows hold prompts, answers and scores."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from upweight.data.reading.cells import ScoreReader, is_unscored, structure, verdict
+from upweight.data.reading.chats import is_chat, is_transcript, read_exchange
+from upweight.data.reading.columns import (
+    NAMES,
+    flagged_columns,
+    listing,
+    named,
+    plain,
+    sparse_roles,
+)
+from upweight.data.reading.rows import CellError, Row
+from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+
+log = logging.getLogger(__name__)
+
+SCORE_ROLES = ("reward", "chosen_reward", "rejected_reward", "label", "components")
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    columns: dict[str, str]
+    """The column for each role that the file has."""
+    score: ScoreReader
+
+
+def recognise(sample: Sequence[Row], settings: ReadSettings) -> Layout:
+    """The layout of a file that begins with these rows."""
+    search = _Search(sample, settings)
+    search.find_texts()
+    if search.columns.keys() & {"completion", "chosen", "messages"}:
+        search.find_scores()
+    elif "reward" in search.columns:
+        raise UserError(
+            f"{sample[0].where}: no column has a usual name for the answer that is scored. "
+            f"Name it with --completion-column. {listing(sample[0])}"
+        )
+    elif scores := [column for column in search.candidates("reward") if search.values(column)]:
+        log.warning(
+            f"{sample[0].where}: there are scores in {scores[0]!r}, but no column has a usual "
+            f"name for an answer. Name it with --completion-column. {listing(sample[0])}"
+        )
+    search.take("metadata")
+    for role in sparse_roles(settings):
+        search.take(role)
+    roles = dict.fromkeys([*NAMES, *search.columns])
+    columns = {role: search.columns[role] for role in roles if role in search.columns}
+    values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
+    return Layout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
+
+
+class _Search:
+    """Gives out the columns, one role at a time."""
+
+    def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
+        self._sample = sample
+        self._all = Row({key: None for row in sample for key in row.values}, sample[0].where)
+        self.columns = flagged_columns(self._all, settings)
+
+    def values(self, column: str) -> list[Any]:
+        found = (row.values.get(column) for row in self._sample)
+        return [value for value in found if not is_unscored(value)]
+
+    def candidates(self, role: str) -> list[str]:
+        return named([c for c in self._all.values if c not in self.columns.values()], NAMES[role])
+
+    def take(self, role: str) -> None:
+        if role not in self.columns and (found := self.candidates(role)):
+            self.columns[role] = found[0]
+
+    def find_texts(self) -> None:
+        flagged = set(self.columns)
+        if "completion" not in flagged or flagged & {"chosen", "rejected"}:
+            self._find_pair(required=bool(flagged & {"chosen", "rejected"}))
+        if "chosen" not in self.columns and not flagged & {"prompt", "completion"}:
+            self._find_conversation()
+        if "messages" in self.columns:
+            return
+        if "chosen" not in self.columns:
+            self.take("completion")
+        self._find_prompt()
+        if "prompt" not in flagged and self._name("prompt") == "instruction":
+            self.take("input")  # Alpaca and Dolly keep a part of the prompt there
+
+    def find_scores(self) -> None:
+        self.take("components")
+        if "chosen" in self.columns:
+            self._find_pair_scores()
+            return
+        for column in named(self._all.values, ["label"]):
+            values = self.values(column)
+            if values and all(verdict(value) is not None for value in values):
+                self.columns["label"] = column
+        if "reward" in self.columns:
+            return
+        found = self.candidates("reward")
+        scored = self.columns.keys() & {"label", "components"} or self.candidates("sentences")
+        if not found and not scored:
+            found = [c for c in self.candidates("maybe_reward") if self._holds_scores(c)]
+        if found:
+            self.columns["reward"] = found[0]
+        if len(found) > 1 and plain(found[0]) != "reward":
+            log.warning(f"Of the columns {found}, the first is the reward. See --reward-column.")
+
+    def name(self) -> str:
+        if "chosen" in self.columns:
+            return "pairs"
+        if "messages" in self.columns:
+            return "chat"
+        if "completion" not in self.columns:
+            return "prompts"
+        if self._name("completion") == "suffix" and self._holds_lists("completion"):
+            # `upweight score` adds the components, and its rewards are not PRO's logits.
+            return "pro-scored" if "components" in self.columns else "pro"
+        if self._name("completion") in ("completions", "responses"):
+            return "ranked" if self._holds_lists("completion") else "log"
+        if self._name("prompt") == "prompt_or_input_text":
+            return "a-lol"
+        return "labelled" if "label" in self.columns else "log"
+
+    def _find_pair(self, required: bool) -> None:
+        if required or (self.candidates("chosen") and self.candidates("rejected")):
+            for role in ("chosen", "rejected"):
+                self.take(role)
+                if role not in self.columns:
+                    raise self._missing(f"the {role} answer", f"--{role}-column")
+            if "completion" in self.columns:
+                raise UserError("Give --completion-column or the columns of a pair, not both.")
+
+    def _find_conversation(self) -> None:
+        """Use a column of whole conversations, unless prompt and answer have their own."""
+        if not (self.candidates("prompt") and self.candidates("completion")):
+            for column in self.candidates("messages")[:1]:
+                if any(map(_ends_in_answer, self.values(column))):
+                    self.columns["messages"] = column
+
+    def _find_prompt(self) -> None:
+        if "prompt" in self.columns:
+            return
+        answers = self.columns.get("chosen") or self.columns.get("completion") or ""
+        found = [*self.candidates("prompt"), *self.candidates("messages")]
+        if chats := [c for c in found if any(map(is_chat, self.values(c)))]:
+            found = found if plain(found[0]) == "prompt" else chats
+        if any(map(_holds_its_prompt, self.values(answers))):
+            found = named(found, ["prompt"])  # a column such as `source` is then something else
+        elif not found and "chosen" not in self.columns:
+            raise self._missing("the prompt", "--prompt-column")
+        if found:
+            self.columns["prompt"] = found[0]
+
+    def _find_pair_scores(self) -> None:
+        for column in named(self._all.values, ["reward", "rewards"]):
+            if any(map(_is_list, self.values(column))):
+                self.columns.setdefault("reward", column)
+        sides = ("chosen_reward", "rejected_reward")
+        if "reward" not in self.columns and all(map(self.candidates, sides)):
+            for role in sides:
+                self.take(role)
+
+    def _name(self, role: str) -> str:
+        return plain(self.columns.get(role, ""))
+
+    def _holds_lists(self, role: str) -> bool:
+        values = self.values(self.columns[role])
+        return sum(_is_list(value) and not is_chat(value) for value in values) * 2 > len(values)
+
+    def _holds_scores(self, column: str) -> bool:
+        values, readable = self.values(column), 0
+        for value in values:
+            with suppress(CellError):
+                readable += ScoreReader("point")(value) is not None
+        return readable * 2 > len(values)
+
+    def _missing(self, what: str, option: str) -> UserError:
+        return UserError(
+            f"{self._all.where}: no column has a usual name for {what}. "
+            f"Name it with {option}. {listing(self._all)}"
+        )
+
+
+def _is_list(value: Any) -> bool:
+    with suppress(CellError):
+        return isinstance(structure(value), list)
+    return False
+
+
+def _holds_its_prompt(answer: Any) -> bool:
+    return is_transcript(answer) or (is_chat(answer) and len(answer) > 1)
+
+
+def _ends_in_answer(conversation: Any) -> bool:
+    with suppress(CellError):  # reported, with its line, when the row is read
+        return _holds_its_prompt(conversation) and read_exchange(None, conversation)[1] is not None
+    return True

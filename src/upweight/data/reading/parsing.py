@@ -1,0 +1,75 @@
+"""One row, in a known layout, to an `Example`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from upweight.data.reading import chats
+from upweight.data.reading.fields import NOTHING, RANKED, Fields
+from upweight.data.reading.layouts import Layout
+from upweight.data.reading.pictures import PictureReader
+from upweight.data.reading.rows import Row
+from upweight.data.records import Completion, Example, Prompt
+
+NO_PROMPT = "no prompt"
+
+
+class Parsed(NamedTuple):
+    example: Example
+    """Its completions are a list of its own, which other rows' answers may join."""
+    positions: list[int]
+    """Where each of the example's answers stands in the row."""
+    flaw: str | None = None
+    """Why the row cannot be learned from, if so."""
+
+
+def parse(row: Row, layout: Layout, number: int, pictures: PictureReader | None) -> Parsed:
+    """Read a row. `number` tells its ranking from those of other rows."""
+    fields = Fields(row, layout)
+    prompt, texts = fields.exchange()
+    columns = fields.other_columns()
+    if prompt is None:
+        return Parsed(Example("", [], columns), [], "answers to different prompts")
+    prompt, image_parts = chats.take_images(prompt)
+    images = fields.images(pictures, image_parts) if pictures else ()
+    blank = None if images else _blank(prompt)
+    if not texts or None in texts:
+        flaw = blank if layout.name == "prompts" else "no answer"
+        return Parsed(Example(prompt, [], columns, images), [], flaw)
+    components = fields.components(len(texts))
+    sentences = fields.sentences([text or "" for text in texts])
+    rewards = fields.rewards(components, sentences)
+    rejected = fields.label() is False
+    completions = [
+        Completion(text or "", reward, rejected, _without_total(parts), columns, sentences=scored)
+        for text, reward, parts, scored in zip(texts, rewards, components, sentences, strict=True)
+    ]
+    positions = list(range(len(texts)))
+    if layout.name == "ranked":
+        positions, completions = _rank_by_reward(completions, number)
+    elif layout.name in RANKED and len(texts) > 1:
+        completions = [
+            replace(c, rejected=n > 0, ranking=number) for n, c in enumerate(completions)
+        ]
+    return Parsed(Example(prompt, completions, columns, images), positions, blank)
+
+
+def _rank_by_reward(
+    completions: list[Completion], number: int
+) -> tuple[list[int], list[Completion]]:
+    """Best first. Answers without a reward come last, and take no part in the ranking."""
+    scored = {n: c.reward for n, c in enumerate(completions) if c.reward is not None}
+    positions = sorted(scored, key=lambda n: -scored[n])
+    ranked = [completions[n] for n in positions]
+    if len(set(scored.values())) > 1:
+        ranked = [replace(c, rejected=c.reward != ranked[0].reward, ranking=number) for c in ranked]
+    unscored = [n for n in range(len(completions)) if n not in scored]
+    return positions + unscored, ranked + [completions[n] for n in unscored]
+
+
+def _without_total(parts: Mapping[str, float]) -> Mapping[str, float]:
+    return {name: score for name, score in parts.items() if name != "final_reward"} or NOTHING
+
+
+def _blank(prompt: Prompt) -> str | None:
+    return None if (prompt.strip() if isinstance(prompt, str) else prompt) else NO_PROMPT

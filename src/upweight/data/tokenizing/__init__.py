@@ -1,0 +1,1 @@
+"""From `Example`s to token ids and loss masks."""

@@ -1,0 +1,1 @@
+"""Generating tokens: the sampler, beam search and the key-value caches."""

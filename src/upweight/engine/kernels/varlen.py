@@ -1,0 +1,62 @@
+"""A packed row's attention in one call of torch's variable-length flash kernel, on CUDA."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from upweight.engine.kernels.attention import Layer
+
+
+def has_kernel(layer: Layer, query: Tensor) -> bool:
+    size = query.shape[2]
+    return (
+        query.is_cuda
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and layer.softcap is None
+        and size % 8 == 0
+        and size <= 256
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+class Sequences:
+    """Each prompt and each answer as a sequence. An answer's keys begin with its prompt's."""
+
+    def __init__(self, spans: Sequence[Sequence[int]], device: torch.device) -> None:
+        """`spans` holds, for each group, the length of its prompt and then of each answer."""
+        queries: list[int] = []
+        keys: list[list[int]] = []
+        start = 0
+        for lengths in spans:
+            prompt: list[int] = []
+            for length in lengths:
+                queries.append(length)
+                keys.append([*prompt, *range(start, start + length)])
+                prompt, start = prompt or keys[-1], start + length
+        self._places = torch.tensor([place for seen in keys for place in seen], device=device)
+        sides = queries, list(map(len, keys))
+        self._longest = [max(lengths) for lengths in sides]
+        self._starts = [
+            torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, device=device)
+            for lengths in sides
+        ]
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # The kernel aligns a sequence's last query with its last key.
+        output = varlen_attn(
+            query.transpose(0, 1).contiguous(),
+            key.transpose(0, 1)[self._places],
+            value.transpose(0, 1)[self._places],
+            self._starts[0],
+            self._starts[1],
+            self._longest[0],
+            self._longest[1],
+            scale=layer.scale,
+            window_size=(layer.window - 1 if layer.window else -1, 0),
+            enable_gqa=len(query) != len(key),
+        )
+        assert isinstance(output, Tensor)
+        return output.transpose(0, 1)

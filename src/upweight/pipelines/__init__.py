@@ -1,1 +1,0 @@
-"""What a user asks for, wired together from the other packages."""

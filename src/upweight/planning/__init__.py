@@ -1,0 +1,1 @@
+"""What is settled before a model loads: settings, splits, `auto` and memory."""

@@ -1,0 +1,118 @@
+"""`--method auto`: the method from the data and the rewards, its settings from the hardware.
+
+docs/results.md has the study that these choices rest on.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from upweight.data.reading.dataset import Dataset
+from upweight.data.splits import Splits
+from upweight.errors import UserError
+from upweight.planning.layers import train_settings
+from upweight.run import Run
+from upweight.runtime.processes import on_first
+from upweight.settings.base import flag
+from upweight.settings.families import refused_keys
+from upweight.settings.recipes import load_recipe
+from upweight.settings.rewards import NEEDS_GOLD
+from upweight.settings.train import TrainSettings
+
+_ROUNDS = 4
+_MAY_CHOOSE = {"rounds", "rollout_size", "lr", "activation_checkpointing", "quantize"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: str
+    reason: str
+    rounds: int | None = None
+    others: tuple[str, ...] = ()
+    """What also suits the data, in order, should the user give a setting that `method` lacks."""
+
+
+def with_method(settings: TrainSettings, dataset: Dataset) -> tuple[TrainSettings, str]:
+    """The settings with a method in place of auto, and the reason for it."""
+    choice = _by_data(settings, dataset)
+    rounds, given = settings.rounds or choice.rounds, settings.changed()
+    unusual = sorted(given & refused_keys(choice.method, rounds))
+    if not unusual:
+        return _amended(settings, {"method": choice.method, "rounds": rounds}), choice.reason
+    for method in choice.others:
+        if not given & refused_keys(method, settings.rounds):
+            reason = f"{choice.reason} and {flag(unusual[0])} is given"
+            return _amended(settings, {"method": method}), reason
+    raise UserError(
+        f"--method auto would choose {choice.method}, since {choice.reason}, and that does not "
+        f"take {flag(unusual[0])}. Leave it out, or name a --method."
+    )
+
+
+def with_sound_settings(
+    settings: TrainSettings, splits: Splits, reason: str, stand_in: str | None
+) -> TrainSettings:
+    """Fill in what depends on the model and the machine, and tell the user of the whole choice."""
+    from upweight.planning.sizing import sized  # imports torch
+
+    sized_as = settings.with_model(stand_in) if stand_in else settings
+    changes, grounds = on_first(lambda: sized(sized_as, splits))
+    chosen = _amended(settings, changes)
+    shown = ({"rounds": chosen.rounds} if chosen.rounds else {}) | changes
+    flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown.items())
+    sizing = f", with {flags} for {grounds}" if flags else ""
+    log.info("Chose %s, since %s%s.", chosen.method, reason, sizing)
+    return chosen
+
+
+def as_chosen(settings: TrainSettings) -> TrainSettings:
+    """A run that has begun keeps what auto chose for it, also on another machine."""
+    run = Run.at(settings.out)
+    if settings.method != "auto" or not settings.resume or not on_first(lambda: run.begun):
+        return settings
+    stored = load_recipe(run.config)
+    open_keys = (stored.keys() & _MAY_CHOOSE) - settings.changed()
+    return _amended(settings, {key: stored[key] for key in ("method", *open_keys)})
+
+
+def _amended(settings: TrainSettings, changes: Mapping[str, Any]) -> TrainSettings:
+    """Through the layers again, since a task may have defaults for the chosen method."""
+    given = {key: getattr(settings, key) for key in settings.model_fields_set - {"resume"}}
+    return train_settings(given | dict(changes)).model_copy(update={"resume": settings.resume})
+
+
+def _by_data(settings: TrainSettings, dataset: Dataset) -> Choice:
+    levels = {one.reward for example in dataset.examples for one in example.completions}
+    rewards = {reward for reward in levels if reward is not None}
+    can_score = settings.trains_on_reward
+    # Such a reward takes the data's answers for the right ones, and would give each full marks.
+    is_key = any(s.train and s.kind in NEEDS_GOLD and not s.column for s in settings.reward)
+    online = ("grpo", "ppo")
+
+    if settings.rounds:
+        return Choice("a_reg", "--rounds scores the model's own answers", others=("a_lol",))
+    if len(rewards) > 1 and dataset.reward_kind == "implied":
+        return Choice(
+            "dpo", "the data compares answers without scoring them", others=("pro", "a_reg")
+        )
+    if len(rewards) > 1:
+        return Choice("a_reg", "the data holds scored answers", others=("a_lol", "dpo"))
+    if can_score and levels and not is_key and not rewards:
+        return Choice("a_reg", "--reward can score the data's answers", others=("a_lol", *online))
+    if can_score and not rewards:
+        return Choice("a_reg", "there are prompts and a reward to call", _ROUNDS, online)
+    if rewards and (None in levels or max(rewards) <= 0):
+        raise UserError(
+            f"Every score in {settings.data} is {max(rewards):g}, so nothing tells good answers "
+            "from bad. Give the others a score too, as `upweight score` does, or imitate them all "
+            "with --method nll."
+        )
+    if levels:
+        return Choice("nll", "no score tells the data's answers apart, so they are to be imitated")
+    raise UserError(
+        f"{settings.data} has only prompts. Give a --reward to score the model's own answers, "
+        "or name a column of answers with --completion-column."
+    )

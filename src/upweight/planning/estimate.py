@@ -1,0 +1,205 @@
+"""`train --dry-run`: a run's steps, tokens and memory, from a configuration and a tokenizer."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from statistics import fmean
+
+from upweight.data.records import Group
+from upweight.data.splits import Splits
+from upweight.engine.batching import distinct_tokens, micro_batches
+from upweight.engine.choice import choose_engine
+from upweight.engine.collator import Collator
+from upweight.errors import UserError
+from upweight.models.hardware import Hardware, asks_for_shards
+from upweight.models.loading import build_codec
+from upweight.models.policy import Policy
+from upweight.models.source import ModelSource
+from upweight.models.weights import unwrapped
+from upweight.planning import footprint
+from upweight.planning.footprint import Pass
+from upweight.planning.skeleton import FP32, Skeleton
+from upweight.planning.workload import Workload, policy_items, scorer_items
+from upweight.rollout.answers import decoding_for
+from upweight.settings.train import TrainSettings
+
+Items = Sequence[Sequence[Group]]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    weights: int
+    tokens: float
+    """In a typical update, over all processes."""
+    held: dict[str, float]
+    """Bytes that each process holds throughout."""
+    passing: dict[str, float]
+    """Bytes that it needs for a while, never at the same time."""
+
+    @property
+    def peak(self) -> float:
+        return sum(self.held.values()) + max(self.passing.values())
+
+
+def describe_estimate(settings: TrainSettings, splits: Splits, stand_in: str | None) -> str:
+    """As YAML comments. `stand_in` is a model of the same shape, where this one is yet to come."""
+    workload = Workload.of(settings, splits)
+    at_most = "at most " * workload.may_shrink
+    lines = [f"Updates: {at_most}{workload.updates:,}"]
+    if stand_in:
+        lines.append(f"The model does not exist yet, so {stand_in} stands in for it.")
+        settings = settings.with_model(stand_in)
+    try:
+        source = ModelSource.find(settings)
+    except UserError as error:
+        lines.append(f"Tokens and memory are not estimated. {error}")
+    else:
+        lines += _figures(estimate(settings, splits, workload, source), workload, settings)
+    return "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
+
+
+def estimate(
+    settings: TrainSettings, splits: Splits, workload: Workload, source: ModelSource
+) -> Estimate:
+    sizer = _Sizer(settings, splits, workload)
+    model = sizer.skeleton(source, trains=True)
+    if settings.family == "reward_model":
+        return sizer.scorer(model, source)
+    return sizer.policy(model, source)
+
+
+class _Sizer:
+    def __init__(self, settings: TrainSettings, splits: Splits, workload: Workload) -> None:
+        self._settings, self._splits, self._workload = settings, splits, workload
+        self._hardware = replace(Hardware.choose(settings), sharded=False)
+        self._processes = _process_count(settings)
+
+    def skeleton(self, source: ModelSource, trains: bool) -> Skeleton:
+        shards = self._processes if asks_for_shards(self._settings) else 1
+        return Skeleton.build(source, self._settings, self._hardware.dtype, shards, trains)
+
+    def scorer(self, model: Skeleton, source: ModelSource) -> Estimate:
+        limit = self._settings.max_prompt_tokens + self._settings.max_completion_tokens
+        items = scorer_items(
+            self._workload.sample, source.tokenizer, min(limit, source.context or limit)
+        )
+
+        def shape(groups: Sequence[Group]) -> tuple[int, int]:
+            lengths = [len(row) for group in groups for row in group.completions]
+            return len(lengths), max(lengths)
+
+        def cost(groups: Sequence[Group]) -> int:
+            return math.prod(shape(groups))
+
+        batches = (
+            [groups[index] for index in batch]
+            for groups in self._shares(items)
+            for batch in micro_batches(groups, cost, self._hardware.micro_batch_tokens)
+        )
+        largest = Pass.of_scorer(model, *shape(max(batches, key=cost)))
+        training = {"gradients and activations": self._training(model, largest)}
+        return Estimate(
+            model.model.num_parameters(), self._tokens(items), self._own_parts(model), training
+        )
+
+    def policy(self, model: Skeleton, source: ModelSource) -> Estimate:
+        settings, splits = self._settings, self._splits
+        inner, sample = unwrapped(model.model), self._workload.sample
+        engine = choose_engine(Collator(inner), model.dtype, settings.engine == "plain")
+        policy = Policy(model.model, build_codec(inner, source, settings), engine, self._hardware)
+        if settings.image_features:  # Features take no tokens.
+            sample = [replace(example, images=()) for example in sample]
+        items = policy_items(sample, policy.codec, settings)
+        batches = (
+            [groups[index] for index in batch]
+            for groups in self._shares(items)
+            for batch in policy.micro_batches(groups)
+        )
+        largest = Pass.of_policy(model, policy, max(batches, key=engine.cost))
+        held = self._own_parts(model) | {"reference": self._reference(model)}
+        training = self._training(model, largest)
+        if settings.critic != "shared":
+            critic = model if settings.critic == "separate" else self._beside(settings.critic, True)
+            held["critic"] = sum(self._own_parts(critic).values())
+            scale = critic.model.num_parameters() / model.model.num_parameters()
+            training += self._training(critic, Pass(largest.tokens, scale * largest.saved))
+
+        prompts = [item[0].prompt for item in items]
+        prefill = Pass.of_policy(model, policy, [Group(max(prompts, key=len), [[0]])])
+
+        def decoding(count: int, samples: int) -> float:
+            own = list(islice(cycle(prompts), math.ceil(count / self._processes)))
+            how = decoding_for(policy, settings, 1.0, samples)
+            return footprint.decoding_bytes(model, policy, prefill, own, how)
+
+        judged = max(len(splits.val) * settings.scores_answers, len(splits.test))
+        rollout = min(settings.rollout_size or len(splits.train), len(splits.train))
+        rollout *= bool(settings.samples)
+        passing = {
+            "gradients and activations": training,
+            "decoding": max(
+                decoding(judged, settings.eval_samples), decoding(rollout, settings.samples or 1)
+            ),
+        }
+        if settings.weighs_by == "advantage" and self._hardware.device.type == "cpu":
+            fitted = min(settings.value_prompts, len(splits.train))
+            passing["the baseline's states"] = footprint.baseline_bytes(model, prompts, fitted)
+        return Estimate(model.model.num_parameters(), self._tokens(items), held, passing)
+
+    def _own_parts(self, model: Skeleton) -> dict[str, float]:
+        return {
+            "frozen weights": model.frozen_bytes,
+            "trained weights": FP32 * model.trained_weights,
+            "optimizer": footprint.optimizer_bytes(self._settings) * model.trained_weights,
+        }
+
+    def _training(self, model: Skeleton, largest: Pass) -> float:
+        return FP32 * model.trained_weights + largest.activations(model)
+
+    def _reference(self, model: Skeleton) -> float:
+        """Where all log-probs are cached first, the starting weights are not needed again."""
+        settings = self._settings
+        if settings.reference:
+            return self._beside(settings.reference, trains=False).frozen_bytes
+        is_live = settings.kl_weight and settings.kl_estimator == "full"
+        return FP32 * model.trained_weights if settings.samples or is_live else 0
+
+    def _beside(self, name: str, trains: bool) -> Skeleton:
+        """One that an earlier stage has yet to make is taken to be like the policy."""
+        try:
+            source = ModelSource.find(self._settings.with_model(name))
+        except UserError:
+            source = ModelSource.find(self._settings)
+        return self.skeleton(source, trains)
+
+    def _shares(self, items: Items) -> Iterator[list[Group]]:
+        """What one process gets of each of a few updates."""
+        size = math.ceil(self._workload.batch_size / self._processes)
+        for start in range(0, len(items), size):
+            yield [group for item in islice(cycle(items), start, start + size) for group in item]
+
+    def _tokens(self, items: Items) -> float:
+        return self._workload.batch_size * fmean(map(distinct_tokens, items))
+
+
+def _process_count(settings: TrainSettings) -> int:
+    return settings.processes or int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def _figures(found: Estimate, workload: Workload, settings: TrainSettings) -> Iterator[str]:
+    about = "at most" if settings.samples or workload.may_shrink else "about"
+    total = found.tokens * workload.updates
+    yield f"Tokens: {about} {total:,.0f}, or {found.tokens:,.0f} an update"
+    count, how = _process_count(settings), "fsdp" if asks_for_shards(settings) else "ddp"
+    each = f" in each of {count} processes ({how})" if count > 1 else ""
+    yield f"Memory: about {_size(found.peak)}{each} on {Hardware.choose(settings)}"
+    yield from (f"  {name:<28}{_size(size):>10}" for name, size in found.held.items() if size)
+    yield "  and the largest of:"
+    yield from (f"    {name:<26}{_size(size):>10}" for name, size in found.passing.items() if size)
+    yield "Not counted: the libraries, the data, reward models and image encoding."
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6):,} MB"

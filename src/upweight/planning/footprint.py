@@ -1,0 +1,110 @@
+"""The bytes that each part of a run takes in one process."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from upweight.data.records import Group
+from upweight.engine.batching import share_prompts
+from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.head import Head
+from upweight.engine.plain import PlainEngine
+from upweight.models.policy import Policy
+from upweight.models.weights import unwrapped
+from upweight.planning.skeleton import FP32, Skeleton
+from upweight.settings.train import TrainSettings
+
+_LOGIT_COPIES = 3
+"""The logits, their log-softmax, and its gradient."""
+_ALIVE_WITHOUT_GRADIENTS = 0.6
+"""The share of what a block would save that is alive at once when it saves nothing."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The largest micro-batch."""
+
+    tokens: int
+    saved: float
+    logits: float = 0
+
+    @classmethod
+    def of_policy(cls, skeleton: Skeleton, policy: Policy, groups: Sequence[Group]) -> "Pass":
+        groups = share_prompts(groups)
+        tokens = policy.engine.cost(groups)
+        text_alone = [group._replace(prompt=[0] * len(group.prompt)) for group in groups]
+        saved = skeleton.saved_bytes(lambda: policy.engine.answer_states(text_alone), tokens)
+        head = unwrapped(policy.model).get_output_embeddings().weight
+        rows = tokens
+        if not isinstance(policy.engine, PlainEngine):
+            answered = sum(len(answer) for group in groups for answer in group.completions)
+            sized = torch.empty(len(head), 0, device=policy.hardware.device)
+            rows = min(answered, Head(sized).chunk_tokens)
+        # A trained head's gradient is made whole for each chunk, beside the sum so far.
+        gradients = 2 * head.nbytes * head.requires_grad
+        return cls(tokens, saved, _LOGIT_COPIES * rows * len(head) * FP32 + gradients)
+
+    @classmethod
+    def of_scorer(cls, skeleton: Skeleton, rows: int, width: int) -> "Pass":
+        ids = torch.zeros(rows, width, dtype=torch.long, device="meta")
+        trunk = unwrapped(skeleton.model).base_model
+        return cls(rows * width, skeleton.saved_bytes(lambda: trunk(input_ids=ids), rows * width))
+
+    def activations(self, skeleton: Skeleton) -> float:
+        saved, blocks = self.saved, max(len(skeleton.blocks), 1)
+        # The backward pass needs room for about half a block's tensors more.
+        working = 0.5 * saved / blocks
+        if skeleton.settings.activation_checkpointing:
+            inputs = self.tokens * _width(skeleton) * skeleton.dtype.itemsize
+            saved = saved / blocks + inputs * blocks
+        return saved + max(working, self.logits) + skeleton.gathered_bytes
+
+
+def optimizer_bytes(settings: TrainSettings) -> float:
+    """For each trained weight."""
+    if settings.optimizer == "sgd":
+        return FP32 * bool(settings.momentum)
+    if settings.optimizer == "adafactor":
+        return 0  # a row and a column for each matrix
+    return 2 if settings.optimizer.endswith("8bit") else FP32 * (2 + settings.amsgrad)
+
+
+def decoding_bytes(
+    skeleton: Skeleton,
+    policy: Policy,
+    prefill: Pass,
+    prompts: Sequence[Sequence[int]],
+    decoding: SamplingParams,
+) -> float:
+    """Keys and values, with the pass over the prompts or a step's logits."""
+    config = policy.model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_key_value_heads", None)
+    width = _width(skeleton)
+    if heads:
+        width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
+    is_seq2seq = policy.codec.encoder_decoder
+    blocks = max(len(skeleton.blocks), 1)
+    per_token = 2 * width * skeleton.dtype.itemsize * math.ceil(blocks / (1 + is_seq2seq))
+    in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
+    rows = decoding.samples * decoding.beams
+    shared = not (is_seq2seq or decoding.beams > 1 or isinstance(policy.engine, PlainEngine))
+
+    def size(batch: Sequence[int]) -> float:
+        lengths = [len(prompts[index]) for index in batch]
+        strip = (1 if shared else rows) * max(lengths) + rows * decoding.max_tokens
+        logits = _LOGIT_COPIES * len(batch) * rows * config.vocab_size * FP32
+        return len(batch) * strip * per_token + max(sum(lengths) * in_a_block, logits)
+
+    return max(map(size, policy.decoding_batches(prompts, decoding)), default=0)
+
+
+def baseline_bytes(skeleton: Skeleton, prompts: Sequence[Sequence[int]], count: int) -> float:
+    """The last hidden states of `count` prompts like these."""
+    return count * fmean(map(len, prompts)) * _width(skeleton) * skeleton.dtype.itemsize
+
+
+def _width(skeleton: Skeleton) -> int:
+    return skeleton.model.get_input_embeddings().weight.shape[1]

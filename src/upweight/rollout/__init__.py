@@ -1,0 +1,1 @@
+"""Generating completions, and scoring them."""

@@ -1,0 +1,1 @@
+"""Processes, sharding, files, the cache and the terminal."""

@@ -1,0 +1,61 @@
+"""Messages, and progress bars with the time left, which show only on a terminal."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from upweight.runtime.terminal import printable
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar by a count."""
+    from rich.progress import MofNCompleteColumn, Progress  # too slow for `upweight --help`
+
+    shown = console.is_terminal and logging.getLogger("upweight").isEnabledFor(logging.INFO)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not shown) as bars:
+        task = bars.add_task(label, total=total, completed=done)
+        yield lambda count: bars.advance(task, count)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = printable(self.format(record))
+        if record.levelno >= logging.WARNING:
+            console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
+        else:
+            console.print(text, soft_wrap=True)
+
+
+class _Recorder(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(printable(self.format(record)) + "\n")
+
+
+@contextmanager
+def recorded_messages() -> Iterator[list[str]]:
+    """Yield a list that collects what upweight logs, for a log file that cannot be opened yet."""
+    logger, recorder = logging.getLogger("upweight"), _Recorder()
+    logger.addHandler(recorder)
+    try:
+        yield recorder.lines
+    finally:
+        logger.removeHandler(recorder)
+
+
+def show_messages() -> None:
+    """Print what upweight logs, unless the program has set up logging itself."""
+    logger = logging.getLogger("upweight")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(_ConsoleHandler())

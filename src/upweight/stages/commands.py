@@ -1,0 +1,118 @@
+"""The stages of a recipe that do not train. Each one's output appears only when it is complete."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from upweight.commands.correct import correct
+from upweight.commands.evaluate import evaluate
+from upweight.commands.generate import generate
+from upweight.commands.prepare import check_options, prepare_from
+from upweight.errors import UserError
+from upweight.evaluation.metrics import require_metrics
+from upweight.planning.layers import command_settings
+from upweight.rewards.catalog import check_rewards
+from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
+from upweight.runtime.processes import entered_by_first, first_only, on_first
+from upweight.settings.base import Settings, anchored, flag
+from upweight.settings.commands import EvaluateSettings, SourceSettings
+from upweight.stages.plan import COMMANDS, Stage
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FUNCTIONS: Mapping[str, Any] = {
+    "prepare": first_only(prepare_from),
+    "generate": generate,
+    "correct": first_only(correct),
+    "evaluate": evaluate,
+}
+# These may differ from a finished stage's, since none changes what it wrote.
+_FREE = {
+    *("out", "cache_dir", "device", "micro_batch_tokens", "max_reward_failures"),
+    *("judge_concurrency", "judge_timeout", "judge_retries", "judge_max_calls", "judge_max_tokens"),
+}
+
+
+def run_command(stage: Stage) -> None:
+    if on_first(lambda: stage.finished):
+        log.info("%s is already finished.", stage.out)
+        return
+    settings = _settings(stage)
+    command = _FUNCTIONS[stage.command]
+    with entered_by_first(_claimed(stage, settings)):
+        command(settings)
+
+
+@contextmanager
+def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
+    record = {"format_version": FORMAT_VERSION, "settings": _defining(settings)}
+    root = stage.out.parent
+    write_text(record_of(stage), json_line(record, indent=2))
+    try:
+        with FileLock(root / ".lock", blocking=False):
+            remove_partial(root)
+            yield
+    except Timeout:
+        raise UserError(f"Another run is writing {root}. Choose another --out.") from None
+
+
+def rehearse_command(stage: Stage, inputs_exist: bool) -> None:
+    """For --dry-run: print the settings, having read a data set's own files."""
+    settings = _settings(stage)
+    if isinstance(settings, SourceSettings) and inputs_exist:
+        prepare_from(settings, dry_run=True)
+    shown = {"command": stage.command, **settings.model_dump(mode="json")}
+    log.info("\n%s", yaml.safe_dump(shown, sort_keys=False).rstrip())
+
+
+def check_command(stage: Stage) -> None:
+    """Refuse wrong settings, and an output that was made with other ones."""
+    settings = _settings(stage)
+    if isinstance(settings, SourceSettings):
+        check_options(settings)
+    if isinstance(settings, EvaluateSettings):
+        check_rewards(settings.reward)
+        require_metrics(settings.metrics)
+    if not (stage.finished and record_of(stage).is_file()):
+        require_unused(stage.out)
+        return
+    stored = _stored(record_of(stage))
+    for key, value in _defining(settings).items():
+        if stored.get(key, value) != value:
+            raise UserError(
+                f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
+                f"is now {value!r}. Restore it, remove that stage, or choose another --out."
+            )
+
+
+def record_of(stage: Stage) -> Path:
+    return stage.out.with_name(f"{stage.name}.settings.json")
+
+
+def _settings(stage: Stage) -> Settings:
+    if stage.command == "prepare":  # Its task is what it converts, not a layer of defaults.
+        return SourceSettings.parse({k: v for k, v in stage.values.items() if v is not None})
+    return command_settings(COMMANDS[stage.command], stage.values)
+
+
+def _defining(settings: Settings) -> dict[str, Any]:
+    values = settings.model_dump(mode="json", exclude=_FREE)
+    return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        version, settings = int(record["format_version"]), dict(record["settings"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or remove it with its stage.") from error
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer upweight. Upgrade to continue the run.")
+    return settings

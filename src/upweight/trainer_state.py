@@ -1,0 +1,28 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class TrainerState:
+    """What callbacks and reward functions see of a run. Its first fields are named as in TRL."""
+
+    global_step: int = 0
+    """The updates made so far."""
+    max_steps: int = 0
+    """The updates planned. 0 until an offline method has weighed its answers."""
+    epoch: float = 0.0
+    """The passes over the data so far."""
+    log_history: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of metrics.jsonl so far."""
+    best_step: int = 0
+    best_score: float | None = None
+    """The validation metric of `best_step`, negated if lower is better."""
+    seconds: float = 0.0
+    validated_step: int | None = None
+    skipped: int = 0
+    """The updates left out because their gradient was not finite."""
+    skipped_streak: int = 0
+    stopped: bool = False
+    """Whether a callback ended the run before `max_steps`."""

@@ -1,0 +1,133 @@
+"""Putting a policy to held-out prompts: its answers, their rewards, its KL and its perplexity."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from upweight.data.records import Answer, Example, Group
+from upweight.data.tokenizing.codec import tokenize
+from upweight.engine.decode.sampler import SamplingParams
+from upweight.evaluation.breakdown import categories_of
+from upweight.evaluation.records import Output, ScoredSentence
+from upweight.models.policy import Policy
+from upweight.rewards.total import Rewards, Score, by_unique_name
+from upweight.rollout.answers import generate_answers
+from upweight.runtime.cache import Cache
+from upweight.settings.commands import EvaluateSettings
+from upweight.settings.train import TrainSettings
+
+UseReference = Callable[[], AbstractContextManager[Policy]]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    settings: TrainSettings | EvaluateSettings
+    decoding: SamplingParams
+    rewards: Rewards
+    cache: Cache
+
+    def outputs(
+        self, policy: Policy, examples: Sequence[Example], reference: UseReference | None = None
+    ) -> list[Output]:
+        seed = self.settings.seed
+        generated = generate_answers(policy, examples, self.decoding, seed, self.cache)
+        outputs = self._scored([one.answer for one in generated])
+        self.rewards.require_healthy()
+        groups = [one.group for one in generated]
+        kls = _exact_kl(policy, reference, groups) if reference and groups else [None] * len(groups)
+        return [
+            replace(output, tokens=len(one.group.completions[0]), stopped=one.stopped, kl=kl)
+            for output, one, kl in zip(outputs, generated, kls, strict=True)
+        ]
+
+    def gold(self, examples: Sequence[Example]) -> list[Output]:
+        """The data's own answers, scored like generated ones."""
+        return self._scored(
+            [
+                answer
+                for example in examples
+                for answer, one in zip(example.answers, example.completions, strict=True)
+                if not one.rejected
+            ]
+        )
+
+    def description(self) -> dict[str, Any]:
+        """What `compare` checks before it pairs two runs."""
+        rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
+        options = asdict(self.decoding).items()
+        return {
+            "scored_by": " + ".join(sorted(rewards)),
+            "decoding": ", ".join(f"{name} {value}" for name, value in options if value),
+        }
+
+    def _scored(self, answers: Sequence[Answer]) -> list[Output]:
+        column = self.settings.knowledge_column
+        return [
+            Output(
+                answer.prompt,
+                answer.text,
+                score.total,
+                score.components,
+                gold=answer.gold,
+                knowledge=answer.columns.get(column) if column else None,
+                categories=categories_of(answer.columns, self.settings.breakdown),
+                sentences=self._sentences(score),
+                images=tuple(answer.images),
+                context=answer.context,
+            )
+            for answer, score in zip(answers, self.rewards.score(answers), strict=True)
+        ]
+
+    def _sentences(self, score: Score) -> tuple[ScoredSentence, ...]:
+        """Coloured by the trained rewards or, where none scores sentences, by the reported ones."""
+        specs = by_unique_name(self.settings.reward)
+        sentences = []
+        for one in score.sentences:
+            trained = any(specs[name].train for name in one.components)
+            reported = (specs[n].weight * (s - specs[n].neutral) for n, s in one.components.items())
+            lean = one.credit if trained else sum(reported)
+            if one.start < one.end:
+                sentences.append(ScoredSentence(one.start, one.end, one.components, lean))
+        return tuple(sentences)
+
+
+def reward_facts(rewards: Rewards) -> dict[str, Any]:
+    """For the summary: the rewards that are only reported, their cost, and why no gain may show."""
+    facts: dict[str, Any] = {"report_only": [n for n in rewards.names if n not in rewards.trained]}
+    facts["spent"] = rewards.usage()
+    if not rewards.names:
+        facts["gain_reason"] = "No reward scored the model's answers. Pass --reward to measure one."
+    elif not rewards.trained:
+        facts["gain_reason"] = "Every reward has train=false, so each is reported alone."
+    return facts
+
+
+@torch.no_grad()
+def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
+    """exp of the mean, over the data's own answers, of their mean token NLL."""
+    gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
+    logprobs = policy.logprobs(tokenize(policy.codec, gold).groups)
+    if not logprobs:
+        return {}
+    return {"perplexity": math.exp(min(-fmean(row.mean().item() for row in logprobs), 700))}
+
+
+@torch.no_grad()
+def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
+    """For each answer, KL(policy ‖ reference) over the vocabulary, summed over its positions."""
+
+    def totals(batch: list[Group]) -> list[float]:
+        with reference() as frozen:
+            states = frozen.states(batch)
+        kl = policy.score(batch, reference=states).kl
+        assert kl is not None
+        return kl.sum(-1).tolist()
+
+    with reference():  # Loading it takes all processes, so it comes before the work is divided.
+        pass
+    return policy.map(groups, totals, in_step=True)
