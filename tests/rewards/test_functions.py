@@ -6,6 +6,7 @@ from rewarding import answers, load, totals
 
 from upweight.data.records import Answer
 from upweight.errors import UserError
+from upweight.trainer_state import TrainerState
 
 
 def test_functions_get_trls_keywords():
@@ -89,3 +90,32 @@ def test_a_closure_may_name_a_variable_that_is_assigned_later():
     rewards = load(weighed)
     weight = 0.25
     assert rewards.score([Answer("a", "b")])[0].total == weight
+
+
+def test_a_function_sees_the_live_state_and_cannot_change_it():
+    def meddling(completions, trainer_state):
+        seen = trainer_state.global_step + sum(row["loss"] for row in trainer_state.log_history)
+        trainer_state.global_step = -1
+        for row in trainer_state.log_history:
+            row.clear()
+        return [seen]
+
+    assert totals(meddling, "a") == [0]
+    state = TrainerState()
+    rewards = load(meddling, trainer_state=state)
+    state.global_step, state.log_history = 3, [{"loss": 0.5}]
+    assert rewards.score(answers("a"))[0].total == 3.5
+    assert state == TrainerState(global_step=3, log_history=[{"loss": 0.5}])
+
+
+def test_scores_that_read_the_state_are_not_cached(tmp_path):
+    file, state = tmp_path / "r.py", TrainerState()
+    file.write_text(
+        "from itertools import count\nn = count()\n"
+        "f = lambda **given: [given['trainer_state'].global_step]\ng = lambda **given: [next(n)]"
+    )
+    specs = f"{file}:f,cache=true", f"{file}:g,cache=true"
+    rewards = load(*specs, cache=tmp_path, trainer_state=state)
+    for step in (1, 2):
+        state.global_step = step
+        assert rewards.score(answers("a"))[0].components == {"f": step, "g": 0}

@@ -48,3 +48,20 @@ def test_health_looks_at_recent_answers():
     rewards.score(answers("oops"))
     with pytest.raises(RewardFailure, match=r"101 of the last 200.*as_number raised.*oops"):
         rewards.require_healthy()
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_an_optional_reward_may_not_apply_but_may_still_fail(cache, tmp_path):
+    optional = {"use": as_number, "optional": True, "weight": 2, "cache": cache}
+    rewards = load(optional, "length", cache=tmp_path)
+    scores = rewards.score(answers("0.5", "none", "nan", "oops"))
+    assert [score.total for score in scores] == [2, 1, None, None]
+    assert scores[1].components == {"as_number": None, "length": 1}
+    assert rewards.failures == 2
+
+
+def test_an_answer_to_which_no_reward_applies_has_no_score(caplog):
+    rewards = load({"use": as_number, "optional": True}, "length,train=false")
+    assert [score.total for score in rewards.score(answers("none", "0"))] == [None, 0]
+    assert rewards.failures == 1
+    assert "no other reward does" in caplog.text

@@ -9,6 +9,7 @@ from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
+from upweight.trainer_state import TrainerState
 
 
 def splits_to_read(source: str, named: Sequence[str]) -> Sequence[str]:
@@ -44,7 +45,11 @@ def require_columns(
 
 
 def rewards_for(
-    settings: RewardSettings, train: Iterable[Example], cache: Cache, device: str
+    settings: RewardSettings,
+    train: Iterable[Example],
+    cache: Cache,
+    device: str,
+    trainer_state: TrainerState | None = None,
 ) -> Rewards:
     """`train` is read only if tfidf is to be fitted on its answers."""
     needed = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
@@ -56,4 +61,5 @@ def rewards_for(
         device=device,
         judging=settings,
         max_failures=settings.max_reward_failures,
+        trainer_state=trainer_state,
     )

@@ -10,6 +10,7 @@ from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import NEEDS_GOLD, RewardSpec, model_and_label
+from upweight.trainer_state import TrainerState
 
 MODELS = {
     "fluency": ModelReward("textattack/roberta-base-CoLA", "{completion}", labels=(1,)),
@@ -63,11 +64,12 @@ def build(
     cache: Cache,
     device: str,
     judging: JudgeSettings | None = None,
+    trainer_state: TrainerState | None = None,
 ) -> Reward:
     if spec.kind == "judge":
         return judge_reward(spec, judging or JudgeSettings(), cache, device)
     if spec.kind == "function":
-        return functions.function_reward(spec, cache)
+        return functions.function_reward(spec, cache, trainer_state or TrainerState())
     if spec.kind in NEEDS_GOLD:
         return matching.gold_reward(spec)
     if spec.kind == "tfidf":

@@ -19,9 +19,24 @@ from upweight.errors import UserError
 from upweight.rewards.base import Reward, checked
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import UNSAVED, RewardSpec, address
+from upweight.trainer_state import TrainerState
 
 
-def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
+class _StateCopy(TrainerState):
+    """What one call sees of the run. A copy cannot corrupt it, and this one notes being read."""
+
+    was_read = False
+
+    def __init__(self, state: TrainerState) -> None:
+        super().__init__(**{**vars(state), "log_history": list(map(dict, state.log_history))})
+
+    def __getattribute__(self, name: str) -> Any:
+        if name != "was_read":
+            self.was_read = True
+        return super().__getattribute__(name)
+
+
+def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState) -> Reward:
     function = _load(spec.use) if isinstance(spec.use, str) else spec.use
     where = spec.use if isinstance(spec.use, str) else address(spec.use)
     unsaved = where.startswith(UNSAVED)
@@ -33,8 +48,8 @@ def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
     code = _traits(function) if unsaved else locate(where)[0].read_bytes()
     fingerprint = digest(where, code)
 
-    def call(answers: Sequence[Answer]) -> list[Any]:
-        offered = _images(function, answers) | _keywords(answers)
+    def call(answers: Sequence[Answer], state: TrainerState) -> list[Any]:
+        offered = _images(function, answers) | {"trainer_state": state} | _keywords(answers)
         result = function(**_accepted(function, spec.name, offered))
         if inspect.isawaitable(result):
             result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
@@ -45,10 +60,19 @@ def function_reward(spec: RewardSpec, cache: Cache) -> Reward:
         text = answer.text, answer.token_ids, split_sentences(answer.text)
         return digest(fingerprint, context, answer.gold, text)
 
-    def call_unless_cached(answers: Sequence[Answer]) -> list[Any]:
-        return cache.fetch(answers, key, lambda missing: list(map(checked, call(missing), missing)))
+    def score(answers: Sequence[Answer]) -> list[Any]:
+        state = _StateCopy(trainer_state)
+        if not spec.cache:
+            return call(answers, state)
+        keys = list(map(key, answers))
+        values = cache.read(keys)
+        if missing := {k: one for k, one in zip(keys, answers, strict=True) if k not in values}:
+            values |= zip(missing, call(list(missing.values()), state), strict=True)
+            if not state.was_read:  # Otherwise the scores hold only for this step of this run.
+                cache.write({k: checked(values[k], answer) for k, answer in missing.items()})
+        return [values[k] for k in keys]
 
-    return Reward(call_unless_cached if spec.cache else call, fingerprint=fingerprint)
+    return Reward(score, fingerprint=fingerprint)
 
 
 def locate(use: str) -> tuple[Path, str]:
@@ -119,7 +143,7 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     }
     # Copied row by row, so that a function which edits its arguments cannot edit the data.
     copies = {name: [copy.deepcopy(value) for value in values] for name, values in data.items()}
-    return {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **copies}
+    return {"log_metric": _ignore, "log_extra": _ignore, **copies}
 
 
 def _images(function: Callable[..., Any], answers: Sequence[Answer]) -> dict[str, Any]:

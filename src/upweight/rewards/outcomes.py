@@ -19,6 +19,8 @@ _SILENCE_PENALTY = 0.5
 
 
 class Scored(NamedTuple):
+    """One reward's score for one answer."""
+
     value: float
     """For sentences, their mean."""
     by_token: Sequence[float] = ()
@@ -26,10 +28,13 @@ class Scored(NamedTuple):
     """An answer without a sentence has one score here, for its silence."""
 
 
-Outcome = Scored | Failure
+Outcome = Scored | Failure | None
+"""None where an optional reward does not apply."""
 
 
 class Component(NamedTuple):
+    """One term of the total: a loaded reward, with its settings and its name in logs."""
+
     name: str
     spec: RewardSpec
     reward: Reward
@@ -61,7 +66,7 @@ class Component(NamedTuple):
         return list(map(self._outcome, values, answers))
 
     def _outcome(self, value: Any, answer: Answer) -> Outcome:
-        if isinstance(value, Failure):
+        if isinstance(value, Failure) or (value is None and self.spec.optional):
             return value
         if tokens := token_rewards(value, answer):
             return Scored(sum(tokens), tokens)
@@ -74,11 +79,13 @@ class Component(NamedTuple):
 
     def _joined(self, outcomes: Sequence[Outcome]) -> Outcome:
         """One failed sentence fails the answer, whose other sentences would misstate it."""
+        if outcomes and all(outcome is None for outcome in outcomes):
+            return None
         scores = []
         for outcome in outcomes:
             if isinstance(outcome, Failure):
                 return outcome
-            scores.append(outcome.value)
+            scores.append(self.spec.neutral if outcome is None else outcome.value)
         return self._of_sentences(scores)
 
     def _of_sentences(self, scores: Sequence[float]) -> Scored:

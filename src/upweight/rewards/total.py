@@ -15,6 +15,7 @@ from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSpec
+from upweight.trainer_state import TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ class RewardFailure(UserError):
 
 @dataclass(frozen=True, slots=True)
 class SentenceScore:
+    """What the rewards gave one sentence of an answer."""
+
     start: int
     end: int
     """Equal to `start` for the silence of an answer that has no sentence."""
@@ -40,8 +43,10 @@ class SentenceScore:
 
 @dataclass(frozen=True, slots=True)
 class Score:
+    """What the rewards gave one answer."""
+
     total: float | None
-    """The weighted sum of the trained components. None if one failed, or none is trained."""
+    """The weighted sum of the trained rewards that apply. None if one failed, or none applies."""
     components: dict[str, float | None]
     """Every reward's own score, unweighted. For one that scores sentences, their mean."""
     by_token: Sequence[float] = ()
@@ -61,6 +66,8 @@ class Score:
 
 
 class Rewards:
+    """Scores answers with several rewards, sums them by weight, and counts their failures."""
+
     def __init__(self, components: Sequence[Component], max_failures: float = 1.0) -> None:
         self._components, self._max_failures = components, max_failures
         self._weights = {name: spec.weight for name, spec, _ in components if spec.train}
@@ -70,7 +77,7 @@ class Rewards:
         self.calls = 0
         """Answers given to `score`."""
         self.failures = 0
-        """Answers on which at least one reward failed."""
+        """Answers on which a reward failed, or to which no trained reward applies."""
         self.failures_by_name: Counter[str] = Counter()
         self._recently_failed: list[bool] = []
         self._reasons: dict[str, str] = {}
@@ -111,11 +118,11 @@ class Rewards:
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
             return []
-        columns = {c.name: self._score_component(c, answers) for c in self._components}
+        columns = {c.name: _score_in_processes(c, answers) for c in self._components}
         rows = [{name: columns[name][i] for name in columns} for i in range(len(answers))]
         scores = list(map(self._combine, rows, answers))
         self.calls += len(answers)
-        self.failures += sum(None in row.values() for row in rows)
+        self._count_failures(rows)
         self._recently_failed += [bool(self.trained) and s.total is None for s in scores]
         del self._recently_failed[: -max(RECENT_ANSWERS, len(answers))]
         return scores
@@ -130,50 +137,54 @@ class Rewards:
                 "Mend the reward, or raise --max-reward-failures."
             )
 
-    def _combine(self, row: dict[str, Scored | None], answer: Answer) -> Score:
-        values = {name: None if scored is None else scored.value for name, scored in row.items()}
+    def _combine(self, row: dict[str, Outcome], answer: Answer) -> Score:
+        scored = {name: one for name, one in row.items() if isinstance(one, Scored)}
+        components = {name: scored[name].value if name in scored else None for name in row}
+        # A reward that does not apply has no term. One that failed has the term None.
+        terms = {name: components[name] for name in self.trained if row[name] is not None}
         placed = [
-            [weight * reward for reward in scored.by_token]
-            for name, weight in self._weights.items()
-            if (scored := row[name]) and scored.by_token
+            [self._weights[name] * reward for reward in one.by_token]
+            for name, one in scored.items()
+            if name in terms and one.by_token
         ]
-        total, by_token = self._total(values), tuple(map(sum, zip(*placed, strict=True)))
-        split = {name: one.by_sentence for name, one in row.items() if one and one.by_sentence}
+        total, by_token = self._total(terms), tuple(map(sum, zip(*placed, strict=True)))
+        split = {name: one.by_sentence for name, one in scored.items() if one.by_sentence}
         if not split:
-            return Score(total, values, by_token)
+            return Score(total, components, by_token)
         sentences = [
-            self._sentence(span, {name: scores[place] for name, scores in split.items()}, values)
+            self._sentence(span, {name: scores[place] for name, scores in split.items()}, terms)
             for place, span in enumerate(sentence_spans(answer.text) or [(0, 0)])
         ]
-        part = self._total({name: values[name] if name in split else 0.0 for name in values})
-        return Score(total, values, by_token, sentences, part or 0.0)
+        part = self._total({name: term for name, term in terms.items() if name in split})
+        return Score(total, components, by_token, sentences, part or 0.0)
 
     def _sentence(
-        self, span: tuple[int, int], scores: dict[str, float], values: dict[str, float | None]
+        self, span: tuple[int, int], scores: dict[str, float], terms: dict[str, float | None]
     ) -> SentenceScore:
-        trained = [name for name in scores if name in self._weights]
+        trained = {name: score for name, score in scores.items() if name in terms}
         credit = sum(
-            self._weights[name] * (scores[name] - self._neutrals[name]) for name in trained
+            self._weights[name] * (score - self._neutrals[name]) for name, score in trained.items()
         )
-        reward = self._total({**values, **scores}) if trained else None
+        reward = self._total({**terms, **trained}) if trained else None
         return SentenceScore(*span, scores, credit, reward)
 
-    def _total(self, row: dict[str, float | None]) -> float | None:
+    def _total(self, terms: dict[str, float | None]) -> float | None:
         total = 0.0
-        for name, weight in self._weights.items():
-            value = row[name]
+        for name, value in terms.items():
             if value is None:
                 return None
-            total += weight * value
-        return finite(total) if self.trained else None
+            total += self._weights[name] * value
+        return finite(total) if terms else None
 
-    def _score_component(
-        self, component: Component, answers: Sequence[Answer]
-    ) -> list[Scored | None]:
-        outcomes = _shared_out(component, answers)
-        if reasons := [outcome.reason for outcome in outcomes if isinstance(outcome, Failure)]:
-            self._record(component.name, reasons)
-        return [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
+    def _count_failures(self, rows: Sequence[dict[str, Outcome]]) -> None:
+        failed = [{n: one for n, one in row.items() if isinstance(one, Failure)} for row in rows]
+        for row, failures in zip(rows, failed, strict=True):
+            if self.trained and all(row[name] is None for name in self.trained):
+                failures[self.trained[0]] = Failure("does not apply, and no other reward does")
+        self.failures += sum(map(bool, failed))
+        for name in self.names:
+            if reasons := [failures[name].reason for failures in failed if name in failures]:
+                self._record(name, reasons)
 
     def _record(self, name: str, reasons: list[str]) -> None:
         before = self.failures_by_name[name]
@@ -183,11 +194,11 @@ class Rewards:
         if reason != self._reasons.get(name) or count.bit_length() > before.bit_length():
             logger.warning("Reward %s %s. Answers left out so far: %d.", name, reason, count)
         self._reasons[name] = reason
-        if name in self._weights:
+        if name in self.trained:
             self._last_reason = f"{name} {reason}"
 
 
-def _shared_out(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
+def _score_in_processes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
     """One process gets all of a prompt's answers, since a function may compare them."""
     if component.reward.central:
         return processes.on_first(lambda: component.outcomes(answers))
@@ -207,13 +218,16 @@ def load_rewards(
     device: str = "auto",
     judging: JudgeSettings | None = None,
     max_failures: float = 1.0,
+    trainer_state: TrainerState | None = None,
 ) -> Rewards:
     """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
     check_rewards(specs)
     named = by_unique_name(specs)
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
-    built = {name: build(named[name], corpus, cache, device, judging) for name in order}
+    built = {
+        name: build(named[name], corpus, cache, device, judging, trainer_state) for name in order
+    }
     return Rewards(
         [Component(name, spec, built[name]) for name, spec in named.items()], max_failures
     )

@@ -32,7 +32,7 @@ _BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
 _OPTIONS = {
     **_BUILT_IN_OPTIONS,
     "hf": _CLASSIFIER[1:],
-    "function": ("cache",),
+    "function": ("cache", "optional"),
     "judge": ("rubric", "column", "model", "max_tokens", "dtype"),
 }
 
@@ -87,6 +87,8 @@ class RewardSpec(Settings):
     """What a judge looks for: a text, a file or a shipped rubric's name."""
     cache: bool = False
     """Keep a function's scores until its file changes."""
+    optional: bool = False
+    """A function's None means "does not apply", as in TRL, and not a failure."""
 
     @property
     def kind(self) -> str:
