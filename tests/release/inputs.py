@@ -55,10 +55,48 @@ def nice(completions):
 def each_sentence(sentences):
     return [{"sentences": [worth(text) for text in answer]} for answer in sentences]
 """
+_STAGES = """\
+model: inputs/llama
+device: cpu
+dtype: float32
+reward: inputs/rewards.py:nice
+max_completion_tokens: 5
+lora_rank: 2
+batch_size: 2
+steps: 4
+validations: 1
+lr: 0.02
+adam_epsilon: 1e-4
+rounds: 2
+stages:
+  - {name: problems, command: prepare, task: gsm8k}
+  - name: sft
+    method: sft
+    data: ${problems}
+    val: none
+  - name: drafts
+    command: generate
+    repeat: true
+    model: ${tuned|sft}
+    data: inputs/prompts.jsonl
+    samples: 2
+  - name: tuned
+    repeat: true
+    method: a_reg
+    model: ${tuned|sft}
+    data: ${drafts}
+    val: none
+    test: inputs/test.jsonl
+  - name: exam
+    command: evaluate
+    model: ${tuned}
+    data: ${problems}
+"""
 
 
 def write(folder):
-    folder.mkdir()
+    (folder / "gsm8k").mkdir(parents=True)
+    (folder / "stages.yaml").write_text(_STAGES)
     for architecture in _MODELS:
         _save_model(folder / architecture, architecture)
     (folder / "rewards.py").write_text(_REWARDS)
@@ -101,6 +139,9 @@ def _data():
     def pairs(prompts):
         return [{"prompt": p, "chosen": answer(_NICE), "rejected": answer(_OTHER)} for p in prompts]
 
+    def sums(prompts):
+        return [{"question": p, "answer": f"{answer()} <<1+1=2>>\n#### 2"} for p in prompts]
+
     def chat(row):
         earlier = [{"role": "user", "content": "plot"}, {"role": "assistant", "content": "no"}]
         turns = earlier * (len(row["prompt"]) % 2) + [{"role": "user", "content": row["prompt"]}]
@@ -117,4 +158,6 @@ def _data():
         "val": logs(val, (2,)),
         "val_pairs": pairs(val),
         "test": logs(test, (1,)),
+        "gsm8k/train": sums(prompts[:20]),
+        "gsm8k/test": sums(test),
     }

@@ -34,8 +34,9 @@ _SINGLES = {"data": "inputs/singles.jsonl", "reward": NICE}
 _CHATS = {"data": "inputs/chats.jsonl", "val": None, "test": None, "reward": NICE}
 _PAIRS = {"data": "inputs/pairs.jsonl", "val": "inputs/val_pairs.jsonl", "test": None}
 _PROMPTS = {"data": "inputs/prompts.jsonl", "reward": NICE}
+_BARE = CPU | {"model": "inputs/llama", "data": "inputs/logs.jsonl"}
 _QUICK_FIT = {"value_epochs": 2}
-_SENTENCES = ["inputs/rewards.py:each_sentence,weight=0.5", NICE]
+SENTENCES = ["inputs/rewards.py:each_sentence,weight=0.5", NICE]
 _OFFLINE = ("nll", "wbc", "r_gold", "r_lol")
 _ADVANTAGE = ("a_lol", "a_lol_ref_free", "a_lol_seq", "a_lol_kl")
 
@@ -56,13 +57,16 @@ RUNS = {
     "auto_pairs": _run("auto", _PAIRS),
     "auto_prompts": _run("auto", _PROMPTS),
     "auto_texts": _run("auto", data="inputs/texts.jsonl", steps=None, eval_every=None),
+    # The defaults that COMMON hides.
+    "defaults_lora": _BARE | {"method": "a_reg"},
+    "defaults_full": _BARE | {"method": "nll", "lora_rank": 0},
     # Other models, data and settings.
     "sft_chat": _run("sft", _CHATS, steps=None, epochs=0.5, schedule="cosine", warmup_steps=2),
     "a_lol_t5_full": _run(
         "a_lol", _SINGLES, _T5, _FULL, _QUICK_FIT, value_source="logs", clip=0.05, kl_weight=0.1
     ),
     "a_lol_refresh": _run(
-        "a_lol", _LOGS, _GPT2, _QUICK_FIT, refresh_threshold=0, kl_weight=0.1, kl_estimator="abs"
+        "a_lol", _LOGS, _GPT2, _QUICK_FIT, refresh_threshold=0, kl_weight=0.1, kl_estimator="mse"
     ),
     "a_reg_chat_full": _run("a_reg", _CHATS, _FULL, weight_decay=0.1),
     "rounds_a_lol_full": _run("a_lol", _LOGS, _FULL, rounds=2, steps=8, rollout_size=6),
@@ -73,7 +77,7 @@ RUNS = {
         "reward_model", _FULL, data="inputs/logs.jsonl", reward_loss="regression", test=None
     ),
     "ppo_sentences": _run(
-        "ppo", _PROMPTS, _GPT2, reward=_SENTENCES, rollout_size=8, gamma=0.9, adaptive_kl=0.01
+        "ppo", _PROMPTS, _GPT2, reward=SENTENCES, rollout_size=8, gamma=0.9, adaptive_kl=0.01
     )
     | {"adaptive_kl_horizon": 20, "value_clip": 0.02},
     "ppo_t5_full": _run("ppo", _PROMPTS, _T5, _FULL, critic="separate", rollout_size=4, samples=2),
@@ -111,13 +115,21 @@ def outcome(folder):
     del settings["out"]
     summary = run.summary
     summary["model"] = str(Path(summary["model"]).absolute())  # Relative, until a run resumes.
-    return {"metrics": rows(run.path / "metrics.jsonl"), "summary": summary, "settings": settings}
+    metrics = rows(run.path / "metrics.jsonl")
+    if settings["method"] == "dpo" and not settings["reference_free"]:
+        # While the policy is its reference every pair is a tie, which rounding decides.
+        for figures in (*metrics[:2], summary["before"]):
+            figures |= dict.fromkeys(figures.keys() & {"accuracy", "val/accuracy"}, "tied")
+    return {"metrics": metrics, "summary": summary, "settings": settings}
+
+
+def last_model(folder):
+    return Path(folder, "checkpoints", f"model-{upweight.Run(Path(folder)).summary['steps']}")
 
 
 def weights(folder):
     """Of the best model and the last, each with its critic."""
-    last = upweight.Run(Path(folder)).summary["steps"]
-    models = (Path(folder, "model"), Path(folder, f"checkpoints/model-{last}"))
+    models = (Path(folder, "model"), last_model(folder))
     assert all(any(model.glob("*.safetensors")) for model in models)
     return {
         str(path.relative_to(folder)): {k: v.flatten().tolist() for k, v in load_file(path).items()}

@@ -15,7 +15,10 @@ TOLERANCE = 1e-4
 """Absolute and relative. Other CPU kernels round fp32 differently."""
 
 _BINARY = (".safetensors", ".sqlite")
-_FREE = {"seconds", "versions", "format_version", "verdict", "warnings", "notes", "gain_reason"}
+_FREE = {
+    *("seconds", "versions", "format_version"),
+    *("verdict", "warnings", "notes", "note", "gain_reason", "mapping"),
+}
 """Timings, versions and prose. Their keys must stay, but not their values."""
 
 

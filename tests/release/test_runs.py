@@ -7,7 +7,7 @@ from release.stored import assert_kept, recorded, unpack
 import upweight
 
 
-@pytest.mark.parametrize("name", recorded("runs"))
+@pytest.mark.parametrize("name", recorded("runs") | runs.RUNS)
 def test_a_new_run_repeats_the_metrics_summary_and_settings(name):
     unpack()
     assert_kept(runs.outcome(runs.train(name, "new")), recorded("runs")[name])
