@@ -22,7 +22,7 @@ def outputs(*rewards):
     ]
 
 
-def test_each_category_gets_its_own_figures(tmp_path):
+def test_each_category_gets_its_own_metrics(tmp_path):
     conclude(before=outputs(0, 0, 1, 0), after=outputs(1, 0, 0, 1)).save(tmp_path)
     breakdown = Results.load(tmp_path).summary.breakdown
     assert [(c.value, c.prompts, c.before["reward"], c.after["reward"]) for c in breakdown] == [
@@ -44,8 +44,8 @@ def test_a_choice_must_be_stated_exactly_once():
 
 def test_sentence_bleu_splits_on_full_stops_and_averages_over_answers():
     close = Output("q", "a b.c d x", gold=["a b c. d e f."])
-    figures = measure([close, Output("r", "", gold=["a"])], ["sentence_bleu"])
+    metrics = measure([close, Output("r", "", gold=["a"])], ["sentence_bleu"])
     brevity = math.exp(1 - 6 / 5)
-    assert figures["bleu_1"] == pytest.approx(brevity * 4 / 5 / 2)
-    assert figures["bleu_4"] == pytest.approx(brevity * (4 / 5 * 3 / 4 * 2 / 3 / 2) ** 0.25 / 2)
+    assert metrics["bleu_1"] == pytest.approx(brevity * 4 / 5 / 2)
+    assert metrics["bleu_4"] == pytest.approx(brevity * (4 / 5 * 3 / 4 * 2 / 3 / 2) ** 0.25 / 2)
     assert measure([Output("q", "a", gold=["a"])], ["sentence_bleu"])["bleu_4"] == 0

@@ -14,8 +14,8 @@ from upweight.evaluation.words import extractiveness
 
 
 def test_word_statistics_are_corpus_wide_and_ignore_case():
-    figures = measure([Output("p", "A b a B"), Output("q", "a  b\nc")])
-    assert figures == approx(
+    metrics = measure([Output("p", "A b a B"), Output("q", "a  b\nc")])
+    assert metrics == approx(
         {
             "length": 3.5,
             "distinct_1": 3 / 7,
@@ -33,20 +33,20 @@ def test_what_cannot_be_measured_is_left_out():
 
 def test_failed_rewards_are_counted_and_never_zero():
     rewards = [("p", 0.2), ("p", 0.4), ("q", 0.9), ("q", None), ("r", math.nan)]
-    figures = measure([Output(p, "x", r, {"a": r, "b": None}) for p, r in rewards])
-    assert figures["reward"] == figures["reward/a"] == approx((0.3 + 0.9) / 2)
-    assert figures["failed"] == approx(2 / 5)
-    assert "reward/b" not in figures
+    metrics = measure([Output(p, "x", r, {"a": r, "b": None}) for p, r in rewards])
+    assert metrics["reward"] == metrics["reward/a"] == approx((0.3 + 0.9) / 2)
+    assert metrics["failed"] == approx(2 / 5)
+    assert "reward/b" not in metrics
 
 
-def test_token_figures():
-    figures = measure(
+def test_token_metrics():
+    metrics = measure(
         [
             Output("p", "x", tokens=2, stopped=True, kl=1),
             Output("q", "y", tokens=5, stopped=False, kl=-0.5),
         ]
     )
-    assert (figures["tokens"], figures["stop_rate"], figures["kl"]) == (3.5, 0.5, 0.25)
+    assert (metrics["tokens"], metrics["stop_rate"], metrics["kl"]) == (3.5, 0.5, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_coverage_and_density(text, source, expected):
 
 
 def test_coverage_and_density_spread():
-    figures = measure([Output("p", "a b", knowledge="a b"), Output("q", "x", knowledge="a")])
+    metrics = measure([Output("p", "a b", knowledge="a b"), Output("q", "x", knowledge="a")])
     names = ["coverage", "coverage_std", "density", "density_std"]
-    assert [figures[name] for name in names] == [0.5, 0.5, 1, 1]
+    assert [metrics[name] for name in names] == [0.5, 0.5, 1, 1]
 
 
 def test_bleu_is_sacrebleus_with_uneven_gold_counts():
@@ -83,8 +83,8 @@ def test_bleu_is_sacrebleus_with_uneven_gold_counts():
 
 
 def test_rouge_takes_the_best_gold_answer():
-    figures = measure([Output("p", "a b d c", gold=["x y", "a b c d"])], ["rouge"])
-    assert [figures[f"rouge_{n}"] for n in "12l"] == approx([1, 1 / 3, 3 / 4])
+    metrics = measure([Output("p", "a b d c", gold=["x y", "a b c d"])], ["rouge"])
+    assert [metrics[f"rouge_{n}"] for n in "12l"] == approx([1, 1 / 3, 3 / 4])
 
 
 def test_meteor_averages_every_answer(monkeypatch):

@@ -68,10 +68,10 @@ def test_a_fall_of_both_rewards_is_not_gaming():
     assert signs(reward=0.2, components={"fluency": 0.6}) == []
 
 
-def updates(count=20, **figures):
+def updates(count=20, **metrics):
     healthy = {"kl": lambda s: s / 10, "length": lambda s: 20, "constant_groups": lambda s: 0.2}
-    figures = healthy | {"reward": lambda s: s / 20} | figures
-    return [{"step": s} | {name: at(s) for name, at in figures.items()} for s in range(count)]
+    metrics = healthy | {"reward": lambda s: s / 20} | metrics
+    return [{"step": s} | {name: at(s) for name, at in metrics.items()} for s in range(count)]
 
 
 @pytest.mark.parametrize(

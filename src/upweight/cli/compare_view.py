@@ -6,10 +6,10 @@ from rich.table import Table
 from rich.text import Text
 
 from upweight.evaluation.comparison import Comparison
-from upweight.evaluation.comparison_wins import WinRate
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.labels import MISSING, duration, label, number, span
 from upweight.evaluation.verdict import outcome_of
+from upweight.evaluation.win_rate import WinRate
 from upweight.runtime.terminal import printable
 
 COLOURS = {"gain": "bold green", "loss": "bold red"}
@@ -45,7 +45,7 @@ def _table(comparison: Comparison) -> Table:
         table.add_row(_text(f"  {name}"), *changes)
     if comparison.judge:
         table.add_row("Win rate against the first", *(_wins(run.win_rate) for run in runs))
-    for name in comparison.figures:
+    for name in comparison.metrics:
         values = (number(summary.after.get(name), name) for summary in summaries)
         table.add_row(_text(label(name)), *values)
     return table

@@ -1,4 +1,4 @@
-"""Telling the user what was found."""
+"""Printing a summary's metrics, verdict and warnings."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,19 +13,15 @@ log = logging.getLogger(__name__)
 
 def announce(summary: Summary) -> None:
     sides = {"before": summary.before, "after": summary.after, "gold": summary.gold}
-    sides = {side: figures for side, figures in sides.items() if set(figures.values()) - {None}}
+    sides = {side: metrics for side, metrics in sides.items() if set(metrics.values()) - {None}}
     names = [
         name
         for name in in_reading_order(summary.after)
         if summary.after[name] is not None and (name != "failed" or summary.after[name])
     ]
     if names:
-        width = max(len(label(name)) for name in names)
-        lines = [" " * width + "".join(f"{side:>10}" for side in sides)]
-        for name in names:
-            cells = (f"{number(figures.get(name), name):>10}" for figures in sides.values())
-            lines.append(f"{label(name):<{width}}{''.join(cells)}")
-        log.info("\n%s\n", "\n".join(lines))
+        rows = [[label(n), *(number(side.get(n), n) for side in sides.values())] for n in names]
+        log.info("\n%s\n", _table([["", *sides], *rows], names=1))
     if summary.breakdown:
         log.info("%s\n", _by_category(summary))
     announce_spending(summary.spent)
@@ -42,34 +38,34 @@ def announce_spending(by_reward: Mapping[str, Mapping[str, int]]) -> None:
 
 def announce_stages(summaries: Mapping[str, Summary]) -> None:
     """Each stage's rewards and metrics, on its own held-out prompts."""
-    rows = [["stage", "figure", "prompts", "before", "after", "change (95% interval)"]]
+    rows = [["stage", "metric", "prompts", "before", "after", "change (95% interval)"]]
     for stage, summary in summaries.items():
         before, after = summary.before, summary.after
         names = [name for name in after if name.startswith("reward/") or name in _PER_STAGE]
         for place, name in enumerate(names or [name for name in after if name == "perplexity"]):
             opening = ["" if place else stage, label(name), str(summary.prompts or MISSING)]
             gain = summary.component_gains.get(name.partition("/")[2])
-            figures = [number(before.get(name), name), number(after[name], name)]
-            rows.append([*opening, *figures, change(gain) if gain else ""])
+            metrics = [number(before.get(name), name), number(after[name], name)]
+            rows.append([*opening, *metrics, change(gain) if gain else ""])
     if rows[1:]:
         log.info("\n%s", _table(rows))
 
 
 def _by_category(summary: Summary) -> str:
-    name = summary.leading_figure
+    name = summary.leading_metric
     rows = [[f"{label(name)} by", "", "prompts", "before", "after", "95% interval"]]
     for category in summary.breakdown:
-        figures = [number(side.get(name), name) for side in (category.before, category.after)]
+        metrics = [number(side.get(name), name) for side in (category.before, category.after)]
         interval = span(category.interval) if category.interval else ""
-        rows.append([category.column, category.value, str(category.prompts), *figures, interval])
+        rows.append([category.column, category.value, str(category.prompts), *metrics, interval])
     return _table(rows)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    """Two columns of names, then numbers."""
+def _table(rows: Sequence[Sequence[str]], names: int = 2) -> str:
+    """The first `names` columns are aligned left, and the numbers after them right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
-        "  ".join(f"{cell:{'<' if n < 2 else '>'}{widths[n]}}" for n, cell in enumerate(row))
+        "  ".join(f"{cell:{'<' if n < names else '>'}{widths[n]}}" for n, cell in enumerate(row))
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)

@@ -9,8 +9,8 @@ from pathlib import Path
 from upweight.errors import UserError
 from upweight.evaluation.comparison import Comparison, side_by_side
 from upweight.evaluation.comparison_files import as_csv, as_html
-from upweight.evaluation.comparison_wins import win_rate
 from upweight.evaluation.results import Results
+from upweight.evaluation.win_rate import win_rate
 from upweight.judges.judge import command_judge
 from upweight.judges.rubrics import rubric_text
 from upweight.runtime.files import Place, require_unused, write_text

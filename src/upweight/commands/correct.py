@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
@@ -47,8 +47,8 @@ def correct(settings: CorrectSettings) -> Path:
     out = Path(settings.out).expanduser()
     require_unused(out)
     answers = _answers(settings)
-    tidied = str if settings.keep_repeats else without_repeats
-    texts = [tidied(answer.text) for answer in answers]
+    deduplicate = str if settings.keep_repeats else without_repeats
+    texts = [deduplicate(answer.text) for answer in answers]
     rubric = rubric_text(settings.rubric)
     requests = [
         request_about(answer, "correction", rubric, [_body(text)], settings.reference_column)
@@ -62,19 +62,20 @@ def correct(settings: CorrectSettings) -> Path:
     outcomes: Counter[Outcome] = Counter()
     with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
         for answer, text, reply in zip(answers, texts, replies, strict=True):
-            rewrite = replace(reply, text=_body(tidied(reply.text)))
+            rewrite = replace(reply, text=_body(deduplicate(reply.text)))
             outcome = outcome_of(_body(text), rewrite, settings.min_length_ratio)
             outcomes[outcome] += 1
             if outcome == "corrected":
                 text = text.removesuffix(_body(text)) + rewrite.text
-            file.write(json_line(_row(answer, text, outcome)))
+            row = answer_row(replace(answer, text=text), replaces_another=True)
+            file.write(json_line(row | {"original": answer.text, "correction": outcome}))
     counts = ", ".join(f"{name} {count:,}" for name, count in outcomes.most_common())
     log.info("Wrote %d answers to %s: %s. Teacher: %s.", len(answers), out, counts, teacher.meter)
     return out
 
 
 def without_repeats(text: str) -> str:
-    """Each sentence only where it first stands, with the spacing before it."""
+    """The text with only the first occurrence of each sentence."""
     body = _body(text)
     kept: dict[str, str] = {}
     previous_end = 0
@@ -98,7 +99,7 @@ def outcome_of(original: str, reply: Reply, min_length_ratio: float) -> Outcome:
 
 
 def _body(text: str) -> str:
-    """Without what joins it to the prompt, which the teacher neither sees nor changes."""
+    """Without leading whitespace or `Solution:`, which the teacher neither sees nor changes."""
     return _OPENING.sub("", text, count=1)
 
 
@@ -126,8 +127,3 @@ def _report_failures(replies: Sequence[Reply]) -> None:
     if failures:
         message = "The teacher failed on %d answers, which stay uncorrected. On the last, it %s."
         log.warning(message, len(failures), failures[-1])
-
-
-def _row(answer: Answer, text: str, outcome: Outcome) -> dict[str, Any]:
-    notes = {"original": answer.text, "correction": outcome}
-    return answer_row(replace(answer, text=text), replaces_another=True) | notes

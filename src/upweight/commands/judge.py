@@ -57,8 +57,7 @@ def _work_alone(one: Round, worker: Judge | PersonBackend) -> bool:
 
 
 def _work(one: Round, worker: Judge | PersonBackend) -> None:
-    requests = one.requests()
-    answered = one.replies(requests)
+    requests, answered = one.requests, one.replies()
     waiting = [request for name, request in requests.items() if name not in answered]
     if not waiting:
         return

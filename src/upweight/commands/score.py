@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -32,13 +31,6 @@ FORMAT_VERSION = 1
 CHUNK_ROWS = 128
 
 
-@dataclass
-class _Survey:
-    rows: int = 0
-    unanswered: int = 0
-    fingerprint: str = ""
-
-
 def score(settings: ScoreSettings) -> Path:
     """Write the data's rows with their rewards. `out` appears only once it is complete."""
     out = Path(settings.out).expanduser()
@@ -48,17 +40,20 @@ def score(settings: ScoreSettings) -> Path:
 
 
 def _score(settings: ScoreSettings, out: Path) -> None:
-    _check(settings, out)
-    survey = _survey(settings)
+    require_unused(out)
+    if not any(spec.train for spec in settings.reward):
+        raise UserError("There is nothing to sum. Give at least one --reward without train=false.")
+    check_rewards(settings.reward)
+    rows, data_hash = _validate_data(settings)
     examples = (record.example for record in stream(settings.data, settings))
     rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
-    # The name carries the key, so unfinished work is only ever continued by the same job.
-    key = digest(FORMAT_VERSION, survey.fingerprint, rewards.fingerprint)[:16]
+    # The partial file is named by this key, so only the same job ever continues it.
+    key = digest(FORMAT_VERSION, data_hash, rewards.fingerprint)[:16]
     with entered_by_first(_continuing(out, key)) as opened:
         file, done = opened or (None, 0)
         done = gather(done)[0]
         records = islice(stream(settings.data, settings), done, None)
-        with progress("Scoring", survey.rows, done) as advance:
+        with progress("Scoring", rows, done) as advance:
             while chunk := list(islice(records, CHUNK_ROWS)):
                 lines = _score_chunk(chunk, rewards)
                 rewards.require_healthy()
@@ -68,23 +63,13 @@ def _score(settings: ScoreSettings, out: Path) -> None:
                 advance(len(chunk))
     announce_spending(rewards.usage())
     if rewards.failures:
-        logger.warning(
-            "A reward failed on %d of %d answers, and is null there.",
-            rewards.failures,
-            rewards.calls,
-        )
-    logger.info("Wrote %d scored rows to %s.", survey.rows, out)
-
-
-def _check(settings: ScoreSettings, out: Path) -> None:
-    require_unused(out)
-    if not any(spec.train for spec in settings.reward):
-        raise UserError("There is nothing to sum. Give at least one --reward without train=false.")
-    check_rewards(settings.reward)
+        message = "A reward failed on %d of %d answers, and is null there."
+        logger.warning(message, rewards.failures, rewards.calls)
+    logger.info("Wrote %d scored rows to %s.", rows, out)
 
 
 def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
-    """A logged answer is not its own right answer. A recipe's report-only reward may assume so."""
+    """Without `column`, the right answer would be the very answer that is scored."""
     circular = [spec for spec in settings.reward if spec.kind in NEEDS_GOLD and not spec.column]
     for spec in circular:
         problem = f"{spec.kind} would compare each answer with itself"
@@ -96,24 +81,22 @@ def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
     return settings.model_copy(update={"reward": [s for s in settings.reward if s not in circular]})
 
 
-def _survey(settings: ScoreSettings) -> _Survey:
-    """Read the data once before any model loads, so that a broken last line costs no time."""
-    survey, contents = _Survey(), xxhash.xxh3_128()
+def _validate_data(settings: ScoreSettings) -> tuple[int, str]:
+    """The count of rows and a hash of them. A broken line is found before any model loads."""
+    rows, unanswered, contents = 0, 0, xxhash.xxh3_128()
     for record in stream(settings.data, settings):
         answers = len(record.example.completions)
-        survey.unanswered += not answers
+        rows, unanswered = rows + 1, unanswered + (not answers)
         contents.update(ascii(record.example).encode())
         contents.update(_line(record, [Score(None, {})] * answers))
-        survey.rows += 1
-    if survey.unanswered == survey.rows:
+    if unanswered == rows:
         raise UserError(
             f"{settings.data} has no answer to score. Name their column with --completion-column, "
             "or write answers first with `upweight generate`."
         )
-    if survey.unanswered:
-        logger.warning("Rows without an answer, whose reward is null: %d.", survey.unanswered)
-    survey.fingerprint = contents.hexdigest()
-    return survey
+    if unanswered:
+        logger.warning("Rows without an answer, whose reward is null: %d.", unanswered)
+    return rows, contents.hexdigest()
 
 
 def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:

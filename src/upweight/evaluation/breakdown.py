@@ -1,4 +1,4 @@
-"""Figures for each category of prompts, such as each subject."""
+"""Metrics for each category of prompts, such as each subject."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +25,8 @@ def break_down(
     categories = []
     for column in dict.fromkeys(name for output in after for name in output.categories):
         for value in sorted({value for output in after for value in output.categories[column]}):
-            old, new = _within(before, column, value), _within(after, column, value)
+            old = [output for output in before if value in output.categories[column]]
+            new = [output for output in after if value in output.categories[column]]
             categories.append(
                 Category(
                     column=column,
@@ -38,7 +39,3 @@ def break_down(
                 )
             )
     return categories
-
-
-def _within(outputs: Sequence[Output], column: str, value: str) -> list[Output]:
-    return [output for output in outputs if value in output.categories[column]]

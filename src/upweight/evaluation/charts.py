@@ -21,16 +21,22 @@ Series = Sequence[tuple[float, float]]
 
 
 class Tick(NamedTuple):
+    """A label on an axis."""
+
     at: float
     text: str
 
 
 class Shape(NamedTuple):
+    """An SVG path and its CSS classes."""
+
     path: str
     style: str
 
 
 class Dot(NamedTuple):
+    """A point and its CSS classes."""
+
     x: float
     y: float
     style: str
@@ -38,6 +44,8 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Chart:
+    """All that the template needs to draw one plot."""
+
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     shapes: list[Shape]

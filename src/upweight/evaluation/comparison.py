@@ -4,18 +4,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from upweight.evaluation.comparison_wins import WinRate
 from upweight.evaluation.intervals import Interval, change_interval, paired_changes, paired_gain
 from upweight.evaluation.labels import in_reading_order
 from upweight.evaluation.records import component_names, is_number, prompt_scores
 from upweight.evaluation.results import Results
+from upweight.evaluation.win_rate import WinRate
 
 SCORE_TOLERANCE = 0.02
-"""Batching and half precision move a classifier's score a little."""
+"""Batching and half precision change a classifier's score by up to this much."""
 
 
 @dataclass(frozen=True, slots=True)
 class ComparedRun:
+    """One run in a comparison, with its differences from the first run."""
+
     name: str
     results: Results
     difference: Interval | None = None
@@ -30,14 +32,18 @@ class ComparedRun:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """Several runs side by side. `upweight.compare` returns this."""
+
     runs: list[ComparedRun]
     judge: str | None = None
 
     @property
-    def figures(self) -> list[str]:
-        """The names of the final figures that at least one run has."""
+    def metrics(self) -> list[str]:
+        """The names of the final metrics that at least one run has."""
         finals = (run.results.summary.after for run in self.runs)
         return in_reading_order(n for after in finals for n in after if after[n] is not None)
+
+    figures = metrics  # its name in release 0.1
 
     @property
     def components(self) -> list[str]:
@@ -76,7 +82,7 @@ def _against(first: Results, name: str, run: Results) -> ComparedRun:
 
 
 def _same_reward(first: Results, second: Results) -> bool:
-    """By what the runs declare, and by how they scored the answers that both of them hold."""
+    """Whether the runs name the same rewards, and gave identical answers the same scores."""
     declared = {run.summary.scored_by for run in (first, second)} - {None}
     if len(declared) > 1 or _trained_on(first) != _trained_on(second):
         return False

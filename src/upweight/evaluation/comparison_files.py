@@ -9,7 +9,7 @@ from upweight.evaluation import charts
 from upweight.evaluation.comparison import ComparedRun, Comparison
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.pages import render
-from upweight.evaluation.report import series
+from upweight.evaluation.records import series
 from upweight.runtime.terminal import printable
 
 FORMAT_VERSION = 1
@@ -21,8 +21,8 @@ def as_csv(comparison: Comparison) -> str:
     rows = [_row(run, comparison) for run in comparison.runs]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, rows[0]))
-    writer.writerows(map(_inert, row.values()) for row in rows)
+    writer.writerow(map(_escape_formula, rows[0]))
+    writer.writerows(map(_escape_formula, row.values()) for row in rows)
     return text.getvalue()
 
 
@@ -32,7 +32,7 @@ def as_html(comparison: Comparison) -> str:
     curves = {}
     for name in dict.fromkeys(run.results.summary.select for run in runs):
         lines = [series(run.results.rows, f"val/{name}") for run in runs]
-        # The number keeps runs apart once the colours start over.
+        # The index keeps the keys distinct when there are more runs than colours.
         if drawn := {f"{styles[i]} nth-{i}": line for i, line in enumerate(lines) if line}:
             curves[name] = charts.curves(drawn)
     return render(
@@ -56,7 +56,7 @@ def _row(run: ComparedRun, comparison: Comparison) -> dict[str, Any]:
         "val_max": max(validation, default=None),
         "outcome": summary.outcome,
         "reward_before": summary.before["reward"],
-        **{name: summary.after.get(name) for name in comparison.figures},
+        **{name: summary.after.get(name) for name in comparison.metrics},
         **_columns("gain", summary.gain),
         **_columns("difference", run.difference),
     }
@@ -79,7 +79,7 @@ def _columns(name: str, interval: Interval | None) -> dict[str, float | None]:
     return {f"{name}_{part}": values.get(part) for part in ("mean", "low", "high")}
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if not isinstance(cell, str):
         return cell

@@ -17,6 +17,8 @@ ENOUGH_PROMPTS = 6
 
 @dataclass(frozen=True, slots=True)
 class Interval:
+    """A mean with its 95% confidence interval."""
+
     mean: float
     low: float
     high: float
@@ -27,7 +29,7 @@ def mean_interval(values_per_prompt: Iterable[float]) -> Interval | None:
     values = [value for value in map(float, values_per_prompt) if is_number(value)]
     if len(values) < 2:
         return None
-    if set(values) <= {0, 0.5, 1}:  # losses, ties and wins: resampling a clean sweep gives [1, 1]
+    if set(values) <= {0, 0.5, 1}:  # A bootstrap of nothing but wins would give [1, 1].
         return _wilson(fmean(values), len(values))
     return _bootstrap(values)
 
@@ -48,7 +50,7 @@ def paired_gain(
 
 
 def paired_changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[float]:
-    """After minus before for each shared prompt, in an order that the inputs' cannot affect."""
+    """After minus before for each shared prompt. Sorted, so that the bootstrap is repeatable."""
     return [after[key] - before[key] for key in sorted(before.keys() & after.keys())]
 
 

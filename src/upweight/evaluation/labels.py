@@ -1,4 +1,4 @@
-"""How figures are named and written for people."""
+"""How metrics are named and written for people."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from upweight.evaluation.intervals import Interval
 MISSING = "\N{EN DASH}"
 
 # name: (label, what it means)
-FIGURES = {
+METRICS = {
     "reward": ("Reward", "mean over prompts"),
     "failed": ("Unscored", "answers on which the reward failed"),
     "num_fail": ("Unreadable", "answers that do not say 'The answer is (X)' exactly once"),
@@ -49,21 +49,21 @@ def label(name: str) -> str:
     kind, slash, part = name.partition("/")
     if slash:
         return f"{label(kind)} · {part}"
-    return FIGURES[name][0] if name in FIGURES else name.replace("_", " ").capitalize()
+    return METRICS[name][0] if name in METRICS else name.replace("_", " ").capitalize()
 
 
 def in_reading_order(names: Iterable[str]) -> list[str]:
-    """Each name once: the reward, its components, the other known figures, then the rest."""
-    rank = {name: place for place, name in enumerate(FIGURES)}
+    """Each name once: the reward, its components, the other known metrics, then the rest."""
+    rank = {name: place for place, name in enumerate(METRICS)}
     return sorted(dict.fromkeys(names), key=lambda n: rank.get(n.partition("/")[0], len(rank)))
 
 
 def meaning(name: str) -> str:
-    return FIGURES[name][1] if name in FIGURES else ""
+    return METRICS[name][1] if name in METRICS else ""
 
 
 def number(value: float | None, name: str = "", signed: bool = False) -> str:
-    """About three significant digits; a percentage if the figure called `name` is a share."""
+    """About three significant digits; a percentage if the metric called `name` is a share."""
     if value is None:
         return MISSING
     sign = "+" if signed and value else "-"

@@ -1,6 +1,7 @@
-"""From a set of answers to flat, named figures."""
+"""From a set of answers to flat, named metrics."""
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from statistics import fmean, pstdev
 
 from upweight.errors import UserError
@@ -38,53 +39,45 @@ def require_metrics(names: Sequence[str]) -> None:
 
 
 def measure(outputs: Sequence[Output], text_metrics: Sequence[str] = ()) -> dict[str, float]:
-    """Every figure that these outputs allow. One that cannot be measured is left out."""
-    figures = _rewards(outputs) | _shape(outputs)
+    """Every metric that these outputs allow. One that cannot be measured is left out."""
+    metrics = _rewards(outputs) | _text_statistics(outputs)
     with_gold = [output for output in outputs if output.gold]
     for name in text_metrics:
         if measured := outputs if name == "num_fail" else with_gold:
-            figures |= TEXT_METRICS[name](measured)
-    figures |= _extractiveness(outputs)
-    return {name: value for name, value in figures.items() if value is not None}
+            metrics |= TEXT_METRICS[name](measured)
+    metrics |= _extractiveness(outputs)
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _rewards(outputs: Sequence[Output]) -> dict[str, float | None]:
-    figures = {"reward": _mean(prompt_scores(outputs).values())}
+    metrics = {"reward": _mean(prompt_scores(outputs).values())}
     for name in component_names(outputs):
-        figures[f"reward/{name}"] = _mean(prompt_scores(outputs, name).values())
+        metrics[f"reward/{name}"] = _mean(prompt_scores(outputs, name).values())
     if any(output.reward is not None or output.components for output in outputs):
-        figures["failed"] = _mean(not is_number(output.reward) for output in outputs)
-    return figures
+        metrics["failed"] = _mean(not is_number(output.reward) for output in outputs)
+    return metrics
 
 
-def _shape(outputs: Sequence[Output]) -> dict[str, float | None]:
-    readings = {
+def _text_statistics(outputs: Sequence[Output]) -> dict[str, float | None]:
+    statistics = {
         "length": lambda output: output.words,
         "tokens": lambda output: output.tokens,
         "stop_rate": lambda output: output.stopped,
         "kl": lambda output: output.kl,
         "repetition": lambda output: words.repetition(output.completion),
     }
-    means = {name: _mean(prompt_means(outputs, read).values()) for name, read in readings.items()}
+    means = {name: _mean(prompt_means(outputs, of).values()) for name, of in statistics.items()}
     texts = [output.completion for output in outputs]
     return means | {f"distinct_{n}": words.distinct(texts, n) for n in (1, 2, 3)}
 
 
 def _extractiveness(outputs: Sequence[Output]) -> dict[str, float]:
-    pairs = [
-        words.extractiveness(output.completion, output.knowledge)
-        for output in outputs
-        if output.knowledge is not None
-    ]
-    if not pairs:
-        return {}
-    coverage, density = zip(*pairs, strict=True)
-    return {
-        "coverage": fmean(coverage),
-        "coverage_std": pstdev(coverage),
-        "density": fmean(density),
-        "density_std": pstdev(density),
-    }
+    grounded = [(one.completion, one.knowledge) for one in outputs if one.knowledge is not None]
+    columns = zip(*starmap(words.extractiveness, grounded), strict=True)
+    metrics: dict[str, float] = {}
+    for name, values in zip(("coverage", "density"), columns, strict=False):
+        metrics |= {name: fmean(values), f"{name}_std": pstdev(values)}
+    return metrics
 
 
 def _mean(values: Iterable[float]) -> float | None:

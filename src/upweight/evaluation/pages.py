@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from upweight.evaluation import charts, exhibits, labels
+from upweight.evaluation import charts, labels, sample_display
 from upweight.evaluation.verdict import outcome_of
 from upweight.runtime.terminal import printable
 
@@ -26,8 +26,8 @@ def render(template: str, **values: Any) -> str:
         "span": labels.span,
         "duration": labels.duration,
         "outcome": outcome_of,
-        "stretches": exhibits.stretches,
-        "thumbnails": exhibits.thumbnails,
+        "segments": sample_display.segments,
+        "thumbnails": sample_display.thumbnails,
         "whisker": charts.whisker,
     }
     return environment.get_template(template).render(values)

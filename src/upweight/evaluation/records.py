@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeGuard
@@ -17,6 +17,8 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 @dataclass(frozen=True, slots=True)
 class ScoredSentence:
+    """A sentence's place in an evaluated answer, and its scores."""
+
     start: int
     end: int
     scores: dict[str, float]
@@ -60,16 +62,22 @@ class Output:
         return self.reward if component is None else self.components.get(component)
 
 
-Reading = Callable[[Output], float | None]
+Statistic = Callable[[Output], float | None]
+Rows = Sequence[Mapping[str, Any]]
+"""The rows of metrics.jsonl."""
 
 
-def prompt_means(outputs: Iterable[Output], read: Reading) -> dict[str, float]:
-    """Each prompt's mean reading. Unmeasured answers are left out, never counted as 0."""
-    readings = defaultdict(list)
+def by_prompt(outputs: Iterable[Output]) -> dict[str, list[Output]]:
+    grouped = defaultdict(list)
     for output in outputs:
-        if is_number(value := read(output)):
-            readings[output.key].append(value)
-    return {key: fmean(values) for key, values in readings.items()}
+        grouped[output.key].append(output)
+    return grouped
+
+
+def prompt_means(outputs: Iterable[Output], read: Statistic) -> dict[str, float]:
+    """Each prompt's mean of a statistic. Unmeasured answers are left out, never counted as 0."""
+    values = {key: [*filter(is_number, map(read, own))] for key, own in by_prompt(outputs).items()}
+    return {key: fmean(own) for key, own in values.items() if own}
 
 
 def prompt_scores(outputs: Iterable[Output], component: str | None = None) -> dict[str, float]:
@@ -79,3 +87,8 @@ def prompt_scores(outputs: Iterable[Output], component: str | None = None) -> di
 
 def component_names(outputs: Iterable[Output]) -> list[str]:
     return list(dict.fromkeys(name for output in outputs for name in output.components))
+
+
+def series(rows: Rows, name: str) -> list[tuple[float, float]]:
+    """One logged metric, as (step, value) points."""
+    return [(row["step"], row[name]) for row in rows if is_number(row.get(name))]

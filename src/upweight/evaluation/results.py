@@ -1,4 +1,4 @@
-"""Everything that was learned about a run or an evaluation, and its place in a folder."""
+"""The results of a run or an evaluation: computing, saving and loading them."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +16,11 @@ from upweight.evaluation.intervals import (
     paired_gain,
 )
 from upweight.evaluation.metrics import measure
-from upweight.evaluation.records import Output, component_names, prompt_scores
+from upweight.evaluation.records import Output, Rows, component_names, prompt_scores
 from upweight.evaluation.report import render_report
-from upweight.evaluation.sentence_warnings import sentence_warnings
 from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, Summary
-from upweight.evaluation.verdict import judge
+from upweight.evaluation.verdict import verdict_of
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
 from upweight.runtime.files import json_line, write_text
 
@@ -30,6 +29,8 @@ Row = TypeVar("Row")
 
 @dataclass(frozen=True, slots=True)
 class Results:
+    """The summary, answers and logged metrics of one run or evaluation."""
+
     summary: Summary
     before: list[Output] = field(default_factory=list)
     after: list[Output] = field(default_factory=list)
@@ -63,7 +64,7 @@ def conclude(
     before: Sequence[Output] = (),
     after: Sequence[Output] = (),
     gold: Sequence[Output] = (),
-    rows: Sequence[Mapping[str, Any]] = (),
+    rows: Rows = (),
     before_figures: Mapping[str, float | None] | None = None,
     after_figures: Mapping[str, float | None] | None = None,
     report_only: Sequence[str] = (),
@@ -73,9 +74,9 @@ def conclude(
     warnings: Sequence[str] = (),
     **summary_fields: Any,
 ) -> Results:
-    """Measure the outputs and judge them.
+    """Measure the outputs, and give the verdict on them.
 
-    The figures, intervals and warnings passed in are added to those computed here.
+    The metrics, intervals and warnings passed in are added to those computed here.
     `gain_reason` is used only if the outputs give no gain.
     """
     old, new = prompt_scores(before), prompt_scores(after)
@@ -98,14 +99,13 @@ def conclude(
         warnings=[
             *warnings,
             *hacking_warnings(before, after, report_only),
-            *sentence_warnings(before, after),
             *training_warnings(rows),
         ],
         **summary_fields,
     )
     if failed := summary.after.get("failed"):
         summary.notes.append(f"The reward failed on {failed:.1%} of answers, which are left out.")
-    verdict = judge(summary)
+    verdict = verdict_of(summary)
     summary.outcome, summary.verdict = verdict.outcome, str(verdict)
     return Results(summary, list(before), list(after), list(gold), list(rows))
 

@@ -34,7 +34,7 @@ class AdvantageStats(BaseModel):
 
     count: int
     kept_share: float
-    """The share above zero: the answers that A-LoL trains on, and that a_reg raises."""
+    """The share above zero: the answers whose probability training raises."""
     effective_size: float
     """(ΣA)² / ΣA² over the kept answers: how many equally weighted ones they are worth."""
     mean: float
@@ -70,7 +70,7 @@ class AdvantageStats(BaseModel):
 
 
 class Category(BaseModel):
-    """The figures of the prompts that have one value in a --breakdown column."""
+    """The metrics of the prompts that have one value in a --breakdown column."""
 
     column: str
     value: str
@@ -83,6 +83,8 @@ class Category(BaseModel):
 
 
 class Summary(BaseModel):
+    """The contents of summary.json: the verdict, the metrics and how they were measured."""
+
     model_config = ConfigDict(extra="forbid", validate_default=True)
 
     format_version: int = FORMAT_VERSION
@@ -101,7 +103,7 @@ class Summary(BaseModel):
     gold: dict[str, float | None] = {}
     component_gains: dict[str, Interval] = {}
     intervals: dict[str, Interval] = {}
-    """For figures of `after`, by name."""
+    """For metrics of `after`, by name."""
     breakdown: list[Category] = []
     report_only: list[str] = []
     scored_by: str | None = None
@@ -123,13 +125,15 @@ class Summary(BaseModel):
     versions: dict[str, str] = Field(default_factory=library_versions)
 
     @property
-    def leading_figure(self) -> str:
-        """The reward or, without one, the first measure of the answers that there is."""
+    def leading_metric(self) -> str:
+        """The metric to show for each category: the reward, a text metric, or else the length."""
         measured = [name for name, value in self.after.items() if value is not None]
         return next((n for n in measured if n.startswith(_LEADING)), "length")
 
+    leading_figure = leading_metric  # its name in release 0.1
+
     @field_validator("before", "after")
     @classmethod
-    def _always_has_reward(cls, figures: dict[str, float | None]) -> dict[str, float | None]:
-        finite = {name: value if is_number(value) else None for name, value in figures.items()}
+    def _always_has_reward(cls, metrics: dict[str, float | None]) -> dict[str, float | None]:
+        finite = {name: value if is_number(value) else None for name, value in metrics.items()}
         return {"reward": None, **finite}

@@ -6,6 +6,7 @@ from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import number, span
 from upweight.evaluation.summary import Outcome, Summary
 
+_NO_GAIN = "No measurable gain"
 LOSSES = {
     "weighted_nll": "weighted loss",
     "regression_loss": "regression loss",
@@ -16,6 +17,8 @@ LOSSES = {
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """Whether training helped, as a headline and the evidence for it."""
+
     outcome: Outcome
     headline: str
     detail: str
@@ -30,12 +33,12 @@ def outcome_of(gain: Interval | None) -> Outcome:
     return "gain" if gain.low > 0 else "loss" if gain.high < 0 else "no_measurable_gain"
 
 
-def judge(summary: Summary) -> Verdict:
+def verdict_of(summary: Summary) -> Verdict:
     if summary.gain is None:
         return _without_gain(summary)
     if summary.best_step == 0:  # the same model twice: any difference is sampling noise
         reward = f"Its mean reward is {number(summary.before['reward'])} on {_prompts(summary)}."
-        return Verdict("no_measurable_gain", "No measurable gain", f"{_kept(summary)} {reward}")
+        return Verdict("no_measurable_gain", _NO_GAIN, f"{_kept(summary)} {reward}")
     return _with_gain(summary, summary.gain)
 
 
@@ -46,20 +49,17 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
         f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of "
         f"{number(gain.mean, signed=True)} (95% interval {span(gain, signed=True)})."
     )
-    headline, meaning = _meaning(summary, outcome)
-    return Verdict(outcome, headline, f"{facts} {meaning}")
-
-
-def _meaning(summary: Summary, outcome: Outcome) -> tuple[str, str]:
     if outcome == "gain" and summary.warnings:
-        return "The reward rose, with warnings", "Read the warnings before trusting it."
-    if outcome == "gain":
-        return "The model got better", "That is unlikely to be chance."
-    if outcome == "loss":
-        return "The model got worse", "That is unlikely to be chance."
-    if summary.prompts < ENOUGH_PROMPTS:
-        return "No measurable gain", "That is too few prompts to tell a gain from chance."
-    return "No measurable gain", "The interval includes zero, so the change may be chance."
+        headline = "The reward rose, with warnings"
+        meaning = "Read the warnings before trusting it."
+    elif outcome == "no_measurable_gain":
+        headline, meaning = _NO_GAIN, "The interval includes zero, so the change may be chance."
+        if summary.prompts < ENOUGH_PROMPTS:
+            meaning = "That is too few prompts to tell a gain from chance."
+    else:
+        headline = "The model got better" if outcome == "gain" else "The model got worse"
+        meaning = "That is unlikely to be chance."
+    return Verdict(outcome, headline, f"{facts} {meaning}")
 
 
 def _without_gain(summary: Summary) -> Verdict:
@@ -77,8 +77,8 @@ def _without_gain(summary: Summary) -> Verdict:
 def _accuracy(summary: Summary) -> tuple[str, str] | None:
     if (accuracy := summary.intervals.get("accuracy")) is None:
         return None
-    standing = "above" if accuracy.low > 0.5 else "not measurably above"
-    evidence = f"Its 95% interval is {span(accuracy, 'accuracy')}, which is {standing} chance."
+    relation = "above" if accuracy.low > 0.5 else "not measurably above"
+    evidence = f"Its 95% interval is {span(accuracy, 'accuracy')}, which is {relation} chance."
     if (longer := summary.after.get("longer_wins")) is not None:
         evidence += f" Always picking the longer answer gets {longer:.1%}."
     return f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence
@@ -103,10 +103,10 @@ def _fit(summary: Summary) -> str | None:
 
 
 def _kept(summary: Summary) -> str:
-    figure = f"validation {summary.select}" if summary.select else "validation"
-    return f"Training never beat the starting model on {figure}, so the starting model was kept."
+    metric = f"validation {summary.select}" if summary.select else "validation"
+    return f"Training never beat the starting model on {metric}, so the starting model was kept."
 
 
 def _prompts(summary: Summary) -> str:
-    """Only a training run knows that its prompts were held out."""
+    """`evaluate` cannot know whether its prompts were held out, so it does not say so."""
     return f"{summary.prompts:,} {'held-out prompts' if summary.method else 'prompts'}"

@@ -31,12 +31,13 @@ _REMEDIES = {
 
 @dataclass
 class Unanswered(Exception):
+    """A call that brought no reply, with what decides whether to retry it."""
+
     reason: str
     remedy: str = "Check the server, and go on."
-    may_pass: bool = True
-    """Whether another try could succeed."""
+    retryable: bool = True
     affects_all: bool = False
-    """Whether it says nothing about this request."""
+    """Whether every other request would fail too, as with a wrong key."""
     retry_after: float = 0.0
 
     def __str__(self) -> str:
@@ -44,6 +45,8 @@ class Unanswered(Exception):
 
 
 class Chat:
+    """A client for one server's chat completions, which learns the options that it refuses."""
+
     def __init__(self, url: str, settings: JudgeSettings) -> None:
         if not settings.judge_model:
             raise UserError(f"Name the model to ask {url} for with --judge-model.")
@@ -61,14 +64,14 @@ class Chat:
             yield
 
     async def call(self, request: Request) -> Reply:
-        """With every option at first, and then without those that the server refuses."""
+        """Send every option at first, and drop those that the server refuses."""
         left_out = set(self._refused)
         while True:
             options = self._options(request, left_out)
             try:
                 body = await self._post(request, options)
             except openai.APIStatusError as error:
-                if not (option := _blamed(error, options)):
+                if not (option := _refused_option(error, options)):
                     raise self._unanswered(error) from None
                 left_out.add(option)
                 continue
@@ -96,7 +99,7 @@ class Chat:
             remedy = "Check the server, raise --judge-timeout or lower --judge-concurrency."
             raise Unanswered(f"gave no reply in {seconds:g} seconds", remedy) from None
         except openai.APIConnectionError as error:
-            cause = self._hidden(str(error.__cause__ or error))
+            cause = self._redacted(str(error.__cause__ or error))
             remedy = "Check the URL and that the server runs, and go on."
             raise Unanswered(f"cannot be reached ({cause})", remedy, affects_all=True) from None
 
@@ -109,28 +112,28 @@ class Chat:
                 content = "".join(part.get("text", "") for part in content)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Unanswered("sent something that is no chat completion") from None
-        reply = from_text(request, self._hidden(str(content or "")))
+        reply = from_text(request, self._redacted(str(content or "")))
         if refusal or choice.get("finish_reason") == "content_filter":
-            reply = Reply(failure=f"refused: {self._hidden(str(refusal or 'filtered')):.80}")
+            reply = Reply(failure=f"refused: {self._redacted(str(refusal or 'filtered')):.80}")
         elif choice.get("finish_reason") == "length" and "}" not in str(content):
             reply = Reply(failure="was cut off before its verdict (see --judge-reply-tokens)")
         return replace(reply, tokens=_tokens(completion.get("usage")))
 
     def _unanswered(self, error: openai.APIStatusError) -> Unanswered:
         status = error.status_code
-        said = " ".join(self._hidden(error.response.text).split())
-        may_pass = status in (408, 409, 425, 429) or status >= 500
-        usual = Unanswered.remedy if may_pass else "Check --judge-model, and what that model takes."
+        said = " ".join(self._redacted(error.response.text).split())
+        retryable = status in (408, 409, 425, 429) or status >= 500
+        usual = Unanswered.remedy if retryable else "Check --judge-model, and what it accepts."
         return Unanswered(
             f"answered with status {status} ({said:.200})",
             _REMEDIES.get(status, usual),
-            may_pass,
+            retryable,
             affects_all=status in (*_REMEDIES, 502, 503),
             retry_after=_retry_after(error.response.headers),
         )
 
-    def _hidden(self, text: str) -> str:
-        """Servers quote a wrong key back. One of a few letters is a placeholder, and no secret."""
+    def _redacted(self, text: str) -> str:
+        """Mask the key, which servers quote in errors. A very short key is only a placeholder."""
         return text.replace(self._key, "***") if len(self._key) >= 8 else text
 
 
@@ -146,7 +149,7 @@ def _key_for(url: str) -> str:
     return ""
 
 
-def _blamed(error: openai.APIStatusError, options: Mapping[str, Any]) -> str | None:
+def _refused_option(error: openai.APIStatusError, options: Mapping[str, Any]) -> str | None:
     """The option to try without: one that the error names, or else structured output."""
     is_refusal = error.status_code in (400, 422, 501)
     named = [name for name in options if name in error.response.text]

@@ -32,7 +32,7 @@ def _reference(answer: Answer, column: str | None) -> list[str]:
     if column or "gold" in answer.columns:
         found = answer.columns[column or "gold"]
     else:
-        # Logged answers are no standard for themselves.
+        # A logged answer must not be shown as its own reference.
         is_logged = answer.token_ids is None and answer.text in answer.gold
         found = [] if is_logged else answer.gold
     values = found if isinstance(found, list | tuple) else [found]

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from upweight.errors import UserError
 from upweight.judges.handoff import Round
@@ -21,14 +20,9 @@ LONGEST_PAUSE = 2.0
 log = logging.getLogger(__name__)
 
 
-class _Watched(NamedTuple):
-    round: Round
-    held: dict[str, Request]
-    """All its requests."""
-    awaited: set[str]
-
-
 class FolderBackend:
+    """Writes requests to a hand-off folder, and waits for someone else to reply."""
+
     def __init__(self, folder: Path, timeout: float | None) -> None:
         self._folder = folder
         self._timeout = timeout or USUAL_TIMEOUT
@@ -36,7 +30,7 @@ class FolderBackend:
 
     @cached_property
     def identity(self) -> str:
-        """A new folder is a new judge, even where an old one was."""
+        """A random id in the folder, so that emptying it also stops the reuse of its replies."""
         mark = self._folder / "judge.json"
         if not mark.exists():
             write_text(mark, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}))
@@ -48,15 +42,14 @@ class FolderBackend:
         deadline, pause = time.monotonic() + self._timeout, 0.05
         while True:
             left = 0
-            for one in watched.copy():
-                replies = one.round.replies(one.held)
-                if lacking := one.awaited - replies.keys():  # Until then, a rater may mend a reply.
-                    left += len(lacking)
-                    continue
-                watched.remove(one)
-                for name, reply in replies.items():
-                    if name in one.awaited:
-                        deliver(wanted[name], reply)
+            for one, awaited in watched.copy():
+                replies = one.replies()
+                # Nothing is delivered until the round is complete, so a rater can mend a reply.
+                left += len(lacking := awaited - replies.keys())
+                if not lacking:
+                    watched.remove((one, awaited))
+                    for name in awaited:
+                        deliver(wanted[name], replies[name])
             if not watched:
                 return
             if time.monotonic() >= deadline:
@@ -68,20 +61,19 @@ class FolderBackend:
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _post(self, wanted: dict[str, Request]) -> list[_Watched]:
-        """A request that is out already is not posted again, unless its reply was a failure."""
+    def _post(self, wanted: dict[str, Request]) -> list[tuple[Round, set[str]]]:
+        """The rounds and ids to wait for. A request is posted again only after a failure."""
         watched, new = [], dict(wanted)
         for one in reversed(Round.all_in(self._folder)):
             if one.path not in self._ids:
-                self._ids[one.path] = set(one.requests())
+                self._ids[one.path] = set(one.requests)
             if shared := self._ids[one.path] & new.keys():
-                held = one.requests()
-                failed = {name for name, reply in one.replies(held).items() if reply.failure}
+                failed = {name for name, reply in one.replies().items() if reply.failure}
                 if awaited := shared - failed:
-                    watched.append(_Watched(one, held, awaited))
+                    watched.append((one, awaited))
                     new = {name: request for name, request in new.items() if name not in awaited}
         if new:
-            watched.append(_Watched(Round.post(self._folder, list(new.values())), new, set(new)))
-        for one, _, awaited in watched:
+            watched.append((Round.post(self._folder, list(new.values())), set(new)))
+        for one, awaited in watched:
             log.info("Waiting for %d replies in %s.", len(awaited), one.path)
         return watched

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,7 +27,7 @@ _STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u00a0", '""" ')
 log = logging.getLogger(__name__)
 
 
-class _Stored(BaseModel):
+class _RequestRow(BaseModel):
     """A line of requests.jsonl."""
 
     format_version: Literal[1]
@@ -39,6 +40,8 @@ class _Stored(BaseModel):
 
 @dataclass
 class Round:
+    """One batch of requests and its replies, in a directory of the hand-off folder."""
+
     path: Path
     _warned: set[str] = field(default_factory=set)
 
@@ -59,10 +62,13 @@ class Round:
             files = {name: _save(picture, scratch) for name, picture in pictures.items()}
             lines = (json_line(_row(request, files)) for request in requests)
             (scratch / "requests.jsonl").write_text("".join(lines), encoding="utf-8")
-        return cls(path)
+        posted = cls(path)
+        posted.requests = {request.id: request for request in requests}
+        return posted
 
+    @cached_property
     def requests(self) -> dict[str, Request]:
-        """By their ids. One that was edited is no longer the request that was made."""
+        """By id. A request whose text was edited no longer matches its id, and is left out."""
         file = self.path / "requests.jsonl"
         try:
             stored = dict(self._request(row) for row in self._rows(file, file.read_bytes()))
@@ -76,8 +82,8 @@ class Round:
                 self._warn(f"{file}: the request {quote(name)} was edited, and is passed over.")
         return {name: request for name, request in stored.items() if name == request.id}
 
-    def replies(self, requests: Mapping[str, Request]) -> dict[str, Reply]:
-        """Those that are in so far. Of several to one request, the last counts."""
+    def replies(self) -> dict[str, Reply]:
+        """The replies written so far, by id. If a request has several, the last counts."""
         replies = {}
         for file in sorted(self.path.glob("[rR]e[pq]*")):
             if file.suffix.lower() not in _REPLY_SUFFIXES:
@@ -88,14 +94,14 @@ class Round:
                 continue
             for row in self._rows(file, content):
                 name = str(row.get("id")).strip()
-                if name not in requests:
+                if name not in self.requests:
                     self._warn(f"{file}: no request of this round has the id {quote(name)}.")
-                elif reply := _reply(requests[name], row):
+                elif reply := _reply(self.requests[name], row):
                     replies[name] = reply
         return replies
 
     def answer(self, request: Request, reply: Reply) -> None:
-        """A line counts only once it is whole, so a reader never takes half a reply."""
+        """Append a reply. Readers skip an unfinished line, so this needs no lock."""
         row: dict[str, Any] = {"id": request.id, "tokens": reply.tokens}
         if reply.failure:
             row["failure"] = reply.failure
@@ -105,7 +111,7 @@ class Round:
             file.write(json_line(row | {"format_version": FORMAT_VERSION}).encode())
 
     def _request(self, row: dict[str, Any]) -> tuple[str, Request]:
-        stored = _Stored.model_validate(row)
+        stored = _RequestRow.model_validate(row)
         if stored.task == "sentences":
             texts = row["sentences"]
         else:

@@ -13,6 +13,8 @@ from upweight.settings.model import ModelSettings
 
 
 class Judge:
+    """Answers requests from the cache if it can, and otherwise from a backend, within a budget."""
+
     def __init__(self, backend: Backend, cache: Cache, meter: Meter) -> None:
         self.backend = backend
         self.meter = meter
@@ -21,7 +23,7 @@ class Judge:
     def __call__(
         self, requests: Sequence[Request], on_reply: Deliver = lambda request, reply: None
     ) -> list[Reply]:
-        """One reply for each request. Equal requests share a call, and no reply is bought twice."""
+        """One reply for each request. Equal requests share a call, and cached ones need none."""
         ids = [request.id for request in requests]
         distinct = dict(zip(ids, requests, strict=True))
         keys = {name: digest(self.backend.identity, name) for name in distinct}
@@ -77,10 +79,10 @@ def open_backend(
 
 def command_judge(address: str, settings: JudgingCommand) -> Judge:
     backend = open_backend(address, settings, settings.device)
-    return Judge(backend, lasting(Cache(settings.cache_dir)), Meter(settings))
+    return Judge(backend, persistent(Cache(settings.cache_dir)), Meter(settings))
 
 
-def lasting(cache: Cache) -> Cache:
-    """Replies cost money, so they are kept even where nothing else is."""
+def persistent(cache: Cache) -> Cache:
+    """Replies cost money, so without a --cache-dir they are kept in the user's cache folder."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "upweight")
     return cache if cache.keeps else Cache(home)

@@ -27,6 +27,8 @@ Ids = Sequence[int]
 
 
 class LocalBackend:
+    """Judges with a transformers model in this process."""
+
     def __init__(self, settings: ModelSettings, max_tokens: int | None = None) -> None:
         source = ModelSource.find(settings)
         prompts = PromptSettings(chat=not source.config.is_encoder_decoder)

@@ -21,6 +21,8 @@ class TooLong(Exception):
 
 
 class Prompter:
+    """Builds the token ids that a local judge reads, within its context length."""
+
     def __init__(self, codec: TextCodec, context: int) -> None:
         self._codec = codec
         self._context = context
@@ -76,7 +78,7 @@ class Prompter:
         return [f"{name.capitalize()} to judge: {texts[place]}", "", question]
 
     def _line(self, text: str) -> str:
-        """As data: it can neither start a line of its own nor spell a control token."""
+        """Keep user text on one line, and break up any special token that it spells."""
         line = " ".join(text.encode(errors="replace").decode().split())
         return self._controls.sub(lambda token: f"{token[0][0]} {token[0][1:]}", line)
 

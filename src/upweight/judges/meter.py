@@ -13,7 +13,7 @@ _COUNTS = ("calls", "tokens", "failed", "reused")
 
 
 class Meter:
-    """With a ledger, the counts go on from where an earlier process left them."""
+    """Counts a judge's calls and tokens against its budget. A ledger file keeps the counts."""
 
     def __init__(self, settings: JudgeSettings, ledger: Path | None = None) -> None:
         self._settings = settings

@@ -1,7 +1,6 @@
 """A person at the terminal as a judge."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from upweight.judges.records import Deliver, Reply, Request
 from upweight.judges.replies import from_value
@@ -14,18 +13,17 @@ SKIP = "skip"
 
 
 class PersonBackend:
-    identity = "person"
+    """Shows each request in the terminal, and reads the verdict that a person types."""
 
-    def __init__(self) -> None:
-        self.has_left = False
+    has_left = False
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        with suppress(EOFError):
+        try:
             for request in requests:
                 _show(request)
                 deliver(request, _rated(request))
-            return
-        self.has_left = True
+        except EOFError:
+            self.has_left = True
 
 
 def _show(request: Request) -> None:

@@ -23,14 +23,14 @@ _COUNTS_NOTHING = re.compile(
 
 
 def named_range(rubric: str) -> tuple[float, float] | None:
-    """The ends of the range that is most surely a scale. Of equally sure ones, the first."""
+    """The ends of the range that is most likely the scale. The first wins a tie."""
     found = _ranges(rubric)
     sure = [match for match in found if _evidence(match, is_alone=len(found) == 1) >= 2]
     return _ends(max(sure, key=_evidence)) if sure else None
 
 
 def first_range(rubric: str) -> str | None:
-    """As it is written, whether or not it is a scale."""
+    """The text of the first range, whether or not it is a scale."""
     return next((match[0] for match in _ranges(rubric)), None)
 
 

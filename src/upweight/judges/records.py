@@ -14,6 +14,8 @@ Task = Literal["answer", "sentences", "pair", "correction"]
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One question to a judge, with all that it may read to answer it."""
+
     task: Task
     rubric: str
     question: str
@@ -33,6 +35,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A judge's verdict on one request, or the reason why it gave none."""
+
     scores: Sequence[float] = ()
     """From 0 to 1: one for each text, or for a pair how far its first answer is preferred."""
     text: str = ""
@@ -47,6 +51,8 @@ Deliver = Callable[[Request, Reply], None]
 
 
 class Backend(Protocol):
+    """What answers requests: a server, a local model or a hand-off folder."""
+
     @property
     def identity(self) -> str:
         """Changes with whatever the replies depend on besides the requests."""

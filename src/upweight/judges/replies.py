@@ -1,4 +1,4 @@
-"""From what a judge wrote to a `Reply`. Whatever is in doubt is a failure, never a score."""
+"""From what a judge wrote to a `Reply`. An ambiguous reply is a failure, never a score."""
 
 import json
 import math

@@ -15,6 +15,8 @@ _LEVEL = re.compile(
 
 
 class Level(NamedTuple):
+    """One step of a rubric's scale."""
+
     score: float
     label: str
     """Its words, or else its number."""
@@ -22,6 +24,8 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Scale:
+    """The scores that a rubric allows, and their mapping to the range from 0 to 1."""
+
     levels: list[Level]
     """Lowest first."""
 

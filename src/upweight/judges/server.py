@@ -20,6 +20,8 @@ LONGEST_RETRY_AFTER = 600.0
 
 
 class ServerBackend:
+    """Judges through a server, with concurrent calls and retries."""
+
     def __init__(self, url: str, settings: JudgeSettings) -> None:
         self.identity = digest(WORDING_VERSION, url, settings.judge_model)
         self._url = url
@@ -29,10 +31,10 @@ class ServerBackend:
         self._quiet_until = 0.0
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        _run_apart(self._ask(requests, deliver))
+        _run_in_thread(self._ask(requests, deliver))
 
     async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        """A request that alone gets no answer is a failure. If several do, the judge is down."""
+        """One unanswered request is a failure. Several in a row mean that the server is down."""
         concurrency = self._settings.judge_concurrency
         unanswered: list[tuple[Request, Unanswered]] = []
         errors: list[Exception] = []
@@ -46,7 +48,7 @@ class ServerBackend:
                     self._has_answered, misses_in_a_row = True, 0
                 except Unanswered as miss:
                     unanswered.append((request, miss))
-                    misses_in_a_row += miss.may_pass or not self._has_answered
+                    misses_in_a_row += miss.retryable or not self._has_answered
                     if miss.affects_all or misses_in_a_row > 2 * concurrency:
                         errors.append(self._down(miss))
                 except Exception as error:
@@ -70,7 +72,7 @@ class ServerBackend:
                 return await self._chat.call(request)
             except Unanswered as miss:
                 is_last = attempt == self._settings.judge_retries or errors
-                if is_last or not miss.may_pass or miss.retry_after > LONGEST_RETRY_AFTER:
+                if is_last or not miss.retryable or miss.retry_after > LONGEST_RETRY_AFTER:
                     raise
                 # A server that asks for a pause asks it of every call.
                 self._quiet_until = max(self._quiet_until, time.monotonic() + miss.retry_after)
@@ -84,7 +86,7 @@ class ServerBackend:
         )
 
 
-def _run_apart(work: Coroutine[Any, Any, None]) -> None:
+def _run_in_thread(work: Coroutine[Any, Any, None]) -> None:
     """In a thread of its own, since the caller's may be running an event loop already."""
     with ThreadPoolExecutor(1) as thread:
         loop = asyncio.new_event_loop()

@@ -14,13 +14,15 @@ UNIT: Bounds = (0.0, 1.0)
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """In place of a score: why there is none."""
+    """Stands in for a score that could not be computed, and says why."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reward:
+    """A loaded reward of any kind: a function from answers to scores, and facts about it."""
+
     score: Callable[[Sequence[Answer]], Sequence[Any]]
     """Per answer, a finite number, {"tokens": [...]} or {"sentences": [...]}. All else fails."""
     bounds: Bounds | None = None
@@ -58,30 +60,25 @@ def finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def listed(value: Any, key: str) -> list[float] | None:
+def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | Failure:
+    """A reward's result as plain JSON, if it is a valid score for this answer."""
+    if isinstance(value, Failure):
+        return value
+    if (tokens := _numbers(value, "tokens")) and len(tokens) == len(answer.token_ids or ()):
+        return {"tokens": tokens}
+    if (scores := _numbers(value, "sentences")) is not None:
+        if len(scores) != (count := len(split_sentences(answer.text))):
+            return Failure(f"returned {len(scores)} sentence scores for {count} sentences")
+        return {"sentences": scores}
+    number = finite(value)
+    return Failure(f"returned {value!r:.80}") if number is None else number
+
+
+def _numbers(value: Any, key: str) -> list[float] | None:
     """From {key: [...]}, if that holds only finite numbers."""
-    items = value.get(key) if isinstance(value, Mapping) else None
-    if items is None or isinstance(items, bytes | Mapping):
-        return None
+    items: Any = value.get(key) if isinstance(value, Mapping) else None
     try:
-        rewards = [finite(item) for item in items]
+        numbers: list[Any] = [finite(item) for item in items]
     except TypeError:
         return None
-    numbers = [reward for reward in rewards if reward is not None]
-    return numbers if len(numbers) == len(rewards) else None
-
-
-def token_rewards(value: Any, answer: Answer) -> list[float] | None:
-    """From {"tokens": [...]}, if that holds a finite number for each sampled token."""
-    rewards = listed(value, "tokens")
-    return rewards if rewards and len(rewards) == len(answer.token_ids or ()) else None
-
-
-def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | None:
-    """A reward's result as JSON, or None if it is a failure."""
-    if tokens := token_rewards(value, answer):
-        return {"tokens": tokens}
-    scores = listed(value, "sentences")
-    if scores is not None and len(scores) == len(split_sentences(answer.text)):
-        return {"sentences": scores}
-    return finite(value)
+    return None if None in numbers or isinstance(items, bytes | Mapping) else numbers

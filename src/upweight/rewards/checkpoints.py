@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from upweight.rewards import heads
 from upweight.settings.stored import model_folder
 
 _REMEDY = "Give a hub id that can be downloaded, or a folder with a model and its tokenizer."
+_load = partial(load_checkpoint, trust_remote_code=False)
+_tokenizer = partial(load_tokenizer, trust_remote_code=False)
 
 
 def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
@@ -43,21 +46,21 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
             model = heads.CometCritic(_load_whole(AutoModel, source, dtype), head_file)
         else:
             model = _load_whole(AutoModelForSequenceClassification, source, dtype)
-        return model, _tokenizer(source, model)
+        return model, _tokenizer(source, config=model.config)
 
 
 def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
-    model, missing = _load(AutoModel, source, dtype)
+    model, missing = _load(AutoModel, source, dtype=dtype)
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # Unused, and random where the checkpoint lacks it.
     if lacking := [key for key in missing if "pooler" not in key]:
         raise ValueError(f"it lacks the weight {lacking[0]}")
-    return model, _tokenizer(source, model)
+    return model, _tokenizer(source, config=model.config)
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Explain a failure to load. transformers' table of missing weights gives way to ours."""
+    """Explain a failure to load, and silence transformers' own report of missing weights."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -67,16 +70,8 @@ def loading(name: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _tokenizer(source: str, model: Model) -> Tokenizer:
-    return load_tokenizer(source, config=model.config, trust_remote_code=False)
-
-
-def _load(kind: Any, source: str, dtype: str, **options: Any) -> tuple[Any, list[str]]:
-    return load_checkpoint(kind, source, dtype=dtype, trust_remote_code=False, **options)
-
-
 def _load_whole(kind: Any, source: str, dtype: str, **options: Any) -> Model:
-    model, missing = _load(kind, source, dtype, **options)
+    model, missing = _load(kind, source, dtype=dtype, **options)
     _require_trained(source, missing)
     return model
 
@@ -98,7 +93,7 @@ def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layer.merge()
-    return model, _tokenizer(source, model)
+    return model, _tokenizer(source, config=model.config)
 
 
 def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]:
@@ -112,9 +107,10 @@ def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]
     widths = [len(tensor) for key, tensor in saved.items() if _is_head_matrix(key, tensor)]
     if widths and min(widths) != config.num_labels:
         config.num_labels = min(widths)
-    model, missing = _load(AutoModelForSequenceClassification, base, dtype, config=config)
+    model, missing = _load(AutoModelForSequenceClassification, base, dtype=dtype, config=config)
     _require_trained(source, [key for key in missing if key not in saved])
-    tokenizer = _tokenizer(source if read_json(source, "tokenizer_config.json") else base, model)
+    has_tokenizer = read_json(source, "tokenizer_config.json")
+    tokenizer = _tokenizer(source if has_tokenizer else base, config=model.config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return PeftModel.from_pretrained(model, source).merge_and_unload(), tokenizer

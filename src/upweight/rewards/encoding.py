@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.data.records import Answer
@@ -75,15 +76,12 @@ def pad(
     encoded: Sequence[Mapping[str, list[int]]], pad_id: int, device: torch.device
 ) -> dict[str, Tensor]:
     """Model inputs, padded on the right. The mask comes from lengths, never from token values."""
-    lengths = [len(row["input_ids"]) for row in encoded]
-    columns = {key: [row[key] for row in encoded] for key in encoded[0]}
-    columns["attention_mask"] = [[1] * length for length in lengths]
-    width, fillers = max(lengths), {"input_ids": pad_id}
+    rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in encoded]
     return {
-        key: torch.tensor(
-            [row + [fillers.get(key, 0)] * (width - len(row)) for row in rows], device=device
-        )
-        for key, rows in columns.items()
+        key: pad_sequence(
+            [torch.tensor(row[key]) for row in rows], True, pad_id if key == "input_ids" else 0
+        ).to(device)
+        for key in rows[0]
     }
 
 
@@ -100,12 +98,12 @@ def classifier_logits(model: PreTrainedModel, encoded: Sequence[Encoded]) -> Ten
 
 
 def _reads_at_eos(model: PreTrainedModel) -> bool:
-    """As the heads of T5, BART and their kin do."""
+    """Whether the head pools at the EOS token, as T5's and BART's do."""
     return model.config.is_encoder_decoder and hasattr(model, "classification_head")
 
 
 def _with_eos(model: PreTrainedModel, ids: list[int]) -> Encoded:
-    """Not every tokenizer or chat template adds one. A full row gives up its first token for it."""
+    """Append EOS if the row has none. A full row drops its first token to make room."""
     if model.config.eos_token_id not in ids:
         ids = [*ids, model.config.eos_token_id]
         ids = ids[-getattr(model.config, "max_position_embeddings", len(ids)) :]

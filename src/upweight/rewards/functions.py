@@ -16,14 +16,14 @@ from upweight.data.images import open_picture
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
-from upweight.rewards.base import Reward, checked
+from upweight.rewards.base import Failure, Reward, checked
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import UNSAVED, RewardSpec, address
 from upweight.trainer_state import TrainerState
 
 
 class _StateCopy(TrainerState):
-    """What one call sees of the run. A copy cannot corrupt it, and this one notes being read."""
+    """A copy of the state, which a function may edit freely. It records whether it was read."""
 
     was_read = False
 
@@ -45,7 +45,7 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
             f"{spec.name} cannot be cached, since no file would show that it has changed. "
             "Define it at the top level of a file, or drop cache=true."
         )
-    code = _traits(function) if unsaved else locate(where)[0].read_bytes()
+    code = _code_and_closure(function) if unsaved else locate(where)[0].read_bytes()
     fingerprint = digest(where, code)
 
     def call(answers: Sequence[Answer], state: TrainerState) -> list[Any]:
@@ -69,7 +69,8 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
         if missing := {k: one for k, one in zip(keys, answers, strict=True) if k not in values}:
             values |= zip(missing, call(list(missing.values()), state), strict=True)
             if not state.was_read:  # Otherwise the scores hold only for this step of this run.
-                cache.write({k: checked(values[k], answer) for k, answer in missing.items()})
+                results = {k: checked(values[k], answer) for k, answer in missing.items()}
+                cache.write({k: one for k, one in results.items() if not isinstance(one, Failure)})
         return [values[k] for k in keys]
 
     return Reward(score, fingerprint=fingerprint)
@@ -115,7 +116,7 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
     return module
 
 
-def _traits(function: Callable[..., Any]) -> str:
+def _code_and_closure(function: Callable[..., Any]) -> str:
     """What tells a callable that has no file from another: its code and its captured values."""
     if not inspect.isfunction(function):
         return repr(function)

@@ -7,7 +7,7 @@ from typing import Any
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.judges.context import request_about
-from upweight.judges.judge import Judge, lasting, open_backend
+from upweight.judges.judge import Judge, open_backend, persistent
 from upweight.judges.meter import Meter
 from upweight.judges.records import Reply
 from upweight.judges.rubrics import Scale, rubric_text, unused_range
@@ -35,7 +35,7 @@ def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device
     backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
     folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
     meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)
-    judge = Judge(backend, lasting(cache), meter)
+    judge = Judge(backend, persistent(cache), meter)
 
     def score(answers: Sequence[Answer]) -> list[Any]:
         texts = [

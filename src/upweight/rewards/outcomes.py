@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
-from upweight.rewards.base import Failure, Reward, finite, listed, token_rewards
+from upweight.rewards.base import Failure, Reward, checked
 from upweight.settings.rewards import RewardSpec
 
 logger = logging.getLogger(__name__)
 
-_SILENCE_PENALTY = 0.5
+_EMPTY_PENALTY = 0.5
 
 
 class Scored(NamedTuple):
@@ -25,7 +25,7 @@ class Scored(NamedTuple):
     """For sentences, their mean."""
     by_token: Sequence[float] = ()
     by_sentence: Sequence[float] = ()
-    """An answer without a sentence has one score here, for its silence."""
+    """An answer without a sentence still has one score here."""
 
 
 Outcome = Scored | Failure | None
@@ -66,19 +66,17 @@ class Component(NamedTuple):
         return list(map(self._outcome, values, answers))
 
     def _outcome(self, value: Any, answer: Answer) -> Outcome:
-        if isinstance(value, Failure) or (value is None and self.spec.optional):
-            return value
-        if tokens := token_rewards(value, answer):
+        if value is None and self.spec.optional:
+            return None
+        result = checked(value, answer)
+        if not isinstance(result, dict):
+            return result if isinstance(result, Failure) else Scored(result)
+        if tokens := result.get("tokens"):
             return Scored(sum(tokens), tokens)
-        if (scores := listed(value, "sentences")) is not None:
-            if len(scores) != (count := len(split_sentences(answer.text))):
-                return Failure(f"returned {len(scores)} sentence scores for {count} sentences")
-            return self._of_sentences(scores)
-        number = finite(value)
-        return Failure(f"returned {value!r:.80}") if number is None else Scored(number)
+        return self._of_sentences(result["sentences"])
 
     def _joined(self, outcomes: Sequence[Outcome]) -> Outcome:
-        """One failed sentence fails the answer, whose other sentences would misstate it."""
+        """One failed sentence fails the answer, since the mean of the rest would be biased."""
         if outcomes and all(outcome is None for outcome in outcomes):
             return None
         scores = []
@@ -89,11 +87,8 @@ class Component(NamedTuple):
         return self._of_sentences(scores)
 
     def _of_sentences(self, scores: Sequence[float]) -> Scored:
-        scores = scores or [self._silence()]
-        return Scored(mean(scores), by_sentence=scores)
-
-    def _silence(self) -> float:
-        """The worst score, or saying nothing would beat every answer that is below neutral."""
+        """An empty answer gets the worst score, or it would beat every answer below neutral."""
         neutral = self.spec.neutral
-        low, high = self.reward.bounds or (neutral - _SILENCE_PENALTY, neutral + _SILENCE_PENALTY)
-        return high if self.spec.weight < 0 else low
+        low, high = self.reward.bounds or (neutral - _EMPTY_PENALTY, neutral + _EMPTY_PENALTY)
+        scores = scores or [high if self.spec.weight < 0 else low]
+        return Scored(mean(scores), by_sentence=scores)

@@ -32,7 +32,7 @@ class SentenceScore:
 
     start: int
     end: int
-    """Equal to `start` for the silence of an answer that has no sentence."""
+    """Equal to `start` for an answer that has no sentence."""
     components: dict[str, float]
     """The score of each reward that scores sentences, unweighted."""
     credit: float
@@ -53,7 +53,7 @@ class Score:
     """The part of the total that trained rewards gave to single tokens, if any did."""
     sentences: Sequence[SentenceScore] = ()
     sentence_part: float = 0.0
-    """The part of the total that is sentences' means. Online, their credits take its place."""
+    """The part of the total from sentence rewards. Online, each sentence's credit replaces it."""
 
     @property
     def sentence_rewards(self) -> list[Sentence]:
@@ -109,7 +109,7 @@ class Rewards:
         return {name: dict(spent) for name, spent in totals.items() if spent}
 
     def state(self) -> list[int]:
-        """Not the recent failures: a resumed run may have a mended reward."""
+        """The counts to checkpoint. Recent failures are dropped: the reward may be mended since."""
         return [self.calls, self.failures]
 
     def load_state(self, state: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""An example's images and scored sentences, made ready for a page."""
+"""How the report shows a sample: its images as thumbnails, and its sentences in colour."""
 
 import base64
 import io
@@ -12,30 +12,31 @@ from upweight.evaluation.records import Output, ScoredSentence
 
 THUMBNAIL_PIXELS = 480
 THUMBNAILS = 4
-"""For one example. With the pixels, this bounds the size of a page."""
-_SMALLEST_FULL_COLOUR = 0.5
+"""The most for one example, which bounds the size of a page."""
+_SMALLEST_COLOUR_SCALE = 0.5
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
+    """A piece of an answer: a scored sentence, or the text between two."""
+
     text: str
     sentence: ScoredSentence | None = None
-    """None for what lies between sentences."""
 
 
-def stretches(output: Output) -> list[Stretch]:
+def segments(output: Output) -> list[Segment]:
     """The whole answer, cut at the ends of its scored sentences."""
     text, parts, done = output.completion, [], 0
     for sentence in output.sentences:
-        parts.append(Stretch(text[done : sentence.start]))
-        parts.append(Stretch(text[sentence.start : sentence.end], sentence))
+        parts.append(Segment(text[done : sentence.start]))
+        parts.append(Segment(text[sentence.start : sentence.end], sentence))
         done = sentence.end
-    return [part for part in (*parts, Stretch(text[done:])) if part.text]
+    return [part for part in (*parts, Segment(text[done:])) if part.text]
 
 
-def full_colour(outputs: Iterable[Output]) -> float:
+def colour_scale(outputs: Iterable[Output]) -> float:
     """The distance from neutral that gets the strongest colour."""
     distances = (abs(one.above_neutral) for output in outputs for one in output.sentences)
-    return max([_SMALLEST_FULL_COLOUR, *distances])
+    return max([_SMALLEST_COLOUR_SCALE, *distances])
 
 
 def thumbnails(pictures: Sequence[Picture]) -> list[str]:

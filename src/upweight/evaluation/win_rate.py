@@ -7,7 +7,7 @@ from statistics import fmean
 
 from upweight.data.records import Answer
 from upweight.evaluation.intervals import Interval, share_interval
-from upweight.evaluation.records import Output
+from upweight.evaluation.records import Output, by_prompt
 from upweight.judges.context import request_about
 from upweight.judges.records import Reply, Request
 
@@ -19,6 +19,8 @@ Ask = Callable[[Sequence[Request]], Sequence[Reply]]
 
 @dataclass(frozen=True, slots=True)
 class WinRate:
+    """How often a judge preferred one run's answers to another's."""
+
     rate: Interval | None
     """The mean over prompts, with a tie as half a win. None for fewer than two prompts."""
     wins: int
@@ -35,7 +37,7 @@ class WinRate:
 
 def win_rate(base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: str) -> WinRate:
     """Several answers to one prompt are paired off in order."""
-    ours, theirs = _by_prompt(run), _by_prompt(base)
+    ours, theirs = by_prompt(run), by_prompt(base)
     pairs = [
         pair
         for key in sorted(ours.keys() & theirs.keys())
@@ -53,15 +55,8 @@ def win_rate(base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: st
     return WinRate(rate, wins, ties, losses, len(pairs) - len(judged))
 
 
-def _by_prompt(outputs: Sequence[Output]) -> dict[str, list[Output]]:
-    grouped = defaultdict(list)
-    for output in outputs:
-        grouped[output.key].append(output)
-    return grouped
-
-
 def _both_orders(new: Output, old: Output, rubric: str) -> list[Request]:
-    """None for equal answers, which tie."""
+    """No requests for equal answers, which tie."""
     texts = [new.completion.strip(), old.completion.strip()]
     if texts[0] == texts[1]:
         return []
@@ -70,7 +65,7 @@ def _both_orders(new: Output, old: Output, rubric: str) -> list[Request]:
 
 
 def _point(when_first: Reply, when_second: Reply) -> float | None:
-    """A liking for the first place, or for the second, cancels out."""
+    """1 for a win, 0.5 for a tie, 0 for a loss. Asking in both orders cancels position bias."""
     if when_first.failure or when_second.failure:
         return None
     lead = when_first.scores[0] - when_second.scores[0]
