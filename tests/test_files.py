@@ -7,6 +7,7 @@ import pytest
 from upweight.errors import UserError
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import atomic, created, json_line, require_unused
+from upweight.runtime.text import CHUNK, read_text
 
 
 def test_a_failed_write_leaves_the_old_contents_and_no_scraps(tmp_path):
@@ -63,3 +64,21 @@ def test_a_cache_that_cannot_be_used_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="--cache-dir"):
         Cache(tmp_path / "file").fetch([1], str, list)
+
+
+def test_the_cache_keeps_bytes_beside_json(tmp_path):
+    values = {"bytes": b"[1]", "empty": b"", "json": [1]}
+    Cache(tmp_path).write(values)
+    assert Cache(tmp_path).read(list(values)) == values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_after_megabytes_of_ascii_is_read(tmp_path, encoding):
+    text = "a" * (2 * CHUNK - 1) + "é and ü"
+    (tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "file") == text
+
+
+def test_a_bom_overrides_a_named_encoding(tmp_path):
+    (tmp_path / "file").write_bytes("é\r\n".encode("utf-8-sig"))
+    assert read_text(tmp_path / "file", "cp1251") == "é\n"

@@ -8,9 +8,12 @@ from using import rows
 
 from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
+from upweight.judges.folder import FolderBackend
 from upweight.judges.handoff import Round
+from upweight.judges.meter import Meter
 from upweight.rewards.catalog import build
 from upweight.runtime.cache import Cache
+from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSettings
 
 ANSWERS = [Answer("q", 'caf\u00e9 good {"id": 1}\u2028'), Answer("q", "bad")]
@@ -144,3 +147,15 @@ def test_a_newer_format_is_refused(shell):
     file = post() / "requests.jsonl"
     file.write_text(lines(row | {"format_version": 2} for row in rows(file)), "utf-8")
     assert "Upgrade" in shell.refused("judge desk")
+
+
+def test_a_newer_reply_folder_or_ledger_is_refused(tmp_path):
+    one = Round(post())
+    for file in (one.path / "replies.jsonl", Path("desk/judge.json"), Path("ledger.jsonl")):
+        file.write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match=r"replies\.jsonl was written by a newer"):
+        one.replies(one.requests())
+    with pytest.raises(UserError, match=r"judge\.json was written by a newer"):
+        FolderBackend(Path("desk"), 1).identity  # noqa: B018
+    with pytest.raises(UserError, match=r"ledger\.jsonl was written by a newer"):
+        Meter(JudgeSettings(), Path("ledger.jsonl"))

@@ -49,7 +49,7 @@ def test_byte_order_marks_are_honoured(load, encoding):
         ("model: !!python/name:os.getcwd", "not valid YAML"),
         ("steps: !!int many", "not valid YAML"),
         ("", "holds no settings"),
-        ("stop: éééé", "not UTF-8"),
+        ("stop: ééééé", "not UTF-8"),
         ("extends: recipe.yaml", "extending itself"),
         ("extends: [a, b]", "one recipe's name"),
         ("extends: imdb-smal", "Did you mean 'imdb-small'"),

@@ -2,15 +2,15 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from upweight.errors import UserError
 from upweight.judges.handoff import Round
 from upweight.judges.judge import Judge, command_judge
 from upweight.judges.person import PersonBackend
 from upweight.judges.records import Reply, Request
+from upweight.runtime.locks import LOCK, LockedError, locked
 from upweight.runtime.progress import progress
 from upweight.settings.judges import WorkerSettings
 
@@ -30,8 +30,10 @@ def judge(settings: WorkerSettings) -> None:
     done: set[Path] = set()
     while True:
         for one in Round.all_in(folder):
-            if one.path not in done and _work_alone(one, worker):
-                done.add(one.path)
+            if one.path not in done:
+                with suppress(LockedError), locked(one.path / LOCK, "Another worker has it."):
+                    _work(one, worker)
+                    done.add(one.path)
             if isinstance(worker, PersonBackend) and worker.has_left:
                 return
         if not settings.watch:
@@ -40,20 +42,6 @@ def judge(settings: WorkerSettings) -> None:
     log.info("Every round is answered or taken.")
     if isinstance(worker, Judge):
         log.info("Judge: %s.", worker.meter)
-
-
-def _work_alone(one: Round, worker: Judge | PersonBackend) -> bool:
-    """False if another worker has the round."""
-    lock = FileLock(one.path / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        return False
-    try:
-        _work(one, worker)
-    finally:
-        lock.release()
-    return True
 
 
 def _work(one: Round, worker: Judge | PersonBackend) -> None:

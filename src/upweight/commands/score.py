@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from upweight.commands.announce import announce_spending
 from upweight.commands.inputs import rewards_for
@@ -21,6 +20,7 @@ from upweight.rewards.catalog import check_rewards
 from upweight.rewards.total import Rewards, Score
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.files import json_line, require_unused
+from upweight.runtime.locks import locked
 from upweight.runtime.processes import entered_by_first, gather, together
 from upweight.runtime.progress import progress
 from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
@@ -124,7 +124,9 @@ def _line(record: Record, scores: Sequence[Score]) -> bytes:
 def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
     """Yield this job's unfinished file and its number of rows. It becomes `out` on success."""
     partial = out.with_name(f"{out.name}.{key}.partial")
-    with _only_writer(out):
+    lock = out.with_name(f".{out.name}.lock")
+    with locked(lock, f"Another process is writing {out}. Wait, or change --out."):
+        require_unused(out)
         for other in set(out.parent.glob(f"{glob.escape(out.name)}.*.partial")) - {partial}:
             logger.warning("Not continuing %s, which had other data or rewards.", other)
         try:
@@ -141,22 +143,7 @@ def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
         finally:
             if partial.exists() and not partial.stat().st_size:
                 partial.unlink()
-
-
-@contextmanager
-def _only_writer(out: Path) -> Iterator[None]:
-    lock = FileLock(out.with_name(f".{out.name}.lock"), timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another process is writing {out}. Wait, or change --out.") from None
-    try:
-        require_unused(out)
-        yield
-    finally:
-        lock.release()
-        if out.exists():  # Only now is it safe: any later holder of the lock stops at once.
-            Path(lock.lock_file).unlink(missing_ok=True)
+    lock.unlink(missing_ok=True)  # Safe once `out` exists: a later holder stops at once.
 
 
 def _whole_rows(lines: Iterable[bytes]) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from upweight.evaluation.summary import FORMAT_VERSION, Summary
 from upweight.evaluation.verdict import verdict_of
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
 from upweight.runtime.files import json_line, write_text
+from upweight.runtime.versions import read_versioned
 
 Row = TypeVar("Row")
 
@@ -130,16 +131,11 @@ def _read_summary(path: Path) -> Summary:
             f"{path.parent} holds no summary.json. "
             "Name the --out folder of a finished `train` or `evaluate`."
         )
+    stored = read_versioned(path, FORMAT_VERSION, "Evaluate the model again.")
     try:
-        stored = json.loads(path.read_bytes())
-        if (found := stored["format_version"]) <= FORMAT_VERSION:
-            return Summary(**{key: stored[key] for key in stored if key in Summary.model_fields})
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return Summary(**{key: stored[key] for key in stored if key in Summary.model_fields})
+    except ValueError as error:
         raise UserError(f"Cannot read {path} ({error}). Evaluate the model again.") from error
-    raise UserError(
-        f"{path} has format {found}, but this upweight reads up to {FORMAT_VERSION}. "
-        "Upgrade upweight."
-    )
 
 
 def _read_lines(path: Path, parse: Callable[[Any], Row]) -> list[Row]:

@@ -13,6 +13,7 @@ from upweight.judges.handoff import Round
 from upweight.judges.records import FORMAT_VERSION, Deliver, Request
 from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
+from upweight.runtime.versions import read_versioned
 
 USUAL_TIMEOUT = 24 * 3600.0
 LONGEST_PAUSE = 2.0
@@ -34,6 +35,7 @@ class FolderBackend:
         mark = self._folder / "judge.json"
         if not mark.exists():
             write_text(mark, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}))
+        read_versioned(mark, FORMAT_VERSION, "Remove it, or name another folder.")
         return digest(mark.read_bytes())
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:

@@ -1,13 +1,12 @@
 """The files of a hand-off folder: a directory for each round, with requests and replies."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,6 +18,8 @@ from upweight.judges.replies import as_value, from_value, json_objects
 from upweight.judges.wording import FIELDS, encoded, expected, shown
 from upweight.runtime.cache import digest
 from upweight.runtime.files import atomic, json_line
+from upweight.runtime.text import read_text
+from upweight.runtime.versions import check_version
 
 _ROUND = re.compile(r"round-(\d+)-[0-9a-f]{8}")
 _REPLY_SUFFIXES = (".jsonl", ".json", ".txt")
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class _RequestRow(BaseModel):
     """A line of requests.jsonl."""
 
-    format_version: Literal[1]
+    format_version: int
     id: str
     task: Task
     rubric: Any  # pydantic's str refuses a lone surrogate
@@ -70,12 +71,12 @@ class Round:
     def requests(self) -> dict[str, Request]:
         """By id. A request whose text was edited no longer matches its id, and is left out."""
         file = self.path / "requests.jsonl"
+        rows = self._rows(file, read_text(file, errors="replace"))
         try:
-            stored = dict(self._request(row) for row in self._rows(file, file.read_bytes()))
-        except (OSError, ValidationError, KeyError, TypeError) as error:
+            stored = dict(map(self._request, rows))
+        except (ValidationError, KeyError, TypeError) as error:
             raise UserError(
-                f"Cannot read {file} as requests of format {FORMAT_VERSION} "
-                f"({type(error).__name__}). Upgrade upweight, or remove that round."
+                f"{file} is damaged ({type(error).__name__}). Restore it, or remove that round."
             ) from error
         for name in stored:
             if name != stored[name].id:
@@ -89,10 +90,10 @@ class Round:
             if file.suffix.lower() not in _REPLY_SUFFIXES:
                 continue
             try:
-                content = file.read_bytes()
-            except (FileNotFoundError, PermissionError):  # An editor is saving it.
+                text = read_text(file, errors="replace")
+            except UserError:  # An editor is saving it.
                 continue
-            for row in self._rows(file, content):
+            for row in self._rows(file, text):
                 name = str(row.get("id")).strip()
                 if name not in self.requests:
                     self._warn(f"{file}: no request of this round has the id {quote(name)}.")
@@ -126,9 +127,9 @@ class Round:
             [Picture(path.stem, str(path)) for path in paths],
         )
 
-    def _rows(self, file: Path, content: bytes) -> list[dict[str, Any]]:
+    def _rows(self, file: Path, text: str) -> list[dict[str, Any]]:
         """The objects in a file, however an editor encoded, indented or separated them."""
-        text, rows, read = _decoded(content), [], 0
+        rows, read = [], 0
         for row, start, end in [*json_objects(text), (None, len(text), 0)]:
             if re.search(r"[^\s,\[\]\ufeff\x1a]", between := text[read:start]):
                 mended = re.sub(r",\s*}", "}", between.translate(_STRAIGHT_QUOTES))
@@ -139,6 +140,8 @@ class Round:
                 rows += found
             rows += [row] if row else []
             read = end
+        for row in rows:
+            check_version(row, FORMAT_VERSION, file)
         return rows
 
     def _warn(self, message: str) -> None:
@@ -176,10 +179,3 @@ def _reply(request: Request, row: Mapping[str, Any]) -> Reply | None:
         return Reply(failure=f"{row['failure']!s:.200}", tokens=tokens)
     value = row.get(FIELDS[request.task])
     return None if value is None else replace(from_value(request, value), tokens=tokens)
-
-
-def _decoded(content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")

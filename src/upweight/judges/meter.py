@@ -7,6 +7,7 @@ from pathlib import Path
 from upweight.errors import UserError
 from upweight.judges.records import FORMAT_VERSION
 from upweight.judges.replies import json_objects
+from upweight.runtime.versions import check_version
 from upweight.settings.judges import JudgeSettings
 
 _COUNTS = ("calls", "tokens", "failed", "reused")
@@ -21,6 +22,7 @@ class Meter:
         self.counts = Counter(dict.fromkeys(_COUNTS, 0))
         if ledger and ledger.is_file():
             for entry, _, _ in json_objects(ledger.read_text(errors="replace")):
+                check_version(entry, FORMAT_VERSION, ledger)
                 self.counts.update({name: entry.get(name, 0) for name in _COUNTS})
 
     def add(self, **counts: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
@@ -86,9 +87,9 @@ class Reference:
                 stored = cache.fetch(
                     rows[start : start + _CACHED_AT_ONCE],
                     key=partial(_cache_key, model),
-                    compute=lambda missing: [row.tolist() for row in reference.logprobs(missing)],
+                    compute=lambda missing: [*map(_to_bytes, reference.logprobs(missing))],
                 )
-                logprobs += map(torch.tensor, stored)
+                logprobs += map(_from_cache, stored)
                 advance(len(stored))
         return logprobs
 
@@ -100,6 +101,15 @@ class Reference:
                 local(parameter).copy_(other)
             else:
                 parameter.data, self._weights[name] = other, parameter.data
+
+
+def _to_bytes(logprobs: Tensor) -> bytes:
+    return logprobs.float().cpu().numpy().astype("<f4").tobytes()
+
+
+def _from_cache(stored: bytes | list[float]) -> Tensor:
+    """upweight 0.1 cached JSON lists."""
+    return torch.tensor(np.frombuffer(stored, "<f4") if isinstance(stored, bytes) else stored)
 
 
 def _cache_key(model: str, row: Group) -> str:

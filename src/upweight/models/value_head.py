@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from upweight.errors import UserError
+from upweight.runtime.versions import read_versioned
 
 FORMAT_VERSION = 1
 HEAD_FILE = "value_head.safetensors"
@@ -35,14 +36,13 @@ class ValueHead(nn.Module):
 
     @classmethod
     def load(cls, folder: Path, width: int) -> "ValueHead":
+        remedy = f"Restore it, or remove {MARKER_FILE} to start a new one."
+        read_versioned(folder / MARKER_FILE, FORMAT_VERSION, remedy)
         try:
-            if json.loads((folder / MARKER_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer upweight wrote it")
             return cls.holding(load_file(folder / HEAD_FILE), width)
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise UserError(
-                f"Cannot read the value head in {folder} ({error}). "
-                f"Restore it, or remove {MARKER_FILE} to start a new one."
+                f"Cannot read the value head in {folder} ({error}). {remedy}"
             ) from error
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from upweight.errors import UserError
 from upweight.rewards.base import UNIT, Reward
 from upweight.rewards.texts import bare_answer
 from upweight.runtime.cache import digest
+from upweight.runtime.text import read_text
 from upweight.settings.data import ReadSettings
 from upweight.settings.rewards import RewardSpec
 
@@ -58,10 +59,7 @@ def tfidf_reward(spec: RewardSpec, training_answers: Sequence[str]) -> Reward:
 def _read_corpus(source: str) -> list[str]:
     """A text file's lines, or the answers in any data."""
     if source.endswith(".txt"):
-        try:
-            lines = Path(source).expanduser().read_text(encoding="utf-8").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"Cannot read tfidf's corpus {source}: {error}.") from None
+        lines = read_text(Path(source).expanduser()).splitlines()
         return [line for line in lines if line.strip()]
     records = stream(source, ReadSettings())
     return [completion.text for record in records for completion in record.example.completions]

@@ -20,6 +20,7 @@ from upweight.runtime.processes import first_only, own_file
 FORMAT_VERSION = 1
 _FILE = f"cache-v{FORMAT_VERSION}.sqlite"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_RAW = b"\0"  # Marks a value as bytes. No JSON text begins with it.
 
 Item = TypeVar("Item")
 Entries = dict[str, Any]
@@ -33,7 +34,7 @@ def digest(*parts: Any) -> str:
 
 
 class Cache:
-    """JSON values by key, in one SQLite file. Without a folder, nothing is kept."""
+    """JSON values or bytes by key, in one SQLite file. Without a folder, nothing is kept."""
 
     def __init__(self, folder: Place | None, remembers: bool = False) -> None:
         """If it `remembers`, a cache without a folder holds its values while it lives."""
@@ -103,12 +104,16 @@ def _read(keys: Sequence[str], db: sqlite3.Connection) -> Entries:
         query = "SELECT CAST(value AS BLOB), crc FROM entries WHERE key = ?"
         row = db.execute(query, (key,)).fetchone()
         if row and row[0] is not None and zlib.crc32(row[0]) == row[1]:
-            found[key] = json.loads(row[0])
+            found[key] = row[0][1:] if row[0].startswith(_RAW) else json.loads(row[0])
     return found
 
 
 def _write(values: Entries, db: sqlite3.Connection) -> Entries:
-    encoded = {k: json.dumps(value).encode() for k, value in values.items() if value is not None}
+    encoded = {
+        key: _RAW + value if isinstance(value, bytes) else json.dumps(value).encode()
+        for key, value in values.items()
+        if value is not None
+    }
     db.executemany(
         "INSERT OR REPLACE INTO entries VALUES (?, ?, ?)",
         [(key, value, zlib.crc32(value)) for key, value in encoded.items()],

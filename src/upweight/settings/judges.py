@@ -14,6 +14,8 @@ from pydantic import (
     PositiveInt,
 )
 
+from upweight.errors import UserError
+from upweight.runtime.text import read_text
 from upweight.settings.base import JsonLinesFile, Location, Settings, anchored
 from upweight.settings.data import ReadSettings
 
@@ -64,10 +66,10 @@ def _as_text(rubric: str) -> str:
     if rubric in RUBRICS or not (looks_like_path or os.path.isfile(rubric)):  # noqa: PTH113 (never raises)
         return rubric
     try:
-        text = Path(rubric).expanduser().read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeDecodeError) as error:
+        text = read_text(Path(rubric).expanduser()).strip()
+    except UserError as error:
         known = ", ".join(RUBRICS)
-        raise ValueError(f"give a text, a UTF-8 file or one of {known}: {error}.") from None
+        raise ValueError(f"give a text, a UTF-8 file or one of {known}. {error}") from None
     if not text:
         raise ValueError(f"{rubric} is empty. Write what the judge should look for.")
     return text + "\n"

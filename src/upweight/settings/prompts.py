@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic import PositiveInt, field_validator
 
+from upweight.errors import UserError
+from upweight.runtime.text import read_text
 from upweight.settings.base import Location, Settings
 
 
@@ -28,9 +30,9 @@ class PromptSettings(Settings):
         if given is None or _is_jinja(given):
             return given
         try:
-            source = Path(given).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise ValueError(f"give Jinja source, or a UTF-8 file of it: {error}.") from None
+            source = read_text(Path(given).expanduser())
+        except UserError as error:
+            raise ValueError(f"give Jinja source, or a UTF-8 file of it. {error}") from None
         if not _is_jinja(source):
             raise ValueError(f"{given} holds no Jinja template.")
         return source

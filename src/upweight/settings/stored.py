@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from upweight.errors import UserError
+from upweight.runtime.versions import read_versioned
 from upweight.settings.base import Settings, anchored
 from upweight.settings.prompts import PromptSettings
 
@@ -33,11 +33,6 @@ def stored_settings(model: str) -> dict[str, Any]:
     path = Path(model_folder(model)) / _FILE
     if not path.is_file():
         return {}
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version, settings = content["format_version"], dict(content["settings"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or remove it.") from error
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer upweight. Upgrade to read it.")
-    return settings
+    return read_versioned(path, FORMAT_VERSION, "Restore it, or remove it.", settings=dict)[
+        "settings"
+    ]

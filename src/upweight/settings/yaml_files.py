@@ -1,7 +1,5 @@
 """YAML as people write it, read safely and within limits."""
 
-import json
-import logging
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from upweight.errors import UserError
+from upweight.runtime.text import open_text
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -21,18 +20,16 @@ _SCALARS = {
     "float": rf"[-+]?(({_DIGITS}\.[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]")
 _COMMENT_WITH_PLACEHOLDER = re.compile(r"[ \t]+#[^\r\n]*\{")
-
-log = logging.getLogger(__name__)
 
 
 def read_yaml(path: Path) -> Any:
+    with open_text(path) as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Data goes in --data.")
     try:
-        with path.open("rb") as file:
-            return _Loader(_decoded(file.read(MAX_BYTES + 1), path), path).get_single_data()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        return _Loader(text, path).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -40,30 +37,15 @@ def read_yaml(path: Path) -> Any:
             "each colon, and put single quotes around a value that holds braces, a backslash "
             "or ': '."
         ) from None
-    except (yaml.YAMLError, UnicodeError):
-        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except UserError:
         raise
-    except (ValueError, KeyError, RecursionError) as error:  # As from `!!int many`.
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:  # As from `!!int many`.
         raise UserError(f"{path}: not valid YAML ({error!r}). Write plain values.") from None
 
 
 def setting_name(key: Any) -> str:
     """Case, spaces and hyphens do not matter."""
     return re.sub(r"[\s-]", "_", str(key).lower())
-
-
-def _decoded(content: bytes, path: Path) -> str:
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Data goes in --data.")
-    encoding = json.detect_encoding(content)  # YAML tells its encodings apart as JSON does
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8" or _NOT_WESTERN.search(content):
-            raise
-    log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
-    return content.decode("cp1252")
 
 
 class _Loader(yaml.SafeLoader):

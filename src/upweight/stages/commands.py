@@ -1,6 +1,5 @@
 """The stages of a recipe that do not train. Each one's output appears only when it is complete."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from upweight.commands.correct import correct
 from upweight.commands.evaluate import evaluate
@@ -19,7 +17,9 @@ from upweight.evaluation.metrics import require_metrics
 from upweight.planning.layers import command_settings
 from upweight.rewards.catalog import check_rewards
 from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
+from upweight.runtime.locks import LOCK, locked
 from upweight.runtime.processes import entered_by_first, first_only, on_first
+from upweight.runtime.versions import read_versioned
 from upweight.settings.base import Settings, anchored, flag
 from upweight.settings.commands import EvaluateSettings, SourceSettings
 from upweight.stages.plan import COMMANDS, Stage
@@ -54,13 +54,10 @@ def run_command(stage: Stage) -> None:
 def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
     record = {"format_version": FORMAT_VERSION, "settings": _defining(settings)}
     root = stage.out.parent
-    write_text(record_of(stage), json_line(record, indent=2))
-    try:
-        with FileLock(root / ".lock", blocking=False):
-            remove_partial(root)
-            yield
-    except Timeout:
-        raise UserError(f"Another run is writing {root}. Choose another --out.") from None
+    with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
+        remove_partial(root)
+        write_text(record_of(stage), json_line(record, indent=2))
+        yield
 
 
 def rehearse_command(stage: Stage, inputs_exist: bool) -> None:
@@ -108,11 +105,5 @@ def _defining(settings: Settings) -> dict[str, Any]:
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-        version, settings = int(record["format_version"]), dict(record["settings"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or remove it with its stage.") from error
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer upweight. Upgrade to continue the run.")
-    return settings
+    remedy = "Restore it, or remove it with its stage."
+    return read_versioned(path, FORMAT_VERSION, remedy, settings=dict)["settings"]

@@ -3,21 +3,19 @@
 import json
 import logging
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any
 
 from upweight.data.reading.formats.arrow import hub_splits, read_hub
 from upweight.data.reading.formats.detection import read_file
-from upweight.data.reading.formats.text import find_encoding, open_bytes, open_text
 from upweight.data.reading.locations import TABLE_KINDS, is_hub_id
 from upweight.data.reading.rows import Row
 from upweight.errors import UserError
+from upweight.runtime.text import open_bytes, read_text
 from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
 from upweight.tasks.records import Record, Split
@@ -94,7 +92,7 @@ class TaskSource:
             yield from self.read(file)
 
     def read(self, file: Path) -> Iterator[Record]:
-        with _open(file) as binary:
+        with open_bytes(file) as binary:
             is_document = re.match(rb'\s*\{\s*"(version|data)"', binary.read(64))
         if is_document and ".json" in file.suffixes:  # SQuAD's is too long to count as one row.
             whole = self.document(file)
@@ -120,10 +118,7 @@ class TaskSource:
         return Record(values, self.split_of(file), str(file))
 
     def text(self, file: Path) -> str:
-        with _open(file) as binary:
-            encoding = find_encoding(file, binary.read(64), self.settings.encoding)
-            with open_text(file, encoding) as opened:
-                return opened.read()
+        return read_text(file, self.settings.encoding)
 
     def exceeds(self, turns: Sequence[str], limit: int) -> bool:
         """Whether the turns, with a separator between each two, have over `limit` tokens."""
@@ -158,15 +153,6 @@ class TaskSource:
             if not any(part.startswith(hidden) for part in file.relative_to(self._path).parts)
             and file.is_file()
         )
-
-
-@contextmanager
-def _open(file: Path) -> Iterator[BinaryIO]:
-    try:
-        with open_bytes(file) as binary:
-            yield binary
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {file} ({error}). Fetch it again.") from error
 
 
 def _records(rows: Iterator[Row], split: Split | None) -> Iterator[Record]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from upweight.errors import UserError
 from upweight.runtime.files import atomic
 from upweight.runtime.processes import each, first_only, rank
+from upweight.runtime.versions import NewerFormatError, check_version
 
 FORMAT_VERSION = 1
 _KEPT = 2
@@ -86,6 +87,8 @@ class Checkpoints:
                 _read(path)
                 for pinned in _notes(path)["pinned"]:
                     _read(self._path("weights", pinned))
+            except NewerFormatError:
+                raise
             except _DAMAGE as error:
                 log.warning("The checkpoint of step %d is damaged (%s).", step, error)
                 damaged.append(path)
@@ -129,8 +132,7 @@ class Checkpoints:
 def _notes(path: Path) -> dict[str, Any]:
     with safe_open(path, "pt") as file:
         notes = json.loads(file.metadata()["upweight"])
-    if notes["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer upweight. Upgrade to resume it.")
+    check_version(notes, FORMAT_VERSION, path)
     return notes
 
 

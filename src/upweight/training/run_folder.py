@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import yaml
-from filelock import FileLock, Timeout
 
 from upweight.errors import UserError
 from upweight.run import Run
 from upweight.runtime.files import remove_partial, require_unused, write_text
+from upweight.runtime.locks import LOCK, locked
 from upweight.runtime.processes import entered_by_first, first_only
 from upweight.runtime.terminal import printable
+from upweight.runtime.versions import NewerFormatError, read_versioned
 from upweight.settings.base import flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.recipes import load_recipe
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
 
 # These may differ when a run resumes, since none changes what it computes.
 _FREE = {
@@ -44,7 +44,7 @@ def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
     """Refuse a folder that is in use, unless this is the same run resuming."""
     if not run.begun:
         # A run that failed before its first update leaves its log and cache to the next try.
-        if not any((run.path / name).exists() for name in (_LOCK, "run.json")):
+        if not any((run.path / name).exists() for name in (LOCK, "run.json")):
             require_unused(run.path)
         return
     if not resume:
@@ -72,26 +72,12 @@ def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
 
 @contextmanager
 def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
-    with _locked(run):
+    with locked(run.path / LOCK, f"Another run is writing {run.path}. Choose another --out."):
         _require_same_data(run, data)
         for folder in (run.path, run.path / "checkpoints", run.path / "outputs"):
             remove_partial(folder)
         with _logging_to(run.path / "train.log"):
             yield
-
-
-@contextmanager
-def _locked(run: Run) -> Iterator[None]:
-    run.path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run.path / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another run is writing {run.path}. Choose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @first_only
@@ -138,16 +124,15 @@ def _require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
 
 def _identity(run: Run) -> dict[str, Any]:
     """What the run began with."""
-    path = run.path / "run.json"
     try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
-        version = stored["format_version"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        log.warning("%s is damaged, so changes to the data or model cannot be seen.", path)
+        return read_versioned(
+            run.path / "run.json", FORMAT_VERSION, "Changes to the data or model cannot be seen."
+        )
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        log.warning("%s", error)
         return {}
-    if version > FORMAT_VERSION:
-        raise UserError(f"{run.path} was written by a newer upweight. Upgrade to resume it.")
-    return stored
 
 
 def _store_identity(run: Run, identity: Mapping[str, Any]) -> None:

@@ -3,24 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from upweight.data.reading.formats.text import open_bytes
 from upweight.data.reading.rows import Row, check_limits
 from upweight.errors import UserError
 
 BATCH_ROWS = 1024
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
+def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        with open_bytes(path) as file:
-            yield from _rows(pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), str(path))
+        yield from _rows(pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name)
     except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is damaged ({error}). Export it again.") from error
+        raise UserError(f"{name} is damaged ({error}). Export it again.") from error
 
 
 def hub_splits(name: str) -> list[str]:

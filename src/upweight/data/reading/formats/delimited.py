@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
-from upweight.data.reading.formats.text import open_text
 from upweight.data.reading.rows import MAX_RECORD_CHARS, Row, too_large
 from upweight.errors import UserError
 
@@ -24,8 +24,10 @@ class _QuoteError(UserError):
 
 @dataclass(frozen=True)
 class _Dialect:
+    """One way to split a file into cells. Each call of `lines` reads it from the start."""
+
+    file: TextIO
     path: Path
-    encoding: str
     separator: str
     spaced: bool = False
     quoted: bool = True
@@ -59,19 +61,21 @@ class _Dialect:
         return lines
 
     def _text_lines(self) -> Iterator[str]:
-        with open_text(self.path, self.encoding) as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
-                if len(text) > MAX_RECORD_CHARS:
-                    raise too_large(f"{self.path}, line {number}")
-                yield text
+        self.file.seek(0)
+        for number, text in enumerate(
+            iter(lambda: self.file.readline(MAX_RECORD_CHARS + 1), ""), 1
+        ):
+            if len(text) > MAX_RECORD_CHARS:
+                raise too_large(f"{self.path}, line {number}")
+            yield text
 
 
 def read_delimited(
-    path: Path, encoding: str, known: frozenset[str], dropped: Counter[str]
+    file: TextIO, path: Path, known: frozenset[str], dropped: Counter[str]
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     separators = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
-    dialects = [_Dialect(path, encoding, separator) for separator in separators]
+    dialects = [_Dialect(file, path, separator) for separator in separators]
     dialect = max(dialects, key=lambda dialect: find_header(dialect.top(), known)[:2])
     dialect = replace(dialect, spaced=_is_spaced(dialect, known))
     if dialect.separator == "\t" and not _quotes_pair_up(dialect):

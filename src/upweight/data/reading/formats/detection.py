@@ -1,7 +1,6 @@
 """Choosing a file's reader by what it holds, since names often mislead."""
 
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +9,10 @@ from upweight.data.reading.columns import known_names
 from upweight.data.reading.formats.arrow import read_parquet
 from upweight.data.reading.formats.delimited import read_delimited
 from upweight.data.reading.formats.json_rows import read_json
-from upweight.data.reading.formats.text import find_encoding, open_bytes, open_text
 from upweight.data.reading.formats.workbooks import read_workbook
 from upweight.data.reading.rows import Row
 from upweight.errors import UserError
+from upweight.runtime.text import open_bytes, open_text
 from upweight.settings.data import ReadSettings
 
 _JSON = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
@@ -30,9 +29,8 @@ def read_file(
     path: Path, sheet: str | None, settings: ReadSettings, dropped: Counter[str]
 ) -> Iterator[Row]:
     """The file's rows. Lines that hold no data are counted in `dropped`."""
-    try:
-        with open_bytes(path) as file:
-            start = file.read(64)
+    with open_bytes(path) as file:
+        start = file.read(64)
         for signature, advice in _UNREAD.items():
             if start.startswith(signature):
                 raise UserError(f"{path} is {advice}.")
@@ -41,24 +39,16 @@ def read_file(
         elif sheet is not None:
             raise UserError(f"{path} is one file, with no splits. Leave out ':{sheet}'.")
         elif start.startswith(b"PAR1"):
-            yield from read_parquet(path)
+            yield from read_parquet(file, str(path))
         else:
-            encoding = find_encoding(path, start, settings.encoding)
-            yield from _read_text(path, encoding, settings, dropped)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(
-            f"Cannot read {path} ({error}). Check that it is whole, and that you may read it."
-        ) from error
+            yield from _read_text(path, settings, dropped)
 
 
-def _read_text(
-    path: Path, encoding: str, settings: ReadSettings, dropped: Counter[str]
-) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        start = file.read(4096)
+def _read_text(path: Path, settings: ReadSettings, dropped: Counter[str]) -> Iterator[Row]:
     named_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
-    if named_json or _JSON.match(start):
-        with open_text(path, encoding) as file:
+    with open_text(path, settings.encoding) as file:
+        if named_json or _JSON.match(file.read(4096)):
+            file.seek(0)
             yield from read_json(file, str(path))
-    else:
-        yield from read_delimited(path, encoding, known_names(settings), dropped)
+        else:
+            yield from read_delimited(file, path, known_names(settings), dropped)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from upweight.data.reading.columns import named
-from upweight.data.reading.formats.text import CHUNK
 from upweight.data.reading.rows import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
@@ -17,6 +16,7 @@ from upweight.data.reading.rows import (
     too_large,
 )
 from upweight.errors import UserError
+from upweight.runtime.text import CHUNK
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # joined files have a byte-order mark in the middle
 _DECODER = json.JSONDecoder()
