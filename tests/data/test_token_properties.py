@@ -67,7 +67,7 @@ def test_each_packed_answer_token_is_predicted_from_the_one_before_it(groups):
         for answer in answers
         for position in range(len(prompt) - 1, len(prompt) + len(answer) - 1)
     ]
-    ids, positions = row.ids[0, row.predictors], row.positions[0, row.predictors]
+    ids, positions = row.ids[0, row.logit_indices], row.positions[0, row.logit_indices]
     assert list(zip(ids.tolist(), positions.tolist(), strict=True)) == expected
     fed = sum(len(prompt) + sum(len(a) - 1 for a in answers) for prompt, answers, *_ in groups)
     assert row.ids.shape == (1, fed)

@@ -8,12 +8,12 @@ import tiny
 import torch
 
 from upweight.engine import logprobs, packing
-from upweight.engine.decode import held, shared_cache
+from upweight.engine.decode import prepacked, shared_cache
 from upweight.engine.decode.sampler import SamplingParams
-from upweight.engine.kernels import products, varlen
+from upweight.engine.kernels import matmul, varlen
 
 GROUPS = tiny.groups((9, 7, 1, 3), (1, 6), (5, 1))
-needs_onednn = pytest.mark.skipif(not products.can_pack(torch.float32), reason="needs x86 oneDNN")
+needs_onednn = pytest.mark.skipif(not matmul.can_prepack(torch.float32), reason="needs x86 oneDNN")
 
 
 def twins(folder, train, **settings):
@@ -30,9 +30,9 @@ def outcome(policy):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(matmul, "_MIN_WEIGHTS", 0)
     monkeypatch.setattr(logprobs, "_CACHED_LOGITS", 3 * len(tiny.VOCABULARY))
-    monkeypatch.setattr(shared_cache, "_LEAST_GROWTH", 4)
+    monkeypatch.setattr(shared_cache, "_MIN_GROWTH", 4)
 
 
 @needs_onednn
@@ -63,12 +63,12 @@ def test_a_feed_forward_layer_that_is_partly_adapted(tmp_path):
         ("t5", None, {}),
     ],
 )
-def test_held_weights_draw_as_plain_ones_and_are_let_go(
+def test_prepacked_weights_draw_as_plain_ones_and_are_let_go(
     tmp_path, any_size, spy, architecture, train, settings
 ):
     fast, plain = twins(tiny.save(tmp_path, architecture), train, **settings)
     forwards = [vars(module).get("forward") for module in fast.model.modules()]
-    copies = spy(held, "packed")
+    copies = spy(prepacked, "prepack")
     for seed in range(2):  # The second time, the weights have moved.
         asked = (
             [group.prompt for group in GROUPS],
@@ -128,7 +128,7 @@ def test_the_real_variable_length_kernel(tmp_path, spy):
 
 
 @needs_onednn
-def test_a_layer_that_computes_in_its_own_way_is_not_held(tmp_path, any_size):
+def test_a_layer_that_computes_in_its_own_way_is_not_prepacked(tmp_path, any_size):
     class Scaled(torch.nn.Linear):  # as an 8-bit layer is
         def forward(self, x):
             return super().forward(x) * 50

@@ -109,7 +109,7 @@ def test_what_the_fast_engine_cannot_serve_gets_a_notice(tmp_path, caplog, optio
 
 def test_rows_longer_than_the_query_block_and_the_product_limit(tmp_path):
     folder = tiny.save(tmp_path, "qwen2", max_position_embeddings=2048)  # one layer has a window
-    lengths = attention._CPU_PRODUCT_KEYS + 6, packing._QUERY_BLOCK + 9
+    lengths = attention._CPU_MATMUL_KEYS + 6, packing._QUERY_BLOCK + 9
     assert_parity(folder, LORA, tiny.groups(lengths))
 
 
@@ -117,7 +117,7 @@ def test_rows_longer_than_the_query_block_and_the_product_limit(tmp_path):
 @pytest.mark.parametrize("product_keys", [0, 1024], ids=["as_on_a_gpu", "as_on_a_cpu"])
 def test_both_attention_kernels_in_small_blocks(tmp_path, monkeypatch, architecture, product_keys):
     """Without products, a CPU takes every branch that an accelerator does."""
-    monkeypatch.setattr(attention, "_CPU_PRODUCT_KEYS", product_keys)
+    monkeypatch.setattr(attention, "_CPU_MATMUL_KEYS", product_keys)
     monkeypatch.setattr(packing, "_QUERY_BLOCK", 4)
     assert_parity(tiny.save(tmp_path, architecture), LORA)
 

@@ -78,7 +78,7 @@ def first_tokens(count, **options):
     sampler = Sampler(
         [[1]], [(0,)], SamplingParams(1, samples=count, **options), lambda _: False, True
     )
-    return sampler.step(PROBABILITIES.log().repeat(count, 1) + 7)[0], sampler.rows
+    return sampler.step(PROBABILITIES.log().repeat(count, 1) + 7)[0], sampler.rollouts
 
 
 @pytest.mark.parametrize(

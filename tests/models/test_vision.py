@@ -40,7 +40,7 @@ def own_logprobs(policy, example):
             tail = torch.tensor([tails.get(name, [0] * len(answer))])
             inputs[name] = torch.cat([inputs[name], tail], dim=1)
         logits = policy.model(**inputs).logits[0, -len(answer) - 1 : -1]
-        yield policy.engine.collator.allowed(logits).log_softmax(-1)[range(len(answer)), answer]
+        yield policy.engine.collator.suppress(logits).log_softmax(-1)[range(len(answer)), answer]
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])

@@ -43,7 +43,7 @@ def limit_memory(monkeypatch, name, is_too_much):
 def test_running_out_of_memory_halves_the_pass_and_changes_nothing(settings, train, monkeypatch):
     whole = train("whole", **settings)
     limit_memory(monkeypatch, "answer_states", lambda engine, groups: engine.cost(groups) > 30)
-    limit_memory(monkeypatch, "decode", lambda _, sampler: len(sampler.rows) > 20)
+    limit_memory(monkeypatch, "decode", lambda _, sampler: len(sampler.rollouts) > 20)
     run = train(**settings)
     assert "Out of memory. Going on" in (run.path / "train.log").read_text()
     assert_close(run, whole)

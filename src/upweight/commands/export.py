@@ -16,7 +16,7 @@ from upweight.models.hardware import Hardware
 from upweight.models.saving import save_model, write_model_card
 from upweight.models.source import ModelSource, read_json
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
-from upweight.models.weights import load_weights, load_writer
+from upweight.models.weights import load_language_model, load_weights
 from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
@@ -73,15 +73,16 @@ def _copy_critic(folder: Path, out: Path) -> None:
 
 
 def _merged(source: ModelSource, settings: ModelSettings) -> Any:
-    """In fp32. A 4-bit base is expanded first, since the adapter was trained on those values."""
+    """In fp32. A 4-bit base is dequantized first, since the adapter was trained on those values."""
     hardware = Hardware.choose(settings)
     if not source.is_classifier:
-        return merged(load_writer(source, settings, hardware, torch.float32, expand_4bit=True))
+        model = load_language_model(source, settings, hardware, torch.float32, dequantize=True)
+        return merged(model)
     # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
     config = read_json(model_folder(settings.model), "config.json") or {}
     labels = {key: config[key] for key in _LABEL_KEYS if key in config}
     kind = transformers.AutoModelForSequenceClassification
     model = load_weights(
-        kind, source, settings, hardware, torch.float32, new_head=True, expand_4bit=True, **labels
+        kind, source, settings, hardware, torch.float32, new_head=True, dequantize=True, **labels
     )
     return merged(model)

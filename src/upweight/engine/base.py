@@ -16,20 +16,22 @@ Ids = Sequence[int]
 
 @dataclass(frozen=True)
 class AnswerStates:
-    """The model's state just before each answer token, for all answers laid end to end."""
+    """The hidden state that predicts each completion token, for all completions concatenated."""
 
     hidden: Tensor  # [tokens, width]
     head: Head | Tensor
-    """The vocabulary head, still to be applied, or the logits if the model already did that."""
+    """The LM head, still to be applied, or the logits if the model already did that."""
 
-    def at(self, places: Tensor) -> "AnswerStates":
+    def at(self, indices: Tensor) -> "AnswerStates":
         """Only these tokens' states."""
-        places = places.to(self.hidden.device)
-        head = self.head if isinstance(self.head, Head) else self.head[places]
-        return AnswerStates(self.hidden[places], head)
+        indices = indices.to(self.hidden.device)
+        head = self.head if isinstance(self.head, Head) else self.head[indices]
+        return AnswerStates(self.hidden[indices], head)
 
 
 class Engine(Protocol):
+    """Runs a model's forward passes, for scoring and for generation."""
+
     collator: Collator
 
     def cost(self, groups: Sequence[Group]) -> int:

@@ -10,14 +10,14 @@ def prompt_of(group: Group) -> tuple[int, ...]:
     return tuple(group.prompt)
 
 
-def distinct_tokens(siblings: Sequence[Group]) -> int:
-    """The tokens of groups that have one prompt, which counts once."""
-    answers = (answer for group in siblings for answer in group.completions)
-    return len(siblings[0].prompt) + sum(map(len, answers))
+def distinct_tokens(same_prompt: Sequence[Group]) -> int:
+    """The tokens in groups that share one prompt, counting that prompt once."""
+    completions = (completion for group in same_prompt for completion in group.completions)
+    return len(same_prompt[0].prompt) + sum(map(len, completions))
 
 
 def share_prompts(groups: Sequence[Group]) -> list[Group]:
-    """Join neighbours with one prompt, for an engine: in order, and without loss masks."""
+    """Merge adjacent groups that have the same prompt, and drop their loss masks."""
     return [
         Group(prompt, [completion for group in same for completion in group.completions])
         for prompt, same in groupby(groups, key=prompt_of)
@@ -29,7 +29,7 @@ def micro_batches(
 ) -> list[list[int]]:
     """Indices of `groups`, in batches that cost at most `budget` (or hold a single group).
 
-    Similar lengths go together, and groups with one prompt part only if they cannot fit.
+    Similar lengths go together, and groups with one prompt are separated only if they must be.
     """
 
     def fits(indices: list[int]) -> bool:
@@ -40,8 +40,8 @@ def micro_batches(
 
     batches: list[list[int]] = []
     for _, same in groupby(sorted(range(len(groups)), key=prompt_order), key=prompt_order):
-        siblings = list(same)
-        for piece in [siblings] if fits(siblings) else [[index] for index in siblings]:
+        same_prompt = list(same)
+        for piece in [same_prompt] if fits(same_prompt) else [[index] for index in same_prompt]:
             if batches and fits(batches[-1] + piece):
                 batches[-1] += piece
             else:

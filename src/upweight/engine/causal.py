@@ -8,15 +8,17 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.base import AnswerStates, Ids
 from upweight.engine.collator import Collator
-from upweight.engine.decode.held import holding
+from upweight.engine.decode.prepacked import prepacked_linears
 from upweight.engine.decode.sampler import Sampler
 from upweight.engine.decode.shared_cache import SharedCache
 from upweight.engine.head import Head
-from upweight.engine.kernels.attention import PACKED, Layout, attention_as
+from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.packing import PackedRow
 
 
 class CausalEngine:
+    """Runs a causal model on packed rows, so that no padding and no prompt is computed twice."""
+
     def __init__(self, collator: Collator, dtype: torch.dtype) -> None:
         self.collator = collator
         self._dtype = dtype
@@ -26,33 +28,39 @@ class CausalEngine:
 
     def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
         row = PackedRow(groups, self.collator.model.device)
-        hidden = self._trunk(row.ids, row.positions, row)
-        return AnswerStates(hidden[row.predictors], Head.of(self.collator, self._dtype))
+        hidden = self._forward(row.ids, row.positions, row)
+        return AnswerStates(hidden[row.logit_indices], Head.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         row = self._pack_prompts(prompts)
-        return list(self._trunk(row.ids, row.positions, row).split(list(map(len, prompts))))
+        return list(self._forward(row.ids, row.positions, row).split(list(map(len, prompts))))
 
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
-        samples = sampler.decoding.samples
+        samples = sampler.params.samples
         head = Head.of(self.collator, self._dtype)
         row = self._pack_prompts(sampler.prompts)
-        cache = SharedCache(row, lengths, samples, sampler.decoding.max_tokens - 1)
+        cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1
-        hidden = self._trunk(row.ids, row.positions, cache.prefill)[ends.repeat_interleave(samples)]
-        with holding(self.collator.trunk, self._dtype, len(hidden)):
+        hidden = self._forward(row.ids, row.positions, cache.prefill)[
+            ends.repeat_interleave(samples)
+        ]
+        with prepacked_linears(self.collator.backbone, self._dtype, len(hidden)):
             while True:
-                tokens, going_on = sampler.step(head(hidden), hidden)
-                if not sampler.live:
+                tokens, unfinished = sampler.step(head(hidden), hidden)
+                if not sampler.active:
                     return
-                hidden = self._trunk(tokens[going_on][None], cache.advance(going_on)[None], cache)
+                hidden = self._forward(
+                    tokens[unfinished][None], cache.advance(unfinished)[None], cache
+                )
 
     def _pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
         return PackedRow([Group(prompt, ()) for prompt in prompts], self.collator.model.device)
 
-    def _trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        trunk, inputs = self.collator.trunk, self.collator.packed(ids)
-        with attention_as(PACKED, trunk.config):
-            output = trunk(**inputs, position_ids=positions, use_cache=False, layout=layout)
+    def _forward(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
+        backbone, inputs = self.collator.backbone, self.collator.packed(ids)
+        with attention_as(PACKED, backbone.config):
+            output = backbone(
+                **inputs, position_ids=positions, use_cache=False, packed_attention=attention
+            )
         return output.last_hidden_state[0]

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_engine(collator: Collator, dtype: torch.dtype, plain: bool) -> Engine:
-    """The collator's model is the transformers model, with any adapter already inside it."""
+    """Unless `plain`, this also fuses the layers of the collator's model, in place."""
     model = collator.model
     if plain:
         return PlainEngine(collator)
@@ -39,19 +39,19 @@ def choose_engine(collator: Collator, dtype: torch.dtype, plain: bool) -> Engine
     fuse_norms(model)
     if model.device.type == "cpu":
         reuse_freed_memory()
-    if obstacle := _obstacle(model):
-        log.info("Using the plain engine, which is slower: %s.", obstacle)
+    if reason := _why_not_fast(model):
+        log.info("Using the plain engine, which is slower: %s.", reason)
         return PlainEngine(collator)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(collator, dtype)
     return CausalEngine(collator, dtype)
 
 
-def _obstacle(model: Any) -> str | None:
+def _why_not_fast(model: Any) -> str | None:
     config = model.config.text_config if model.config.model_type in FAST_VISION else model.config
     known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
-    is_read = type(model).__module__.startswith(("transformers.", "upweight."))
-    if config.model_type not in known or not is_read:
+    is_builtin = type(model).__module__.startswith(("transformers.", "upweight."))
+    if config.model_type not in known or not is_builtin:
         return f"the fast one does not serve {config.model_type} models exactly"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "this model's rotary embedding changes with the length of the row"

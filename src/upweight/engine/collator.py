@@ -1,4 +1,4 @@
-"""From rows of ids to a model's arguments. Models that see images have their own kinds."""
+"""From rows of token ids to a model's keyword arguments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,39 +7,42 @@ import torch
 from torch import Tensor
 
 # Finite, so that no KL term is NaN, and within float16's range.
-BANNED_LOGIT = -1e4
+_SUPPRESSED_LOGIT = -1e4
 
 
 class Collator:
-    banned: Sequence[int] = ()
-    """Tokens that the model reads, but must never write."""
+    """Builds the inputs of a text model. Subclasses in vision/ add images."""
+
+    suppressed_tokens: Sequence[int] = ()
+    """Tokens that the model reads, but must never generate."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
 
     @property
-    def trunk(self) -> Any:
-        """The layers of a causal model that read the sequence."""
+    def backbone(self) -> Any:
+        """A causal model without its LM head."""
         return self.model.base_model
 
     @property
     def identity(self) -> str | None:
-        """Whatever shapes the model's input, besides the ids and the model's own weights."""
+        """For cache keys: what the inputs depend on besides the ids."""
         return None
 
     def padded(self, rows: Sequence[Sequence[int]], left: bool = False) -> dict[str, Any]:
-        """For the whole model, or its encoder."""
+        """A padded batch, for the whole model or its encoder."""
         ids, mask = pad(rows, self.model.device, left)
         return {"input_ids": ids, "attention_mask": mask.long()}
 
     def packed(self, ids: Tensor) -> dict[str, Tensor]:
-        """For the trunk."""
+        """A packed row, for the backbone."""
         return {"input_ids": ids}
 
-    def allowed(self, logits: Tensor) -> Tensor:
-        if not self.banned:
+    def suppress(self, logits: Tensor) -> Tensor:
+        if not self.suppressed_tokens:
             return logits
-        return logits.index_fill(-1, torch.tensor(self.banned, device=logits.device), BANNED_LOGIT)
+        ids = torch.tensor(self.suppressed_tokens, device=logits.device)
+        return logits.index_fill(-1, ids, _SUPPRESSED_LOGIT)
 
 
 def pad(

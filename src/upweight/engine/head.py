@@ -1,4 +1,4 @@
-"""The vocabulary head, applied a chunk of tokens at a time."""
+"""The LM head, applied a chunk of tokens at a time."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from upweight.engine.collator import Collator
-from upweight.engine.kernels.products import product
+from upweight.engine.kernels.matmul import fast_linear
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _ACCELERATOR_CHUNK_LOGITS = 2**26
@@ -15,7 +15,9 @@ _ACCELERATOR_CHUNK_LOGITS = 2**26
 
 @dataclass(frozen=True)
 class Head:
-    weight: Tensor  # [vocabulary, width], in the precision of matrix products
+    """Turns hidden states into logits, as the model's own forward pass would."""
+
+    weight: Tensor  # [vocabulary, width], in the precision of matmuls
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
@@ -27,8 +29,8 @@ class Head:
         layer, config = model.get_output_embeddings(), model.config
         weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
         bias = getattr(model, "final_logits_bias", None)
-        if collator.banned:
-            bias = collator.allowed(torch.zeros(len(weight), device=weight.device))
+        if collator.suppressed_tokens:
+            bias = collator.suppress(torch.zeros(len(weight), device=weight.device))
         scaled = getattr(config, "scale_decoder_outputs", False)
         return cls(
             weight=weight.to(dtype),
@@ -57,9 +59,9 @@ class Head:
             logits = (hidden @ self.weight.T).float()
             return self.softcap * torch.tanh(logits / self.softcap)
         # GPT-2's logits lie near -100, where bf16 steps by 0.5. Removing their common level
-        # inside the product's fp32 accumulator keeps the digits that the softmax needs.
+        # inside the matmul's fp32 accumulator keeps the digits that the softmax needs.
         if hidden.dtype == torch.float32 and not torch.is_grad_enabled():
-            logits = product(hidden, self.weight)
+            logits = fast_linear(hidden, self.weight)
         else:
             level = hidden.detach() @ self._typical_row
             logits = torch.addmm(-level[:, None], hidden, self.weight.T)

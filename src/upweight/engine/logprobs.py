@@ -1,4 +1,4 @@
-"""From answer states to the log-probs of the answer's tokens."""
+"""From hidden states to the log-probs of completion tokens."""
 
 from typing import Any, NamedTuple
 
@@ -8,15 +8,15 @@ from torch.utils.checkpoint import checkpoint
 
 from upweight.engine.base import AnswerStates
 from upweight.engine.head import Head
-from upweight.engine.kernels.products import product
+from upweight.engine.kernels.matmul import fast_linear
 from upweight.losses.kl import exact_entropy, exact_kl
 
 _CACHED_LOGITS = 2**19
-"""So many stay in a CPU's cache through the steps of a softmax."""
+"""This many logits fit in a CPU's cache, where they stay through the steps of a softmax."""
 
 
 class TokenScores(NamedTuple):
-    """One value for each token."""
+    """What one pass over the logits gives, as one value for each token."""
 
     logprobs: Tensor
     kl: Tensor | None = None
@@ -55,9 +55,9 @@ def token_scores(
     return TokenScores._make(None if parts[0] is None else torch.cat(parts) for parts in columns)
 
 
-def _kl(own: Tensor, other: Tensor) -> Tensor:
-    """Models with one tokenizer may differ in their spare rows, which stand for no token."""
-    return exact_kl(own[:, : other.shape[1]], other[:, : own.shape[1]])
+def _kl(policy: Tensor, reference: Tensor) -> Tensor:
+    """Models with one tokenizer may pad their vocabularies to different sizes."""
+    return exact_kl(policy[:, : reference.shape[1]], reference[:, : policy.shape[1]])
 
 
 def _log_softmax(states: AnswerStates, span: slice, temperature: float) -> Tensor:
@@ -73,7 +73,7 @@ def _normalized(logits: Tensor, temperature: float) -> Tensor:
 
 
 class _FrozenHeadLogprobs(torch.autograd.Function):
-    """Keeps each log-prob's gradient, one vector a token, so that no logit is recomputed."""
+    """Log-probs under a frozen head. Saves each token's gradient in place of its logits."""
 
     @staticmethod
     def forward(
@@ -88,11 +88,11 @@ class _FrozenHeadLogprobs(torch.autograd.Function):
                 # Softmax minus one-hot. expm1 stays exact where the target is nearly certain.
                 rows.copy_(log_softmax.exp_().scatter_(1, chosen, logprobs[-1].expm1()))
         if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(product(logits.to(head.weight.dtype), head.weight.T))
+            ctx.save_for_backward(fast_linear(logits.to(head.weight.dtype), head.weight.T))
             ctx.factor = -head.scale / temperature
         return torch.cat(logprobs)[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (direction,) = ctx.saved_tensors
-        return direction * (gradients[0] * ctx.factor)[:, None], None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_hidden,) = ctx.saved_tensors
+        return grad_hidden * (grad_outputs[0] * ctx.factor)[:, None], None, None, None

@@ -1,7 +1,4 @@
-"""The plain engine: padded batches through the model's own forward pass and `generate`.
-
-It serves any architecture, and is the twin that the fast engines are tested against.
-"""
+"""The plain engine: padded batches through the model's own forward pass and `generate`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -20,6 +17,8 @@ _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 
 
 class PlainEngine:
+    """Serves any architecture, and is what the fast engines are tested against."""
+
     def __init__(self, collator: Collator) -> None:
         self.collator = collator
         self._model = collator.model
@@ -30,7 +29,7 @@ class PlainEngine:
 
     def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
         model = self._model
-        rows = [(group.prompt, answer) for group in groups for answer in group.completions]
+        rows = [(group.prompt, completion) for group in groups for completion in group.completions]
         options = {"output_hidden_states": True, "use_cache": False}
         if model.config.is_encoder_decoder:
             inputs = self.collator.padded([prompt for prompt, _ in rows])
@@ -39,35 +38,35 @@ class PlainEngine:
             decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
             output = model(**inputs, **decoder, **options)
             return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
-        inputs = self.collator.padded([[*prompt, *answer[:-1]] for prompt, answer in rows])
+        inputs = self.collator.padded([[*prompt, *completion[:-1]] for prompt, completion in rows])
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
         output = model(**inputs, **options)
         prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
         scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
         return AnswerStates(
-            output.hidden_states[-1][scored], self.collator.allowed(output.logits[scored])
+            output.hidden_states[-1][scored], self.collator.suppress(output.logits[scored])
         )
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         if self._model.config.is_encoder_decoder:
             return encoder_states(self.collator, prompts)
         inputs = self.collator.padded(prompts)
-        return _rows(self._model.base_model(**inputs, use_cache=False)[0], inputs)
+        return _unpadded(self._model.base_model(**inputs, use_cache=False)[0], inputs)
 
     def decode(self, sampler: Sampler) -> None:
         def force_choice(_: Tensor, logits: Tensor) -> Tensor:
-            live = sampler.live
+            active = sampler.active
             forced = torch.full_like(logits, -torch.inf)
-            if live:
-                forced[live, sampler.step(self.collator.allowed(logits[live]))[0]] = 0
+            if active:
+                forced[active, sampler.step(self.collator.suppress(logits[active]))[0]] = 0
             return forced
 
         generate(
             self.collator,
-            [prompt for prompt in sampler.prompts for _ in range(sampler.decoding.samples)],
-            has_ended=lambda _: not sampler.live,
-            processors=[force_choice],
-            max_new_tokens=sampler.decoding.max_tokens,
+            [prompt for prompt in sampler.prompts for _ in range(sampler.params.samples)],
+            has_ended=lambda _: not sampler.active,
+            process=force_choice,
+            max_new_tokens=sampler.params.max_tokens,
         )
 
 
@@ -75,7 +74,7 @@ def generate(
     collator: Collator,
     prompts: Sequence[Ids],
     has_ended: Callable[[Ids], bool],
-    processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = (),
+    process: Callable[[Tensor, Tensor], Tensor],
     **options: Any,
 ) -> list[list[int]]:
     """transformers' `generate` with only these options: the checkpoint's own never apply."""
@@ -85,8 +84,10 @@ def generate(
     start = inputs["input_ids"].shape[1] if causal else 1
 
     def criterion(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
-        answers = sequences[:, start:].tolist()
-        return torch.tensor([has_ended(answer) for answer in answers], device=model.device)
+        completions = sequences[:, start:].tolist()
+        return torch.tensor(
+            [has_ended(completion) for completion in completions], device=model.device
+        )
 
     checkpoint_config = model.generation_config
     model.generation_config = GenerationConfig(
@@ -97,16 +98,14 @@ def generate(
     )
     try:
         sequences = model.generate(
-            **inputs,
-            logits_processor=list(processors),
-            stopping_criteria=[criterion],
+            **inputs, logits_processor=[process], stopping_criteria=[criterion]
         )
     finally:
         model.generation_config = checkpoint_config
     return sequences[:, start:].tolist()
 
 
-def minds_left_padding(model: Any) -> bool:
+def breaks_with_left_padding(model: Any) -> bool:
     """Whether padding would shift a prompt's positions or enter its state, as in RWKV."""
     if model.config.is_encoder_decoder or model.config.model_type in _MASK_IS_ENOUGH:
         return False
@@ -120,16 +119,16 @@ def decoder_start(model: Any) -> int:
 
 
 def decoder_inputs(model: Any, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
-    """Each answer shifted right. Padding follows it, where a causal decoder cannot see it."""
+    """Each completion shifted right. Padding follows it, where a causal decoder cannot see it."""
     start = decoder_start(model)
     return pad([[start, *c[:-1]] for group in groups for c in group.completions], model.device)
 
 
 def encoder_states(collator: Collator, prompts: Sequence[Ids]) -> list[Tensor]:
     inputs = collator.padded(prompts)
-    return _rows(collator.model.get_encoder()(**inputs)[0], inputs)
+    return _unpadded(collator.model.get_encoder()(**inputs)[0], inputs)
 
 
-def _rows(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
+def _unpadded(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
     mask = inputs["attention_mask"].bool()
     return list(states[mask].split(mask.sum(1).tolist()))

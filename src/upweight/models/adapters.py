@@ -78,7 +78,7 @@ def lora_dropout(model: nn.Module, on: bool = True) -> Iterator[None]:
 
 
 def classifier_parts(model: Any) -> list[str]:
-    """What a checkpoint may lack. These start at random, so they are trained and stored whole."""
+    """The head and pooler, which may start at random, and so are trained and saved in full."""
     pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
     return pooler + [
         name
@@ -99,9 +99,9 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequenc
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             raise UserError(f"The model has no layer called {target!r}. {remedy}")
     targets = [*named, *_linear_layers(model, everywhere)] if everywhere or not named else named
-    whole = classifier_parts(model) if task == "SEQ_CLS" else None
-    if _has_new_fusion(model):  # There is nothing in these layers yet to adapt.
-        whole = list(FUSION_LAYERS)
+    to_save = classifier_parts(model) if task == "SEQ_CLS" else None
+    if _has_new_fusion(model):  # New layers are trained in full.
+        to_save = list(FUSION_LAYERS)
         targets = [name for name in targets if not is_fusion_weight(name)]
     rank = settings.lora_rank or DEFAULT_RANK
     config = LoraConfig(
@@ -112,7 +112,7 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequenc
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_token_rows(model, new_ids) if new_ids else None,
-        modules_to_save=whole,
+        modules_to_save=to_save,
     )
     try:
         with warnings.catch_warnings():
@@ -131,7 +131,7 @@ def _is_multimodal(model: Any) -> bool:
 
 
 def _linear_layers(model: Any, everywhere: bool) -> list[str]:
-    """Every linear layer whose forward pass is really called, by default only in the trunk."""
+    """Every linear layer whose forward pass is really called, by default only in the backbone."""
     head = None if everywhere else model.get_output_embeddings()
     layers = {
         name: module
@@ -139,16 +139,16 @@ def _linear_layers(model: Any, everywhere: bool) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D) and module is not head
     }
     part = model.get_decoder() if _is_multimodal(model) else model.base_model
-    trunk = set((model if everywhere else part).modules())
+    backbone = set((model if everywhere else part).modules())
     return [
         name
         for name, module in layers.items()
-        if module in trunk and "pooler" not in name and not name.endswith(_READ_DIRECTLY)
+        if module in backbone and "pooler" not in name and not name.endswith(_NEVER_CALLED)
     ]
 
 
 # State-space layers, and torch's own attention, pass these weights straight to their kernels.
-_READ_DIRECTLY = ("mixer.out_proj", "mixer.dt_proj", "head.attention.out_proj")
+_NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj", "head.attention.out_proj")
 
 
 def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
@@ -192,7 +192,7 @@ def _checkpointed(
     is_dropping = any(dropout.training for dropout in _dropouts(layer))
 
     def run(*inputs: Any) -> Any:
-        # The backward pass runs this again, after both have been switched back.
+        # The backward pass runs this again, when attention and dropout have been switched back.
         with attention_as(attention, config), lora_dropout(layer, is_dropping):
             return forward(*inputs, **kwargs)
 

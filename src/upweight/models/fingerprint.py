@@ -1,4 +1,4 @@
-"""A name for exactly what a policy computes, to key caches on."""
+"""Digests of exactly what a model computes, for cache keys."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -19,9 +19,11 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @dataclass
 class Hardware:
+    """Where and how a model runs in this process."""
+
     device: torch.device
     dtype: torch.dtype
-    """Of frozen weights and matrix products. Trained weights are always fp32."""
+    """Of frozen weights and matmuls. Trained weights are always fp32."""
     micro_batch_tokens: int
     """Halved when memory runs out."""
     sharded: bool = False
@@ -39,7 +41,7 @@ class Hardware:
 
     @property
     def memory(self) -> int:
-        """Bytes for each process, whatever else is running."""
+        """The total memory for each process in bytes, ignoring what is in use."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
@@ -49,7 +51,7 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()
-        # Its cache would keep a copy of each weight that has been gathered.
+        # Under FSDP, autocast's cache would keep a full copy of every gathered weight.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=not self.sharded)
 
     def __str__(self) -> str:

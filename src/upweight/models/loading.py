@@ -16,7 +16,7 @@ from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
 from upweight.models.policy import Policy
 from upweight.models.source import ModelSource
-from upweight.models.weights import add_tokens, load_writer, replace_weights, unwrapped
+from upweight.models.weights import add_tokens, load_language_model, replace_weights, unwrapped
 from upweight.runtime.cache import Cache
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
@@ -61,20 +61,22 @@ def build_beside(
     source, collator = ModelSource.find(settings), policy.engine.collator
     added = policy.tokenizer.get_added_vocab()
     source.tokenizer.add_tokens(sorted(added.keys() - source.tokenizer.get_vocab(), key=added.get))
-    is_blind = isinstance(collator, VisionCollator) and not source.processor
-    same_kind = source.config.is_encoder_decoder == policy.codec.encoder_decoder and not is_blind
+    lacks_vision = isinstance(collator, VisionCollator) and not source.processor
+    same_kind = (
+        source.config.is_encoder_decoder == policy.codec.encoder_decoder and not lacks_vision
+    )
     if not same_kind or source.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise UserError(
             f"{settings.model} cannot read the policy's tokens. "
             "Choose a model of the same kind, with the same vocabulary."
         )
-    if not training:  # A critic needs only a classifier's trunk.
+    if not training:  # A critic needs only a classifier's backbone.
         _refuse_classifier(source, settings)
     store = collator.store if isinstance(collator, VisionCollator) else FeatureStore(None)
     features = collator.features if isinstance(collator, FusionCollator) else None
-    beside = _build(source, settings, policy.codec.settings, training, store, features, weights)
-    beside.codec.pictures = policy.codec.pictures
-    return beside
+    other = _build(source, settings, policy.codec.settings, training, store, features, weights)
+    other.codec.pictures = policy.codec.pictures
+    return other
 
 
 def _refuse_classifier(source: ModelSource, settings: ModelSettings) -> None:
@@ -94,7 +96,7 @@ def _build(
     features: FeatureSource | None,
     weights: Mapping[str, Tensor] | None = None,
 ) -> Policy:
-    if _sees_ahead(source.config):
+    if _is_bidirectional(source.config):
         raise UserError(
             f"{settings.model} does not read left to right, so it cannot write. "
             "Give a causal or an encoder-decoder language model."
@@ -102,7 +104,9 @@ def _build(
     hardware = Hardware.choose(settings)
     new_ids = add_tokens(source, training.add_tokens if training else ())
     dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
-    model = load_writer(source, settings, hardware, dtype, features.width if features else None)
+    model = load_language_model(
+        source, settings, hardware, dtype, features.width if features else None
+    )
     if training:
         task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
         model = make_trainable(model, training, task, new_ids)
@@ -147,7 +151,7 @@ def _eos_ids(config: Any) -> list[int]:
     return [declared] if isinstance(declared, int) else declared or []
 
 
-def _sees_ahead(config: Any) -> bool:
+def _is_bidirectional(config: Any) -> bool:
     """transformers loads BERT and its kin as causal models, with their attention unmasked."""
     if config.is_encoder_decoder:
         return False

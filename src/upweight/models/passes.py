@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Batches = Sequence[Sequence[int]]
 
-_COMPLAINTS = ("can't allocate memory", "not enough memory", "out of memory")
+_OOM_MESSAGES = ("can't allocate memory", "not enough memory", "out of memory")
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def within_memory(
                     "Out of memory, which a sharded run cannot retry by itself. Go on with "
                     f"--resume --micro-batch-tokens {max(hardware.micro_batch_tokens // 2, 1)}."
                 ) from error
-        gc.collect()  # Only now has the error let go of the failed pass's tensors.
+        gc.collect()  # Not in the handler, where the traceback still holds the pass's tensors.
         batches = _halved(hardware, plan, batches)
 
 
@@ -94,4 +94,4 @@ def _halved(hardware: Hardware, plan: Callable[[], Batches], failed: Batches) ->
 
 def _is_out_of_memory(error: Exception) -> bool:
     named = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return named or any(complaint in str(error).lower() for complaint in _COMPLAINTS)
+    return named or any(message in str(error).lower() for message in _OOM_MESSAGES)

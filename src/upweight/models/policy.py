@@ -1,4 +1,4 @@
-"""A language model that scores and samples groups of token ids."""
+"""The language model that is trained, as the rest of the library uses it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, 
 from upweight.engine.decode.beams import beam_search
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.logprobs import token_scores
-from upweight.engine.plain import PlainEngine, minds_left_padding
+from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
 from upweight.models.passes import in_batches
@@ -25,8 +25,8 @@ from upweight.runtime import processes
 from upweight.runtime.shards import shard
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
-_DECODING_ROOM = 8
-_DECODING_ROWS = 256
+_DECODING_TOKENS_FACTOR = 8
+_MAX_DECODING_ROWS = 256
 _STATES_AT_ONCE = 256
 
 Result = TypeVar("Result")
@@ -44,6 +44,8 @@ class Scores:
 
 
 class Policy:
+    """A model with its tokenizer and engine, which scores and samples groups of token ids."""
+
     def __init__(self, model: Any, codec: TextCodec, engine: Engine, hardware: Hardware) -> None:
         self.model = model
         self.codec = codec
@@ -97,7 +99,7 @@ class Policy:
         return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
 
     def states(self, groups: Sequence[Group]) -> AnswerStates:
-        """The state before each token of the loss masks."""
+        """The hidden state that predicts each token of the loss masks."""
         with self.hardware.autocast():
             states = self.engine.answer_states(share_prompts(groups))
         mask = _loss_mask(groups)
@@ -143,31 +145,31 @@ class Policy:
         self,
         prompts: Sequence[Ids],
         keys: Sequence[Sequence[int]],
-        decoding: SamplingParams,
+        params: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None = None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[list[Rollout]]:
-        """`decoding.samples` answers for each prompt. A prompt's key seeds its draws."""
-        size, sharers = decoding.samples, processes.count()
+        """`params.samples` completions for each prompt. A prompt's key seeds its draws."""
+        size, world_size = params.samples, processes.count()
 
         def decode(batch: list[int]) -> list[list[Rollout]]:
             with self.hardware.autocast():
                 chosen = [prompts[index] for index in batch]
-                rows = self._decode(chosen, [keys[index] for index in batch], decoding, value_head)
-            advance(len(batch) * sharers)
+                rows = self._decode(chosen, [keys[index] for index in batch], params, value_head)
+            advance(len(batch) * world_size)
             return [rows[start : start + size] for start in range(0, len(rows), size)]
 
         return in_batches(
             self.hardware,
             range(len(prompts)),
             decode,
-            plan=lambda own: self.decoding_batches([prompts[index] for index in own], decoding),
+            plan=lambda own: self.decoding_batches([prompts[index] for index in own], params),
             key=int,
-            cost=lambda one: len(prompts[one[0]]) + size * decoding.max_tokens,
+            cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
         )
 
     def text(self, ids: Ids, stop: Sequence[str]) -> str:
-        """An answer's text, up to its first stop string."""
+        """A completion's text, up to its first stop string."""
         text = self.codec.decode(ids)
         return text[: min((text.find(s) for s in stop if s in text), default=len(text))]
 
@@ -175,17 +177,17 @@ class Policy:
         self,
         prompts: Sequence[Ids],
         keys: Sequence[Sequence[int]],
-        decoding: SamplingParams,
+        params: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None,
     ) -> list[Rollout]:
-        has_ended = partial(self._has_ended, decoding.stop)
-        if decoding.beams > 1:
+        has_ended = partial(self._has_ended, params.stop)
+        if params.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
-            return beam_search(self.engine.collator, prompts, decoding, stop_ids, has_ended)
+            return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
-        sampler = Sampler(prompts, keys, decoding, has_ended, is_causal, value_head)
+        sampler = Sampler(prompts, keys, params, has_ended, is_causal, value_head)
         self.engine.decode(sampler)
-        return sampler.rows
+        return sampler.rollouts
 
     def _has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
         if ids[-1] in self.codec.stop_ids:
@@ -193,44 +195,44 @@ class Policy:
         text = self.codec.decode(ids) if stop else ""
         return any(string in text for string in stop)
 
-    def decoding_batches(self, prompts: Sequence[Ids], decoding: SamplingParams) -> list[list[int]]:
-        rows = decoding.samples * decoding.beams
-        shares_prompt = decoding.beams == 1 and not isinstance(self.engine, PlainEngine)
+    def decoding_batches(self, prompts: Sequence[Ids], params: SamplingParams) -> list[list[int]]:
+        rows = params.samples * params.beams
+        shares_prompt = params.beams == 1 and not isinstance(self.engine, PlainEngine)
         copies = 1 if shares_prompt else rows
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        unpadded = minds_left_padding(unwrapped(self.model))
+        unpadded = breaks_with_left_padding(unwrapped(self.model))
         batches = []
         while order:
             longest = len(prompts[order[0]])
-            tokens = copies * longest + rows * decoding.max_tokens
-            room = _DECODING_ROOM * self.hardware.micro_batch_tokens // tokens
-            size = max(1, min(room, _DECODING_ROWS // rows))
+            tokens = copies * longest + rows * params.max_tokens
+            fitting = _DECODING_TOKENS_FACTOR * self.hardware.micro_batch_tokens // tokens
+            size = max(1, min(fitting, _MAX_DECODING_ROWS // rows))
             batches.append([i for i in order[:size] if not unpadded or len(prompts[i]) == longest])
             del order[: len(batches[-1])]
         return batches
 
     def _checked(self, group: Group) -> Group:
-        """As lists, whether they came as those, as arrays or as tensors."""
-        prompt, answer = list(map(int, group.prompt)), list(map(int, group.completions[0]))
+        """A one-completion group, validated, and as lists even if it came as arrays or tensors."""
+        prompt, completion = list(map(int, group.prompt)), list(map(int, group.completions[0]))
         config = self.model.config.get_text_config()
         if not prompt:
             raise UserError("A prompt needs at least one token, such as BOS.")
-        tokens = [token for token in prompt if token not in self.codec.pictures] + answer
+        tokens = [token for token in prompt if token not in self.codec.pictures] + completion
         if min(tokens, default=0) < 0 or max(tokens, default=0) >= config.vocab_size:
             raise UserError(f"Token ids must lie between 0 and {config.vocab_size - 1}.")
-        lengths = len(prompt), len(answer)
+        lengths = len(prompt), len(completion)
         positions = max(lengths) if self.codec.encoder_decoder else sum(lengths) - 1
         limit = getattr(config, "max_position_embeddings", None) or positions
-        if positions > limit and not hasattr(config, "rope_parameters"):  # Rotation has no end.
+        if positions > limit and not hasattr(config, "rope_parameters"):  # RoPE has no limit.
             raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
-        return group._replace(prompt=prompt, completions=[answer])
+        return group._replace(prompt=prompt, completions=[completion])
 
 
 def by_completion(trained: Tensor, groups: Sequence[Group]) -> Tensor:
     """A value for each token of the loss masks, as [completions, tokens] with zeros elsewhere."""
     mask = padded(_loss_mask(groups), groups)
-    places = mask.flatten().nonzero()[:, 0].to(trained.device)
-    return trained.new_zeros(mask.numel()).index_copy(0, places, trained).view(mask.shape)
+    indices = mask.flatten().nonzero()[:, 0].to(trained.device)
+    return trained.new_zeros(mask.numel()).index_copy(0, indices, trained).view(mask.shape)
 
 
 def padded(flat: Tensor, groups: Sequence[Group]) -> Tensor:

@@ -25,8 +25,8 @@ _CACHED_AT_ONCE = 256
 class Reference:
     """The policy as it was at some step, or a separate model.
 
-    The first kind is only a copy of the trained weights, swapped in while it is used, so with
-    LoRA it shares the base model. Neither is in memory until needed.
+    For the policy at a step, only its trainable weights are kept, and swapped in during use, so
+    with LoRA the base model is shared. Nothing is loaded until it is needed.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Reference:
     def release(self) -> None:
         had_model, self._separate, self._weights = bool(self._separate), None, {}
         if had_model:
-            gc.collect()  # Fused layers refer to themselves.
+            gc.collect()  # Fused layers hold reference cycles.
 
     @contextmanager
     def active(self) -> Iterator[Policy]:

@@ -15,8 +15,8 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """For a vision-language model, `tokenizer` is the processor that holds it."""
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
-        brought = getattr(model, "brought_embeddings", False)
-        model.save_pretrained(folder, save_embedding_layers=brought)
+        embeddings = getattr(model, "saves_embeddings", False)
+        model.save_pretrained(folder, save_embedding_layers=embeddings)
     else:
         model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -28,7 +28,7 @@ from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
 
 _ANY_MODEL = "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
-_LOAD_FAILURES: tuple[type[Exception], ...] = (
+LOAD_FAILURES: tuple[type[Exception], ...] = (
     OSError,
     ValueError,
     ImportError,
@@ -42,17 +42,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's files are, with all that can be read of them without loading weights."""
+
     base: str
     adapter: str | None
     config: Any
     tokenizer: Any
     is_classifier: bool
     processor: Any = None
-    """A vision-language model's, which holds the tokenizer."""
+    """The processor of a vision-language model. It holds the tokenizer."""
 
     @classmethod
     def find(cls, settings: ModelSettings) -> "ModelSource":
-        """Reads the configuration and the tokenizer, but no weights."""
         name = model_folder(settings.model)
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the model {settings.model!r}"):
@@ -81,7 +82,7 @@ class ModelSource:
 
     @property
     def auto_class(self) -> Any:
-        """The class that loads it as a model that writes."""
+        """The class that loads it for generation."""
         if self.processor:
             return AutoModelForImageTextToText
         return AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
@@ -97,7 +98,7 @@ def explained(
     what: str, remedy: str = _ANY_MODEL, also: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
     """Turn a library's failure to load something into advice."""
-    failures = _LOAD_FAILURES + also
+    failures = LOAD_FAILURES + also
     try:
         yield
     except UserError:
@@ -151,14 +152,14 @@ def find_file(name: str, file: str) -> str | None:
 
 
 def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSettings) -> Any:
-    """None for a text model, and for one that can do without a processor that will not load."""
+    """None for a text model, or if the processor fails to load and the model can run on text."""
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
         return None
     remedy = "Give a model with its processor's files, and install any package named here."
     try:
         with explained(f"the image processor of {settings.model!r}", remedy):
-            held = (p for p in places if any(find_file(p, file) for file in _PROCESSOR_FILES))
-            if (place := next(held, None)) is None:
+            found = (p for p in places if any(find_file(p, file) for file in _PROCESSOR_FILES))
+            if (place := next(found, None)) is None:
                 raise ValueError(f"there is no {_PROCESSOR_FILES[0]}")
             processor = AutoProcessor.from_pretrained(
                 place, trust_remote_code=settings.trust_remote_code

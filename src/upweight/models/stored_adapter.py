@@ -1,4 +1,4 @@
-"""Putting a saved adapter on its model: all of it, or none."""
+"""Loading a saved PEFT adapter. One that fits only in part is refused."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def load_adapter(model: Any, adapter: str, base: str, is_classifier: bool) -> An
         ) from error
     # Other trainers store whole embeddings with an adapter, which must then stay with it.
     own = get_peft_model_state_dict(model, save_embedding_layers=False)
-    model.brought_embeddings = bool(load_peft_weights(adapter, device="cpu").keys() - own.keys())
+    model.saves_embeddings = bool(load_peft_weights(adapter, device="cpu").keys() - own.keys())
     return model
 
 

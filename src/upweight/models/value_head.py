@@ -18,7 +18,7 @@ MARKER_FILE = "value_head.json"
 
 
 class ValueHead(nn.Module):
-    """One layer, or the two that ARES published. Either starts at zero."""
+    """Maps hidden states to values: one layer, or ARES's two. It starts by predicting zero."""
 
     def __init__(self, width: int, two_layers: bool) -> None:
         super().__init__()

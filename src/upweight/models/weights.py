@@ -21,18 +21,18 @@ from upweight.vision.fusion_loading import fusion_options
 _CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
 
 
-def load_writer(
+def load_language_model(
     source: ModelSource,
     settings: ModelSettings,
     hardware: Hardware,
     dtype: torch.dtype,
     feature_width: int | None = None,
-    expand_4bit: bool = False,
+    dequantize: bool = False,
 ) -> Any:
-    """A model that writes. With `feature_width`, a plain T5 gains fusion layers."""
+    """A generative model. With `feature_width`, a plain T5 gains fusion layers."""
     fusion = fusion_options(source, feature_width)
     kind = T5ForMultimodalGeneration if fusion else source.auto_class
-    return load_weights(kind, source, settings, hardware, dtype, expand_4bit=expand_4bit, **fusion)
+    return load_weights(kind, source, settings, hardware, dtype, dequantize=dequantize, **fusion)
 
 
 def load_weights(
@@ -42,17 +42,17 @@ def load_weights(
     hardware: Hardware,
     dtype: torch.dtype,
     new_head: bool = False,
-    expand_4bit: bool = False,
+    dequantize: bool = False,
     **options: Any,
 ) -> Any:
-    """With `new_head`, weights outside the trunk may be missing from the checkpoint."""
+    """With `new_head`, weights outside the backbone may be missing from the checkpoint."""
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if settings.quantize != "none":
-        spared = [_CLASSIFIER_LAYERS] if new_head else None
+        skipped = [_CLASSIFIER_LAYERS] if new_head else None
         if auto_class is T5ForMultimodalGeneration:
-            spared = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
-        options["quantization_config"] = _quantization(settings, hardware, spared)
+            skipped = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
+        options["quantization_config"] = _quantization(settings, hardware, skipped)
     with explained(f"the model {source.base!r}"):
         model, missing = load_checkpoint(
             auto_class,
@@ -74,7 +74,7 @@ def load_weights(
             f"{source.base} lacks weights that a {type(model).__name__} needs, such as "
             f"{missing[0]}. Choose a model of that kind."
         )
-    if expand_4bit and getattr(model, "is_quantized", False):
+    if dequantize and getattr(model, "is_quantized", False):
         _dequantize(model)
     avoid_4bit_cpu_kernel(model)
     _grow_vocabulary(model, len(source.tokenizer))
@@ -87,7 +87,7 @@ def load_weights(
 def avoid_4bit_cpu_kernel(model: Any) -> None:
     """In eval mode bitsandbytes repacks 4-bit weights for a kernel that has no backward pass.
 
-    Every gradient is then silently zero, and outputs round otherwise than they did in training.
+    Every gradient is then silently zero, and outputs are rounded differently than in training.
     """
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -102,7 +102,7 @@ def add_tokens(source: ModelSource, tokens: Sequence[str]) -> list[int]:
 
 
 def replace_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """All but the vocabulary head, and embeddings that are only other names for one."""
+    """Overwrite every parameter but the LM head. Tied copies in `weights` are ignored."""
     own = {name: weight for name, weight in model.named_parameters() if "lm_head" not in name}
     for name in sorted(own.keys() | set(filter(is_fusion_weight, weights))):
         if name not in own or name not in weights or weights[name].shape != own[name].shape:
@@ -118,7 +118,7 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def _quantization(settings: ModelSettings, hardware: Hardware, spared: list[str] | None) -> Any:
+def _quantization(settings: ModelSettings, hardware: Hardware, skipped: list[str] | None) -> Any:
     if find_spec("bitsandbytes") is None:
         raise UserError("--quantize needs bitsandbytes: pip install bitsandbytes")
     return BitsAndBytesConfig(
@@ -126,12 +126,12 @@ def _quantization(settings: ModelSettings, hardware: Hardware, spared: list[str]
         bnb_4bit_quant_type=settings.quantize,
         bnb_4bit_use_double_quant=settings.double_quantize,
         bnb_4bit_compute_dtype=hardware.dtype,
-        llm_int8_skip_modules=spared,
+        llm_int8_skip_modules=skipped,
     )
 
 
 def _dequantize(model: Any) -> None:
-    """transformers expands GPT-2's layers as `Linear`, whose weights would be saved transposed."""
+    """transformers turns GPT-2's layers into `Linear`, whose weights would be saved transposed."""
     transposed = [n for n, m in model.named_modules() if getattr(m, "source_cls", None) is Conv1D]
     model.dequantize()
     for name in transposed:

@@ -26,7 +26,7 @@ _STACKED, _LISTED = "stacked", "listed"
 
 
 class VisionCollator(Collator):
-    """While the image encoder is frozen, its output is kept from one step to the next."""
+    """Puts image features in place of image ids. A frozen image encoder's output is cached."""
 
     def __init__(
         self, model: Any, codec: VisionCodec, hardware: Hardware, store: FeatureStore
@@ -34,8 +34,8 @@ class VisionCollator(Collator):
         super().__init__(model)
         self._codec, self._hardware, self.store = codec, hardware, store
         vocabulary = len(model.get_input_embeddings().weight)
-        self.banned = [token for token in codec.placeholders if token < vocabulary]
-        language = self.trunk, model.get_output_embeddings()
+        self.suppressed_tokens = [token for token in codec.placeholders if token < vocabulary]
+        language = self.backbone, model.get_output_embeddings()
         self._language = tuple(f"{n}." for n, part in model.named_modules() if part in language)
         self._is_frozen = not any(
             weight.requires_grad and not name.startswith(self._language)
@@ -44,7 +44,7 @@ class VisionCollator(Collator):
         self._is_verified = model.config.model_type in FAST_VISION
 
     @property
-    def trunk(self) -> Any:
+    def backbone(self) -> Any:
         return self.model.get_decoder()
 
     @cached_property
@@ -84,15 +84,15 @@ class VisionCollator(Collator):
 
     def _images(self, ids: Tensor) -> list[Features]:
         """The features of each image in `ids`, in order, with its repeats."""
-        places = ids[ids < 0].tolist()
+        image_ids = ids[ids < 0].tolist()
         encoded = {
-            image: self._features(self._codec.pictures[image]) for image in sorted({*places})
+            image: self._features(self._codec.pictures[image]) for image in sorted({*image_ids})
         }
         images, start = [], 0
-        while start < len(places):
-            images.append(encoded[places[start]])
+        while start < len(image_ids):
+            images.append(encoded[image_ids[start]])
             count = len(_vectors(images[-1]))
-            if places[start : start + count] != [places[start]] * count:
+            if image_ids[start : start + count] != [image_ids[start]] * count:
                 raise UserError(
                     f"The model makes {count} vectors of an image, and the prompt has room for "
                     "another number. Give models that share one processor, which fits them."
@@ -129,7 +129,7 @@ class VisionCollator(Collator):
 
     @torch.no_grad()
     def _verify(self, picture: Picture) -> None:
-        """An architecture without a parity test must first show that it gets its own logits."""
+        """For an architecture without a parity test: check our inputs against its processor's."""
         model = self.model
         refusal = UserError(
             f"{model.config.model_type} models take images in a way that upweight cannot serve "

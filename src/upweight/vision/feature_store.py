@@ -22,7 +22,7 @@ Features = dict[str, Tensor]
 
 
 class FeatureStore:
-    """Both parts are bounded. What has no room is computed again when it is next needed."""
+    """A size-limited cache in memory and on disk. What does not fit is computed again."""
 
     def __init__(self, cache_folder: Path | None) -> None:
         self._folder = cache_folder / f"features-v{FORMAT_VERSION}" if cache_folder else None

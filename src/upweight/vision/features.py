@@ -27,6 +27,8 @@ _REMEDY = "Give --image-features a vision model such as facebook/dinov2-small, o
 
 
 class FeatureSource(Protocol):
+    """Gives a fusion T5 the features of each image."""
+
     @property
     def width(self) -> int: ...
 
@@ -51,7 +53,7 @@ def feature_source(
 
 
 class StoredFeatures:
-    """[images, patches, width] or [images, width], mapped into memory and read a row at a time."""
+    """A published table of features, [images, patches, width] or [images, width], memory-mapped."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
@@ -62,7 +64,7 @@ class StoredFeatures:
 
     @cached_property
     def identity(self) -> str:
-        """These files are too large to read through at every start."""
+        """By size and date, since these files are too large to hash at every start."""
         status = self._path.stat()
         return digest(self._path, status.st_size, status.st_mtime_ns, self._rows)
 
@@ -86,7 +88,7 @@ class StoredFeatures:
                 f"The features of the image_id {picture.name!r} in {self._path} are not finite. "
                 "Replace the file."
             )
-        # ResNet's single vector is published as repeated, which attention cannot tell from once.
+        # The papers repeat ResNet's single vector. Attention gives the same result for one copy.
         return row.detach().float().reshape(-1, self.width)
 
 

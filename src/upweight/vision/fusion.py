@@ -10,7 +10,7 @@ from transformers.models.t5.modeling_t5 import T5Stack
 
 FUSION_LAYERS = ("image_dense", "mha_layer", "gate_dense")
 
-# The gate starts 5% open: the text is hardly dimmed, yet the image's path gets a gradient.
+# The gate starts 5% open: the text passes almost unchanged, yet the image gets a gradient.
 _GATE_BIAS = -3.0
 
 
@@ -40,6 +40,8 @@ class ImageAttention(nn.Module):
 
 
 class FusionEncoder(T5Stack):
+    """T5's encoder, whose output attends to image features and is mixed with them by a gate."""
+
     def __init__(self, config: T5Config, image_width: int) -> None:
         super().__init__(config)
         self.image_width = image_width
@@ -60,9 +62,9 @@ class FusionEncoder(T5Stack):
         text = output.last_hidden_state
         if image_features is None:
             image_features = text.new_zeros(len(text), 1, self.image_width)
-        seen = self.mha_layer(text, self.image_dense(image_features.to(text.dtype)), image_mask)
-        gate = self.gate_dense(torch.cat([text, seen], dim=-1)).sigmoid()
-        output.last_hidden_state = (1 - gate) * text + gate * seen
+        attended = self.mha_layer(text, self.image_dense(image_features.to(text.dtype)), image_mask)
+        gate = self.gate_dense(torch.cat([text, attended], dim=-1)).sigmoid()
+        output.last_hidden_state = (1 - gate) * text + gate * attended
         return output
 
     @torch.no_grad()
@@ -80,6 +82,8 @@ class FusionEncoder(T5Stack):
 
 
 class T5ForMultimodalGeneration(T5ForConditionalGeneration):
+    """A T5 with a `FusionEncoder`."""
+
     def __init__(self, config: T5Config, image_width: int, fusion_is_new: bool = False) -> None:
         """With `fusion_is_new`, the checkpoint to be loaded is a plain T5's."""
         super().__init__(config)

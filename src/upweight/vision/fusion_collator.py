@@ -16,6 +16,8 @@ from upweight.vision.features import FeatureSource
 
 
 class FusionCollator(Collator):
+    """Takes the image ids out of each row, and passes their features to the encoder."""
+
     def __init__(self, model: Any, codec: TextCodec, features: FeatureSource) -> None:
         super().__init__(model)
         self._codec = codec
@@ -34,7 +36,7 @@ class FusionCollator(Collator):
         }
 
     def _patches(self, images: Ids) -> Tensor:
-        """Of all a row's images, end to end. One patch of zeros acts as any number would."""
+        """The patches of all a row's images. No image is one patch of zeros, which equals many."""
         if not images:
             return torch.zeros(1, self.features.width)
         return torch.cat([self.features(self._codec.pictures[image]) for image in images])

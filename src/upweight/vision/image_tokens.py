@@ -42,7 +42,7 @@ class ImageCodec(TextCodec):
 
 
 class FusionCodec(ImageCodec):
-    """The text, then one id for each image. Those take no position, and count for no limit."""
+    """A fusion T5's prompts: the text, then one id for each image, which no limit counts."""
 
     def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
         texts = zip(super()._prompts(examples), examples, strict=True)

@@ -1,6 +1,6 @@
-"""Choosing tokens from logits. Every engine decodes through this, so all draw alike."""
+"""Choosing tokens from logits. Every engine decodes through this, so all sample alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +25,7 @@ class SamplingParams:
 
 @dataclass
 class Rollout:
-    """One generated answer. Log-probs and entropies are of the full softmax."""
+    """One generated completion. Log-probs and entropies are of the full softmax."""
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Rollout:
 
 
 class Sampler:
-    """Holds `decoding.samples` rows for each prompt, prompt by prompt.
+    """Picks each step's tokens, for `params.samples` consecutive rows for each prompt.
 
     A row's random numbers depend only on its prompt's key and its own number, never on the
     batch around it.
@@ -48,30 +48,30 @@ class Sampler:
         self,
         prompts: Sequence[Sequence[int]],
         keys: Sequence[Sequence[int]],
-        decoding: SamplingParams,
+        params: SamplingParams,
         has_ended: Callable[[Sequence[int]], bool],
         is_causal: bool,
         value_head: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.prompts = prompts
-        self.decoding = decoding
-        self.rows = [Rollout() for _ in range(len(prompts) * decoding.samples)]
-        self.live = list(range(len(self.rows)))
+        self.params = params
+        self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
+        self.active = list(range(len(self.rollouts)))
         self._has_ended = has_ended
         self._is_causal = is_causal
         self._value_head = value_head
         self._uniforms = np.stack(
             [
-                np.random.default_rng([*key, sample]).random(decoding.max_tokens, np.float32)
+                np.random.default_rng([*key, sample]).random(params.max_tokens, np.float32)
                 for key in keys
-                for sample in range(decoding.samples)
+                for sample in range(params.samples)
             ]
         )
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Extend each live row. Returns the new tokens, and the places of those that go on."""
+        """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
         logits = logits.float()
-        temperature = self.decoding.temperature or 1.0
+        temperature = self.params.temperature or 1.0
         log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         probabilities = log_softmax.exp()
         tokens = self._choose(logits, probabilities)
@@ -81,49 +81,53 @@ class Sampler:
             self._value_head(hidden).tolist() if self._value_head and hidden is not None else []
         )
 
-        going_on = []
-        for place, token in enumerate(tokens.tolist()):
-            row = self.rows[self.live[place]]
+        unfinished = []
+        for index, token in enumerate(tokens.tolist()):
+            row = self.rollouts[self.active[index]]
             row.ids.append(token)
-            row.logprobs.append(logprobs[place])
-            row.entropies.append(entropies[place])
-            row.values += values[place : place + 1]
+            row.logprobs.append(logprobs[index])
+            row.entropies.append(entropies[index])
+            row.values += values[index : index + 1]
             row.stopped = self._has_ended(row.ids)
-            if not row.stopped and len(row.ids) < self.decoding.max_tokens:
-                going_on.append(place)
-        self.live = [self.live[place] for place in going_on]
-        return tokens, torch.tensor(going_on, dtype=torch.long, device=tokens.device)
+            if not row.stopped and len(row.ids) < self.params.max_tokens:
+                unfinished.append(index)
+        self.active = [self.active[index] for index in unfinished]
+        return tokens, torch.tensor(unfinished, dtype=torch.long, device=tokens.device)
 
     def _choose(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        decoding = self.decoding
-        if decoding.repetition_penalty != 1:
-            logits = self._penalize(logits)
-            probabilities = (logits / (decoding.temperature or 1.0)).softmax(-1)
-        if decoding.temperature == 0:
+        params = self.params
+        if params.repetition_penalty != 1:
+            logits = penalized(logits.log_softmax(-1), self._seen(), params.repetition_penalty)
+            probabilities = (logits / (params.temperature or 1.0)).softmax(-1)
+        if params.temperature == 0:
             return logits.argmax(-1)
-        if decoding.top_k is None and decoding.top_p is None:
+        if params.top_k is None and params.top_p is None:
             return self._draw(probabilities)
         vocabulary = probabilities.shape[1]
-        likeliest, tokens = probabilities.topk(min(decoding.top_k or vocabulary, vocabulary))
-        if decoding.top_p is not None:
-            mass_before = likeliest.cumsum(-1) - likeliest
-            likeliest *= mass_before < decoding.top_p * likeliest.sum(-1, keepdim=True)
-        return tokens.gather(1, self._draw(likeliest)[:, None])[:, 0]
+        top, tokens = probabilities.topk(min(params.top_k or vocabulary, vocabulary))
+        if params.top_p is not None:
+            mass_before = top.cumsum(-1) - top
+            top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
+        return tokens.gather(1, self._draw(top)[:, None])[:, 0]
 
     def _draw(self, weights: Tensor) -> Tensor:
-        position = len(self.rows[self.live[0]].ids)
-        uniforms = torch.from_numpy(self._uniforms[self.live, position]).to(weights.device)
+        position = len(self.rollouts[self.active[0]].ids)
+        uniforms = torch.from_numpy(self._uniforms[self.active, position]).to(weights.device)
         cumulative = weights.cumsum(-1)
         total = cumulative[:, -1:]
         # Rounding could carry the point up to the total, past the last possible token.
         point = torch.minimum(uniforms[:, None] * total, total * (1 - 2**-23))
         return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp_max(len(weights.T) - 1)
 
-    def _penalize(self, logits: Tensor) -> Tensor:
-        """Scale the log-prob of each token that the decoder has seen, as beam search does."""
-        scores = logits.log_softmax(-1)
-        for place, index in enumerate(self.live):
-            prompt = self.prompts[index // self.decoding.samples] if self._is_causal else ()
-            seen = [token for token in {*prompt, *self.rows[index].ids} if token >= 0]  # no images
-            scores[place, seen] *= self.decoding.repetition_penalty
-        return scores
+    def _seen(self) -> Iterator[list[int]]:
+        """The tokens that the decoder has read, for each active row."""
+        for row in self.active:
+            prompt = self.prompts[row // self.params.samples] if self._is_causal else ()
+            yield [*prompt, *self.rollouts[row].ids]
+
+
+def penalized(logprobs: Tensor, seen: Iterable[Sequence[int]], penalty: float) -> Tensor:
+    """The repetition penalty, in place: scale the log-prob of each token that a row has seen."""
+    for row, tokens in zip(logprobs, seen, strict=True):
+        row[[token for token in set(tokens) if token >= 0]] *= penalty  # Images have negative ids.
+    return logprobs

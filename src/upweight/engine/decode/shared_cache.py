@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from upweight.engine.kernels.attention import Layer, additive, attend
+from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend
 from upweight.engine.packing import PackedRow
 
-_LEAST_GROWTH = 64
-"""Strips widen in leaps: each copies them, and a CPU compiles a kernel for each new shape."""
+_MIN_GROWTH = 64
+"""Slots that the cache gains at a time. It grows seldom, because growing copies it, and a CPU
+compiles a kernel for each new shape."""
 
 
 class SharedCache:
-    """One strip a prompt: its own tokens, right-aligned, then a slot for each sample at each step.
+    """The KV cache for sampling several completions of each prompt.
 
-    A mask keeps samples apart, so one product serves them all and reads every key once.
+    Each prompt has one row: its own tokens, left-padded, then a slot for every sample at every
+    step. A mask hides the samples from each other, so one matmul serves all of them and reads
+    the prompt's keys once.
     """
 
     def __init__(self, row: PackedRow, lengths: Sequence[int], samples: int, steps: int) -> None:
@@ -25,7 +28,7 @@ class SharedCache:
         self._samples = samples
         self._prompt_width = max(lengths)
         self._full_width = self._prompt_width + samples * steps
-        self._width = self._widened(self._prompt_width)
+        self._width = self._grown(self._prompt_width)
         self._lengths = torch.tensor(lengths, device=device)
         self._keys: dict[int, Tensor] = {}  # by layer: [prompts, heads, width, size]
         self._values: dict[int, Tensor] = {}
@@ -34,34 +37,34 @@ class SharedCache:
         rows = torch.arange(len(lengths) * samples, device=device)
         self._prompt_of_row, self._sample_of_row = rows // samples, rows % samples
 
-    def prefill(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The layout of the prompts' pass, which also stores their keys and values."""
+    def prefill(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention for the pass over the prompts, which also caches their keys and values."""
         prompts = torch.repeat_interleave(self._lengths)
         slots = self._row.positions[0] + self._prompt_width - self._lengths[prompts]
         for store, new in ((self._keys, key), (self._values, value)):
-            strips = new.new_zeros(len(self._lengths), len(new), self._width, new.shape[2])
-            strips[prompts, :, slots] = new.transpose(0, 1)
-            store[layer.index] = strips
+            cached = new.new_zeros(len(self._lengths), len(new), self._width, new.shape[2])
+            cached[prompts, :, slots] = new.transpose(0, 1)
+            store[layer.index] = cached
         return self._row(layer, query, key, value)
 
-    def advance(self, going_on: Tensor) -> Tensor:
+    def advance(self, unfinished: Tensor) -> Tensor:
         """Move to the next step with only these rows, and return their position ids."""
         self._step += 1
         self._masks.clear()
-        self._prompt_of_row = self._prompt_of_row[going_on]
-        self._sample_of_row = self._sample_of_row[going_on]
+        self._prompt_of_row = self._prompt_of_row[unfinished]
+        self._sample_of_row = self._sample_of_row[unfinished]
         prompts, renumbered = self._prompt_of_row.unique(return_inverse=True)
-        # Dropping strips copies the rest, so wait until a quarter of them are idle.
+        # Dropping finished prompts copies the others, so wait until a quarter have finished.
         if len(prompts) <= 0.75 * len(self._lengths):
             self._prompt_of_row, self._lengths = renumbered, self._lengths[prompts]
-            self._change(lambda strips: strips[prompts])
+            self._update(lambda cached: cached[prompts])
         if self._prompt_width + (self._step + 1) * self._samples > self._width:
-            self._width = self._widened(self._width)
-            self._change(lambda strips: pad(strips, (0, 0, 0, self._width - strips.shape[2])))
+            self._width = self._grown(self._width)
+            self._update(lambda cached: pad(cached, (0, 0, 0, self._width - cached.shape[2])))
         return self._lengths[self._prompt_of_row] + self._step
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The layout of one step: each live row's newest token."""
+    def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention for one decoding step, over each active sample's newest token."""
         prompt, sample = self._prompt_of_row, self._sample_of_row
         start = self._prompt_width + self._step * self._samples
         keys, values = self._keys[layer.index], self._values[layer.index]
@@ -69,25 +72,25 @@ class SharedCache:
         values[prompt, :, start + sample] = value.transpose(0, 1)
 
         prompts, heads, _, size = keys.shape
-        stack = len(query) // heads
-        slots = query.new_zeros(prompts, heads, self._samples, stack, size)
-        slots[prompt, :, sample] = query.transpose(0, 1).unflatten(1, (heads, stack))
+        repeats = len(query) // heads
+        slots = query.new_zeros(prompts, heads, self._samples, repeats, size)
+        slots[prompt, :, sample] = query.transpose(0, 1).unflatten(1, (heads, repeats))
         if layer.window not in self._masks:
-            visible = self._visible(layer.window).repeat_interleave(stack, dim=1)
-            self._masks[layer.window] = additive(visible, query.dtype)[:, None]
+            visible = self._visible(layer.window).repeat_interleave(repeats, dim=1)
+            self._masks[layer.window] = additive_mask(visible, query.dtype)[:, None]
         output = attend(layer, slots.flatten(2, 3), keys, values, self._masks[layer.window])
-        return output.unflatten(2, (-1, stack))[prompt, :, sample].flatten(1, 2).transpose(0, 1)
+        return output.unflatten(2, (-1, repeats))[prompt, :, sample].flatten(1, 2).transpose(0, 1)
 
-    def _widened(self, width: int) -> int:
-        return min(width + max(_LEAST_GROWTH, self._samples, width // 8), self._full_width)
+    def _grown(self, width: int) -> int:
+        return min(width + max(_MIN_GROWTH, self._samples, width // 8), self._full_width)
 
-    def _change(self, change: Callable[[Tensor], Tensor]) -> None:
+    def _update(self, transform: Callable[[Tensor], Tensor]) -> None:
         for store in (self._keys, self._values):
-            for index, strips in store.items():
-                store[index] = change(strips)
+            for index, cached in store.items():
+                store[index] = transform(cached)
 
     def _visible(self, window: int | None) -> Tensor:
-        """[prompts, samples, width]"""
+        """[prompts, samples, width]: the slots that each sample may attend to at this step."""
         device = self._lengths.device
         offset = torch.arange(self._width, device=device) - self._prompt_width
         in_prompt = (offset < 0) & (offset >= -self._lengths[:, None, None])

@@ -12,13 +12,13 @@ from transformers import AttentionInterface
 
 PACKED = "upweight"
 
-# On a CPU, batched products beat the flash kernel until the score matrix grows large.
-_CPU_PRODUCT_KEYS = 1024
+# On a CPU, batched matmuls beat the flash kernel until the score matrix grows large.
+_CPU_MATMUL_KEYS = 1024
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One attention layer's own settings."""
+class AttentionParams:
+    """What differs from one attention layer to another."""
 
     index: int
     scale: float
@@ -26,25 +26,27 @@ class Layer:
     softcap: float | None
 
 
-class Layout(Protocol):
-    """Knows which tokens of a packed row may see which."""
+class PackedAttention(Protocol):
+    """Attention over a packed row, which knows what each of its tokens may attend to."""
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[heads, tokens, size] in, with fewer key and value heads; the same shape out."""
 
 
-def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def attend(
+    layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
     """Attention under an additive mask, on [heads, rows, size] or a batch of such.
 
     Query heads that share a key head come stacked as rows, so keys are never copied.
     """
     if layer.softcap is not None:
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
-    elif query.dim() == 4 and key.is_cpu and query.shape[2] * key.shape[2] <= _CPU_PRODUCT_KEYS**2:
+    elif query.dim() == 4 and key.is_cpu and query.shape[2] * key.shape[2] <= _CPU_MATMUL_KEYS**2:
         scores = (query * layer.scale @ key.mT).add_(mask)
     elif query.dim() == 4:
         return scaled_dot_product_attention(query, key, value, mask.to(query), scale=layer.scale)
-    elif prefers_products(key):
+    elif prefers_matmul(key):
         scores = torch.baddbmm(mask, query, key.mT, alpha=layer.scale)
     else:
         inputs = query[None], key[None], value[None]
@@ -52,23 +54,23 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     return scores.softmax(-1).to(value.dtype) @ value
 
 
-def prefers_products(key: Tensor) -> bool:
-    return key.device.type == "cpu" and key.shape[1] <= _CPU_PRODUCT_KEYS
+def prefers_matmul(key: Tensor) -> bool:
+    return key.device.type == "cpu" and key.shape[1] <= _CPU_MATMUL_KEYS
 
 
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
 @contextmanager
 def attention_as(implementation: str, config: Any) -> Iterator[None]:
-    """Only for a while, so that between passes the model is an ordinary transformers one."""
-    was = config._attn_implementation_internal
+    """Switch attention for one pass. Between passes the model stays a plain transformers one."""
+    previous = config._attn_implementation_internal
     config._attn_implementation_internal = implementation
     try:
         yield
     finally:
-        config._attn_implementation_internal = was
+        config._attn_implementation_internal = previous
 
 
 def _packed_attention(
@@ -78,14 +80,14 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    layout: Layout,
+    packed_attention: PackedAttention,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)
-    output = layout(layer, query[0].to(value.dtype), key[0].to(value.dtype), value[0])
+    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap)
+    output = packed_attention(layer, query[0].to(value.dtype), key[0].to(value.dtype), value[0])
     return output.transpose(0, 1)[None], None
 
 

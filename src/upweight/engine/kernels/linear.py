@@ -1,34 +1,31 @@
-"""A frozen linear layer and its LoRA adapter, with their passes written out."""
+"""A frozen linear layer and its LoRA adapter, with the forward and backward pass written out."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from upweight.engine.kernels.products import product
-
-
-class Gradients(NamedTuple):
-    to_x: Tensor | None
-    to_down: Tensor | None
-    to_up: Tensor | None
+from upweight.engine.kernels.matmul import fast_linear
 
 
 @dataclass(frozen=True)
-class Linear:
-    """Computes in `dtype`. Without an adapter, or while it is skipped, `scale` is 0."""
+class LoraLinear:
+    """base(x) + scale * lora_B(lora_A(x)) in `dtype`, for the fused layers to build on.
+
+    Without an adapter, or while the adapter is skipped, `lora_A` and `lora_B` are None.
+    """
 
     base: Any
     dtype: torch.dtype
-    down: Tensor | None = None
-    up: Tensor | None = None
+    lora_A: Tensor | None = None
+    lora_B: Tensor | None = None
     scale: float = 0.0
 
     @classmethod
-    def of(cls, layer: Any, dtype: torch.dtype) -> "Linear | None":
+    def of(cls, layer: Any, dtype: torch.dtype) -> "LoraLinear | None":
         """The layer as it is now. None for what only PEFT can run, such as DoRA or dropout."""
         if not isinstance(layer, LoraLayer):
             return cls(layer, dtype) if _is_ordinary(layer) else None
@@ -51,7 +48,7 @@ class Linear:
 
     @property
     def weight(self) -> Tensor:
-        """[out, in]. A 4-bit weight is expanded for one product, and never kept."""
+        """[out, in]. A 4-bit weight is dequantized for one matmul, and never kept."""
         weight = self.base.weight
         if hasattr(weight, "quant_state"):
             from bitsandbytes.functional import dequantize_4bit
@@ -60,28 +57,29 @@ class Linear:
         return weight.T if isinstance(self.base, Conv1D) else weight
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """For [tokens, in]: the output, and the scaled low-rank product that `backward` needs."""
+        """For [tokens, in]: the output, and scale * lora_A(x), which `backward` needs."""
         output = low_rank = None
-        if self.down is not None and self.up is not None:
-            low_rank = (x @ self.down.to(self.dtype).T).mul_(self.scale)
-            # First, so that a small update is added before the sum is rounded and not after.
-            output = low_rank @ self.up.to(self.dtype).T
-        output = product(x, self.weight, output)
+        if self.lora_A is not None and self.lora_B is not None:
+            low_rank = (x @ self.lora_A.to(self.dtype).T).mul_(self.scale)
+            # The base is added onto the update, so a small update is in the sum before rounding.
+            output = low_rank @ self.lora_B.to(self.dtype).T
+        output = fast_linear(x, self.weight, output)
         return (output if self.base.bias is None else output.add_(self.base.bias)), low_rank
 
     def backward(
-        self, to_output: Tensor, x: Tensor, low_rank: Tensor | None, wants_x: bool = True
-    ) -> Gradients:
-        to_x = to_down = to_up = None
-        if self.down is not None and self.up is not None and low_rank is not None:
-            to_low_rank = (to_output @ self.up.to(self.dtype)).mul_(self.scale)
-            to_down, to_up = to_low_rank.T @ x, (low_rank.T @ to_output).T
-            to_x = to_low_rank @ self.down.to(self.dtype) if wants_x else None
-        return Gradients(
-            product(to_output, self.weight.T, to_x) if wants_x else None, to_down, to_up
-        )
+        self, grad_output: Tensor, x: Tensor, low_rank: Tensor | None, needs_grad_x: bool = True
+    ) -> tuple[Any, Tensor | None, Tensor | None]:
+        """The gradients of x, lora_A and lora_B."""
+        grad_x = grad_A = grad_B = None
+        if self.lora_A is not None and self.lora_B is not None and low_rank is not None:
+            grad_low_rank = (grad_output @ self.lora_B.to(self.dtype)).mul_(self.scale)
+            grad_A, grad_B = grad_low_rank.T @ x, (low_rank.T @ grad_output).T
+            grad_x = grad_low_rank @ self.lora_A.to(self.dtype) if needs_grad_x else None
+        if needs_grad_x:
+            grad_x = fast_linear(grad_output, self.weight.T, grad_x)
+        return grad_x, grad_A, grad_B
 
 
 def _is_ordinary(layer: Any) -> bool:
-    """Other subclasses, such as 8-bit layers, compute something else than x @ weight.T."""
+    """Other subclasses, such as 8-bit layers, compute something other than x @ weight.T."""
     return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "Linear4bit"

@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from upweight.engine.kernels.linear import Linear
+from upweight.engine.kernels.linear import LoraLinear
 from upweight.runtime.shards import whole
 
 
@@ -23,12 +23,12 @@ def fuse_lora(model: nn.Module, dtype: torch.dtype) -> None:
 def is_idle(layer: Any) -> bool:
     """Whether a LoRA layer adds nothing, as a new one does: its B is zero."""
     ordinary = layer.lora_B and not layer.lora_variant
-    return bool(ordinary) and not any(whole(up).any() for up in layer.lora_B.parameters())
+    return bool(ordinary) and not any(whole(B).any() for B in layer.lora_B.parameters())
 
 
 @contextmanager
 def skipping(layers: Sequence[Any]) -> Iterator[None]:
-    """Spare these LoRA layers their low-rank products."""
+    """Within this context, these LoRA layers compute only their base layer."""
     scales = [layer.scaling for layer in layers]
     for layer in layers:
         layer.scaling = dict.fromkeys(layer.scaling, 0.0)
@@ -40,24 +40,24 @@ def skipping(layers: Sequence[Any]) -> Iterator[None]:
 
 
 def _forward(layer: Any, dtype: torch.dtype, x: Tensor, *args: Any, **options: Any) -> Tensor:
-    linear = Linear.of(layer, dtype)
+    linear = LoraLinear.of(layer, dtype)
     if not (linear and linear.is_frozen):
         return type(layer).forward(layer, x, *args, **options)
     rows = x.to(dtype).reshape(-1, x.shape[-1])
-    return _Lora.apply(linear, rows, linear.down, linear.up).view(*x.shape[:-1], -1)
+    return _FusedLora.apply(linear, rows, linear.lora_A, linear.lora_B).view(*x.shape[:-1], -1)
 
 
-class _Lora(torch.autograd.Function):
-    """The adapter's weights are arguments only so that they get their gradients."""
+class _FusedLora(torch.autograd.Function):
+    """Autograd for a `LoraLinear`. lora_A and lora_B are arguments only to get gradients."""
 
     @staticmethod
-    def forward(ctx: Any, linear: Linear, x: Tensor, *_: Tensor | None) -> Tensor:
+    def forward(ctx: Any, linear: LoraLinear, x: Tensor, *_: Tensor | None) -> Tensor:
         output, low_rank = linear.forward(x)
         ctx.save_for_backward(x, low_rank)
         ctx.linear = linear
         return output
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, low_rank = ctx.saved_tensors
-        return None, *ctx.linear.backward(gradients[0], x, low_rank, ctx.needs_input_grad[1])
+        return None, *ctx.linear.backward(grad_outputs[0], x, low_rank, ctx.needs_input_grad[1])

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from upweight.engine.kernels.attention import Layer
+from upweight.engine.kernels.attention import AttentionParams
 
 
-def has_kernel(layer: Layer, query: Tensor) -> bool:
+def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
     size = query.shape[2]
     return (
         query.is_cuda
@@ -22,11 +22,11 @@ def has_kernel(layer: Layer, query: Tensor) -> bool:
     )
 
 
-class Sequences:
-    """Each prompt and each answer as a sequence. An answer's keys begin with its prompt's."""
+class VarlenAttention:
+    """Treats each prompt and completion as a sequence. A completion's keys include its prompt's."""
 
     def __init__(self, spans: Sequence[Sequence[int]], device: torch.device) -> None:
-        """`spans` holds, for each group, the length of its prompt and then of each answer."""
+        """`spans` holds, for each group, the length of its prompt and then of each completion."""
         queries: list[int] = []
         keys: list[list[int]] = []
         start = 0
@@ -36,27 +36,26 @@ class Sequences:
                 queries.append(length)
                 keys.append([*prompt, *range(start, start + length)])
                 prompt, start = prompt or keys[-1], start + length
-        self._places = torch.tensor([place for seen in keys for place in seen], device=device)
-        sides = queries, list(map(len, keys))
-        self._longest = [max(lengths) for lengths in sides]
-        self._starts = [
-            torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, device=device)
-            for lengths in sides
-        ]
+        self._key_indices = torch.tensor([index for seen in keys for index in seen], device=device)
+        key_lengths = list(map(len, keys))
+        self._max_seqlens = max(queries), max(key_lengths)
+        self._cu_seqlens = _offsets(queries, device), _offsets(key_lengths, device)
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The kernel aligns a sequence's last query with its last key.
         output = varlen_attn(
             query.transpose(0, 1).contiguous(),
-            key.transpose(0, 1)[self._places],
-            value.transpose(0, 1)[self._places],
-            self._starts[0],
-            self._starts[1],
-            self._longest[0],
-            self._longest[1],
+            key.transpose(0, 1)[self._key_indices],
+            value.transpose(0, 1)[self._key_indices],
+            *self._cu_seqlens,
+            *self._max_seqlens,
             scale=layer.scale,
             window_size=(layer.window - 1 if layer.window else -1, 0),
             enable_gqa=len(query) != len(key),
         )
         assert isinstance(output, Tensor)
         return output.transpose(0, 1)
+
+
+def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, device=device)

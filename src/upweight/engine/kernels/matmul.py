@@ -1,4 +1,4 @@
-"""Matrix products outside autograd, through the fastest library that torch has for them."""
+"""Matmuls outside autograd, through the fastest library that torch has for them."""
 
 import platform
 
@@ -6,36 +6,36 @@ import torch
 from torch import Tensor
 
 # Below this, setting up oneDNN for a new shape costs more than it saves.
-_FEWEST_WEIGHTS = 2**16
+_MIN_WEIGHTS = 2**16
 _FEW_ROWS = 64
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def product(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    """x @ weight.T, plus `onto`, which is used up."""
+def fast_linear(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """x @ weight.T, plus `add_to`, which is overwritten with the result."""
     if weight.is_mkldnn or _beats_mkl(x, weight):
         result = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-        return result if onto is None else onto.add_(result)
-    return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
+        return result if add_to is None else add_to.add_(result)
+    return x @ weight.T if add_to is None else add_to.addmm_(x, weight.T)
 
 
 def _beats_mkl(x: Tensor, weight: Tensor) -> bool:
     """torch gives fp32 to MKL, which leaves AVX-512 unused on AMD, and is slow on few rows."""
-    is_favoured = _HAS_AVX512 or len(x) <= _FEW_ROWS
-    return is_favoured and weight.dtype == torch.float32 and suits_onednn(weight)
+    is_faster = _HAS_AVX512 or len(x) <= _FEW_ROWS
+    return is_faster and weight.dtype == torch.float32 and suits_onednn(weight)
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    return _HAS_ONEDNN and weight.device.type == "cpu" and weight.numel() >= _FEWEST_WEIGHTS
+    return _HAS_ONEDNN and weight.device.type == "cpu" and weight.numel() >= _MIN_WEIGHTS
 
 
-def can_pack(dtype: torch.dtype) -> bool:
+def can_prepack(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return _HAS_ONEDNN and dtype == torch.float32
 
 
-def packed(weight: Tensor, rows: int) -> Tensor:
-    """A copy in oneDNN's own layout, which it would otherwise make anew for each product."""
+def prepack(weight: Tensor, rows: int) -> Tensor:
+    """A copy in oneDNN's own layout, which it would otherwise make anew for each matmul."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
