@@ -4,7 +4,8 @@ Each imports its pipeline when called, so that `import upweight` does not wait f
 """
 
 from collections.abc import Mapping, Sequence
-from os import fspath
+from contextlib import AbstractContextManager, nullcontext
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import ScoreSettings
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from upweight.evaluation.comparison import Comparison
     from upweight.models.policy import Policy
 
@@ -35,16 +38,17 @@ def train(
     """
     show_messages()
     written = load_recipe(recipe) if recipe else {}
-    if "stages" in written:
-        from upweight.stages.runner import train_stages
-
-        return train_stages(written, settings, set or {})
-    if set:
+    if set and "stages" not in written:
         raise UserError("--set is for recipes with stages. Give the setting as a flag of its own.")
-    parsed = train_settings(with_flags(written, settings))
-    from upweight.commands.train import train
+    with _by_name(settings, written) as named:
+        if "stages" in written:
+            from upweight.stages.runner import train_stages
 
-    return train(parsed)
+            return train_stages(written, named, set or {})
+        parsed = train_settings(with_flags(written, named))
+        from upweight.commands.train import train
+
+        return train(parsed)
 
 
 def score(data: Place, **settings: Any) -> Path:
@@ -59,19 +63,19 @@ def score(data: Place, **settings: Any) -> Path:
 def generate(**settings: Any) -> Path:
     """Write the answers of `model` to the prompts in `data` to `out`, and return that file."""
     show_messages()
-    parsed = command_settings(GenerateSettings, settings)
     from upweight.commands.generate import generate
 
-    return generate(parsed)
+    with _by_name(settings) as named:
+        return generate(command_settings(GenerateSettings, named))
 
 
 def evaluate(**settings: Any) -> Run:
     """Measure `model` on `data`, and return the folder `out` with its summary and report."""
     show_messages()
-    parsed = command_settings(EvaluateSettings, settings)
     from upweight.commands.evaluate import evaluate
 
-    return evaluate(parsed)
+    with _by_name(settings) as named:
+        return evaluate(command_settings(EvaluateSettings, named))
 
 
 def correct(data: Place, **settings: Any) -> Path:
@@ -102,11 +106,27 @@ def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]
     return read_dataset(fspath(data), ReadSettings.parse(settings), split).examples
 
 
-def load_policy(model: Place, **settings: Any) -> "Policy":
+def load_policy(model: "Place | Module", **settings: Any) -> "Policy":
     """A frozen model with `logprobs(groups)`, its `tokenizer` and its transformers `model`."""
     show_messages()
-    parsed = command_settings(LoadSettings, {"model": model, **settings})
     from upweight.models.loading import build_policy
     from upweight.models.source import ModelSource
 
-    return build_policy(ModelSource.find(parsed), parsed, parsed)
+    with _by_name({"model": model, **settings}) as named:
+        parsed = command_settings(LoadSettings, named)
+        return build_policy(ModelSource.find(parsed), parsed, parsed)
+
+
+def _by_name(
+    settings: dict[str, Any], recipe: Mapping[str, Any] | None = None
+) -> AbstractContextManager[dict[str, Any]]:
+    """Gives loaded models and tokenizers a name. Only `train` has a `recipe`."""
+    given = (key for key in ("model", "reference", "tokenizer") if settings.get(key) is not None)
+    loaded = [key for key in given if not isinstance(settings[key], str | PathLike)]
+    if not loaded:
+        return nullcontext(settings)
+    from upweight.models.in_memory import as_files
+
+    values = {**(recipe or {}), **settings}
+    keep = recipe is not None and not values.get("dry_run")
+    return as_files(settings, loaded, values.get("out"), keep)

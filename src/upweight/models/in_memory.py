@@ -1,0 +1,162 @@
+"""Models and tokenizers that are given as Python objects.
+
+Each is replaced by the name of files that hold it, and then loaded like any other. So the user's
+object is never changed, and a run can name its model when it resumes or is loaded later.
+"""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import xxhash
+from peft import PeftModel, get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from safetensors.torch import save_file
+from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
+
+from upweight.errors import UserError
+from upweight.models.source import LOAD_FAILURES, load_tokenizer
+from upweight.runtime.files import Place, expanded, flush_to_disk, writing
+from upweight.runtime.processes import on_first, together
+
+# These initializations rewrite the base weights, which must not happen again at loading.
+_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def as_files(
+    settings: Mapping[str, Any], keys: Sequence[str], out: Place | None, keep: bool
+) -> Iterator[dict[str, Any]]:
+    """`settings`, with a name in place of the object at each of `keys`.
+
+    New files are temporary, or with `keep` they stay in the folder OUT.inputs.
+    """
+    kept = Path(f"{expanded(out).resolve()}.inputs") if out else None
+    with ExitStack() as stack:
+        if kept:  # Only the commands that write an `out` run in several processes.
+            stack.enter_context(together(settings.get("device") or "auto"))
+
+        def save_all() -> dict[str, str]:
+            if not (keep and (root := kept)):
+                # Beside `out` there is room for a model, and every process can reach it.
+                parent = kept and next(folder for folder in kept.parents if folder.is_dir())
+                root = Path(stack.enter_context(TemporaryDirectory(prefix=".upweight", dir=parent)))
+            return {key: _name(key, settings[key], root) for key in keys}
+
+        try:
+            names = on_first(save_all)
+        except OSError as error:
+            raise UserError(f"Cannot save the model: {error}. Choose another --out.") from error
+        yield {**settings, **names}
+
+
+def _name(setting: str, value: Any, root: Path) -> str:
+    if setting == "tokenizer" and isinstance(value, PreTrainedTokenizerBase):
+        return _write(root, "tokenizer", value.save_pretrained)
+    modules = value.modules() if isinstance(value, torch.nn.Module) else ()
+    model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if model is None or setting == "tokenizer":
+        kind = "tokenizer" if setting == "tokenizer" else "or PEFT model"
+        raise UserError(
+            f"{setting} must be a name, a path or a transformers {kind}, "
+            f"not a {type(value).__name__}."
+        )
+    if isinstance(value, PeftModel) and value.active_peft_config.is_prompt_learning:
+        raise UserError(f"{setting} tunes a prompt. Give an adapter such as LoRA.")
+    adapter, base = _active_adapter(model), _without_adapters(model)
+    name = base.name_or_path
+    if not _equals_its_files(base):
+        name = _write(root, "model", partial(_save_model, base))
+        log.info("No files hold the %s as it is in memory, so it was saved to %s.", setting, name)
+    if adapter is None:
+        return name
+    return _write(root, "adapter", partial(_save_adapter, model, adapter, name))
+
+
+def _active_adapter(model: Any) -> str | None:
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    names = {name for layer in layers for name in layer.active_adapters}
+    if len(names) > 1 or any(layer.merged or layer.disable_adapters for layer in layers):
+        raise UserError(
+            "The model's adapters are merged, disabled, or active several at once. "
+            "Leave one active and unmerged, or give model.merge_and_unload()."
+        )
+    return min(names, default=None)
+
+
+def _without_adapters(model: Any) -> Any:
+    """A copy that shares the model's tensors, since PEFT's `unload` would change the model."""
+    base = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    for module in list(base.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, BaseTunerLayer):
+                setattr(module, name, child.get_base_layer())
+            elif isinstance(child, AuxiliaryTrainingWrapper):
+                setattr(module, name, child.original_module)
+    base._hf_peft_config_loaded = False  # or `save_pretrained` would look for an adapter
+    return base
+
+
+def _equals_its_files(model: Any) -> bool:
+    if not model.name_or_path or getattr(model, "is_quantized", False):
+        return False
+    try:
+        stored = type(model).from_pretrained(model.name_or_path)
+    except Exception:  # Whatever keeps the files from loading, a copy serves.
+        return False
+    ours, theirs = model.state_dict(), stored.state_dict()
+    return (
+        ours.keys() == theirs.keys()
+        and _configuration(model) == _configuration(stored)
+        and all(torch.equal(ours[key].cpu(), theirs[key]) for key in ours)
+    )
+
+
+def _configuration(model: Any) -> tuple[object, ...]:
+    return model.config.to_diff_dict() | {"dtype": None}, getattr(model, "generation_config", None)
+
+
+def _save_model(model: Any, folder: Path) -> None:
+    """With the tokenizer and the image processor of the checkpoint that it came from, if any."""
+    model.save_pretrained(folder)
+    for load in (load_tokenizer, AutoProcessor.from_pretrained) if model.name_or_path else ():
+        with suppress(*LOAD_FAILURES):
+            load(model.name_or_path, trust_remote_code=False).save_pretrained(folder)
+
+
+def _save_adapter(model: Any, adapter: str, base: str, folder: Path) -> None:
+    config = copy.copy(model.peft_config[adapter])
+    config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
+    if str(getattr(config, "init_lora_weights", "")).lower().startswith(_REWRITING_INITS):
+        config.init_lora_weights = True
+    # A set's order changes from one process to the next, and the folder's name must not.
+    vars(config).update({k: sorted(v) for k, v in vars(config).items() if isinstance(v, set)})
+    config.save_pretrained(folder)
+    weights = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    named = {f"base_model.model.{key}": weight.cpu().clone() for key, weight in weights.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+
+
+def _write(root: Path, kind: str, save: Callable[[Path], object]) -> str:
+    """The folder is named after its contents, so a run that resumes finds the same name."""
+    root.mkdir(parents=True, exist_ok=True)
+    with writing(root), TemporaryDirectory(prefix=".", dir=root) as scratch:
+        save(written := Path(scratch, kind))
+        contents = xxhash.xxh3_64()
+        for path in filter(Path.is_file, sorted(written.rglob("*"))):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: contents)
+        if not (folder := root / f"{kind}-{contents.hexdigest()}").exists():
+            flush_to_disk(written)
+            written.rename(folder)
+    return str(folder)
