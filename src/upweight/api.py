@@ -3,18 +3,20 @@
 Each imports its pipeline when called, so that `import upweight` does not wait for torch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from upweight.data.reading.in_memory import holds_rows, save_rows
 from upweight.data.records import Example
 from upweight.errors import UserError
 from upweight.planning.layers import command_settings, train_settings, with_flags
 from upweight.run import Run
 from upweight.runtime.files import Place
 from upweight.runtime.progress import show_messages
+from upweight.runtime.saved_inputs import Saver, as_files
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
 from upweight.settings.data import ReadSettings
 from upweight.settings.judges import CompareSettings, CorrectSettings
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
     from upweight.evaluation.comparison import Comparison
     from upweight.models.policy import Policy
+
+Data = Place | Iterable[Any]
+"""A path or hub id, several paths, a list of dicts, a Dataset, a DataFrame, or a dict of splits."""
 
 
 def train(
@@ -51,13 +56,13 @@ def train(
         return train(parsed)
 
 
-def score(data: Place, **settings: Any) -> Path:
+def score(data: Data, **settings: Any) -> Path:
     """Write `data` to `out` with each answer's `reward`, and return that file."""
     show_messages()
-    parsed = command_settings(ScoreSettings, {"data": data, **settings})
     from upweight.commands.score import score
 
-    return score(parsed)
+    with _by_name({"data": data, **settings}) as named:
+        return score(command_settings(ScoreSettings, named))
 
 
 def generate(**settings: Any) -> Path:
@@ -78,13 +83,13 @@ def evaluate(**settings: Any) -> Run:
         return evaluate(command_settings(EvaluateSettings, named))
 
 
-def correct(data: Place, **settings: Any) -> Path:
+def correct(data: Data, **settings: Any) -> Path:
     """Write the answers in `data` to `out` as `teacher` corrects them, and return that file."""
     show_messages()
-    parsed = CorrectSettings.parse({"data": data, **settings})
     from upweight.commands.correct import correct
 
-    return correct(parsed)
+    with _by_name({"data": data, **settings}) as named:
+        return correct(CorrectSettings.parse(named))
 
 
 def compare(runs: Sequence[Place], out: Place | None = None, **settings: Any) -> "Comparison":
@@ -99,11 +104,12 @@ def compare(runs: Sequence[Place], out: Place | None = None, **settings: Any) ->
     return compare(runs, out, parsed)
 
 
-def read(data: Place, *, split: str = "train", **settings: Any) -> list[Example]:
-    """The examples in a file, folder or hub data set: one for each prompt."""
+def read(data: Data, *, split: str = "train", **settings: Any) -> list[Example]:
+    """The examples in `data`: one for each prompt."""
     from upweight.data.reading.dataset import read_dataset
 
-    return read_dataset(fspath(data), ReadSettings.parse(settings), split).examples
+    with _by_name({"data": data}) as named:
+        return read_dataset(named["data"], ReadSettings.parse(settings), split).examples
 
 
 def load_policy(model: "Place | Module", **settings: Any) -> "Policy":
@@ -120,13 +126,17 @@ def load_policy(model: "Place | Module", **settings: Any) -> "Policy":
 def _by_name(
     settings: dict[str, Any], recipe: Mapping[str, Any] | None = None
 ) -> AbstractContextManager[dict[str, Any]]:
-    """Gives loaded models and tokenizers a name. Only `train` has a `recipe`."""
+    """Gives rows, loaded models and tokenizers a name. Only `train` has a `recipe`."""
     given = (key for key in ("model", "reference", "tokenizer") if settings.get(key) is not None)
     loaded = [key for key in given if not isinstance(settings[key], str | PathLike)]
-    if not loaded:
-        return nullcontext(settings)
-    from upweight.models.in_memory import as_files
+    rows = [key for key in ("data", "val", "test") if holds_rows(settings.get(key))]
+    savers: dict[str, Saver] = dict.fromkeys(rows, save_rows)
+    if loaded:
+        from upweight.models.in_memory import save_loaded  # imports torch
 
+        savers |= dict.fromkeys(loaded, save_loaded)
+    if not savers:
+        return nullcontext(settings)
     values = {**(recipe or {}), **settings}
     keep = recipe is not None and not values.get("dry_run")
-    return as_files(settings, loaded, values.get("out"), keep)
+    return as_files(settings, savers, values.get("out"), keep)

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 import upweight
 from upweight.cli.flags import flags_from
+from upweight.data.reading.locations import looks_like_data
 from upweight.planning.layers import command_settings
 from upweight.runtime.progress import console
 from upweight.settings.commands import (
@@ -25,7 +26,7 @@ def _text(metavar: str, help: str) -> Parameter:
     return Parameter(metavar=metavar, help=help, negative=())
 
 
-Data = Annotated[str, _text("DATA", "A file, a folder of splits or a hub data set id.")]
+Data = Annotated[list[str], _text("DATA", "Files, a folder of splits or a hub data set id.")]
 Task = Annotated[str | None, _text("NAME", "Take a published task's layout and rewards.")]
 Recipe = Annotated[str | None, _text("RECIPE", "Take a training recipe's layout and rewards.")]
 Folder = Annotated[str, _text("DIR", "The folder to write.")]
@@ -81,6 +82,9 @@ def train(
     set: Annotated[list[str] | None, _text("STAGE.KEY=VALUE", "Change one stage.")] = None,
     **flags: Any,
 ) -> None:
+    for names in (flags.get(key, []) for key in ("data", "val", "test")):
+        if not recipe and len(names) > 1 and not looks_like_data(names[-1]):
+            recipe = names.pop()  # as in `train --data logs.csv recipe.yaml`
     changes = (change.partition("=") for change in set or [])
     upweight.train(recipe, set={path: value for path, _, value in changes}, **flags)
 

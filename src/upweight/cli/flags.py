@@ -73,7 +73,7 @@ def _parameter(settings: type[Settings], name: str) -> inspect.Parameter:
         options["group"] = _GROUPS[owner.__name__]
     # Never optional: cyclopts would read `--val none` as a flag that was not given.
     kind: Any = bool if field.annotation is bool else str
-    if get_origin(field.annotation) is list:
+    if get_origin(field.annotation) is list or _PLACEHOLDERS.get(name) == "DATA":
         kind = list[str]
         options |= {"consume_multiple": True, "json_list": False, "negative": ()}
     annotation = Annotated[kind, Parameter(show_default=False, **options)]

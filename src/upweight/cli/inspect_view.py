@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, Rewards
+from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, RewardSummary
 from upweight.runtime.terminal import printable
 
 EXCERPT_CHARS = 240
@@ -24,7 +24,7 @@ def show(inspection: Inspection) -> None:
         "First example": _example(inspection.first_example),
         "Counts": _counts(inspection),
         f"Lengths in {inspection.length_unit}": _lengths(inspection),
-        "Rewards": _rewards(inspection.rewards, "#" if console.options.ascii_only else "█"),
+        "RewardSummary": _rewards(inspection.rewards, "#" if console.options.ascii_only else "█"),
         "What there is to learn": _signal(inspection),
         "Notes": (("-", note) for note in inspection.notes),
     }
@@ -100,7 +100,7 @@ def _length_summary(lengths: Lengths) -> str:
     )
 
 
-def _rewards(rewards: Rewards | None, block: str) -> Entries:
+def _rewards(rewards: RewardSummary | None, block: str) -> Entries:
     if rewards is None:
         return
     spread = rewards.spread

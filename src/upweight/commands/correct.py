@@ -17,7 +17,7 @@ from upweight.judges.context import request_about
 from upweight.judges.judge import command_judge
 from upweight.judges.records import Reply
 from upweight.judges.rubrics import rubric_text
-from upweight.runtime.files import created, json_line, require_unused
+from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.progress import progress
 from upweight.settings.judges import CorrectSettings
 
@@ -60,7 +60,7 @@ def correct(settings: CorrectSettings) -> Path:
     _report_failures(replies)
 
     outcomes: Counter[Outcome] = Counter()
-    with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with new_text_file(out) as file:
         for answer, text, reply in zip(answers, texts, replies, strict=True):
             rewrite = replace(reply, text=_body(deduplicate(reply.text)))
             outcome = outcome_of(_body(text), rewrite, settings.min_length_ratio)
@@ -104,11 +104,7 @@ def _body(text: str) -> str:
 
 
 def _answers(settings: CorrectSettings) -> list[Answer]:
-    answers = [
-        Answer(example.prompt, one.text, {**example.columns, **one.columns}, images=example.images)
-        for example in (record.example for record in stream(settings.data, settings))
-        for one in example.completions
-    ]
+    answers = [answer for row in stream(settings.data, settings) for answer in row.answers]
     if not answers:
         raise UserError(
             f"{settings.data} has no answer to correct. Name their column with "

@@ -21,6 +21,7 @@ from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
 from upweight.runtime.processes import first_only, together
+from upweight.settings.base import as_list
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.train import TrainSettings
@@ -122,7 +123,7 @@ def _seen_in_training(model: str, examples: Sequence[Example]) -> list[str]:
 def _run_splits(model: str) -> Splits | None:
     """The data of the run that `model` names, if it is one and its files are still there."""
     began = _run_settings(model)
-    if not began or not Path(began["data"]).exists():
+    if not began or not Path(as_list(began["data"])[0]).exists():
         return None
     try:
         return read_splits(TrainSettings.parse(began), log.debug)

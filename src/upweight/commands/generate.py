@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from upweight.commands.inputs import require_columns, splits_to_read
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
 from upweight.data.records import Answer, Example
 from upweight.data.splits import hold_out
-from upweight.runtime.files import created, json_line, require_unused
+from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
 from upweight.settings.commands import GenerateSettings
 
@@ -27,7 +25,7 @@ def generate(settings: GenerateSettings) -> Path:
         require_unused(out)
         examples = _examples(settings)
         asked = (example for example in examples for _ in range(settings.samples))
-        with entered_by_first(_new_lines(out)) as file:
+        with entered_by_first(new_text_file(out)) as file:
             for example, answer in zip(asked, _answers(examples, settings), strict=True):
                 if file:
                     file.write(json_line(answer_row(answer, bool(example.completions))))
@@ -43,12 +41,6 @@ def _examples(settings: GenerateSettings) -> Sequence[Example]:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
     return examples
-
-
-@contextmanager
-def _new_lines(out: Path) -> Iterator[TextIO]:
-    with created(out) as scratch, scratch.open("w", encoding="utf-8") as file:
-        yield file
 
 
 def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:

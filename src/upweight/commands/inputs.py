@@ -8,11 +8,12 @@ from upweight.data.tokenizing.prompts import wrap
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.runtime.cache import Cache
+from upweight.settings.base import Data
 from upweight.settings.rewards import RewardSettings
 from upweight.trainer_state import TrainerState
 
 
-def splits_to_read(source: str, named: Sequence[str]) -> Sequence[str]:
+def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
     """The splits of a folder or hub data set that `generate` and `evaluate` read."""
     for split in named:
         if not has_split(source, split):

@@ -19,7 +19,7 @@ from upweight.data.inspection import (
     Inspection,
     Lengths,
     Preferences,
-    Rewards,
+    RewardSummary,
     Spread,
     Truncation,
 )
@@ -160,7 +160,7 @@ def _lengths(sizes: Sequence[int], limit: int | None) -> Lengths:
     return Lengths(spread=_spread(sizes), truncation=truncation)
 
 
-def _rewards(dataset: Dataset, sized: list[tuple[Completion, int]]) -> Rewards | None:
+def _rewards(dataset: Dataset, sized: list[tuple[Completion, int]]) -> RewardSummary | None:
     rewards = [answer.reward for answer, _ in sized if answer.reward is not None]
     if not rewards:
         return None
@@ -171,7 +171,7 @@ def _rewards(dataset: Dataset, sized: list[tuple[Completion, int]]) -> Rewards |
         for name, score in answer.components.items():
             components[name].append(score)
     levels = ({c.reward for c in example.completions} - {None} for example in dataset.examples)
-    return Rewards(
+    return RewardSummary(
         spread=_spread(rewards),
         histogram=_histogram(rewards),
         mapping=RewardScale.fit(

@@ -8,6 +8,7 @@ import yaml
 
 from upweight.errors import UserError
 from upweight.runtime.files import Place, created, require_unused
+from upweight.runtime.terminal import counted
 from upweight.settings.base import flag
 from upweight.settings.commands import SourceSettings
 from upweight.tasks.registry import TASKS, get_task
@@ -39,10 +40,10 @@ def prepare_from(settings: SourceSettings, dry_run: bool = False) -> Path:
         _write(prepared, folder, origin | settings.model_dump(include=set(task.options)))
 
     for reason, count in prepared.dropped.most_common():
-        log.info("Dropped %s: %s.", _rows(count), reason)
+        log.info("Dropped %s: %s.", counted(count, "row"), reason)
     verb = "Would write" if dry_run else "Wrote"
     for name, lines in prepared.files.items():
-        log.info("%s %s to %s.", verb, _rows(len(lines)), folder / name)
+        log.info("%s %s to %s.", verb, counted(len(lines), "row"), folder / name)
     return folder
 
 
@@ -68,7 +69,3 @@ def _write(prepared: Prepared, folder: Path, origin: dict[str, object]) -> None:
             with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
                 file.writelines(f"{line}\n" for line in lines)
         (scratch / MANIFEST).write_text(yaml.safe_dump(manifest, sort_keys=False), encoding="utf-8")
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

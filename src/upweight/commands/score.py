@@ -13,8 +13,7 @@ import xxhash
 
 from upweight.commands.announce import announce_spending
 from upweight.commands.inputs import rewards_for
-from upweight.data.reading.dataset import Record, stream
-from upweight.data.records import Answer
+from upweight.data.reading.dataset import ParsedRow, stream
 from upweight.errors import UserError
 from upweight.rewards.catalog import check_rewards
 from upweight.rewards.total import Rewards, Score
@@ -25,7 +24,7 @@ from upweight.runtime.processes import entered_by_first, gather, together
 from upweight.runtime.progress import progress
 from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CHUNK_ROWS = 128
@@ -64,8 +63,8 @@ def _score(settings: ScoreSettings, out: Path) -> None:
     announce_spending(rewards.usage())
     if rewards.failures:
         message = "A reward failed on %d of %d answers, and is null there."
-        logger.warning(message, rewards.failures, rewards.calls)
-    logger.info("Wrote %d scored rows to %s.", rows, out)
+        log.warning(message, rewards.failures, rewards.calls)
+    log.info("Wrote %d scored rows to %s.", rows, out)
 
 
 def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
@@ -77,7 +76,7 @@ def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
             raise UserError(
                 f"{problem}. Name the column of right answers: --reward {spec.kind},column=NAME"
             )
-        logger.warning("%s, so it is left out.", problem)
+        log.warning("%s, so it is left out.", problem)
     return settings.model_copy(update={"reward": [s for s in settings.reward if s not in circular]})
 
 
@@ -95,23 +94,18 @@ def _validate_data(settings: ScoreSettings) -> tuple[int, str]:
             "or write answers first with `upweight generate`."
         )
     if unanswered:
-        logger.warning("Rows without an answer, whose reward is null: %d.", unanswered)
+        log.warning("Rows without an answer, whose reward is null: %d.", unanswered)
     return rows, contents.hexdigest()
 
 
-def _score_chunk(records: Sequence[Record], rewards: Rewards) -> bytes:
-    answers = [
-        Answer(example.prompt, one.text, {**example.columns, **one.columns}, images=example.images)
-        for example in (record.example for record in records)
-        for one in example.completions
-    ]
-    scores = iter(rewards.score(answers))
+def _score_chunk(records: Sequence[ParsedRow], rewards: Rewards) -> bytes:
+    scores = iter(rewards.score([answer for record in records for answer in record.answers]))
     return b"".join(
         _line(record, list(islice(scores, len(record.example.completions)))) for record in records
     )
 
 
-def _line(record: Record, scores: Sequence[Score]) -> bytes:
+def _line(record: ParsedRow, scores: Sequence[Score]) -> bytes:
     row = record.with_rewards(
         [s.total for s in scores],
         [s.components for s in scores],
@@ -128,14 +122,14 @@ def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
     with locked(lock, f"Another process is writing {out}. Wait, or change --out."):
         require_unused(out)
         for other in set(out.parent.glob(f"{glob.escape(out.name)}.*.partial")) - {partial}:
-            logger.warning("Not continuing %s, which had other data or rewards.", other)
+            log.warning("Not continuing %s, which had other data or rewards.", other)
         try:
             with partial.open("a+b") as file:
                 file.seek(0)
                 done, size = _whole_rows(file)
                 file.truncate(size)
                 if done:
-                    logger.info("Continuing after %d rows that are already scored.", done)
+                    log.info("Continuing after %d rows that are already scored.", done)
                 yield file, done
                 os.fsync(file.fileno())
             require_unused(out)

@@ -1,4 +1,4 @@
-"""What a data set's figures mean for training, in words."""
+"""What a data set's statistics mean for training, in words."""
 
 from collections.abc import Iterator
 

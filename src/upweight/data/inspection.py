@@ -1,15 +1,19 @@
-"""The figures that describe a data set, as `upweight inspect --json` writes them."""
+"""The statistics that describe a data set, as `upweight inspect --json` writes them."""
 
 from pydantic import BaseModel, ConfigDict
 
 FORMAT_VERSION = 1
 
 
-class _Record(BaseModel):
+class _Section(BaseModel):
+    """A part of the report."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Spread(_Record):
+class Spread(_Section):
+    """Summary statistics of some numbers."""
+
     min: float
     median: float
     mean: float
@@ -18,19 +22,25 @@ class Spread(_Record):
     std: float
 
 
-class Truncation(_Record):
+class Truncation(_Section):
+    """What a token limit cuts."""
+
     limit: int
     texts_cut: int
     share_of_texts: float
     share_of_tokens: float
 
 
-class Lengths(_Record):
+class Lengths(_Section):
+    """The lengths of the prompts, or of the answers."""
+
     spread: Spread
     truncation: Truncation | None
 
 
-class Counts(_Record):
+class Counts(_Section):
+    """How much data there is."""
+
     rows: int
     prompts: int
     answers: int
@@ -45,7 +55,9 @@ class Counts(_Record):
     """Those of them whose reward differs from the first copy's."""
 
 
-class Images(_Record):
+class Images(_Section):
+    """How many images the prompts have."""
+
     prompts: int
     """How many prompts have any."""
     distinct: int
@@ -54,13 +66,17 @@ class Images(_Record):
     """Distinct images that have only an image_id."""
 
 
-class Bin(_Record):
+class Bin(_Section):
+    """One bar of a histogram."""
+
     low: float
     high: float
     count: int
 
 
-class Rewards(_Record):
+class RewardSummary(_Section):
+    """How the rewards are distributed."""
+
     spread: Spread
     histogram: list[Bin]
     mapping: str
@@ -71,7 +87,7 @@ class Rewards(_Record):
     component_means: dict[str, float]
 
 
-class Preferences(_Record):
+class Preferences(_Section):
     """Shares of the neighbouring answers within each ranking. A tie counts as half."""
 
     pairs: int
@@ -79,26 +95,32 @@ class Preferences(_Record):
     reward_agrees: float | None
 
 
-class Advantages(_Record):
+class Advantages(_Section):
+    """How much the answers beat their baseline."""
+
     count: int
     positive_share: float
     effective_sample_size: float
     """(ΣA)² / ΣA² over the positive advantages: how many equally weighted answers they match."""
 
 
-class FirstAnswer(_Record):
+class FirstAnswer(_Section):
+    """One answer of the first example."""
+
     text: str
     reward: float | None
     rejected: bool
 
 
-class FirstExample(_Record):
+class FirstExample(_Section):
+    """The first example, to show how the data was read."""
+
     prompt: str | list[dict[str, str]]
     answers: list[FirstAnswer]
     other_columns: list[str]
 
 
-class Inspection(_Record):
+class Inspection(_Section):
     """Everything that `upweight inspect` reports. `model_dump()` gives it as JSON values."""
 
     format_version: int = FORMAT_VERSION
@@ -111,7 +133,7 @@ class Inspection(_Record):
     length_unit: str
     prompt_lengths: Lengths
     answer_lengths: Lengths | None
-    rewards: Rewards | None
+    rewards: RewardSummary | None
     preferences: Preferences | None
     advantages: Advantages | None
     notes: list[str] = []

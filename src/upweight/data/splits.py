@@ -13,6 +13,8 @@ HeldOut = Literal["val", "test"]
 
 @dataclass(frozen=True)
 class Splits:
+    """A run's training, validation and test examples."""
+
     train: Sequence[Example]
     val: Sequence[Example] = ()
     test: Sequence[Example] = ()

@@ -1,21 +1,13 @@
-"""Models and tokenizers that are given as Python objects.
-
-Each is replaced by the name of files that hold it, and then loaded like any other. So the user's
-object is never changed, and a run can name its model when it resumes or is loaded later.
-"""
+"""Saving models and tokenizers that are given as Python objects."""
 
 import copy
-import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import xxhash
 from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -24,8 +16,7 @@ from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.errors import UserError
 from upweight.models.source import LOAD_FAILURES, load_tokenizer
-from upweight.runtime.files import Place, expanded, flush_to_disk, writing
-from upweight.runtime.processes import on_first, together
+from upweight.runtime.saved_inputs import write_by_contents
 
 # These initializations rewrite the base weights, which must not happen again at loading.
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
@@ -33,36 +24,9 @@ _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def as_files(
-    settings: Mapping[str, Any], keys: Sequence[str], out: Place | None, keep: bool
-) -> Iterator[dict[str, Any]]:
-    """`settings`, with a name in place of the object at each of `keys`.
-
-    New files are temporary, or with `keep` they stay in the folder OUT.inputs.
-    """
-    kept = Path(f"{expanded(out).resolve()}.inputs") if out else None
-    with ExitStack() as stack:
-        if kept:  # Only the commands that write an `out` run in several processes.
-            stack.enter_context(together(settings.get("device") or "auto"))
-
-        def save_all() -> dict[str, str]:
-            if not (keep and (root := kept)):
-                # Beside `out` there is room for a model, and every process can reach it.
-                parent = kept and next(folder for folder in kept.parents if folder.is_dir())
-                root = Path(stack.enter_context(TemporaryDirectory(prefix=".upweight", dir=parent)))
-            return {key: _name(key, settings[key], root) for key in keys}
-
-        try:
-            names = on_first(save_all)
-        except OSError as error:
-            raise UserError(f"Cannot save the model: {error}. Choose another --out.") from error
-        yield {**settings, **names}
-
-
-def _name(setting: str, value: Any, root: Path) -> str:
+def save_loaded(setting: str, value: Any, root: Path) -> str:
     if setting == "tokenizer" and isinstance(value, PreTrainedTokenizerBase):
-        return _write(root, "tokenizer", value.save_pretrained)
+        return write_by_contents(root, "tokenizer", value.save_pretrained)
     modules = value.modules() if isinstance(value, torch.nn.Module) else ()
     model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if model is None or setting == "tokenizer":
@@ -76,11 +40,11 @@ def _name(setting: str, value: Any, root: Path) -> str:
     adapter, base = _active_adapter(model), _without_adapters(model)
     name = base.name_or_path
     if not _equals_its_files(base):
-        name = _write(root, "model", partial(_save_model, base))
+        name = write_by_contents(root, "model", partial(_save_model, base))
         log.info("No files hold the %s as it is in memory, so it was saved to %s.", setting, name)
     if adapter is None:
         return name
-    return _write(root, "adapter", partial(_save_adapter, model, adapter, name))
+    return write_by_contents(root, "adapter", partial(_save_adapter, model, adapter, name))
 
 
 def _active_adapter(model: Any) -> str | None:
@@ -145,18 +109,3 @@ def _save_adapter(model: Any, adapter: str, base: str, folder: Path) -> None:
     weights = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     named = {f"base_model.model.{key}": weight.cpu().clone() for key, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors")
-
-
-def _write(root: Path, kind: str, save: Callable[[Path], object]) -> str:
-    """The folder is named after its contents, so a run that resumes finds the same name."""
-    root.mkdir(parents=True, exist_ok=True)
-    with writing(root), TemporaryDirectory(prefix=".", dir=root) as scratch:
-        save(written := Path(scratch, kind))
-        contents = xxhash.xxh3_64()
-        for path in filter(Path.is_file, sorted(written.rglob("*"))):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: contents)
-        if not (folder := root / f"{kind}-{contents.hexdigest()}").exists():
-            flush_to_disk(written)
-            written.rename(folder)
-    return str(folder)

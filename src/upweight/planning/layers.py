@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from upweight.errors import UserError
 from upweight.run import Run
-from upweight.settings.base import Settings
+from upweight.settings.base import Settings, as_list
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.families import defaults_of, taken_by
 from upweight.settings.prompts import PromptSettings
@@ -76,7 +76,7 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
 
 def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:
     """${data} is the data's folder, and a stage is its latest folder beside the model's."""
-    data = Path(str(flags.get("data", ""))).expanduser()
+    data = Path(str(as_list(flags.get("data", ""))[0])).expanduser()
     beside = Run.at(str(flags.get("model", ""))).path.parent
     places = {"data": str(data if data.is_dir() else data.parent)}
     for name in stages:

@@ -11,6 +11,7 @@ from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
+from upweight.settings.base import Data
 from upweight.settings.train import TrainSettings
 
 _HELD_SHARE = 0.1
@@ -30,7 +31,7 @@ def read_splits(
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
     prompts = left = _count(train)
 
-    def held(split: str, source: str | None, fewest: int) -> list[Example]:
+    def held(split: str, source: Data | None, fewest: int) -> list[Example]:
         nonlocal train, left
         if source == "none":
             return []
@@ -76,7 +77,7 @@ def splits_digest(splits: Splits) -> str:
     return contents.hexdigest()
 
 
-def _read_held_out(source: str, settings: TrainSettings, split: str) -> list[Example]:
+def _read_held_out(source: Data, settings: TrainSettings, split: str) -> list[Example]:
     """A file of prompts alone need not have the columns named for answers and scores."""
     try:
         return read_dataset(source, settings, split).examples

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from upweight.errors import UserError
 
@@ -82,6 +82,12 @@ def created(path: Path) -> Iterator[Path]:
     with atomic(path.resolve()) as scratch:
         yield scratch
         require_unused(path)
+
+
+@contextmanager
+def new_text_file(path: Path) -> Iterator[TextIO]:
+    with created(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield file
 
 
 def json_line(value: Any, indent: int | None = None) -> str:

@@ -30,6 +30,8 @@ _PATIENCE = timedelta(days=14)
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among those of the launch."""
+
     rank: int = 0
     count: int = 1
     channel: Any = None
@@ -59,7 +61,7 @@ def own_file(path: Path) -> Path:
 
 @contextmanager
 def together(device: str) -> Iterator[None]:
-    """Work with the other processes of the launch, if any. Only the first one speaks."""
+    """Work with the other processes of the launch, if any. Only the first one logs."""
     launched = any(int(os.environ.get(name) or 1) > 1 for name in _SIZE_VARIABLES)
     if not (launched and "MASTER_ADDR" in os.environ) or _world.channel is not None:
         yield

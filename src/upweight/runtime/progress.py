@@ -24,6 +24,8 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
 
 
 class _ConsoleHandler(logging.Handler):
+    """Prints log messages above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(self.format(record))
         if record.levelno >= logging.WARNING:
@@ -33,6 +35,8 @@ class _ConsoleHandler(logging.Handler):
 
 
 class _Recorder(logging.Handler):
+    """Keeps log messages in a list."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lines: list[str] = []

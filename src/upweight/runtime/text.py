@@ -26,7 +26,9 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as raw:
             file: Any = raw if raw.seekable() else io.BufferedReader(io.BytesIO(raw.read()))
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            if file.peek(2)[:2] == b"\x1f\x8b":
+                file = gzip.GzipFile(fileobj=file)
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(
             f"Cannot read {path} ({error}). Check that it is whole, and that you may read it."

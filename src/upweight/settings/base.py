@@ -14,11 +14,11 @@ from upweight.runtime.files import expanded
 Item = TypeVar("Item")
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Several = Annotated[list[Item], BeforeValidator(_as_list)]
+Several = Annotated[list[Item], BeforeValidator(as_list)]
 """A list, for which a single value may be given."""
 
 
@@ -37,6 +37,17 @@ Location = Annotated[
 """A path or a hub id."""
 
 
+def _one_or_several(value: Any) -> Any:
+    names = [_as_text(name) for name in as_list(value)]
+    if not names or not all(isinstance(name, str) and _with_known_home(name) for name in names):
+        raise ValueError(f"give a path, several paths or a hub id, not {value!r:.60}.")
+    return names if len(names) > 1 else names[0]
+
+
+Data = Annotated[list[str] | str, BeforeValidator(_one_or_several)]
+"""A file, a folder or a hub id, or a list of several."""
+
+
 def _for_json_lines(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir() or path.suffix.lower() in {".csv", ".tsv", ".parquet", ".xlsx", ".gz"}:
@@ -47,8 +58,10 @@ def _for_json_lines(name: str) -> str:
 JsonLinesFile = Annotated[Location, AfterValidator(_for_json_lines)]
 
 
-def anchored(name: str) -> str:
+def anchored(name: Any) -> Any:
     """PATH or PATH:SUFFIX, made to mean the same from any folder. A hub id stays as it is."""
+    if isinstance(name, list):
+        return list(map(anchored, name))
     for path in (name, name.rpartition(":")[0]):
         if os.path.exists(whole := os.path.expanduser(path)):  # noqa: PTH110, PTH111
             return os.path.abspath(whole) + name.removeprefix(path)  # noqa: PTH100 (keeps links)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from upweight.settings.base import JsonLinesFile, Location, Settings, Several
+from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.model import ModelSettings
@@ -19,12 +19,14 @@ _OUTPUTS = ("A", "E", "LE", "LA", "EA", "LEA", "ELA", "AL", "AE", "ALE", "AEL")
 
 
 class LoadSettings(PromptSettings, ModelSettings):
-    pass
+    """What `load_policy` takes."""
 
 
 class AnswerSettings(DecodingSettings, ReadSettings, LoadSettings):
-    data: Location
-    """The prompts: a file, a folder of splits or a hub data set id."""
+    """What `generate` and `evaluate` share."""
+
+    data: Data
+    """The prompts: files, a folder of splits or a hub data set id."""
     split: Several[Literal["train", "val", "test"]] = []
     """The splits of a folder or hub data set to read. Default: test, or else val."""
     samples: PositiveInt = 1
@@ -48,6 +50,8 @@ class AnswerSettings(DecodingSettings, ReadSettings, LoadSettings):
 
 
 class GenerateSettings(AnswerSettings):
+    """What `generate` takes."""
+
     out: JsonLinesFile
     """The JSONL file to write."""
     max_prompts: PositiveInt | None = None
@@ -55,6 +59,8 @@ class GenerateSettings(AnswerSettings):
 
 
 class EvaluateSettings(MetricSettings, RewardSettings, AnswerSettings):
+    """What `evaluate` takes."""
+
     out: Location
     """The folder to write."""
     reference: Location | None = None
@@ -64,13 +70,17 @@ class EvaluateSettings(MetricSettings, RewardSettings, AnswerSettings):
 
 
 class InspectSettings(RewardSettings, ReadSettings, LoadSettings):
-    data: Location
-    """A file, a folder of splits or a hub data set id."""
+    """What `inspect` takes."""
+
+    data: Data
+    """One or more files, a folder of splits or a hub data set id."""
     model: Location = ""
     """Also estimate advantages, with this model as the reference."""
 
 
 class ExportSettings(Settings):
+    """What `export` takes."""
+
     run: Location
     """A run folder, or an adapter."""
     out: Location
@@ -86,6 +96,8 @@ class ExportSettings(Settings):
 
 
 class ScienceQASettings(Settings):
+    """The options of the ScienceQA tasks."""
+
     format: str | None = None
     """INPUT-OUTPUT, such as QCMG-A. Default: QCM-A, or QCM-E for scienceqa_rationale."""
     rationales: Several[Location] = []
@@ -118,6 +130,8 @@ class ScienceQASettings(Settings):
 
 
 class PrepareSettings(ScienceQASettings):
+    """What `prepare` takes as flags."""
+
     out: Location
     """The folder to write."""
     limit: PositiveInt | None = None

@@ -8,6 +8,8 @@ from upweight.settings.base import Settings
 
 
 class ReadSettings(Settings):
+    """Which columns to read, and how the file is written."""
+
     prompt_column: str | None = None
     """The column that holds the prompt, where its name is not a usual one."""
     completion_column: str | None = None

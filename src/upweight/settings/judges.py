@@ -16,7 +16,7 @@ from pydantic import (
 
 from upweight.errors import UserError
 from upweight.runtime.text import read_text
-from upweight.settings.base import JsonLinesFile, Location, Settings, anchored
+from upweight.settings.base import Data, JsonLinesFile, Location, Settings, anchored
 from upweight.settings.data import ReadSettings
 
 KEY_VARIABLE = "UPWEIGHT_JUDGE_KEY"
@@ -116,7 +116,7 @@ class CompareSettings(JudgingCommand):
 
 
 class CorrectSettings(JudgingCommand, ReadSettings):
-    data: Location
+    data: Data
     """The answers to correct, as `generate` writes them."""
     out: JsonLinesFile
     """The JSONL file to write."""

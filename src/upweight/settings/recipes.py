@@ -14,6 +14,7 @@ STAGE_KEYS = ("name", "command", "repeat")
 """What a stage says about itself, beside its settings."""
 
 _SHIPPED = Path(__file__).parent.parent / "recipes"
+_PLACEHOLDER = re.compile(r"\$\{([\w|-]+)\}")
 _BUDGET = {"steps", "epochs"}
 
 
@@ -92,22 +93,25 @@ def _stages(listed: Any, path: Path) -> list[dict[str, Any]]:
     return stages
 
 
-def substitute(values: Mapping[str, Any], places: Mapping[str, str]) -> dict[str, Any]:
+def substitute(values: Mapping[str, Any], places: Mapping[str, Any]) -> dict[str, Any]:
     """Replace each ${NAME}, at any depth, and each ${A|B} by the first that is known.
 
     In a template it stays: a dollar sign and a column.
     """
 
-    def place(match: re.Match[str]) -> str:
+    def place(match: re.Match[str]) -> Any:
         found = [places[name] for name in match[1].split("|") if name in places]
         if not found:
             known = ", ".join(f"${{{name}}}" for name in places)
             raise UserError(f"{match[0]} names no earlier stage. Known here: {known}.")
+        if isinstance(found[0], list) and match[0] != match.string:
+            raise UserError(f"{match.string} needs one folder as --data, not several files.")
         return found[0]
 
     def filled(value: Any) -> Any:
         if isinstance(value, str):
-            return re.sub(r"\$\{([\w|-]+)\}", place, value)
+            whole = _PLACEHOLDER.fullmatch(value)
+            return place(whole) if whole else _PLACEHOLDER.sub(place, value)
         if isinstance(value, list):
             return [filled(item) for item in value]
         return substitute(value, places) if isinstance(value, Mapping) else value

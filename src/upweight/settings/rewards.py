@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 
-from upweight.settings.base import JsonLinesFile, Location, Settings, Several, anchored
+from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several, anchored
 from upweight.settings.data import ReadSettings
 from upweight.settings.judges import JudgeSettings, RubricText, anchored_judge, backend_of
 
@@ -175,8 +175,8 @@ class RewardSettings(JudgeSettings):
 
 
 class ScoreSettings(RewardSettings, ReadSettings):
-    data: Location
-    """The answers to score: a file, a folder of splits or a hub data set id."""
+    data: Data
+    """The answers to score: files, a folder of splits or a hub data set id."""
     out: JsonLinesFile
     """The JSONL file to write. The same command continues an interrupted one."""
     device: str = "auto"

@@ -2,22 +2,22 @@
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from upweight.settings.base import Location, Settings, Several
+from upweight.settings.base import Data, Location, Settings, Several
 from upweight.settings.families import MethodName
 
 
 class RunSettings(Settings):
     method: MethodName = "auto"
     """auto chooses by the data, the rewards and the hardware. sft is another name for nll."""
-    data: Location
-    """A file, a folder of splits or a hub data set id."""
+    data: Data
+    """One or more files, a folder of splits or a hub data set id."""
     out: Location
     """The run folder."""
     task: str | None = None
     """Take a published task's prompt layout, rewards, stop rules and metric as defaults."""
-    val: Location | None = None
+    val: Data | None = None
     """Data that chooses the best model. Default: a share of the prompts. none: keep the last."""
-    test: Location | None = None
+    test: Data | None = None
     """Data for the final verdict. Default: a share of the prompts. none: no verdict."""
     steps: PositiveInt | None = None
     """The exact number of optimizer updates."""

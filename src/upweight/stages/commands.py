@@ -52,7 +52,7 @@ def run_command(stage: Stage) -> None:
 
 @contextmanager
 def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
-    record = {"format_version": FORMAT_VERSION, "settings": _defining(settings)}
+    record = {"format_version": FORMAT_VERSION, "settings": _identity(settings)}
     root = stage.out.parent
     with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
         remove_partial(root)
@@ -60,7 +60,7 @@ def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
         yield
 
 
-def rehearse_command(stage: Stage, inputs_exist: bool) -> None:
+def dry_run_command(stage: Stage, inputs_exist: bool) -> None:
     """For --dry-run: print the settings, having read a data set's own files."""
     settings = _settings(stage)
     if isinstance(settings, SourceSettings) and inputs_exist:
@@ -81,7 +81,7 @@ def check_command(stage: Stage) -> None:
         require_unused(stage.out)
         return
     stored = _stored(record_of(stage))
-    for key, value in _defining(settings).items():
+    for key, value in _identity(settings).items():
         if stored.get(key, value) != value:
             raise UserError(
                 f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
@@ -99,7 +99,7 @@ def _settings(stage: Stage) -> Settings:
     return command_settings(COMMANDS[stage.command], stage.values)
 
 
-def _defining(settings: Settings) -> dict[str, Any]:
+def _identity(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", exclude=_FREE)
     return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
 

@@ -10,7 +10,7 @@ from typing import Any
 from upweight.errors import UserError
 from upweight.planning.layers import with_flags
 from upweight.run import Run
-from upweight.settings.base import Settings, flag
+from upweight.settings.base import Settings, as_list, flag
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, SourceSettings
 from upweight.settings.families import taken_by
 from upweight.settings.judges import CorrectSettings
@@ -35,6 +35,8 @@ _ABOUT_TRAINING = {"samples", "temperature", "top_k", "top_p", "reference"}
 
 @dataclass(frozen=True)
 class Stage:
+    """One command of a recipe, with its settings layered."""
+
     name: str
     """With its round, if it repeats: ppo-2."""
     command: str
@@ -69,13 +71,13 @@ def plan_stages(recipe: Values, flags: Values, changes: Values) -> list[Stage]:
     if not whole.get("data") and "${data}" in str(recipe):
         raise UserError("--data is required.")
     root = Path(whole["out"]).expanduser().absolute()
-    shared.setdefault(
-        "cache_dir", str(root / "cache")
-    )  # One stage's "after" is the next's "before".
+    shared.setdefault("cache_dir", str(root / "cache"))  # so that stages share generated answers
     commands = {_command(stage) for stage in recipe["stages"]}
     others = {key for command in commands for key in COMMANDS[command].model_fields}
 
-    places, stages = {"data": str(whole.get("data"))}, []
+    data = [str(name) for name in as_list(whole.get("data"))]
+    places: dict[str, Any] = {"data": data if len(data) > 1 else data[0]}
+    stages = []
     for name, written in _unrolled(recipe["stages"], rounds):
         command = _command(written)
         own = {key: value for key, value in written.items() if key not in STAGE_KEYS}

@@ -21,8 +21,8 @@ from upweight.runtime.processes import on_first, together
 from upweight.settings.train import TrainSettings
 from upweight.stages.commands import (
     check_command,
+    dry_run_command,
     record_of,
-    rehearse_command,
     run_command,
 )
 from upweight.stages.plan import Stage, plan_stages
@@ -48,7 +48,7 @@ def train_stages(recipe: Values, flags: Values, changes: Values) -> Run:
                 unread = on_first(partial(_check_ahead, later, stages))
             log.info("\nStage %d of %d: %s", position, len(stages), stage.name)
             if common.get("dry_run"):
-                _rehearse(stage, stages)
+                _dry_run(stage, stages)
             else:
                 _run(stage)
         return _conclude(stages)
@@ -73,7 +73,7 @@ def _resuming(stage: Stage) -> TrainSettings:
     return as_chosen(train_settings(stage.values).model_copy(update={"resume": True}))
 
 
-def _awaited(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
+def _pending(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
     """The unfinished earlier stages that these settings, or else any, name."""
     earlier = stages[: stages.index(stage)]
     return [other for other in earlier if not other.finished and stage.uses(other, *keys)]
@@ -84,7 +84,7 @@ def _check_settings(stages: Sequence[Stage]) -> None:
     if not any(stage.out.exists() or record_of(stage).exists() for stage in stages):
         require_unused(stages[0].out.parent)
     for stage in stages:
-        if stage.begun and (gone := _awaited(stage, stages)):
+        if stage.begun and (gone := _pending(stage, stages)):
             raise UserError(
                 f"{stage.out} was made from an earlier {gone[0].name} stage, which is gone or "
                 "has yet to run. Remove it too, or choose another --out."
@@ -103,21 +103,21 @@ def _check_settings(stages: Sequence[Stage]) -> None:
 
 def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage]:
     """Check each later stage's data and model as soon as its data exists. Returns the others."""
-    waiting = [stage for stage in unread if _awaited(stage, stages, *_DATA)]
+    waiting = [stage for stage in unread if _pending(stage, stages, *_DATA)]
     for stage in (stage for stage in unread if stage not in waiting):
         settings = _resuming(stage)
         checked(settings, _stand_in(stage, stages))
-        if not _awaited(stage, stages, "model", "base_model", "tokenizer"):
+        if not _pending(stage, stages, "model", "base_model", "tokenizer"):
             from upweight.models.source import ModelSource  # imports torch
 
             ModelSource.find(settings)
     return waiting
 
 
-def _rehearse(stage: Stage, stages: Sequence[Stage]) -> None:
+def _dry_run(stage: Stage, stages: Sequence[Stage]) -> None:
     if stage.command != "train":
-        rehearse_command(stage, inputs_exist=not _awaited(stage, stages))
-    elif awaited := _awaited(stage, stages, *_DATA):
+        dry_run_command(stage, inputs_exist=not _pending(stage, stages))
+    elif awaited := _pending(stage, stages, *_DATA):
         log.info("Its data is not checked, since %s has yet to write it.", awaited[0].name)
         log.info("\n%s", yaml.safe_dump(_resuming(stage).resolved(), sort_keys=False).rstrip())
     else:
@@ -125,7 +125,7 @@ def _rehearse(stage: Stage, stages: Sequence[Stage]) -> None:
 
 
 def _stand_in(stage: Stage, stages: Sequence[Stage]) -> str | None:
-    """The model from which unfinished earlier stages will make this one's."""
-    for maker in _awaited(stage, stages, "model"):
+    """The model to estimate from, where an earlier stage has yet to make this one's."""
+    for maker in _pending(stage, stages, "model"):
         return _stand_in(maker, stages) or maker.values.get("model")
     return None

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from upweight.tasks.records import Record
+from upweight.tasks.records import SourceRow
 from upweight.tasks.source import TaskSource, split_named
-from upweight.tasks.task import Converted, Dropped, Row, exchange
+from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 RELATIONS = ("HinderedBy", "xAttr", "xEffect", "xIntent", "xNeed", "xReact", "xWant")
 MAX_VALIDATION_ROWS = 10_000
@@ -15,7 +15,7 @@ _SCORES = ("p_valid_model", "reward")
 
 def convert(source: TaskSource) -> Converted:
     validation_rows = 0
-    best: dict[str, Row] = {}
+    best: dict[str, PreparedRow] = {}
     for row in _rows(source):
         if isinstance(row, Dropped):
             yield row
@@ -50,11 +50,11 @@ def _rows(source: TaskSource) -> Converted:
         yield from _tails(record)
 
 
-def _with_own_split(record: Record) -> Record:
+def _with_own_split(record: SourceRow) -> SourceRow:
     return replace(record, split=split_named(record.text("split")))
 
 
-def _triples(source: TaskSource, files: list[Path]) -> Iterator[Record]:
+def _triples(source: TaskSource, files: list[Path]) -> Iterator[SourceRow]:
     """ATOMIC-2020's own files, which have neither a header nor quoting."""
     for file in files:
         for record in source.lines(file):
@@ -66,7 +66,7 @@ def _triples(source: TaskSource, files: list[Path]) -> Iterator[Record]:
                 yield replace(record, values=triple)
 
 
-def _tails(record: Record) -> Converted:
+def _tails(record: SourceRow) -> Converted:
     head, relation = record.text("head"), record.text("relation")
     tails = (
         record.items("tails", str) if record.has("tails") else [record.text("tail", "completion")]

@@ -4,9 +4,9 @@ import logging
 import re
 from typing import Any
 
-from upweight.tasks.records import Record
+from upweight.tasks.records import SourceRow
 from upweight.tasks.source import TaskSource
-from upweight.tasks.task import Converted, Dropped, Row
+from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +25,22 @@ def convert(source: TaskSource) -> Converted:
             yield Dropped("an answer ends in a colon, so it was cut short")
         else:
             opening = values["prefix"][0][0]
-            yield Row(values, record.split, unit=opening)
+            yield PreparedRow(values, record.split, unit=opening)
             if record.split == "test" and (subset := _subset(record)):
                 tested.add(subset)
-                yield Row(values, "test", unit=opening, folder=subset)
+                yield PreparedRow(values, "test", unit=opening, folder=subset)
     if absent := [subset for subset in SUBSETS if subset not in tested]:
         log.warning("The source has no test rows of %s.", ", ".join(absent))
 
 
-def _subset(record: Record) -> str | None:
+def _subset(record: SourceRow) -> str | None:
     meta = record.get("meta") if record.has("meta") else None
     origin = meta.get("path", "") if isinstance(meta, dict) else ""
     place = (origin or record.where).replace("-", "_")
     return next((subset for subset in SUBSETS if subset in place), None)
 
 
-def _from_pro(record: Record) -> dict[str, Any]:
+def _from_pro(record: SourceRow) -> dict[str, Any]:
     prefixes = record.items("prefix", list)
     if not prefixes or not prefixes[0] or not all(isinstance(turn, str) for turn in prefixes[0]):
         raise record.error("'prefix' must hold a list of turns for each answer")
@@ -49,7 +49,7 @@ def _from_pro(record: Record) -> dict[str, Any]:
     return values | {name: record.get(name) for name in optional if record.has(name)}
 
 
-def _from_transcripts(record: Record) -> dict[str, Any] | Dropped:
+def _from_transcripts(record: SourceRow) -> dict[str, Any] | Dropped:
     chosen, rejected = _turns(record, "chosen"), _turns(record, "rejected")
     assistant = _MARKERS["Assistant"]
     if chosen[:-1] != rejected[:-1]:
@@ -63,7 +63,7 @@ def _from_transcripts(record: Record) -> dict[str, Any] | Dropped:
     }
 
 
-def _turns(record: Record, column: str) -> list[str]:
+def _turns(record: SourceRow, column: str) -> list[str]:
     _, *parts = _SPEAKER.split(record.text(column))
     if not parts:
         raise record.error(f"{column!r} has no 'Human:' or 'Assistant:' turns")

@@ -7,9 +7,9 @@ from typing import Literal
 
 from upweight.data.records import Message
 from upweight.tasks.dialogue import as_messages
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 from upweight.tasks.source import TaskSource
-from upweight.tasks.task import Converted, Dropped, Row, exchange
+from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ Corpus = Literal["wow", "faithdial", "model"]
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One answer in a dialogue, with the knowledge that it draws on."""
+
     corpus: Corpus
     split: Split | None
     knowledge: str
@@ -49,11 +51,11 @@ def convert(source: TaskSource, train_on: Sequence[Corpus]) -> Converted:
         else:
             yield Dropped(f"from {_NAMES[turn.corpus]}, which the task leaves out")
         in_wow_training = turn.corpus == "wow" and turn.split in ("train", None)
-        if in_wow_training and "faithdial" in train_on and isinstance(row, Row):
+        if in_wow_training and "faithdial" in train_on and isinstance(row, PreparedRow):
             yield replace(row, folder="wow")  # The published runs fit TF-IDF on these alone.
 
 
-def _row(turn: Turn, source: TaskSource) -> Row | Dropped:
+def _row(turn: Turn, source: TaskSource) -> PreparedRow | Dropped:
     history = [text.strip() for text in turn.history if text.strip()]
     if not history:
         return Dropped("the turn has no history")
@@ -66,7 +68,7 @@ def _row(turn: Turn, source: TaskSource) -> Row | Dropped:
     return exchange(prompt, turn.answer, turn.split, opening, knowledge=turn.knowledge)
 
 
-def _turns(record: Record) -> Iterator[Turn]:
+def _turns(record: SourceRow) -> Iterator[Turn]:
     if record.has("dialog"):
         yield from _wizard_turns(record)
     elif record.has("utterances"):
@@ -77,7 +79,7 @@ def _turns(record: Record) -> Iterator[Turn]:
         yield _annotated_turn(record)
 
 
-def _wizard_turns(dialogue: Record) -> Iterator[Turn]:
+def _wizard_turns(dialogue: SourceRow) -> Iterator[Turn]:
     history: list[str] = []
     for utterance in dialogue.children("dialog"):
         text = utterance.text("text")
@@ -88,14 +90,14 @@ def _wizard_turns(dialogue: Record) -> Iterator[Turn]:
         history.append(text)
 
 
-def _faithdial_turn(record: Record) -> Turn:
+def _faithdial_turn(record: SourceRow) -> Turn:
     history = record.items("history", str)
     return Turn(
         "faithdial", record.split, record.text("knowledge"), history, record.text("response")
     )
 
 
-def _annotated_turn(record: Record) -> Turn:
+def _annotated_turn(record: SourceRow) -> Turn:
     """A WoW turn from the tables of Q², BEGIN or the FaithDial audit, which are pooled."""
     label = record.text("BEGIN", "begin_label") if record.has("BEGIN", "begin_label") else ""
     return Turn(

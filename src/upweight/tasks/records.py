@@ -15,8 +15,8 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    """Columns are found in any case. Of several names, the first that the row has is used."""
+class SourceRow:
+    """A row of a task's source. Of several column names, the first that it has is read."""
 
     values: Mapping[str, Any]
     split: Split | None
@@ -52,13 +52,13 @@ class Record:
             raise self.error(f"{name!r} must be a list of {kind.__name__}, not {value!r:.40}")
         return value
 
-    def child(self, name: str) -> "Record":
+    def child(self, name: str) -> "SourceRow":
         value = self._structure(name)
         if not isinstance(value, dict):
             raise self.error(f"{name!r} must be an object, not {value!r:.40}")
         return replace(self, values=value)
 
-    def children(self, name: str) -> list["Record"]:
+    def children(self, name: str) -> list["SourceRow"]:
         return [replace(self, values=values) for values in self.items(name, dict)]
 
     def error(self, problem: str) -> UserError:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-from upweight.tasks.records import Record
+from upweight.tasks.records import SourceRow
 from upweight.tasks.source import TaskSource
-from upweight.tasks.task import Converted, Dropped, Row, exchange
+from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 SAMPLE_SIZE = 102_000
 HELD_OUT_ROWS = 1000
@@ -22,13 +22,13 @@ Polarity = Literal["upvoted", "downvoted"]
 def convert(source: TaskSource, train_on: Polarity) -> Converted:
     """Both polarities are held out, alike for either `train_on`, so that their models compare."""
     rng = random.Random(source.seed)
-    samples: dict[Polarity, list[Record]] = {"upvoted": [], "downvoted": []}
+    samples: dict[Polarity, list[SourceRow]] = {"upvoted": [], "downvoted": []}
     yield from _sample(source.records(), samples, rng)
     for polarity, records in samples.items():
         rng.shuffle(records)
         cleaned = [_clean(record, source) for record in records]
         yield from (item for item in cleaned if isinstance(item, Dropped))
-        rows = [item for item in cleaned if isinstance(item, Row)]
+        rows = [item for item in cleaned if isinstance(item, PreparedRow)]
         held_out = min(HELD_OUT_ROWS, max(len(rows) // 10, 1))
         unwanted = None if polarity == train_on else f"the comment was {polarity}"
         for place, row in enumerate(rows):
@@ -39,7 +39,7 @@ def convert(source: TaskSource, train_on: Polarity) -> Converted:
 
 
 def _sample(
-    records: Iterable[Record], samples: dict[Polarity, list[Record]], rng: random.Random
+    records: Iterable[SourceRow], samples: dict[Polarity, list[SourceRow]], rng: random.Random
 ) -> Iterator[Dropped]:
     """Fill `samples` by reservoir sampling, since the files hold millions of rows."""
     seen = dict.fromkeys(samples, 0)
@@ -54,7 +54,7 @@ def _sample(
         yield Dropped(f"outside the sample of {SAMPLE_SIZE:,} per polarity")
 
 
-def _clean(record: Record, source: TaskSource) -> Row | Dropped:
+def _clean(record: SourceRow, source: TaskSource) -> PreparedRow | Dropped:
     sides = [record.text(column).split() for column in ("parent_text", "text")]
     if max(map(len, sides)) > MAX_WORDS:
         return Dropped(f"a comment has over {MAX_WORDS} words")
@@ -65,7 +65,7 @@ def _clean(record: Record, source: TaskSource) -> Row | Dropped:
     return exchange(prompt, reply, None, votes=_votes(record))
 
 
-def _votes(record: Record) -> int:
+def _votes(record: SourceRow) -> int:
     votes = record.number("score")
     if not votes.is_integer():
         raise record.error(f"'score' counts votes, so write {votes} as a plain whole number")

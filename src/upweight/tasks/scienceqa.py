@@ -12,10 +12,10 @@ import xxhash
 
 from upweight.errors import UserError
 from upweight.tasks import scienceqa_formats as formats
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 from upweight.tasks.source import TaskSource, split_named
 from upweight.tasks.splitting import split_afresh
-from upweight.tasks.task import Converted, Dropped, Row
+from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def convert(source: TaskSource, usual_format: str) -> Converted:
                 "right_answer": problem.options[problem.answer],
                 **_categories(record),
             }
-            yield Row(values, splits[pid], picture=digests.get(pid) or image_id or "")
+            yield PreparedRow(values, splits[pid], picture=digests.get(pid) or image_id or "")
 
 
 def _problems_file(source: TaskSource) -> Path:
@@ -70,7 +70,7 @@ def _problems_file(source: TaskSource) -> Path:
     raise UserError(f"{source.location} holds no problems.json. Name ScienceQA's own folder.")
 
 
-def _problems(document: Record) -> dict[str, Record]:
+def _problems(document: SourceRow) -> dict[str, SourceRow]:
     return {
         pid: replace(document.child(pid), where=f"{document.where}, problem {pid}")
         for pid in document.values
@@ -78,7 +78,7 @@ def _problems(document: Record) -> dict[str, Record]:
 
 
 def _members(
-    source: TaskSource, folder: Path, problems: Mapping[str, Record]
+    source: TaskSource, folder: Path, problems: Mapping[str, SourceRow]
 ) -> dict[Split, list[str]]:
     """The problems of train, val and test, in the order of pid_splits.json."""
     listed: dict[str, list[str]] = {}
@@ -101,7 +101,7 @@ def _members(
     return {split: [p for p in listed[name] if p in problems] for split, name in chosen.items()}
 
 
-def _pictures(folder: Path, problems: Mapping[str, Record]) -> dict[str, Path]:
+def _pictures(folder: Path, problems: Mapping[str, SourceRow]) -> dict[str, Path]:
     named = {
         pid: Path(os.path.abspath(folder), "images", record.text("split"), pid, name)  # noqa: PTH100
         for pid, record in problems.items()
@@ -117,14 +117,14 @@ def _pictures(folder: Path, problems: Mapping[str, Record]) -> dict[str, Path]:
     return found
 
 
-def _digest(picture: Path, record: Record) -> str:
+def _digest(picture: Path, record: SourceRow) -> str:
     try:
         return xxhash.xxh3_128_hexdigest(picture.read_bytes())
     except OSError as error:
         raise record.error(f"cannot read {picture} ({error.strerror})") from None
 
 
-def _traits(record: Record, picture: str | None) -> list[str]:
+def _traits(record: SourceRow, picture: str | None) -> list[str]:
     """Problems come from templates. Those that share one of these give each other away."""
     texts = [" ".join(record.text(name).lower().split()) for name in ("question", "solution")]
     return [trait for trait in (*texts, picture) if trait]
@@ -167,7 +167,7 @@ def _generated(
         yield from ((row.text("pid"), row.text("completion")) for row in source.read(file))
 
 
-def _problem(record: Record, caption: str, literal_newlines: bool) -> formats.Problem:
+def _problem(record: SourceRow, caption: str, literal_newlines: bool) -> formats.Problem:
     choices, answer = record.items("choices", str), record.number("answer")
     if answer not in range(len(choices)) or len(choices) > len(ascii_uppercase):
         raise record.error(f"'answer' is {answer:g}, which is no index of {len(choices)} choices")
@@ -182,7 +182,7 @@ def _problem(record: Record, caption: str, literal_newlines: bool) -> formats.Pr
     )
 
 
-def _categories(record: Record) -> dict[str, str | list[str]]:
+def _categories(record: SourceRow) -> dict[str, str | list[str]]:
     """The columns of the published accuracy table."""
     grade = record.text("grade").removeprefix("grade")
     if not grade.isdecimal():

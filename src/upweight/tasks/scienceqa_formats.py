@@ -8,6 +8,8 @@ from string import ascii_uppercase
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """The parts of a question that a prompt format arranges."""
+
     question: str
     context: str
     """The hint and the caption."""

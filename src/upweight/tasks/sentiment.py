@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 from upweight.tasks.source import TaskSource
-from upweight.tasks.task import Converted, Dropped, Row
+from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 _LABELS = {"0": False, "neg": False, "negative": False, "1": True, "pos": True, "positive": True}
 _TOO_SHORT = Dropped("the review has fewer than two words")
 
 
 class Review(NamedTuple):
+    """A film review and its label."""
+
     words: list[str]
     positive: bool
     split: Split | None
@@ -37,9 +39,9 @@ def convert(source: TaskSource, positive_only: bool) -> Converted:
         values = {"prompt": review.opening, "completion": review.rest}
         if positive_only:
             unwanted = None if review.positive else "the review is negative"
-            yield Row(values, review.split, not_for_training=unwanted)
+            yield PreparedRow(values, review.split, not_for_training=unwanted)
         else:
-            yield Row(values | {"reward": float(review.positive)}, review.split)
+            yield PreparedRow(values | {"reward": float(review.positive)}, review.split)
 
 
 def convert_pairs(source: TaskSource) -> Converted:
@@ -62,7 +64,9 @@ def convert_pairs(source: TaskSource) -> Converted:
         triples = list(zip(openers, positives, negatives, strict=False))
         for opener, *pair in triples:
             chosen, rejected = (" " + " ".join(review.words) for review in pair)
-            yield Row({"prompt": opener.opening, "chosen": chosen, "rejected": rejected}, split)
+            yield PreparedRow(
+                {"prompt": opener.opening, "chosen": chosen, "rejected": rejected}, split
+            )
         yield from [Dropped("left without a partner")] * (len(reviews) - 3 * len(triples))
 
 
@@ -80,7 +84,7 @@ def _reviews(source: TaskSource) -> Iterator[Review | Dropped]:
             yield Review(words, _LABELS[label], record.split) if len(words) > 1 else _TOO_SHORT
 
 
-def _records(source: TaskSource) -> Iterator[Record]:
+def _records(source: TaskSource) -> Iterator[SourceRow]:
     if files := source.files("stsa.binary.*", skip=("*phrases*",)):
         for line in (line for file in files for line in source.lines(file)):
             label, *words = line.text("line").split()

@@ -18,7 +18,7 @@ from upweight.errors import UserError
 from upweight.runtime.text import open_bytes, read_text
 from upweight.settings.commands import PrepareSettings
 from upweight.settings.data import ReadSettings
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def split_named(name: str) -> Split | None:
 
 @dataclass
 class TaskSource:
+    """The downloaded data set that a task's converter reads."""
+
     location: str
     """A folder, one file, or a hub id."""
     options: PrepareSettings
@@ -76,7 +78,7 @@ class TaskSource:
         names = within or [file.name]
         return next(filter(None, map(split_named, reversed(names))), None)
 
-    def records(self, skip: Sequence[str] = (), also: str = "") -> Iterator[Record]:
+    def records(self, skip: Sequence[str] = (), also: str = "") -> Iterator[SourceRow]:
         """The rows of every table. `also` tells a user which other files the task can read."""
         if self._on_hub:
             for name in filter(split_named, hub_splits(self.location)):
@@ -91,7 +93,7 @@ class TaskSource:
         for file in files:
             yield from self.read(file)
 
-    def read(self, file: Path) -> Iterator[Record]:
+    def read(self, file: Path) -> Iterator[SourceRow]:
         with open_bytes(file) as binary:
             is_document = re.match(rb'\s*\{\s*"(version|data)"', binary.read(64))
         if is_document and ".json" in file.suffixes:  # SQuAD's is too long to count as one row.
@@ -99,7 +101,7 @@ class TaskSource:
             return iter(whole.children("data") if whole.has("data") else [whole])
         return _records(read_file(file, None, self.settings, self.skipped), self.split_of(file))
 
-    def document(self, file: Path) -> Record:
+    def document(self, file: Path) -> SourceRow:
         """A file that is one JSON object."""
         try:
             values = json.loads(self.text(file))
@@ -107,15 +109,15 @@ class TaskSource:
             raise UserError(f"{file} is not valid JSON ({error}). Fetch it again.") from None
         return self.record(file, {"contents": values}).child("contents")
 
-    def lines(self, file: Path) -> Iterator[Record]:
+    def lines(self, file: Path) -> Iterator[SourceRow]:
         """Each line that is not blank, in the column `line`."""
         split = self.split_of(file)
         for number, line in enumerate(self.text(file).split("\n"), 1):
             if line.strip():
-                yield Record({"line": line}, split, f"{file}, line {number}")
+                yield SourceRow({"line": line}, split, f"{file}, line {number}")
 
-    def record(self, file: Path, values: Mapping[str, Any]) -> Record:
-        return Record(values, self.split_of(file), str(file))
+    def record(self, file: Path, values: Mapping[str, Any]) -> SourceRow:
+        return SourceRow(values, self.split_of(file), str(file))
 
     def text(self, file: Path) -> str:
         return read_text(file, self.settings.encoding)
@@ -155,8 +157,8 @@ class TaskSource:
         )
 
 
-def _records(rows: Iterator[Row], split: Split | None) -> Iterator[Record]:
-    return (Record(row.values, split, row.where) for row in rows)
+def _records(rows: Iterator[Row], split: Split | None) -> Iterator[SourceRow]:
+    return (SourceRow(row.values, split, row.where) for row in rows)
 
 
 def _matches(file: Path, patterns: Sequence[str]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from upweight.errors import UserError
 from upweight.tasks.records import Split
-from upweight.tasks.task import Converted, Dropped, Row
+from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ FRESH_SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
 
 @dataclass
 class Prepared:
+    """The files that `prepare` is to write, and the rows that it dropped."""
+
     files: dict[str, list[str]] = field(default_factory=dict)
     """JSON lines, by path within the output folder."""
     dropped: Counter[str] = field(default_factory=Counter)
@@ -40,9 +42,9 @@ def split_rows(converted: Converted, seed: int, limit: int | None = None) -> Pre
     for row in _cut_missing_splits(_fill_training_split(rows), random.Random(seed)):
         folders[row.folder].append(row)
     for folder, members in sorted(folders.items()):
-        for split, kept in _screen(members, prepared.dropped):
+        for split, kept in _deduplicate(members, prepared.dropped):
             if limit is not None and len(kept) > limit:
-                prepared.dropped[_placed("beyond --limit", folder)] += len(kept) - limit
+                prepared.dropped[_in_folder("beyond --limit", folder)] += len(kept) - limit
                 kept = _sample(kept, limit, random.Random(seed))
             prepared.files[f"{folder}/{split}.jsonl".lstrip("/")] = [_line(row) for row in kept]
 
@@ -59,20 +61,20 @@ def split_afresh(
     """A split for each id. Ids linked by a shared trait stay together, and the `marked` ones
     are shared out in the same proportions as the others.
     """
-    families = _families(traits)
-    random.Random(seed).shuffle(families)
+    groups = _linked_groups(traits)
+    random.Random(seed).shuffle(groups)
     splits: dict[str, Split] = {}
     counts: Counter[tuple[bool, Split]] = Counter()
-    for family in families:
-        kind = not marked.isdisjoint(family)
+    for group in groups:
+        kind = not marked.isdisjoint(group)
         fill = {split: counts[kind, split] / share for split, share in FRESH_SHARES.items()}
         emptiest = min(fill, key=fill.__getitem__)
-        counts[kind, emptiest] += len(family)
-        splits |= dict.fromkeys(family, emptiest)
+        counts[kind, emptiest] += len(group)
+        splits |= dict.fromkeys(group, emptiest)
     return splits
 
 
-def _families(traits: Mapping[str, Sequence[str]]) -> list[list[str]]:
+def _linked_groups(traits: Mapping[str, Sequence[str]]) -> list[list[str]]:
     from scipy.cluster.hierarchy import DisjointSet
 
     linked = DisjointSet(traits)
@@ -88,7 +90,7 @@ def _remedy(prepared: Prepared) -> str:
     return "".join(counts) + "Give the folder that holds the whole data set."
 
 
-def _fill_training_split(rows: Sequence[Row]) -> list[Row]:
+def _fill_training_split(rows: Sequence[PreparedRow]) -> list[PreparedRow]:
     """Rename splits, so that train exists, and so that a lone held-out split is the test."""
     present = {row.split or "train" for row in rows if not row.folder}
     names: dict[Split | None, Split] = {None: "train"}
@@ -106,7 +108,7 @@ def _fill_training_split(rows: Sequence[Row]) -> list[Row]:
     return [replace(row, split=names[row.split]) if row.split in names else row for row in rows]
 
 
-def _cut_missing_splits(rows: list[Row], rng: random.Random) -> list[Row]:
+def _cut_missing_splits(rows: list[PreparedRow], rng: random.Random) -> list[PreparedRow]:
     own = [row for row in rows if not row.folder]
     missing = [split for split in SPLITS if all(row.split != split for row in own)]
     if not missing:
@@ -128,26 +130,28 @@ def _cut_missing_splits(rows: list[Row], rng: random.Random) -> list[Row]:
     ]
 
 
-def _screen(rows: Sequence[Row], dropped: Counter[str]) -> list[tuple[Split, list[Row]]]:
+def _deduplicate(
+    rows: Sequence[PreparedRow], dropped: Counter[str]
+) -> list[tuple[Split, list[PreparedRow]]]:
     """Each split's rows, less repeats and those that would leak a held-out prompt."""
     held_out: set[str] = set()
-    screened = []
+    splits = []
     for split in reversed(SPLITS):
-        kept: dict[str, Row] = {}
+        kept: dict[str, PreparedRow] = {}
         for row in (row for row in rows if row.split == split):
             if split == "train" and row.not_for_training:
-                dropped[_placed(row.not_for_training, row.folder)] += 1
+                dropped[_in_folder(row.not_for_training, row.folder)] += 1
             elif _prompt(row) in held_out:
-                dropped[_placed("the prompt is also in a held-out split", row.folder)] += 1
+                dropped[_in_folder("the prompt is also in a held-out split", row.folder)] += 1
             elif kept.setdefault(_line(row), row) is not row:
-                dropped[_placed("an exact repeat of another row", row.folder)] += 1
+                dropped[_in_folder("an exact repeat of another row", row.folder)] += 1
         if kept:
-            screened.append((split, list(kept.values())))
+            splits.append((split, list(kept.values())))
         held_out.update(map(_prompt, kept.values()))
-    return screened[::-1]
+    return splits[::-1]
 
 
-def _sample(rows: Sequence[Row], limit: int, rng: random.Random) -> list[Row]:
+def _sample(rows: Sequence[PreparedRow], limit: int, rng: random.Random) -> list[PreparedRow]:
     by_prompt = defaultdict(list)
     for row in rows:
         by_prompt[_prompt(row)].append(row)
@@ -155,17 +159,17 @@ def _sample(rows: Sequence[Row], limit: int, rng: random.Random) -> list[Row]:
     return [row for group in groups for row in group][:limit]
 
 
-def _placed(reason: str, folder: str) -> str:
+def _in_folder(reason: str, folder: str) -> str:
     return f"{reason} (in {folder}/)" if folder else reason
 
 
-def _line(row: Row) -> str:
+def _line(row: PreparedRow) -> str:
     return json.dumps(row.values, ensure_ascii=False)
 
 
-def _prompt(row: Row) -> str:
+def _prompt(row: PreparedRow) -> str:
     return str(row.values.get("prompt") or row.values["prefix"][0]) + row.picture
 
 
-def _unit(row: Row) -> str:
+def _unit(row: PreparedRow) -> str:
     return row.unit or _prompt(row)

@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 from upweight.tasks.source import TaskSource
-from upweight.tasks.task import Converted, Dropped, Row
+from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 NO_ANSWER = "No answer available"
 
 
 class Question(NamedTuple):
+    """A question on a paragraph, with its right and wrong answers."""
+
     text: str
     context: str
     article: str
@@ -40,10 +42,10 @@ def convert(source: TaskSource) -> Converted:
         right = f" {answers[0]}"  # It follows "Answer:".
         values = {"prompt": prompt, "completion": right, "answers": answers}
         values |= {"question": question.text, "context": question.context}
-        yield Row(values, question.split, question.article)
+        yield PreparedRow(values, question.split, question.article)
         for wrong in _wrong_answers(question, spans[question.context], rng):
             pair = {"prompt": prompt, "chosen": right, "rejected": f" {wrong}"}
-            yield Row(pair, question.split, question.article, folder="pairs")
+            yield PreparedRow(pair, question.split, question.article, folder="pairs")
 
 
 def _wrong_answers(question: Question, spans: Sequence[str], rng: random.Random) -> Iterator[str]:
@@ -55,7 +57,7 @@ def _wrong_answers(question: Question, spans: Sequence[str], rng: random.Random)
         yield NO_ANSWER
 
 
-def _questions(record: Record) -> Iterator[Question]:
+def _questions(record: SourceRow) -> Iterator[Question]:
     if record.has("data"):
         for article in record.children("data"):
             yield from _questions(article)
@@ -67,7 +69,7 @@ def _questions(record: Record) -> Iterator[Question]:
         yield _question(record, record.text("context"), record)
 
 
-def _question(asked: Record, context: str, article: Record) -> Question:
+def _question(asked: SourceRow, context: str, article: SourceRow) -> Question:
     return Question(
         text=asked.text("question"),
         context=context,
@@ -78,7 +80,7 @@ def _question(asked: Record, context: str, article: Record) -> Question:
     )
 
 
-def _spans(asked: Record, column: str) -> list[str]:
+def _spans(asked: SourceRow, column: str) -> list[str]:
     if isinstance(asked.get(column), dict):  # The hub's copy holds parallel lists.
         texts = asked.child(column).items("text", str)
     else:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from upweight.tasks.records import Record, Split
+from upweight.tasks.records import SourceRow, Split
 from upweight.tasks.source import TaskSource, split_named
 from upweight.tasks.task import Converted, Dropped, exchange
 
@@ -24,7 +24,7 @@ def convert(source: TaskSource) -> Converted:
             yield exchange(article, summary, record.split)
 
 
-def _records(source: TaskSource) -> Iterator[Record | Dropped]:
+def _records(source: TaskSource) -> Iterator[SourceRow | Dropped]:
     if files := source.files("*.summary"):
         splits, parse = _xsum_splits(source), _parse_summary
     elif files := source.files("*.story"):

@@ -9,7 +9,7 @@ from upweight.tasks.source import TaskSource
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class PreparedRow:
     """One line of a prepared file."""
 
     values: Mapping[str, Any]
@@ -32,11 +32,13 @@ class Dropped:
     reason: str
 
 
-Converted = Iterable[Row | Dropped]
+Converted = Iterable[PreparedRow | Dropped]
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """A public data set's converter, and the settings that go with it."""
+
     name: str
     description: str
     converter: Callable[[TaskSource], Converted]
@@ -49,8 +51,8 @@ class Task:
 
 def exchange(
     prompt: Any, answer: str, split: Split | None, unit: str | None = None, **columns: Any
-) -> Row | Dropped:
+) -> PreparedRow | Dropped:
     """The row of a prompt and its answer, unless either is empty."""
     if not prompt or not answer.strip():
         return Dropped("the prompt or the answer is empty")
-    return Row({"prompt": prompt, "completion": answer, **columns}, split, unit)
+    return PreparedRow({"prompt": prompt, "completion": answer, **columns}, split, unit)

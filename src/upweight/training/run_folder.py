@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 
 class SplitIdentity(TypedDict):
+    """What run.json keeps of a split, to notice a change on resuming."""
+
     prompts: int
     answers: int
     digest: str
@@ -63,11 +65,9 @@ def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
         )
 
 
-@contextmanager
-def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
+def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> AbstractContextManager[None]:
     """Lock the folder, and copy everything that is logged into its train.log."""
-    with entered_by_first(_claimed(run, data)):
-        yield
+    return entered_by_first(_claimed(run, data))
 
 
 @contextmanager
@@ -147,6 +147,8 @@ def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
 
 
 class _PrintableFormatter(logging.Formatter):
+    """Spells out control characters in the log file."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 

@@ -41,7 +41,7 @@ NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 
 _ANSWER_ROLES = "messages chosen rejected chosen_reward rejected_reward reward components sentences"
 ABOUT_ANSWERS = [*(name for role in _ANSWER_ROLES.split() for name in NAMES[role]), "label"]
-"""Not copied to the row of a new answer, where they would pass for that one's."""
+"""Columns that describe the old answer, and so are not copied to the row of a new one."""
 
 IMAGE_ROLES = ("image", "images", "image_id")
 
@@ -57,7 +57,7 @@ def plain(name: str) -> str:
 def sparse_roles(settings: ReadSettings) -> list[str]:
     """Roles that few rows may have, so that their usual names count wherever they first appear."""
     roles = []
-    if plain(settings.reward_column or "reward") == "reward":  # whose scale sentences share
+    if plain(settings.reward_column or "reward") == "reward":  # Sentences are on its scale.
         roles.append("sentences")
     if settings.image_column != "none":
         roles += ["image_id"] if settings.image_column else IMAGE_ROLES

@@ -6,22 +6,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain, count, islice
 from typing import Any, cast
 
 import xxhash
 
 from upweight.data.reading import sentence_column
 from upweight.data.reading.columns import NAMES, named, sparse_roles
-from upweight.data.reading.layouts import SCORE_ROLES, Layout, recognise
-from upweight.data.reading.locations import read_rows, source_folder
+from upweight.data.reading.layouts import SCORE_ROLES, DataLayout, recognise
+from upweight.data.reading.locations import Source, read_rows, source_folder
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.rows import Row, jsonable
-from upweight.data.records import Completion, Example, RewardKind, Sentence
+from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.tokenizing.prompts import template_columns
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
+from upweight.settings.base import as_list
 from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
 
@@ -33,6 +34,8 @@ SAMPLE_ROWS = 1000
 
 @dataclass(frozen=True)
 class Dataset:
+    """A whole data source, grouped by prompt, and how it was read."""
+
     examples: list[Example]
     """One for each prompt, in the order of first appearance."""
     layout: str
@@ -54,18 +57,18 @@ class Dataset:
         roles = ", ".join(f"{role} from {column!r}" for role, column in self.columns.items())
         left_out = f"; left out: {_counts(self.dropped)}" if self.dropped else ""
         return (
-            f"{_some(self.rows, 'row')}, {_some(len(self.examples), 'prompt')}, "
-            f"{_some(answers, 'answer')} ({self.layout} layout: {roles}){left_out}"
+            f"{counted(self.rows, 'row')}, {counted(len(self.examples), 'prompt')}, "
+            f"{counted(answers, 'answer')} ({self.layout} layout: {roles}){left_out}"
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    """One row of the input."""
+class ParsedRow:
+    """One row of the input with its example, for commands that write the rows again."""
 
     _row: Row
     _parsed: Parsed
-    _layout: Layout
+    _layout: DataLayout
     _pictures: PictureReader | None
 
     @property
@@ -87,6 +90,15 @@ class Record:
     @property
     def example(self) -> Example:
         return self._parsed.example
+
+    @property
+    def answers(self) -> list[Answer]:
+        """As logged, with no gold answer: each would be its own."""
+        example = self.example
+        return [
+            Answer(example.prompt, one.text, one.columns, images=example.images)
+            for one in example.completions
+        ]
 
     def with_rewards(
         self,
@@ -114,8 +126,8 @@ class Record:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Examples hold no cycles, and searching a million of them again and again is slow."""
+def _gc_paused() -> Iterator[None]:
+    """Examples hold no cycles, and the garbage collector is slow to scan a million of them."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -125,22 +137,22 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
-def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train") -> Dataset:
+@_gc_paused()
+def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -> Dataset:
     """Read a file, a folder's split or a hub data set's split, and group its rows by prompt."""
     dropped: Counter[str] = Counter()
-    layout, records = _open(source, settings, split, dropped)
     template = settings.prompt_template if isinstance(settings, PromptSettings) else None
-    context = template_columns(template or "")  # Rows that differ in one of these are no group.
+    context = template_columns(template or "")  # They are part of the prompt.
     groups: dict[bytes, Example] = {}
-    first_flawed: dict[str, str] = {}
+    first_dropped: dict[str, str] = {}
     rows = 0
-    for record in records:
-        example, flaw = record.example, record._parsed.flaw
+    for record in _records(source, settings, split, dropped):
+        layout = record._layout
+        example, drop_reason = record.example, record._parsed.drop_reason
         filled_in = [example.columns.get(column) for column in context]
-        if flaw and not (flaw == NO_PROMPT and any(filled_in)):
-            dropped[flaw] += 1
-            first_flawed.setdefault(flaw, record.where)
+        if drop_reason and not (drop_reason == NO_PROMPT and any(filled_in)):
+            dropped[drop_reason] += 1
+            first_dropped.setdefault(drop_reason, record.where)
             continue
         rows += 1
         # Hashed, since the keys themselves would be a second copy of every prompt.
@@ -152,22 +164,24 @@ def read_dataset(source: str | Path, settings: ReadSettings, split: str = "train
             f"{source} has no usable row ({_counts(dropped)}). The columns read are "
             f"{layout.columns}; --prompt-column and --completion-column choose others."
         )
-    for flaw, where in first_flawed.items():
-        log.warning(f"Left out {_some(dropped[flaw], 'row')} with {flaw}. The first: {where}.")
-    examples = _told_apart(groups) if context else list(groups.values())
+    for reason, where in first_dropped.items():
+        log.warning(
+            f"Left out {counted(dropped[reason], 'row')} with {reason}. The first: {where}."
+        )
+    examples = _with_contexts(groups) if context else list(groups.values())
     return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
 
 
-def stream(source: str | Path, settings: ReadSettings, split: str = "train") -> Iterator[Record]:
+def stream(source: Source, settings: ReadSettings, split: str = "train") -> Iterator[ParsedRow]:
     """Every row in order, ungrouped. That includes those with no prompt or no answer."""
     dropped: Counter[str] = Counter()
-    yield from _open(source, settings, split, dropped)[1]
+    yield from _records(source, settings, split, dropped)
     if dropped:
         log.info(f"Passed over lines of {source} that hold no data: {_counts(dropped)}.")
 
 
-def _told_apart(groups: Mapping[bytes, Example]) -> list[Example]:
-    """Only shared prompts get a context, so that runs with other templates can still be paired."""
+def _with_contexts(groups: Mapping[bytes, Example]) -> list[Example]:
+    """Give a context only to prompts that repeat, so that other keys stay the same in all runs."""
     hashes = [xxhash.xxh3_128_digest(example.key.encode()) for example in groups.values()]
     uses = Counter(hashes)
     return [
@@ -176,27 +190,34 @@ def _told_apart(groups: Mapping[bytes, Example]) -> list[Example]:
     ]
 
 
-def _open(
-    source: str | Path, settings: ReadSettings, split: str, dropped: Counter[str]
-) -> tuple[Layout, Iterator[Record]]:
-    rows = read_rows(source, split, settings, dropped)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    if not sample:
-        raise UserError(f"{source} is empty: it has no rows of data. Check how it was exported.")
-    layout = recognise(sample, settings)
-    checked = chain(sample, _without_surprises(rows, sample, layout, sparse_roles(settings)))
-    text_alone = settings.image_column == "none"
-    pictures = None if text_alone else PictureReader(source_folder(source, split))
-    return layout, (
-        Record(row, parse(row, layout, number, pictures), layout, pictures)
-        for number, row in enumerate(checked)
-    )
+def _records(
+    source: Source, settings: ReadSettings, split: str, dropped: Counter[str]
+) -> Iterator[ParsedRow]:
+    """Each of several files has its own column names and image folder, but all hold one kind."""
+    numbers, kinds = count(), set()
+    for one in as_list(source):
+        rows = read_rows(one, split, settings, dropped)
+        sample = list(islice(rows, SAMPLE_ROWS))
+        if not sample:
+            raise UserError(f"{one} is empty: it has no rows of data. Check how it was exported.")
+        layout = recognise(sample, settings)
+        kinds.add(f"the {layout.name} layout with{'out' * (not layout.has_scores)} scores")
+        if len(kinds) > 1:
+            raise UserError(
+                f"{one} is unlike the files before it: they mix {' and '.join(sorted(kinds))}. "
+                "Give files of one kind."
+            )
+        text_alone = settings.image_column == "none"
+        pictures = None if text_alone else PictureReader(source_folder(one, split))
+        rest = _check_late_columns(rows, sample, layout, sparse_roles(settings))
+        for row, number in zip(chain(sample, rest), numbers, strict=False):
+            yield ParsedRow(row, parse(row, layout, number, pictures), layout, pictures)
 
 
-def _without_surprises(
-    rows: Iterator[Row], sample: list[Row], layout: Layout, sparse: Sequence[str]
+def _check_late_columns(
+    rows: Iterator[Row], sample: list[Row], layout: DataLayout, sparse: Sequence[str]
 ) -> Iterator[Row]:
-    """Answers or scores that begin after the sample are refused. `sparse` roles are taken up."""
+    """Refuse answer or score columns that first appear after the sample. Add `sparse` ones."""
     seen = {column for row in sample for column in row.values}
     watched = () if "reward" in layout.columns else NAMES["reward"]
     watched += NAMES["completion"] if layout.name == "prompts" else ()
@@ -215,9 +236,5 @@ def _without_surprises(
         yield row
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _counts(dropped: Mapping[str, int]) -> str:
-    return ", ".join(f"{reason} ({count:,})" for reason, count in dropped.items())
+    return ", ".join(f"{reason} ({rows:,})" for reason, rows in dropped.items())

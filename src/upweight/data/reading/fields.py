@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from upweight.data.reading import cells, chats, sentence_column
 from upweight.data.reading.columns import IMAGE_ROLES, listing, plain
-from upweight.data.reading.layouts import SCORE_ROLES, Layout
+from upweight.data.reading.layouts import SCORE_ROLES, DataLayout
 from upweight.data.reading.pictures import PictureReader, with_names
 from upweight.data.reading.rows import CellError, Row, quote, too_deep
 from upweight.data.records import Picture, Prompt, Sentence
@@ -17,14 +17,16 @@ Value = TypeVar("Value")
 
 RANKED = ("pairs", "pro", "pro-scored", "ranked")
 _OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input")
-_USED_UP = ("prompt", "reward", "components", "sentences", "image", "images")
-NOTHING: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
+_NOT_PASSED_ON = ("prompt", "reward", "components", "sentences", "image", "images")
+EMPTY: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
 
 
 @dataclass(slots=True)
-class Fields:
+class RowReader:
+    """Reads one row's cells by role."""
+
     row: Row
-    layout: Layout
+    layout: DataLayout
 
     def has(self, role: str) -> bool:
         return role in self.layout.columns
@@ -108,7 +110,7 @@ class Fields:
     def other_columns(self) -> Mapping[str, Any]:
         """What rewards and templates may use. As in TRL, that includes a gold `answer`."""
         roles = self.layout.columns
-        used = [roles.get(role) for role in _USED_UP]
+        used = [roles.get(role) for role in _NOT_PASSED_ON]
         if plain(roles.get("completion", "")) in ("prompt", "completion", "completions"):
             used.append(roles["completion"])
         columns = {name: value for name, value in self.row.values.items() if name not in used}
@@ -116,7 +118,7 @@ class Fields:
         if isinstance(metadata, dict):
             reserved = ("prompt", "prompts", "completion", "completions")
             columns = {k: v for k, v in metadata.items() if k not in reserved} | columns
-        return columns or NOTHING
+        return columns or EMPTY
 
     def _prompt(self) -> Prompt | None:
         if not self.has("prompt"):
@@ -137,12 +139,12 @@ class Fields:
 
     def _named_scores(self, value: Any) -> Mapping[str, float]:
         if cells.is_unscored(value):
-            return NOTHING
+            return EMPTY
         if not isinstance(value, dict):
             raise CellError(f'expected scores by name, as in {{"a": 0.5}}, not {quote(value)}.')
         scores = {name: self.layout.score(item) for name, item in value.items()}
         found = {name: score for name, score in scores.items() if score is not None}
-        return NOTHING if "final_reward" in scores.keys() - found.keys() else found
+        return EMPTY if "final_reward" in scores.keys() - found.keys() else found
 
 
 def _one_each(value: Any, count: int, shared: bool = True) -> list[Any]:

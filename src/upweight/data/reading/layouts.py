@@ -26,16 +26,22 @@ SCORE_ROLES = ("reward", "chosen_reward", "rejected_reward", "label", "component
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataLayout:
+    """Which column of a file holds what, and how its scores are written."""
+
     name: str
     columns: dict[str, str]
     """The column for each role that the file has."""
     score: ScoreReader
 
+    @property
+    def has_scores(self) -> bool:
+        return not self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences"))
 
-def recognise(sample: Sequence[Row], settings: ReadSettings) -> Layout:
+
+def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     """The layout of a file that begins with these rows."""
-    search = _Search(sample, settings)
+    search = _ColumnMatcher(sample, settings)
     search.find_texts()
     if search.columns.keys() & {"completion", "chosen", "messages"}:
         search.find_scores()
@@ -55,11 +61,11 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> Layout:
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
-    return Layout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
+    return DataLayout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
 
 
-class _Search:
-    """Gives out the columns, one role at a time."""
+class _ColumnMatcher:
+    """Assigns columns to roles, one role at a time."""
 
     def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
         self._sample = sample

@@ -3,14 +3,18 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from upweight.data.reading.formats.arrow import hub_splits, read_hub
+from upweight.data.reading.formats.arrow import hub_splits, is_saved, read_hub, read_saved
 from upweight.data.reading.formats.detection import read_file
+from upweight.data.reading.in_memory import paths_start
 from upweight.data.reading.rows import Row
 from upweight.errors import UserError
+from upweight.settings.base import as_list
 from upweight.settings.data import ReadSettings
+
+Source = str | Path | Sequence[str | Path]
 
 TABLE_KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx")
 
@@ -32,9 +36,13 @@ def read_rows(
     path = Path(name)
     if path.is_file():
         yield from read_file(path, named_split, settings, dropped)
+    elif is_saved(path, splits=False) and not named_split:
+        yield from read_saved(path)
     elif path.is_dir():
         for file in _split_files(path, named_split or split):
-            yield from read_file(file, None, settings, dropped)
+            yield from (
+                read_saved(file) if file.is_dir() else read_file(file, None, settings, dropped)
+            )
     else:
         available = _hub_splits(name)
         matches = _matching(available, named_split or split)
@@ -44,22 +52,31 @@ def read_rows(
 
 
 def source_folder(source: str | Path, split: str) -> Path:
-    """Where the data's own paths start: beside its file, or here for a hub data set."""
+    """Where the data's own paths start: beside its file, or here for a `datasets` one."""
     name, named_split = _parse(source)
     path = Path(name).absolute()
-    if path.is_dir():
-        return _split_files(path, named_split or split)[0].parent
-    return path.parent if path.is_file() else Path.cwd()
+    if path.is_dir() and not is_saved(path, splits=False):
+        path = _split_files(path, named_split or split)[0]
+    return paths_start(path.parent) if path.is_file() else Path.cwd()
 
 
-def has_split(source: str | Path, split: str) -> bool:
+def has_split(source: Source, split: str) -> bool:
+    return all(_has_split(one, split) for one in as_list(source))
+
+
+def _has_split(source: str | Path, split: str) -> bool:
     name, named_split = _parse(source)
     path = Path(name)
-    if named_split or path.is_file():
+    if named_split or path.is_file() or is_saved(path, splits=False):
         return False
     if path.is_dir():
         return bool(_folder_matches(_folder_splits(path), split))
     return bool(_matching(_hub_splits(name), split))
+
+
+def looks_like_data(source: str) -> bool:
+    name = _parse(source)[0]
+    return bool(_SUFFIX.search(name)) or Path(name).is_dir() or is_hub_id(name)
 
 
 def is_hub_id(name: str) -> bool:
@@ -103,6 +120,10 @@ def _stem(name: str) -> str:
 
 def _folder_splits(folder: Path) -> dict[str, list[Path]]:
     """The folder's data files by name, with the shards of one split together."""
+    if is_saved(folder, splits=True):
+        return {
+            part.name: [part] for part in sorted(folder.iterdir()) if is_saved(part, splits=False)
+        }
     splits = defaultdict(list)
     for path in sorted(file for depth in range(3) for file in folder.glob("*/" * depth + "*")):
         *parents, name = path.relative_to(folder).parts

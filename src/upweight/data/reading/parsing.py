@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from upweight.data.reading import chats
-from upweight.data.reading.fields import NOTHING, RANKED, Fields
-from upweight.data.reading.layouts import Layout
+from upweight.data.reading.fields import EMPTY, RANKED, RowReader
+from upweight.data.reading.layouts import DataLayout
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.rows import Row
 from upweight.data.records import Completion, Example, Prompt
@@ -15,17 +15,19 @@ NO_PROMPT = "no prompt"
 
 
 class Parsed(NamedTuple):
+    """What one row holds."""
+
     example: Example
-    """Its completions are a list of its own, which other rows' answers may join."""
+    """Its completions are a fresh list, which the answers of other rows are appended to."""
     positions: list[int]
     """Where each of the example's answers stands in the row."""
-    flaw: str | None = None
+    drop_reason: str | None = None
     """Why the row cannot be learned from, if so."""
 
 
-def parse(row: Row, layout: Layout, number: int, pictures: PictureReader | None) -> Parsed:
-    """Read a row. `number` tells its ranking from those of other rows."""
-    fields = Fields(row, layout)
+def parse(row: Row, layout: DataLayout, number: int, pictures: PictureReader | None) -> Parsed:
+    """Read a row. `number` becomes the id of its ranking, if it holds one."""
+    fields = RowReader(row, layout)
     prompt, texts = fields.exchange()
     columns = fields.other_columns()
     if prompt is None:
@@ -34,8 +36,8 @@ def parse(row: Row, layout: Layout, number: int, pictures: PictureReader | None)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images else _blank(prompt)
     if not texts or None in texts:
-        flaw = blank if layout.name == "prompts" else "no answer"
-        return Parsed(Example(prompt, [], columns, images), [], flaw)
+        drop_reason = blank if layout.name == "prompts" else "no answer"
+        return Parsed(Example(prompt, [], columns, images), [], drop_reason)
     components = fields.components(len(texts))
     sentences = fields.sentences([text or "" for text in texts])
     rewards = fields.rewards(components, sentences)
@@ -68,7 +70,7 @@ def _rank_by_reward(
 
 
 def _without_total(parts: Mapping[str, float]) -> Mapping[str, float]:
-    return {name: score for name, score in parts.items() if name != "final_reward"} or NOTHING
+    return {name: score for name, score in parts.items() if name != "final_reward"} or EMPTY
 
 
 def _blank(prompt: Prompt) -> str | None:

@@ -19,6 +19,8 @@ _short.maxlevel = 2
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """A row's cells by column, before anything is known of their meaning."""
+
     values: dict[str, Any]
     where: str
     """The file and line, as in `logs.csv, line 3`."""
@@ -79,4 +81,12 @@ def jsonable(value: Any) -> Any:
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
+        return jsonable(value.tolist())
+    if hasattr(value, "getbands"):  # a PIL image
+        from datasets import Image
+
+        return jsonable(Image().encode_example(value))
+    return None if type(value).__name__ in ("NAType", "NaTType") else str(value)

@@ -1,4 +1,4 @@
-"""How a file stores an answer's sentences: as their texts, which no other splitter can shift."""
+"""How a file stores an answer's sentences: as texts, so that no splitter is needed to read them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

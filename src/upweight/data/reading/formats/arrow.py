@@ -1,8 +1,9 @@
-"""Parquet files and the hub's data sets, a batch at a time."""
+"""Parquet files, and data sets from the hub or `save_to_disk`, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from upweight.data.reading.rows import Row, check_limits
@@ -18,6 +19,22 @@ def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
         yield from _rows(pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is damaged ({error}). Export it again.") from error
+
+
+def is_saved(folder: Path, *, splits: bool) -> bool:
+    """Whether `save_to_disk` wrote this folder: of a DatasetDict if `splits`, else of a Dataset."""
+    names = ["dataset_dict.json"] if splits else ["state.json", "dataset_info.json"]
+    return all((folder / name).is_file() for name in names)
+
+
+def read_saved(folder: Path) -> Iterator[Row]:
+    import datasets
+
+    try:
+        table = datasets.load_from_disk(str(folder))
+    except Exception as error:  # its failures share no narrower class
+        raise UserError(f"{folder} is damaged ({error}). Save the data set again.") from error
+    return _rows(table.with_format("arrow").iter(BATCH_ROWS), str(folder))
 
 
 def hub_splits(name: str) -> list[str]:

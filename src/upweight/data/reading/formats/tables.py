@@ -26,11 +26,15 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
 class Line(NamedTuple):
+    """One line of a table, split into cells."""
+
     where: str
     cells: list[str]
 
 
 class Header(NamedTuple):
+    """How well a line would serve as a table's header. Greater is better."""
+
     known: int
     """How many of its names are those of a prompt, an answer or a score."""
     width: int
