@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from upweight.settings.yaml_files import read_yaml
 from upweight.tasks.records import Split
 from upweight.tasks.source import TaskSource
 
@@ -40,13 +42,15 @@ class Task:
     """A public data set's converter, and the settings that go with it."""
 
     name: str
-    description: str
     converter: Callable[[TaskSource], Converted]
-    defaults: Mapping[str, Any]
-    """Settings that lie beneath a recipe and the flags."""
     aliases: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     """The settings of `prepare` that its converter reads, and other tasks refuse."""
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """Settings that lie beneath a recipe and the flags."""
+        return read_yaml(Path(__file__).with_name("defaults.yaml"))[self.name]
 
 
 def exchange(
