@@ -53,34 +53,33 @@ def prepare(folder: Path) -> dict[str, float]:
     from upweight.commands.fit import check_runnable  # noqa: F401 (imported before timing)
     from upweight.commands.inputs import rewards_for
     from upweight.commands.train import checked
-    from upweight.methods.base import Job
-    from upweight.methods.weighted import Weighted
+    from upweight.methods.config import TrainConfig
     from upweight.models.loading import build_policy
     from upweight.models.source import ModelSource
     from upweight.planning.splits import splits_digest
     from upweight.runtime.cache import Cache
-    from upweight.settings.train import TrainSettings
 
     places = {"model": folder / "model", "data": folder / "logs.jsonl", "out": folder / "run"}
-    settings = TrainSettings.parse({"method": "wbc", "device": "cpu", **places})
+    settings = TrainConfig.of({"method": "wbc", "device": "cpu", **places})
     source, cache = ModelSource.find(settings), Cache(None)
     build_policy(source, settings, settings, training=settings)
     rewards = rewards_for(settings, [], cache, "cpu")
-    figures, with_model = {}, peak_bytes()
+    metrics, with_model = {}, peak_bytes()
 
     def timed(stage: str, work: Callable[[], Any]) -> Any:
         started = time.perf_counter()
         result = work()
-        figures[stage] = time.perf_counter() - started
+        metrics[stage] = time.perf_counter() - started
         return result
 
     cpu_started = time.process_time()
     splits = timed("read and split", lambda: checked(settings)[1])
     timed("digest", lambda: splits_digest(splits))
-    method = timed("tokenize", lambda: Weighted(Job(settings, source, splits, rewards, cache)))
-    timed("plan", lambda: (method.prepare(0), method.update(0)))
-    return figures | {
-        "seconds": sum(figures.values()),
+    open_loader = settings.definition.source.open
+    loader = timed("tokenize", lambda: open_loader(settings, source, splits, rewards, cache))
+    timed("plan", lambda: (loader.prepare(0), loader.update(0)))
+    return metrics | {
+        "seconds": sum(metrics.values()),
         "CPU seconds": time.process_time() - cpu_started,
         "file MB": (folder / "logs.jsonl").stat().st_size / 1e6,
         "peak MB": (peak_bytes() - with_model) / 1e6,

@@ -57,7 +57,9 @@ def test_ppo(tmp_path):
     trainer, answers = trl_training(folder, tmp_path / "trl")
 
     def same_tokens(sampler, *_):
-        rows = ((tuple(sampler.prompts[row]), len(sampler.rollouts[row].ids)) for row in sampler.active)
+        rows = (
+            (tuple(sampler.prompts[row]), len(sampler.rollouts[row].ids)) for row in sampler.active
+        )
         return torch.tensor([answers[prompt][place] for prompt, place in rows])
 
     data = tmp_path / "prompts.csv"

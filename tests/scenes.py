@@ -28,7 +28,7 @@ def stop_after(step, number, out, settings):
 
     def applying(loop, update):
         row = apply(loop, update)
-        if loop.standing.step + 1 == step and processes.rank() == processes.count() - 1:
+        if loop.state.global_step + 1 == step and processes.rank() == processes.count() - 1:
             signal.raise_signal(number)
         return row
 
@@ -68,7 +68,7 @@ def outage_after(step, out, settings):
     apply = Loop._apply
 
     def applying(loop, update):
-        if loop.standing.step + 1 == step:
+        if loop.state.global_step + 1 == step:
             os.environ["OUTAGE"] = "1"
         return apply(loop, update)
 

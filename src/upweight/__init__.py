@@ -11,33 +11,45 @@ from upweight.run import Run
 
 if TYPE_CHECKING:
     from upweight.api import compare, correct, evaluate, generate, load_policy, read, score, train
+    from upweight.losses.batch import Batch
+    from upweight.losses.records import Loss, Mean
+    from upweight.methods.method import Method
+    from upweight.settings.base import Settings
+    from upweight.sources.comparisons.source import Pairs
+    from upweight.sources.logs.source import Logs
+    from upweight.sources.rollouts.source import Rollouts
 
 __version__ = "0.1.0"
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+_LAZY = {
+    **dict.fromkeys(
+        ("compare", "correct", "evaluate", "generate", "load_policy", "read", "score", "train"),
+        "api",
+    ),
+    "Batch": "losses.batch",
+    "Loss": "losses.records",
+    "Mean": "losses.records",
+    "Method": "methods.method",
+    "Settings": "settings.base",
+    "Logs": "sources.logs.source",
+    "Pairs": "sources.comparisons.source",
+    "Rollouts": "sources.rollouts.source",
+}
+"""The module of each name that is imported on first use, which keeps `upweight --help` quick."""
+
 __all__ = [
-    "Completion",
-    "Example",
-    "Run",
-    "UserError",
-    "compare",
-    "correct",
-    "evaluate",
-    "generate",
-    "load_policy",
-    "read",
-    "score",
-    "split_sentences",
-    "train",
-]
+    "Batch", "Completion", "Example", "Logs", "Loss", "Mean", "Method", "Pairs", "Rollouts", "Run",
+    "Settings", "UserError", "compare", "correct", "evaluate", "generate", "load_policy", "read",
+    "score", "split_sentences", "train",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    """The functions are imported on first use, which keeps `upweight --help` quick."""
-    if name not in __all__:
+    if name not in _LAZY:
         raise AttributeError(f"module 'upweight' has no attribute {name!r}")
-    return getattr(import_module("upweight.api"), name)
+    return getattr(import_module(f"upweight.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

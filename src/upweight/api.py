@@ -22,6 +22,7 @@ from upweight.settings.data import ReadSettings
 from upweight.settings.judges import CompareSettings, CorrectSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import ScoreSettings
+from upweight.trainer_state import Callback
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -34,14 +35,21 @@ Data = Place | Iterable[Any]
 
 
 def train(
-    recipe: Place | None = None, *, set: Mapping[str, Any] | None = None, **settings: Any
+    recipe: Place | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
 ) -> Run:
     """Train a model, and return its run folder (of several stages, the last one's).
 
     `recipe` is a YAML file or a shipped recipe's name, which `settings` override. `set` changes
-    single stages, as in `{"ppo.lr": 1e-5}`.
+    single stages, as in `{"ppo.lr": 1e-5}`. Each of `callbacks` gets every row of metrics, and
+    ends the run by returning True.
     """
     show_messages()
+    if callable(callbacks) or not all(map(callable, callbacks)):
+        raise UserError("callbacks takes a list of functions, each of a row of metrics.")
     written = load_recipe(recipe) if recipe else {}
     if set and "stages" not in written:
         raise UserError("--set is for recipes with stages. Give the setting as a flag of its own.")
@@ -49,11 +57,11 @@ def train(
         if "stages" in written:
             from upweight.stages.runner import train_stages
 
-            return train_stages(written, named, set or {})
+            return train_stages(written, named, set or {}, callbacks)
         parsed = train_settings(with_flags(written, named))
         from upweight.commands.train import train
 
-        return train(parsed)
+        return train(parsed, callbacks)
 
 
 def score(data: Data, **settings: Any) -> Path:

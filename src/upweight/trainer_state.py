@@ -1,12 +1,16 @@
 """How far a run has come."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+Callback = Callable[[dict[str, Any]], object]
+"""Gets each row of metrics.jsonl. Returning True ends the run there, with its verdict."""
 
 
 @dataclass
 class TrainerState:
-    """What callbacks and reward functions see of a run. Its first fields are named as in TRL."""
+    """What the loop keeps track of, and reward functions see. Names follow TRL's."""
 
     global_step: int = 0
     """The updates made so far."""

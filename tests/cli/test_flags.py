@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import upweight
+from upweight.methods.config import config_class
 from upweight.settings.base import flag
 from upweight.settings.commands import (
     EvaluateSettings,
@@ -15,7 +16,6 @@ from upweight.settings.commands import (
     InspectSettings,
 )
 from upweight.settings.rewards import ScoreSettings
-from upweight.settings.train import TrainSettings
 
 DRY = "train --model tiny --data logs.jsonl --out run --dry-run"
 
@@ -68,7 +68,7 @@ def test_mistakes_in_settings_and_data_are_found_before_torch_loads(shell):
 @pytest.mark.parametrize(
     ("command", "settings"),
     [
-        ("train", TrainSettings),
+        ("train", config_class()),
         ("generate", GenerateSettings),
         ("evaluate", EvaluateSettings),
         ("score", ScoreSettings),

@@ -121,7 +121,9 @@ def test_a_stopped_run_keeps_its_choice_on_another_machine(recipe, shell, monkey
     shell(f"{command} --out whole")
     with monkeypatch.context() as patch:
         apply = Loop._apply
-        patch.setattr(Loop, "_apply", lambda *a: 1 / 0 if a[0].standing.step == 2 else apply(*a))
+        patch.setattr(
+            Loop, "_apply", lambda *a: 1 / 0 if a[0].state.global_step == 2 else apply(*a)
+        )
         with pytest.raises(ZeroDivisionError):
             shell(f"{command} --out run")
     monkeypatch.setattr(Hardware, "memory", 1)

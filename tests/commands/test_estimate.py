@@ -6,11 +6,10 @@ import toy
 import transformers
 from using import SMALL, base, rows, shell  # noqa: F401
 
+from upweight.methods.config import TrainConfig
 from upweight.models.source import ModelSource
 from upweight.planning.estimate import describe_estimate, estimate
 from upweight.planning.splits import read_splits
-from upweight.planning.workload import Workload
-from upweight.settings.train import TrainSettings
 
 WIDTH, INNER, LAYERS, WORDS = 128, 256, 2, 1000
 MATRICES = LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * INNER)
@@ -35,9 +34,14 @@ def estimated(shell):  # noqa: F811
     def run(**flags):
         values = {"model": "shape", "data": "logs.jsonl", "out": "run", "method": "nll"}
         values |= {"device": "cpu", "dtype": "float32", "dry_run": True}
-        settings = TrainSettings.parse(values | flags)
-        splits = read_splits(settings)
-        return estimate(settings, splits, Workload.of(settings, splits), ModelSource.find(settings))
+        settings = TrainConfig.of(values | flags)
+        splits = read_splits(settings, settings.definition.source.compares_answers)
+        return estimate(
+            settings,
+            splits,
+            settings.definition.source.workload(settings, splits),
+            ModelSource.find(settings),
+        )
 
     return run
 
@@ -115,10 +119,14 @@ def test_tokens_are_counted_after_the_cut(estimated):
 
 def test_a_model_that_is_yet_to_come_has_a_stand_in_or_only_steps(shell, t5):  # noqa: F811
     values = {"model": "./later", "data": "logs.jsonl", "out": "run", "steps": 7, "method": "wbc"}
-    settings = TrainSettings.parse(values)
-    without = describe_estimate(settings, read_splits(settings), None)
+    settings = TrainConfig.of(values)
+    without = describe_estimate(
+        settings, read_splits(settings, settings.definition.source.compares_answers), None
+    )
     assert "# Updates: 7\n# Tokens and memory are not estimated. There is no model" in without
-    assert "# Memory: about" in describe_estimate(settings, read_splits(settings), str(t5))
+    assert "# Memory: about" in describe_estimate(
+        settings, read_splits(settings, settings.definition.source.compares_answers), str(t5)
+    )
 
 
 @pytest.mark.parametrize(

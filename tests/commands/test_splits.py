@@ -4,8 +4,8 @@ import pytest
 import toy
 
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig
 from upweight.planning.splits import overlap_warnings, read_splits
-from upweight.settings.train import TrainSettings
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,8 @@ def logs(name, numbers):
 
 def splits(data, **settings):
     given = {"model": "m", "out": "o", "data": data, "reward": "length"} | settings
-    return read_splits(TrainSettings.parse({"method": "a_reg"} | given))
+    settings = TrainConfig.of({"method": "a_reg"} | given)
+    return read_splits(settings, settings.definition.source.compares_answers)
 
 
 def sizes(data, **settings):

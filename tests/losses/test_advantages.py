@@ -5,11 +5,39 @@ import torch
 from pytest import approx
 
 from upweight.errors import UserError
-from upweight.losses.advantages import gae, grpo_advantages, rloo_advantages, whiten
+from upweight.losses.advantages import gae, group_advantages, whiten
 
 MASK = torch.tensor([[True, True, True], [True, False, False]])
 REWARDS = torch.tensor([[0.5, 0.0, 1.0], [0.25, 9.0, nan]])
 VALUES = torch.tensor([[0.25, 0.5, 0.75], [1.0, 9.0, nan]], requires_grad=True)
+
+
+def grpo_advantages(rewards):
+    return group_advantages([rewards], "group")[0]
+
+
+def rloo_advantages(rewards):
+    return group_advantages([rewards], "none", leave_one_out=True)[0]
+
+
+def test_gae_passes_over_tokens_outside_the_loss_mask():
+    mask = torch.tensor([[True, False, False, True, False, True, False]])
+    rewards, values = (
+        torch.full((1, 7), nan).masked_scatter(mask, it[0]) for it in (REWARDS, VALUES)
+    )
+    advantages, returns = gae(rewards, values, mask, gamma=0.5, lam=0.25)
+    assert advantages.tolist() == [[0.5 - 0.09375 / 8, 0, 0, -0.09375, 0, 0.25, 0]]
+    assert returns.tolist() == [[0.75 - 0.09375 / 8, 0, 0, 0.40625, 0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("scale", "deviations"),
+    [("group", [sqrt(2), sqrt(8)]), ("batch", [sqrt(35 / 3)] * 2), ("none", [1 - 1e-4] * 2)],
+)
+def test_rewards_are_scaled_by_their_group_by_the_rollout_or_not(scale, deviations):
+    first, second = group_advantages([torch.tensor([0.0, 2.0]), torch.tensor([4.0, 8.0])], scale)
+    assert first.tolist() == approx([r / (deviations[0] + 1e-4) for r in (-1, 1)])
+    assert second.tolist() == approx([r / (deviations[1] + 1e-4) for r in (-2, 2)])
 
 
 def test_gae_stops_at_each_answers_last_token():

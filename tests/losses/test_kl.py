@@ -4,6 +4,7 @@ import torch
 from pytest import approx
 
 from upweight.losses.kl import exact_kl, grpo_kl
+from upweight.losses.numerics import masked
 
 
 def test_exact_kl_pulls_towards_the_reference_past_banned_tokens():
@@ -25,7 +26,7 @@ def test_exact_kl_is_zero_at_the_reference_and_finite_where_only_it_bans_a_token
 def test_grpo_kl_value_and_gradient():
     logprobs = torch.tensor([[0.25, 0.5, torch.nan]]).log().requires_grad_()
     reference = torch.tensor([[0.5, 0.25, 0.0]]).log()
-    divergences = grpo_kl(logprobs, reference, torch.tensor([[True, True, False]]))
+    divergences = grpo_kl(masked(logprobs - reference, torch.tensor([[True, True, False]])))
     divergences.sum().backward()
     assert divergences[0].tolist() == approx([1 - log(2), log(2) - 0.5, 0])
     assert logprobs.grad[0].tolist() == approx([1 - 2, 1 - 0.5, 0])
@@ -33,6 +34,6 @@ def test_grpo_kl_value_and_gradient():
 
 def test_grpo_kl_still_pulls_back_from_extreme_ratios():
     logprobs = torch.tensor([[-500.0, 0.0]], requires_grad=True)
-    grpo_kl(logprobs, logprobs.flip(-1), torch.tensor([[True, True]])).sum().backward()
+    grpo_kl(logprobs - logprobs.detach().flip(-1)).sum().backward()
     assert -inf < logprobs.grad[0, 0] < 0
     assert logprobs.grad[0, 1] == 1

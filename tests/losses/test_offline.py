@@ -2,11 +2,12 @@ from math import log
 
 import pytest
 import torch
+from batches import batch, loss_of
 from pytest import approx
 
-from upweight.losses.kl import exact_kl, token_kl
-from upweight.losses.offline import OBJECTIVES, offline_loss
-from upweight.settings.families import weight_of
+from upweight.errors import UserError
+from upweight.losses.kl import exact_kl
+from upweight.methods.registry import registered
 
 MASK = torch.tensor([[True, True], [True, False]])
 POLICY = [0.5, 0.05, 0.2]
@@ -22,8 +23,10 @@ def padded(probabilities):
 def run(name, weights=WEIGHTS, reference=REFERENCE, clip=0.5, estimator=None):
     """The loss, and its gradient by each token's negative log-prob."""
     logprobs, reference = padded(POLICY), padded(reference)
-    kl = (0.2, token_kl(estimator, logprobs, reference, MASK)) if estimator else (0.0, None)
-    loss = offline_loss(OBJECTIVES[name], logprobs, MASK, weights, reference, clip, *kl)
+    kl = {"kl_weight": 0.2, "kl_estimator": estimator} if estimator else {"kl_weight": 0}
+    weights = None if registered()[name].source.weight == "one" else weights
+    given = batch(logprobs, MASK, weights, reference_logprobs=reference)
+    loss = loss_of(name, given, clip=clip or "off", **kl)
     loss.total.backward()
     assert reference.grad is None
     assert logprobs.grad[1, 1] == 0
@@ -68,8 +71,8 @@ def test_a_kl_penalty_replaces_the_importance_weight(name, estimator, penalty, s
     loss, gradient = run(name, estimator=estimator)
     weighted = -0.5 * log(0.5 * 0.05) - 2 * log(0.2)
     assert loss.total.item() == approx(weighted + 0.2 * penalty, rel=1e-5)
-    assert loss.figures["loss/policy"].value == approx(weighted / 2, rel=1e-5)
-    assert loss.figures["loss/kl"].value == approx(0.2 * penalty / 2, rel=1e-5)
+    assert loss.metrics["loss/policy"].value == approx(weighted / 2, rel=1e-5)
+    assert loss.metrics["loss/kl"].value == approx(0.2 * penalty / 2, rel=1e-5)
     expected = [weight - 0.2 * slope for weight, slope in zip([0.5, 0.5, 2], slopes, strict=True)]
     assert gradient == approx(expected, rel=1e-5)
 
@@ -77,20 +80,18 @@ def test_a_kl_penalty_replaces_the_importance_weight(name, estimator, penalty, s
 def test_the_exact_penalty_needs_no_cached_reference_and_ignores_padding():
     policy = torch.tensor([[[0.5, 0.5], [torch.nan, torch.nan]]]).log().requires_grad_()
     divergences = exact_kl(policy, torch.tensor([0.25, 0.75]).log())
-    objective, no_advantage = OBJECTIVES["a_lol_kl"], torch.zeros(1)
-    loss = offline_loss(
-        objective, policy[..., 0], MASK[1:], no_advantage, None, 0.9, 2, divergences
-    )
+    given = batch(policy[..., 0], MASK[1:], torch.zeros(1), kl=divergences)
+    loss = loss_of("a_lol_kl", given, kl_weight=2)
     loss.total.backward()
     assert loss.total.item() == approx(log(4 / 3))
     assert policy.grad.flatten().tolist() == approx([1 + log(2), 1 + log(2 / 3), 0, 0])
 
 
-def test_figures():
-    figures = run("a_lol_seq")[0].figures
-    assert figures["nll"].value == approx(-log(0.5 * 0.05 * 0.2) / 3)
-    assert figures["importance_weight"].value == approx((1.5 + 0.625 + 0.5) / 3)
-    assert figures["clipped_share"].value == approx(2 / 3)
+def test_metrics():
+    metrics = run("a_lol_seq")[0].metrics
+    assert metrics["nll"].value == approx(-log(0.5 * 0.05 * 0.2) / 3)
+    assert metrics["importance_weight"].value == approx((1.5 + 0.625 + 0.5) / 3)
+    assert metrics["clipped_share"].value == approx(2 / 3)
 
 
 @pytest.mark.parametrize("name", ["r_lol", "a_lol", "a_lol_seq"])
@@ -106,32 +107,31 @@ def test_a_negative_advantage_pushes_nothing_down():
 def test_unclipped_weights_stay_finite_on_long_half_precision_answers(shift):
     logprobs = torch.full((1, 3001), -101.0, dtype=torch.bfloat16, requires_grad=True)
     mask = torch.ones(1, 3001, dtype=torch.bool)
-    loss = offline_loss(OBJECTIVES["a_lol"], logprobs, mask, torch.ones(1), logprobs + shift)
+    loss = loss_of("a_lol", batch(logprobs, mask, reference_logprobs=logprobs + shift), clip="off")
     loss.total.backward()
     assert loss.total.isfinite()
     assert logprobs.grad.float().norm().isfinite()
-    assert loss.figures["nll"].total == 101 * 3001
+    assert loss.metrics["nll"].total == 101 * 3001
 
 
 def test_micro_batches_add_up():
     whole = run("a_lol")[0]
-    tensors = padded(POLICY), MASK, WEIGHTS, padded(REFERENCE)
+    rows = zip(
+        *(each.split(1) for each in (padded(POLICY), MASK, WEIGHTS, padded(REFERENCE))), strict=True
+    )
     first, second = (
-        offline_loss(OBJECTIVES["a_lol"], *(tensor[row : row + 1] for tensor in tensors), 0.5)
-        for row in range(2)
+        loss_of("a_lol", batch(*row, reference_logprobs=reference), clip=0.5)
+        for *row, reference in rows
     )
     assert (first.total + second.total).item() == approx(whole.total.item())
-    for name, figure in whole.figures.items():
-        assert (first.figures[name] + second.figures[name]).value == approx(figure.value)
+    for name, metric in whole.metrics.items():
+        assert (first.metrics[name] + second.metrics[name]).value == approx(metric.value)
 
 
 def test_what_each_objective_needs():
-    by_reward = {name for name in OBJECTIVES if weight_of(name) == "reward"}
-    by_ratio = {name for name, objective in OBJECTIVES.items() if objective.ratio}
-    assert by_reward == {"wbc", "r_gold", "r_lol"}
-    assert all(o.weighted == (weight_of(name) != "one") for name, o in OBJECTIVES.items())
-    assert by_ratio == {"r_lol", "a_lol", "a_lol_seq"}
-    with pytest.raises(ValueError, match="reference"):
-        offline_loss(OBJECTIVES["a_lol"], padded(POLICY), MASK, WEIGHTS)
-    with pytest.raises(ValueError, match="KL of each token"):
-        offline_loss(OBJECTIVES["a_lol_kl"], padded(POLICY), MASK, WEIGHTS, kl_weight=0.2)
+    weights = {name: getattr(one.source, "weight", None) for name, one in registered().items()}
+    assert {name for name in weights if weights[name] == "reward"} == {"wbc", "r_gold", "r_lol"}
+    for name in ("r_lol", "a_lol", "a_lol_seq"):
+        assert registered()[name].source.reference
+        with pytest.raises(UserError, match="reference"):
+            loss_of(name, batch(padded(POLICY), MASK, WEIGHTS))

@@ -5,8 +5,8 @@ import toy
 from pytest import approx
 
 from upweight.errors import UserError
-from upweight.methods import baseline
 from upweight.models.policy import Policy
+from upweight.sources.logs import baseline
 
 SHORT = {"steps": 1, "test": "none"}
 
@@ -14,13 +14,13 @@ SHORT = {"steps": 1, "test": "none"}
 @pytest.fixture
 def values(gpt2, spy, tmp_path_factory):
     """Train on some rows, and return each training answer's scaled reward and its value."""
-    fits = spy(baseline, "advantages")
+    fits = spy(baseline.Baseline, "advantages")
 
     def train(rows, **settings):
         folder = tmp_path_factory.mktemp("values")
         data = toy.write(folder / "data.jsonl", rows)
         toy.train(folder / "run", **SHORT | {"model": gpt2, "data": data} | settings)
-        answers, advantages = fits[-1].args[1], fits[-1].result
+        answers, advantages = fits[-1].args[2], fits[-1].result
         return [(a.reward, a.reward - gain) for a, gain in zip(answers, advantages, strict=False)]
 
     return train
@@ -99,15 +99,15 @@ def test_insisting_on_generations_of_another_scale_is_warned_of(values, caplog):
 
 
 def test_held_out_answers_never_get_rewards_of_another_scale(values, spy, tmp_path):
-    fits = spy(baseline, "advantages")
+    fits = spy(baseline.Baseline, "advantages")
     held_out = toy.logs(50)[160:]
     val = toy.write(tmp_path / "val.jsonl", unscored(held_out))
     values(stars(toy.logs()), reward=toy.reward, val=val)
-    assert not fits[-1].args[2]
+    assert not fits[-1].args[3]
 
     toy.write(val, stars(held_out))
     values(unscored(toy.logs()), reward=toy.reward, val=val)
-    assert [answer.reward for answer in fits[-1].args[2]] == [row["reward"] for row in held_out]
+    assert [answer.reward for answer in fits[-1].args[3]] == [row["reward"] for row in held_out]
 
 
 def test_a_reward_that_fails_on_every_generation_is_an_error(values):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from upweight.methods.group_baseline import GroupBaseline, Grouped
+from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
 
 
 def grouped(*groups):

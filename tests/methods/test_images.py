@@ -7,7 +7,7 @@ import toy
 
 import upweight
 from upweight.errors import UserError
-from upweight.methods.catalog import METHODS
+from upweight.methods.registry import registered
 
 
 @pytest.fixture(scope="module", params=["fusion", "vlm"])
@@ -18,11 +18,11 @@ def seeing(request, t5, tmp_path_factory):
     return {"model": t5, "image_features": tiny.save_vision(folder)}
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"reward_model"}))
+@pytest.mark.parametrize("method", sorted(registered().keys() - {"reward_model"}))
 def test_every_policy_method_trains_on_images(seeing, method, tmp_path):
     settings = {"data": colours.logs(tmp_path, 8), "val": "none", "test": "none", "steps": 2}
-    if method in ("ppo", "grpo", "rloo"):
-        settings |= {"reward": toy.reward, "batch_size": 4, "samples": 4}
+    if isinstance(registered()[method].source, upweight.Rollouts):
+        settings |= {"reward": toy.reward, "batch_size": 4, "samples": 4, "mask_truncated": False}
     run = toy.train(tmp_path / "run", method=method, **seeing, **settings)
     assert [row["grad_norm"] > 0 for row in toy.updates(run)] == [True, True]
 

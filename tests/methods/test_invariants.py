@@ -111,6 +111,10 @@ def test_with_unit_weights_the_first_gradient_is_the_supervised_one(gpt2, tmp_pa
         ("ppo", ONLINE | {"rollout_size": 4}),
         ("grpo", ONLINE | {"rollout_epochs": 2, "kl_weight": 0.1}),
         ("rloo", ONLINE),
+        ("kto", {"batch_size": 12}),
+        ("orpo", {"batch_size": 10}),
+        ("gspo", ONLINE | {"kl_weight": 0.1, "entropy_weight": 0.1, "clip": 0.2, "clip_high": 0.3}),
+        ("dr_grpo", ONLINE | {"truncation_penalty": 1, "max_resamples": 1}),
     ],
 )
 def test_neither_micro_batches_nor_the_engine_change_an_update(method, settings, gpt2, tmp_path):

@@ -25,6 +25,16 @@ CASES = [
     ("grpo", "llama", "toy_prompts", ONLINE),
     ("grpo", "t5", "toy_prompts", ONLINE),
     ("rloo", "llama", "toy_prompts", ONLINE),
+    ("kto", "llama", "toy_logs", {}),
+    *((method, "llama", "toy_pairs", {}) for method in ("kto", "ipo", "simpo", "orpo")),
+    *(
+        (method, "llama", "toy_prompts", ONLINE | {"rollout_size": 8})
+        for method in ("cispo", "dr_grpo")
+    ),
+    # Its clip is so tight that a rollout's second update does little.
+    ("gspo", "llama", "toy_prompts", ONLINE | {"rollout_size": 8, "steps": 16}),
+    # The toy model seldom stops within its four tokens.
+    ("dapo", "llama", "toy_prompts", ONLINE | {"rollout_size": 8, "mask_truncated": False}),
 ]
 
 

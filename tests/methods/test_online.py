@@ -9,10 +9,10 @@ import torch
 import toy
 from pytest import approx
 
-from upweight.methods import online
-from upweight.methods.online import Online
 from upweight.models.policy import Policy
 from upweight.rewards.total import RewardFailure
+from upweight.sources.rollouts import loader as online
+from upweight.sources.rollouts.loader import RolloutLoader
 
 PLAIN_PPO = {"method": "ppo", "rollout_size": 4, "rollout_epochs": 1, "kl_weight": 0}
 PLAIN_PPO |= {"whiten_advantages": False, "normalize_rewards": False}
@@ -30,7 +30,7 @@ def train(gpt2, toy_prompts, tmp_path):
 
 @pytest.fixture
 def updates(spy):
-    return spy(Online, "update")
+    return spy(RolloutLoader, "update")
 
 
 def test_the_sampled_ids_are_trained_on_and_empty_answers_are_scored(train, updates, spy):
@@ -57,7 +57,7 @@ def test_failed_rewards_are_counted_and_left_out(method, train, updates):
         return [None, float("nan"), None, 3, None, float("inf"), 5, 3] + [4] * 8
 
     [row] = toy.updates(train(method=method, reward=patchy, rollout_size=4))
-    rewards = sorted(item.rewards.sum().item() for item in updates[0].result.items)
+    rewards = sorted(item.token_rewards.sum().item() for item in updates[0].result.items)
     assert rewards == [3] * (2 if method == "ppo" else 1) + [4] * 8 + [5]
     assert (row["reward_failures"], row["reward"]) == (5, approx(43 / 11))
 
@@ -107,7 +107,7 @@ def test_group_advantages_compare_answers_to_one_prompt(train, updates, tmp_path
         **settings,
     )
     grpo, rloo, penalized = (
-        sorted(call.result.items, key=lambda item: item.rewards.sum()) for call in updates
+        sorted(call.result.items, key=lambda item: item.token_rewards.sum()) for call in updates
     )
     spread = stdev([0, 1, 5]) + 1e-4
     assert [a.advantages[0] * spread for a in grpo] == approx([-2, -1, 3, 0, 0, 0])
@@ -124,8 +124,8 @@ def early_bonus(monkeypatch):
 
     def with_bonus(*args):
         experience = build(*args)
-        bonus = 2.0 * (torch.arange(len(experience.ids)) == 0)
-        return replace(experience, rewards=experience.rewards + bonus)
+        bonus = 2.0 * (torch.arange(len(experience.group.completions[0])) == 0)
+        return replace(experience, token_rewards=experience.token_rewards + bonus)
 
     monkeypatch.setattr(online, "experience_of", with_bonus)
 
@@ -137,10 +137,12 @@ def test_a_return_holds_the_rewards_from_its_token_on(train, updates, early_bonu
     train(reward=one, gamma=0.5, gae_lambda=1, steps=3, lr=0.01, temperature=3, **PLAIN_PPO)
     expected = {1: [3], 2: [2.5, 1], 3: [2.25, 0.5, 1], 4: [2.125, 0.25, 0.5, 1]}
     answers = [item for call in updates for item in call.result.items]
-    assert len({len(answer.ids) for answer in answers}) > 2
+    assert len({len(answer.group.completions[0]) for answer in answers}) > 2
     assert answers[-1].values.abs().min() > 0
     for answer in answers:
-        assert answer.returns.tolist() == approx(expected[len(answer.ids)], abs=1e-5)
+        assert answer.returns.tolist() == approx(
+            expected[len(answer.group.completions[0])], abs=1e-5
+        )
         torch.testing.assert_close(answer.advantages, answer.returns - answer.values)
 
 
@@ -149,7 +151,7 @@ def test_the_kl_penalty_falls_on_every_token(train, updates, tmp_path):
     train(**PLAIN_PPO | {"kl_weight": 0.5, "gamma": 0, "reference": reference})
     for answer in updates[0].result.items:
         assert answer.kl.abs().min() > 0
-        torch.testing.assert_close(answer.returns, answer.rewards - 0.5 * answer.kl)
+        torch.testing.assert_close(answer.returns, answer.token_rewards - 0.5 * answer.kl)
 
 
 @pytest.mark.parametrize("offset", [0, 3000])
@@ -160,7 +162,7 @@ def test_totals_are_standardised_by_all_rewards_so_far(offset, train, updates, e
     train(**PLAIN_PPO | {"reward": shifted, "normalize_rewards": True, "gae_lambda": 1, "steps": 2})
     seen = []
     for call in updates:
-        totals = [answer.rewards.sum().item() for answer in call.result.items]
+        totals = [answer.token_rewards.sum().item() for answer in call.result.items]
         seen += totals
         expected = [(total - fmean(seen)) / stdev(seen) for total in totals]
         assert [answer.returns[0] for answer in call.result.items] == approx(expected, abs=5e-3)
@@ -170,9 +172,7 @@ def test_advantages_are_whitened_over_each_update(train, updates):
     train(method="ppo", rollout_size=8, steps=2)
     for call in updates:
         flat = torch.cat([item.advantages for item in call.result.items])
-        assert (flat.mean(), flat.std(), len(flat)) == approx(
-            (0, 1, call.result.denominator), abs=1e-4
-        )
+        assert (flat.mean(), flat.std(), len(flat)) == approx((0, 1, call.result.tokens), abs=1e-4)
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
@@ -204,7 +204,7 @@ def test_a_rollout_is_left_once_the_policy_passes_the_target_kl(target, rollouts
 
 def test_an_epoch_takes_each_prompt_once_for_each_pass(train, updates):
     train(rollout_size=32, batch_size=16, rollout_epochs=2, samples=2, steps=None, epochs=1)
-    batches = [{tuple(item.prompt) for item in call.result.items} for call in updates]
+    batches = [{tuple(item.group.prompt) for item in call.result.items} for call in updates]
     assert [len(batch) for batch in batches] == [16, 16, 16, 16, 8, 8]
     assert batches[0] | batches[1] == batches[2] | batches[3]
     assert batches[0] not in batches[2:]
@@ -238,10 +238,12 @@ def test_a_function_can_reward_single_tokens(train, updates):
 
     rewards = [{"use": first_token, "weight": 0.5}, lambda completions: [2] * len(completions)]
     [row] = toy.updates(train(**PLAIN_PPO, reward=rewards, gae_lambda=1))
-    answers = [answer for answer in updates[0].result.items if len(answer.ids) == 4]
+    answers = [
+        answer for answer in updates[0].result.items if len(answer.group.completions[0]) == 4
+    ]
     assert answers and row["reward"] == 2.5
     for answer in answers:
-        assert answer.rewards.tolist() == [0.5, 0, 0, 2]
+        assert answer.token_rewards.tolist() == [0.5, 0, 0, 2]
         assert answer.returns.tolist() == approx([2.5, 2, 2, 2])
 
 

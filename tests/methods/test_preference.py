@@ -10,7 +10,8 @@ from pytest import approx
 
 import upweight
 from upweight.errors import UserError
-from upweight.methods.rankings import agreement, pairs_of, rankings_of
+from upweight.sources.comparisons.accuracy import accuracy
+from upweight.sources.comparisons.rankings import pairs_of, rankings_of
 
 ONCE = {"val": "none", "test": "none", "steps": 1}
 
@@ -83,8 +84,9 @@ def test_accuracy_stands_beside_the_longer_answer_baseline(read):
     examples = read(
         [{"prompt": str(n), "chosen": a, "rejected": b} for n, (a, b) in enumerate(texts)]
     )
-    measured = agreement(examples, rankings_of(examples), [[1, 0], [0, 1], [0, 1], [2, 2]])
-    assert measured.figures == {"accuracy": 1.5 / 4, "longer_wins": 2.5 / 4}
+    rankings = rankings_of(examples)
+    measured = accuracy(examples, rankings, rankings, [1, 0, 0, 1, 0, 1, 2, 2])
+    assert measured.metrics == {"accuracy": 1.5 / 4, "longer_wins": 2.5 / 4}
 
 
 @pytest.mark.parametrize("method", ["dpo", "pro"])

@@ -1,4 +1,4 @@
-"""a_reg: which answers it learns from, and where it comes to rest."""
+"""a_reg: which answers it learns from, and where it converges."""
 
 import pytest
 import tiny
@@ -7,7 +7,7 @@ from pytest import approx
 
 import upweight
 from upweight.errors import UserError
-from upweight.methods.offline import Offline
+from upweight.sources.logs.loader import LogLoader
 
 BARE = {"val": "none", "test": "none"}
 
@@ -44,9 +44,9 @@ def test_the_scale_of_the_rewards_changes_nothing(train):
 
 
 def test_rejected_answers_are_pushed_down(train, spy):
-    updates = spy(Offline, "update")
+    updates = spy(LogLoader, "update")
     train([{"prompt": "the film", "chosen": "good", "rejected": "bad"}], steps=1, **BARE)
-    found = {d.group.completions[0][0]: d.token_weights.tolist() for d in updates[0].result.items}
+    found = {d.group.completions[0][0]: d.advantages.tolist() for d in updates[0].result.items}
     assert found == {tiny.VOCABULARY["good"]: [1, 1], tiny.VOCABULARY["bad"]: [-1, -1]}
 
 

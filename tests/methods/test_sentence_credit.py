@@ -10,8 +10,8 @@ import toy
 from pytest import approx
 
 import upweight
-from upweight.methods.offline import Offline
-from upweight.methods.online import Online
+from upweight.sources.logs.loader import LogLoader
+from upweight.sources.rollouts.loader import RolloutLoader
 
 BARE = {"val": "none", "test": "none"}
 PPO = {"method": "ppo", "rollout_size": 4, "rollout_epochs": 1, "kl_weight": 0, "gae_lambda": 1}
@@ -31,7 +31,7 @@ def by_place(sentences):
 @pytest.fixture
 def roll_out(gpt2, toy_prompts, tmp_path, spy):
     def run(**settings):
-        updates = spy(Online, "update")
+        updates = spy(RolloutLoader, "update")
         usual = {"reward": by_place, "batch_size": 4, "samples": 16, "steps": 1, "temperature": 5}
         usual |= {"model": gpt2, "data": toy_prompts, "max_completion_tokens": 12, **BARE}
         [row] = toy.updates(toy.train(tmp_path / "run", **usual | settings))
@@ -43,7 +43,7 @@ def roll_out(gpt2, toy_prompts, tmp_path, spy):
 def assert_on_last_tokens(answers, rewards_of):
     """Checked from the tokens alone: a sentence ends at a mark, or at the last word."""
     for answer in answers:
-        words, rewards = [WORD[token] for token in answer.ids], rewards_of(answer)
+        words, rewards = [WORD[token] for token in answer.group.completions[0]], rewards_of(answer)
         shown = [place for place, word in enumerate(words) if word not in HIDDEN]
         places = [place for place, reward in enumerate(rewards) if abs(reward) > 1e-5]
         if not shown:
@@ -52,14 +52,14 @@ def assert_on_last_tokens(answers, rewards_of):
         assert [rewards[p] for p in places] == approx([0.4, 0.3, 0.2, 0.1][: len(places)], abs=1e-5)
         assert places[-1] == shown[-1]
         assert all(words[place] in ".?:" for place in places[:-1])
-    assert any(answer.rewards.count_nonzero() > 1 for answer in answers)
+    assert any(answer.token_rewards.count_nonzero() > 1 for answer in answers)
 
 
 def test_ppo_puts_score_minus_neutral_on_each_last_token(roll_out):
     answers, row = roll_out(**PPO, normalize_rewards=False)
-    assert_on_last_tokens(answers, lambda answer: answer.rewards.tolist())
+    assert_on_last_tokens(answers, lambda answer: answer.token_rewards.tolist())
     assert [a.returns[0] for a in answers] == approx(
-        [a.rewards.sum().item() for a in answers], abs=1e-5
+        [a.token_rewards.sum().item() for a in answers], abs=1e-5
     )
     assert 0.7 < row["reward"] < 0.9 and row["sentences"] > 1
     assert row["clipped_share"] == 0 < row["loss/value"]
@@ -73,8 +73,8 @@ def test_normalising_scales_sentences_alike_and_centres_only_whole_answers(roll_
 
 def test_group_methods_compare_the_sums(roll_out):
     answers, _ = roll_out(method="rloo", kl_weight=0, batch_size=1, samples=64)
-    assert_on_last_tokens(answers, lambda answer: answer.rewards.tolist())
-    sums = torch.stack([answer.rewards.sum() for answer in answers])
+    assert_on_last_tokens(answers, lambda answer: answer.token_rewards.tolist())
+    sums = torch.stack([answer.token_rewards.sum() for answer in answers])
     expected = (sums - sums.mean()) * 64 / 63
     assert [answer.advantages[0] for answer in answers] == approx(expected.tolist(), abs=1e-5)
 
@@ -108,10 +108,10 @@ def learn(gpt2, tmp_path):
     ],
 )
 def test_a_token_is_weighted_by_its_sentence(settings, weights, learn, spy):
-    updates = spy(Offline, "update")
+    updates = spy(LogLoader, "update")
     rows = [logged("the", ("very bad .", 0), ("good .", 0.9))]
     learn([*rows, {"prompt": "the", "completion": "fun", "reward": 0.6}], steps=1, **settings)
-    found = {WORD[d.group.completions[0][0]]: d.token_weights for d in updates[0].result.items}
+    found = {WORD[d.group.completions[0][0]]: d.advantages for d in updates[0].result.items}
     assert set(found) == ({"very", "fun"} if weights else {"fun"})
     if weights:
         assert found["very"].tolist() == approx(weights)
@@ -134,7 +134,7 @@ def test_the_good_sentence_of_a_mixed_answer_is_learnt_and_the_bad_one_is_not(me
 def test_one_round_of_scoring_is_stored_and_gives_the_weights_of_scoring_afresh(
     learn, spy, tmp_path
 ):
-    updates, reward = spy(Offline, "update"), "regex,pattern=good,sentences=true"
+    updates, reward = spy(LogLoader, "update"), "regex,pattern=good,sentences=true"
     rows = [{"prompt": "the", "completion": "bad . good ? bad"}]
     scored = upweight.score(
         toy.write(tmp_path / "raw.jsonl", rows), reward=reward, out=tmp_path / "s.jsonl"
@@ -142,4 +142,4 @@ def test_one_round_of_scoring_is_stored_and_gives_the_weights_of_scoring_afresh(
     learn(rows, method="wbc", steps=1, data=str(scored))
     (tmp_path / "run").rename(tmp_path / "first")
     learn(rows, method="wbc", steps=1, reward=reward)
-    assert [c.result.items[0].token_weights.tolist() for c in updates] == [[0, 0, 1, 1, 0, 0]] * 2
+    assert [c.result.items[0].advantages.tolist() for c in updates] == [[0, 0, 1, 1, 0, 0]] * 2

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from upweight.data.records import Example
+from upweight.data.records import Example, Group
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.adapters import trainable
@@ -13,6 +13,7 @@ from upweight.models.loading import build_beside
 from upweight.models.reference import Reference
 from upweight.models.saving import save_model
 from upweight.rollout.answers import generate_answers
+from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.model import ModelSettings
 
@@ -78,7 +79,7 @@ def test_a_separate_reference_loads_once_and_learns_the_added_tokens(tmp_path):
     reference = Reference(policy, {}.get, lambda: loads.append(1) or beside(policy, other))
     assert not loads
     groups = [([3, 24], [[25, 4]])]
-    [logprobs] = reference.cached_logprobs(groups, Cache(None))
+    [logprobs] = reference.cached_logprobs([Group(*g) for g in groups], Cache(None))
     with reference.active() as frozen:
         assert frozen.model.config.model_type == "llama"
         assert frozen.tokenizer.get_vocab() == policy.tokenizer.get_vocab()
@@ -128,7 +129,10 @@ def test_cached_logprobs_are_reused_until_what_they_depend_on_changes(tmp_path):
         expected, score = policy.logprobs(groups), policy.score
         policy.score = lambda batch, *rest: counts.append(len(batch)) or score(batch, *rest)
         reference = Reference(policy, {0: snapshot(policy)}.get)
-        tiny.assert_close(reference.cached_logprobs(groups, Cache(tmp_path / "cache")), expected)
+        tiny.assert_close(
+            reference.cached_logprobs([Group(*g) for g in groups], Cache(tmp_path / "cache")),
+            expected,
+        )
         return sum(counts)
 
     assert computed() == 3
@@ -163,7 +167,7 @@ def test_generated_answers_are_keyed_on_place_and_cached(tmp_path):
     decoding, cache = SamplingParams(6, temperature=1.5, samples=2), Cache(tmp_path)
 
     def answers(examples, seed, cache=None, first=0):
-        generated = generate_answers(policy, examples, decoding, seed, cache, first)
+        generated = generate_answers(LocalGenerator(policy), examples, decoding, seed, cache, first)
         return [(one.answer.prompt, one.group.completions, one.stopped) for one in generated]
 
     drawn = answers(examples, 0)

@@ -3,10 +3,10 @@ import tiny
 import torch
 
 from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
-from upweight.settings.methods import OfflineSettings
+from upweight.settings.sources import BaselineSettings
 
 CPU = torch.device("cpu")
-SETTINGS = OfflineSettings(value_epochs=12, value_lr=1e-2)
+SETTINGS = BaselineSettings(value_epochs=12, value_lr=1e-2)
 
 
 def prompts(count, width=16):

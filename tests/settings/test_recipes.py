@@ -6,6 +6,7 @@ import yaml
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.methods.registry import auto_choices, find_method
 from upweight.planning.layers import train_settings
 from upweight.settings.recipes import load_recipe, shipped_recipes
 from upweight.stages.plan import plan_stages
@@ -88,7 +89,10 @@ def test_every_stage_of_a_shipped_recipe_is_valid(name):
     stages = plan_stages(recipe, flags, {}) if "stages" in recipe else []
     for values in [s.values for s in stages if s.command == "train"] or [recipe | flags]:
         settings = train_settings(values)
-        require_selectable(settings, Splits([], val=[Example("p", [Completion("c")])]))
+        own = (find_method(settings.method) or auto_choices("scores")[0]).source.val_metrics(
+            settings
+        )
+        require_selectable(settings, Splits([], val=[Example("p", [Completion("c")])]), own)
         if name.endswith("-small"):
             assert settings.beams == 1
             assert "meteor" not in settings.metrics

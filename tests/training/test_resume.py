@@ -11,7 +11,7 @@ import toy
 from alike import assert_same
 
 from upweight.errors import UserError
-from upweight.methods.base import Method
+from upweight.training.learner import PolicyLearner
 from upweight.training.metrics_log import MetricsLog
 
 SAMPLED = {"reward": toy.reward, "eval_temperature": 1, "eval_samples": 8, "test": "none"}
@@ -42,8 +42,9 @@ def after_row(monkeypatch):
     add, plans = MetricsLog.add, {}
 
     def adding(self, row):
-        add(self, row)
+        written = add(self, row)
         plans.pop((row["step"], "loss" not in row), lambda: None)()
+        return written
 
     monkeypatch.setattr(MetricsLog, "add", adding)
     return lambda step, act, validation=False: plans.update({(step, validation): act})
@@ -210,13 +211,13 @@ def test_reward_failures_are_counted_across_a_resume(train, after_row):
 
 
 def test_a_finished_run_lets_go_of_its_weights(train, monkeypatch):
-    plan, held = Method.plan, []
+    start, held = PolicyLearner.__init__, []
 
     def watching(self, *args, **options):
+        start(self, *args, **options)
         held.extend(map(weakref.ref, self.model.parameters()))
-        plan(self, *args, **options)
 
-    monkeypatch.setattr(Method, "plan", watching)
+    monkeypatch.setattr(PolicyLearner, "__init__", watching)
     monkeypatch.setattr("upweight.commands.fit._WORTH_COLLECTING", 0)
     gc.disable()
     try:

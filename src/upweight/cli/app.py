@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from cyclopts import App, CycloptsError, Group
 
@@ -30,7 +31,8 @@ _TEXT_FLAGS = ("--stop", "--add-tokens", "--prompt-template")
 
 log = logging.getLogger(__name__)
 
-app = App(
+_new_app = partial(
+    App,
     name="upweight",
     help="Fine-tune language models on rewards, with evidence that they got better.",
     version=__version__,
@@ -39,6 +41,7 @@ app = App(
     group_arguments=Group("Arguments", sort_key=-2),
     group_parameters=Group("Options", sort_key=-1),
 )
+app = _new_app()
 for place, (name, summary) in enumerate(_COMMANDS.items()):
     app.command(f"upweight.cli.commands:{name}", name=name, help=summary, sort_key=place)
 
@@ -50,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     show_messages()
     words = _with_text_attached(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(words, exit_on_error=False, print_error=False)
+        _app_for(words)(words, exit_on_error=False, print_error=False)
     except (UserError, CycloptsError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:
             raise  # With a file's name it explains itself. Without, only its traceback does.
@@ -61,6 +64,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os._exit(1)  # An orderly exit would wait for the other processes.
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _app_for(words: Sequence[str]) -> App:
+    """A user's own --method brings flags of its own."""
+    named = re.search(r"(?:^|\0)--method[=\0]([^\0]+\.py:\w+)", "\0".join(words))
+    if not named or words[0] != "train":
+        return app
+    from upweight.cli.commands import train_with_flags_of
+
+    own = _new_app()
+    own.command(train_with_flags_of(named[1]), name="train", help=_COMMANDS["train"])
+    return own
 
 
 def _with_text_attached(words: Sequence[str]) -> list[str]:

@@ -1,13 +1,17 @@
 """What each command takes, and which function it calls."""
 
+from inspect import unwrap
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import upweight
-from upweight.cli.flags import flags_from
+from upweight.cli.flags import Command, flags_from
+from upweight.cli.method_flags import method_notes
 from upweight.data.reading.locations import looks_like_data
+from upweight.methods.config import config_class
+from upweight.methods.registry import find_method
 from upweight.planning.layers import command_settings
 from upweight.runtime.progress import console
 from upweight.settings.commands import (
@@ -19,7 +23,6 @@ from upweight.settings.commands import (
 )
 from upweight.settings.judges import CompareSettings, CorrectSettings, WorkerSettings
 from upweight.settings.rewards import ScoreSettings
-from upweight.settings.train import TrainSettings
 
 
 def _text(metavar: str, help: str) -> Parameter:
@@ -75,7 +78,7 @@ def score(data: Data, *, task: Task = None, recipe: Recipe = None, **flags: Any)
     upweight.score(data, task=task, recipe=recipe, **flags)
 
 
-@flags_from(TrainSettings)
+@flags_from(config_class(), method_notes())
 def train(
     recipe: Annotated[str | None, _text("RECIPE", "A YAML file or a shipped recipe.")] = None,
     *,
@@ -87,6 +90,10 @@ def train(
             recipe = names.pop()  # as in `train --data logs.csv recipe.yaml`
     changes = (change.partition("=") for change in set or [])
     upweight.train(recipe, set={path: value for path, _, value in changes}, **flags)
+
+
+def train_with_flags_of(method: str) -> Command:
+    return flags_from(config_class(find_method(method)), method_notes())(unwrap(train))
 
 
 @flags_from(GenerateSettings)

@@ -1,7 +1,7 @@
 """Flags made from settings, so that each is defined once."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any, get_args, get_origin
 
@@ -22,12 +22,19 @@ _TITLES = {
     "OptimizerSettings": "Optimizer",
     "DecodingSettings": "Decoding",
     "MetricSettings": "Metrics",
-    "RatioSettings": "Reference and clipping",
-    "OfflineSettings": "Offline methods",
-    "PreferenceSettings": "dpo, pro and reward_model",
+    "MethodSettings": "Losses",
+    "ReferenceSettings": "Losses",
+    "KLSettings": "Losses",
+    "ClipSettings": "Losses",
+    "WeightedSettings": "Losses",
+    "PolicyGradientSettings": "Losses",
+    "BaselineSettings": "Learning from logs",
+    "DrawSettings": "Learning from logs",
+    "PreferenceSettings": "Learning from comparisons and labels",
     "RolloutSettings": "Sampling, online and in --rounds",
-    "OnlineSettings": "ppo, grpo and rloo",
-    "PPOSettings": "ppo",
+    "OnlineSettings": "Online methods",
+    "GroupSettings": "Online methods",
+    "CriticSettings": "The critic",
     "ScienceQASettings": "ScienceQA",
 }
 _PLACEHOLDERS = {
@@ -37,21 +44,26 @@ _PLACEHOLDERS = {
     **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},
     **{"judge": "JUDGE", "teacher": "JUDGE", "rubric": "RUBRIC"},
 }
-_GROUPS = {
-    name: Group(title, sort_key=place) for place, (name, title) in enumerate(_TITLES.items())
-}
+_GROUPS = {title: Group(title, sort_key=place) for place, title in enumerate(_TITLES.values())}
 
 
-def flags_from(settings: type[Settings]) -> Callable[[Command], Command]:
+def flags_from(
+    settings: type[Settings], notes: Mapping[str, str] | None = None
+) -> Callable[[Command], Command]:
     """Give a command's `**flags` one flag for each setting. It receives only those given.
 
     Values stay text here: the settings convert and check them, as they do a recipe's.
+    `notes` end the help of the flags that they name.
     """
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
         taken = {parameter.name for parameter in own}
-        added = [_parameter(settings, name) for name in settings.model_fields if name not in taken]
+        added = [
+            _parameter(settings, name, (notes or {}).get(name, ""))
+            for name in settings.model_fields
+            if name not in taken
+        ]
         parameters = own + added
 
         @wraps(command)
@@ -65,12 +77,15 @@ def flags_from(settings: type[Settings]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _parameter(settings: type[Settings], name: str) -> inspect.Parameter:
+def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parameter:
     field = settings.model_fields[name]
-    options: dict[str, Any] = {"help": _help(field), "metavar": _placeholder(name, field)}
+    options: dict[str, Any] = {
+        "help": f"{_help(field)} {note}".strip(),
+        "metavar": _placeholder(name, field),
+    }
     owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
-    if owner.__name__ in _GROUPS:
-        options["group"] = _GROUPS[owner.__name__]
+    if owner.__name__ in _TITLES:
+        options["group"] = _GROUPS[_TITLES[owner.__name__]]
     # Never optional: cyclopts would read `--val none` as a flag that was not given.
     kind: Any = bool if field.annotation is bool else str
     if get_origin(field.annotation) is list or _PLACEHOLDERS.get(name) == "DATA":

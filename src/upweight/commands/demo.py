@@ -9,11 +9,11 @@ from upweight.commands.generate import generate
 from upweight.commands.score import score
 from upweight.commands.train import train
 from upweight.evaluation.results import Results
+from upweight.methods.config import TrainConfig
 from upweight.run import Run
 from upweight.runtime.files import require_unused, write_text
 from upweight.settings.commands import GenerateSettings
 from upweight.settings.rewards import ScoreSettings
-from upweight.settings.train import TrainSettings
 
 MODEL = "distilbert/distilgpt2"
 REWARD = "sentiment"
@@ -72,7 +72,7 @@ def demo(out: Path) -> Run:
         "eval_temperature": 1.0,
         "eval_samples": 2,
     }
-    run = train(TrainSettings.parse(_SAMPLING | training), shares_folder=True)
+    run = train(TrainConfig.of(_SAMPLING | training), shares_folder=True)
     _show_examples(Results.load(run.path))
     return run
 

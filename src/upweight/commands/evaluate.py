@@ -25,6 +25,7 @@ from upweight.settings.base import as_list
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.train import TrainSettings
+from upweight.training.run_folder import held_test_prompts
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +69,9 @@ def _examine(
     # These import torch, which waits until the data has passed.
     from upweight.models.loading import build_beside, build_policy
     from upweight.models.source import ModelSource
-    from upweight.rollout.answers import decoding_for
-    from upweight.training.evaluator import Evaluator, perplexity, reward_facts
+    from upweight.rollout.answers import sampling_params
+    from upweight.rollout.generator import LocalGenerator
+    from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
 
     # Scored again in another batch, an unchanged answer would gain or lose by rounding.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
@@ -77,12 +79,12 @@ def _examine(
     policy = build_policy(source, settings, settings, cache=cache)
     beside = _reference_settings(settings)
     reference = build_beside(policy, beside) if beside else None
-    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
-    evaluator = Evaluator(settings, decoding, rewards, cache)
+    params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
+    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     return conclude(
-        before=evaluator.outputs(reference, examples) if reference else (),
-        after=evaluator.outputs(policy, examples, use_reference),
+        before=evaluator.outputs(LocalGenerator(reference), examples) if reference else (),
+        after=evaluator.outputs(LocalGenerator(policy), examples, use_reference),
         gold=evaluator.gold(examples),
         before_figures=perplexity(reference, examples) if reference else None,
         after_figures=perplexity(policy, examples),
@@ -126,7 +128,9 @@ def _run_splits(model: str) -> Splits | None:
     if not began or not Path(as_list(began["data"])[0]).exists():
         return None
     try:
-        return read_splits(TrainSettings.parse(began), log.debug)
+        # Without the method, which may be a user's own code.
+        common = {key: value for key, value in began.items() if key in TrainSettings.model_fields}
+        return read_splits(TrainSettings.parse(common), held_test_prompts(Run.at(model)), log.debug)
     except UserError as error:
         log.info("The run's own data is not compared with this: %s", error)
         return None

@@ -4,9 +4,7 @@ import gc
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,20 +13,25 @@ from upweight.commands.inputs import rewards_for
 from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.evaluation.results import Results, conclude
-from upweight.methods.base import Job, Method, PolicyMethod
-from upweight.methods.catalog import METHODS
+from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
 from upweight.models.saving import write_model_card
 from upweight.models.signature import signature
 from upweight.models.source import ModelSource
 from upweight.planning.splits import overlap_warnings, splits_digest
+from upweight.rollout.answers import sampling_params
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import atomic
 from upweight.runtime.processes import first_only, on_first
 from upweight.runtime.shards import gathered
-from upweight.settings.train import TrainSettings
-from upweight.training.evaluator import reward_facts
+from upweight.settings.optimizer import OptimizerSettings
+from upweight.settings.stored import store_settings
+from upweight.trainer_state import Callback, TrainerState
+from upweight.training.checkpoints import Checkpoints
+from upweight.training.evaluator import Evaluator, EvaluatorSettings, reward_facts
+from upweight.training.learner import PolicyLearner
+from upweight.training.loader import Learner
 from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog, check_trackers
 from upweight.training.optimizer import check_optimizer
@@ -39,7 +42,7 @@ from upweight.training.run_folder import (
     require_same_models,
     write_config,
 )
-from upweight.training.validation import Evidence
+from upweight.training.validation import Validator
 
 _WORTH_COLLECTING = 10**7
 """Weights. With torch and transformers imported, a collection is slow."""
@@ -47,30 +50,41 @@ _WORTH_COLLECTING = 10**7
 log = logging.getLogger(__name__)
 
 
-def check_runnable(settings: TrainSettings, splits: Splits) -> None:
+def check_runnable(settings: TrainConfig) -> None:
     """The checks that need torch, but no model."""
-    METHODS[settings.method].check(settings, splits)
     check_optimizer(settings, sharded=Hardware.choose(settings).sharded)
     check_trackers(settings.trackers)
 
 
-def fit(run: Run, settings: TrainSettings, splits: Splits, messages: Sequence[str]) -> None:
+def fit(
+    run: Run,
+    settings: TrainConfig,
+    splits: Splits,
+    messages: Sequence[str],
+    callbacks: Sequence[Callback],
+) -> None:
     """`messages` were printed before the folder was this run's to write, and open its log."""
-    sources = {"model": ModelSource.find(settings)}
+    models = {"model": ModelSource.find(settings)}
     if settings.reference:
-        sources["reference"] = ModelSource.find(settings.with_model(settings.reference))
-    parts = {"train": splits.train, "val": splits.val, "test": splits.test}
-    with claimed(run, {name: _identity(examples) for name, examples in parts.items()}):
+        models["reference"] = ModelSource.find(settings.with_model(settings.reference))
+    with claimed(run, {name: _identity(examples) for name, examples in splits.by_name.items()}):
         require_free(run, settings.resolved(), settings.resume)  # One may have begun meanwhile.
         if on_first(lambda: run.finished):
             log.info("%s is already finished.", run.path)
             return
         _open_log(run, messages)
-        method = _build_method(run, settings, sources["model"], splits)
-        require_same_models(run, {key: signature(source) for key, source in sources.items()})
-        _train(run, method)
-    is_large = sum(weight.numel() for weight in method.model.parameters()) > _WORTH_COLLECTING
-    del method
+        loop, validator = _build(run, settings, models["model"], splits, callbacks)
+        require_same_models(run, {key: signature(source) for key, source in models.items()})
+        # Until the run has begun, its settings are free to change.
+        loop.prepare(settings.resume and on_first(lambda: run.begun))
+        write_config(run, settings.resolved())
+        name = settings.definition.name
+        log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
+        loop.run(settings.resolved())
+        _save_model(loop.loader.learner, settings, run.model)
+        _publish(run, settings, models["model"].base, _judge(settings, loop, validator))
+    is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
+    del loop, validator
     if is_large:
         gc.collect()  # Fused layers refer to themselves, and a later stage needs their memory.
 
@@ -86,98 +100,123 @@ def _open_log(run: Run, messages: Sequence[str]) -> None:
         file.writelines(messages)
 
 
-def _build_method(
-    run: Run, settings: TrainSettings, source: ModelSource, splits: Splits
-) -> Method[Any]:
+def _build(
+    run: Run,
+    settings: TrainConfig,
+    model: ModelSource,
+    splits: Splits,
+    callbacks: Sequence[Callback],
+) -> tuple[Loop, Validator]:
+    source, state = settings.definition.source, TrainerState()
     cache = Cache(settings.cache_dir or run.path / "cache")
-    rewards = rewards_for(settings, splits.train, cache, settings.device)
+    rewards = rewards_for(settings, splits.train, cache, settings.device, state)
     torch.manual_seed(settings.seed)
-    method = METHODS[settings.method](Job(settings, source, splits, rewards, cache))
-    weights = sum(parameter.numel() for parameter in method.parameters().values())
-    log.info(f"Training {weights:,} weights of {settings.model} on {method.hardware}.")
-    if settings.lora_dropout and not settings.dropout_applies:
+    loader, loss = source.open(settings, model, splits, rewards, cache), settings.loss_function()
+    learner, evaluator = loader.learner, None
+    weights = sum(parameter.numel() for parameter in learner.parameters().values())
+    log.info(f"Training {weights:,} weights of {settings.model} on {learner.hardware}.")
+    if settings.lora_dropout and source.has_ratios(settings):
         log.info("--lora-dropout is ignored: it would disturb %s's ratios.", settings.method)
-    return method
 
+    if isinstance(learner, PolicyLearner):
+        params = sampling_params(
+            learner.policy, settings, settings.eval_temperature, settings.eval_samples
+        )
+        evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
+    own = source.val_metrics(settings)[0]
+    select = settings.select or ("reward" if rewards.trained else own)
+    validator = Validator(
+        loader, loss, splits, select, evaluator, () if source.compares_answers else [own]
+    )
 
-def _train(run: Run, method: Method[Any]) -> None:
-    settings, job = method.settings, method.job
-    evidence = Evidence(method)
-    metrics = MetricsLog(run.path, settings.trackers)
-    validate = evidence.validate if job.splits.val else None
-    keep = partial(_keep_model, run, method) if settings.keep_models else None
-    loop = Loop(method, settings, job.checkpoints, metrics, validate, keep)
-    # Until the run has begun, its settings are free to change.
-    loop.prepare(settings.resume and on_first(lambda: run.begun))
-    write_config(run, settings.resolved())
-    log.info("%s: %d updates of %d.", settings.method, method.total_steps, settings.batch_size)
-    loop.run()
-    _save_model(method, run.model)
-    _publish(run, job, _judge(method, loop, evidence, metrics))
+    def keep_model(step: int) -> None:
+        _save_model(learner, settings, run.path / "checkpoints" / f"model-{step}")
+
+    loop = Loop(
+        loader,
+        loss,
+        rewards,
+        settings.model_copy(update={"lr": settings.peak_lr}).part(OptimizerSettings),
+        state,
+        Checkpoints.of_run(settings.out),
+        MetricsLog(run.path, settings.trackers),
+        validate=validator.validate if splits.val else None,
+        save_every=settings.save_every,
+        after_save=keep_model if settings.keep_models else None,
+        dropout=bool(settings.lora_dropout) and not source.has_ratios(settings),
+        callbacks=callbacks,
+    )
+    return loop, validator
 
 
 @first_only
-def _publish(run: Run, job: Job, results: Results) -> None:
-    facts = {key: job.settings.resolved()[key] for key in ("method", "model", "data", "seed")}
-    write_model_card(run.model, job.source.base, facts, results.summary.verdict)
+def _publish(run: Run, settings: TrainConfig, base: str, results: Results) -> None:
+    facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
+    write_model_card(run.model, base, facts, results.summary.verdict)
     results.save(run.path)
     announce(results.summary)
     log.info("Model: %s\nReport: %s", run.model, run.report)
 
 
-def _keep_model(run: Run, method: Method[Any], step: int) -> None:
-    _save_model(method, run.path / "checkpoints" / f"model-{step}")
-
-
-def _save_model(method: Method[Any], path: Path) -> None:
+def _save_model(learner: Learner, settings: TrainConfig, path: Path) -> None:
     def save() -> None:
         with atomic(path) as folder:
-            method.save(folder)
+            learner.save(folder)
+            store_settings(settings, folder)
 
-    with gathered() if method.hardware.sharded else nullcontext():
+    with gathered() if learner.hardware.sharded else nullcontext():
         on_first(save)
 
 
-def _judge(method: Method[Any], loop: Loop, evidence: Evidence, metrics: MetricsLog) -> Results:
-    settings, job, standing = method.settings, method.job, loop.standing
-    if isinstance(method, PolicyMethod):
-        method.reference.move_to(None if settings.reference else 0)  # undoes any refresh
-    after = evidence.portrait(with_kl=True)
+def _judge(settings: TrainConfig, loop: Loop, validator: Validator) -> Results:
+    state, rewards, splits, learner = (
+        loop.state,
+        loop.rewards,
+        validator.splits,
+        loop.loader.learner,
+    )
+    if isinstance(learner, PolicyLearner):
+        learner.reference.move_to(None if settings.reference else 0)  # undoes any refresh
+    measured_after, after = validator.test(with_kl=True)
     loop.load_weights(0)
-    before = evidence.portrait(with_kl=bool(settings.reference))
-    gold = evidence.gold()
-    warnings = overlap_warnings(job.splits)
-    if standing.skipped:
-        warnings.append(f"{standing.skipped} updates were skipped for non-finite gradients.")
+    measured_before, before = validator.test(with_kl=bool(settings.reference))
+    gold = validator.gold()
+    warnings = overlap_warnings(splits)
+    if state.skipped:
+        warnings.append(f"{state.skipped} updates were skipped for non-finite gradients.")
     notes = []
-    if job.splits.val and not job.splits.test:
+    if state.global_step < state.max_steps:
+        notes.append(
+            f"A callback ended the run after {state.global_step} of {state.max_steps} updates."
+        )
+    if splits.val and not splits.test:
         notes.append("Before and after are measured on the prompts that chose the model.")
-    if failures := job.rewards.failures:
-        notes.append(f"A reward failed on {failures:,} of {job.rewards.calls:,} answers.")
-    facts = reward_facts(job.rewards)
-    if not evidence.evaluator:
+    if rewards.failures:
+        notes.append(f"A reward failed on {rewards.failures:,} of {rewards.calls:,} answers.")
+    facts = reward_facts(rewards)
+    if not validator.evaluator:
         facts["gain_reason"] = "A reward model scores answers, and writes none of its own."
-    elif job.rewards.trained and not job.splits.test:
+    elif rewards.trained and not splits.test:
         facts["gain_reason"] = "No test prompts were held out. Give --test."
     return conclude(
-        before=before.outputs,
-        after=after.outputs,
+        before=before,
+        after=after,
         gold=gold,
-        rows=metrics.rows,
-        before_figures=before.measured.figures,
-        after_figures=after.measured.figures,
-        intervals=after.measured.intervals,
+        rows=state.log_history,
+        before_figures=measured_before.metrics,
+        after_figures=measured_after.metrics,
+        intervals=measured_after.intervals,
         text_metrics=settings.metrics,
         warnings=warnings,
         notes=notes,
-        method=settings.method,
+        method=settings.definition.name,
         model=settings.model,
-        steps=standing.step,
-        best_step=standing.best_step,
-        select=evidence.select if job.splits.val else None,
-        seconds=standing.seconds,
-        reward_calls=job.rewards.calls,
-        advantages=method.advantage_stats,
+        steps=state.global_step,
+        best_step=state.best_step,
+        select=validator.select if splits.val else None,
+        seconds=state.seconds,
+        reward_calls=rewards.calls,
+        advantages=loop.loader.advantage_stats,
         **facts,
-        **(evidence.evaluator.description() if evidence.evaluator else {}),
+        **(validator.evaluator.description() if validator.evaluator else {}),
     )

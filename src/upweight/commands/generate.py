@@ -47,11 +47,14 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     # These import torch, which waits until the data has passed.
     from upweight.models.loading import build_policy
     from upweight.models.source import ModelSource
-    from upweight.rollout.answers import decoding_for, generate_answers
+    from upweight.rollout.answers import generate_answers, sampling_params
+    from upweight.rollout.generator import LocalGenerator
 
     policy = build_policy(ModelSource.find(settings), settings, settings)
-    decoding = decoding_for(policy, settings, settings.sampling_temperature, settings.samples)
+    params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     for first in range(0, len(examples), _PROMPTS_AT_ONCE):
         chunk = examples[first : first + _PROMPTS_AT_ONCE]
-        for generated in generate_answers(policy, chunk, decoding, settings.seed, first=first):
+        for generated in generate_answers(
+            LocalGenerator(policy), chunk, params, settings.seed, first=first
+        ):
             yield generated.answer

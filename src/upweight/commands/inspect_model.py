@@ -1,20 +1,21 @@
 """The part of `inspect` that needs a tokenizer or a model."""
 
+from contextlib import nullcontext
+
 from upweight.commands.inputs import rewards_for
 from upweight.commands.inspect import TokenLengths
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits
-from upweight.data.tokenizing.codec import TextCodec, tokenize
-from upweight.methods import baseline
-from upweight.methods.base import Job
-from upweight.methods.logs import has_rewards, logged_answers, with_rewards
-from upweight.methods.scaling import fit_scaling
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.models.loading import build_policy
 from upweight.models.source import ModelSource, explained, load_tokenizer
+from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.commands import InspectSettings
 from upweight.settings.stored import model_folder
 from upweight.settings.train import TrainSettings
+from upweight.sources.logs.answers import has_rewards
+from upweight.sources.logs.source import Logs
 
 
 def measure_with_model(
@@ -32,15 +33,12 @@ def measure_with_model(
     cache = Cache(settings.cache_dir)
     rewards = rewards_for(settings, dataset.examples, cache, settings.device)
     splits = Splits(dataset.examples, reward_kind=dataset.reward_kind)
-    training = TrainSettings.parse({**dict(settings), "method": "a_reg", "out": "unused"})
-    job = Job(training, source, splits, rewards, cache)
-    examples = with_rewards(dataset.examples, job)
-    if not has_rewards(examples):
-        return _lengths(dataset, policy.codec), None
-    scaling = fit_scaling(examples, job)
-    groups = tokenize(policy.codec, examples).groups
-    answers = logged_answers(examples, groups, scaling.logged, policy.codec)
-    return _lengths(dataset, policy.codec), baseline.advantages(policy, answers, [], scaling, job)
+    lengths = _lengths(dataset, policy.codec)
+    if not (has_rewards(dataset.examples) or (rewards.trained and lengths.completions)):
+        return lengths, None
+    training = TrainSettings.parse({**dict(settings), "out": "unused"})
+    logs = Logs().logbook(training, policy, splits, rewards, cache)
+    return lengths, logs.weights(nullcontext(LocalGenerator(policy)))["train"]
 
 
 def _lengths(dataset: Dataset, codec: TextCodec) -> TokenLengths:

@@ -1,9 +1,10 @@
-"""`train`: check everything that can be checked, then hand the run to `fitting`.
+"""`train`: check everything that can be checked, then hand the run to `fit`.
 
 torch takes seconds to import, so it waits until the settings and the data have passed.
 """
 
 import logging
+from collections.abc import Sequence
 
 import yaml
 
@@ -11,29 +12,37 @@ from upweight.commands.inputs import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.splits import Splits
 from upweight.evaluation.metrics import require_metrics
+from upweight.methods.config import TrainConfig
 from upweight.planning.auto import as_chosen, with_method, with_sound_settings
 from upweight.planning.splits import read_splits
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.processes import together
 from upweight.runtime.progress import recorded_messages
-from upweight.settings.train import TrainSettings
+from upweight.trainer_state import Callback
 from upweight.training.run_folder import require_free
 from upweight.training.selection import require_selectable
 
 log = logging.getLogger(__name__)
 
 
-def train(settings: TrainSettings, shares_folder: bool = False, stand_in: str | None = None) -> Run:
+def train(
+    settings: TrainConfig,
+    callbacks: Sequence[Callback] = (),
+    shares_folder: bool = False,
+    stand_in: str | None = None,
+) -> Run:
     """With `shares_folder`, the caller has checked `out` and put files of its own there.
 
     A dry run estimates from the model `stand_in`, where its own does not exist yet.
     """
     with together(settings.device):
-        return _train(settings, shares_folder, stand_in)
+        return _train(settings, callbacks, shares_folder, stand_in)
 
 
-def _train(settings: TrainSettings, shares_folder: bool, stand_in: str | None) -> Run:
+def _train(
+    settings: TrainConfig, callbacks: Sequence[Callback], shares_folder: bool, stand_in: str | None
+) -> Run:
     run = Run.at(settings.out)
     settings = as_chosen(settings)
     if not shares_folder:
@@ -48,23 +57,25 @@ def _train(settings: TrainSettings, shares_folder: bool, stand_in: str | None) -
         return run
     from upweight.commands.fit import fit
 
-    fit(run, settings, splits, messages)
+    fit(run, settings, splits, messages, callbacks)
     return run
 
 
-def checked(settings: TrainSettings, stand_in: str | None = None) -> tuple[TrainSettings, Splits]:
+def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainConfig, Splits]:
     """Read the data and settle auto, refusing all that can be refused without loading a model."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     dataset, reason = read_dataset(settings.data, settings), None
     if settings.method == "auto":
         settings, reason = with_method(settings, dataset)
-    splits = read_splits(settings, dataset=dataset)
-    for examples in (splits.train, splits.val, splits.test):
+    source = settings.definition.source
+    splits = read_splits(settings, source.compares_answers, dataset=dataset)
+    for examples in splits.by_name.values():
         require_columns(examples, settings.prompt_template)
     require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)
-    require_selectable(settings, splits)
+    require_selectable(settings, splits, source.val_metrics(settings))
+    source.check(settings, splits)
     from upweight.commands.fit import check_runnable
 
-    check_runnable(settings, splits)
+    check_runnable(settings)
     return with_sound_settings(settings, splits, reason, stand_in) if reason else settings, splits

@@ -24,6 +24,10 @@ class Splits:
     def held_out(self) -> dict[HeldOut, Sequence[Example]]:
         return {"val": self.val, "test": self.test}
 
+    @property
+    def by_name(self) -> dict[str, Sequence[Example]]:
+        return {"train": self.train, "val": self.val, "test": self.test}
+
 
 def hold_out(
     examples: Sequence[Example], count: int, seed: int

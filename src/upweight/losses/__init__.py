@@ -1,1 +1,5 @@
-"""Pure tensor functions."""
+"""Pure tensor functions.
+
+Those that `methods/` imports use only a tensor's own methods. So flags can be listed and checked
+without the seconds that importing torch takes.
+"""

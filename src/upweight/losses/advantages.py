@@ -1,5 +1,8 @@
 """How much better than expected a token or an answer turned out. None carries a gradient."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -12,15 +15,17 @@ def gae(
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimates and returns (Schulman et al., 2016).
 
-    All tensors are [answers, tokens], padded on the right. After its last token an answer is
-    worth nothing.
+    All tensors are [completions, tokens]. Tokens outside the mask are no actions: they are passed
+    over, and discount nothing. After its last token a completion is worth nothing.
     """
-    rewards, values = masked(rewards.detach(), mask), masked(values.detach(), mask)
+    order = (~mask).argsort(dim=-1, stable=True)  # the trained tokens first
+    rewards, values = (masked(each.detach(), mask).gather(-1, order) for each in (rewards, values))
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
     advantages = rewards + gamma * next_values - values
     for token in reversed(range(advantages.shape[1] - 1)):
         advantages[:, token] += gamma * lam * advantages[:, token + 1]
-    return advantages, advantages + values
+    back = order.argsort(dim=-1)
+    return advantages.gather(-1, back), (advantages + values).gather(-1, back)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
@@ -32,24 +37,26 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     return whitened
 
 
-def grpo_advantages(rewards: Tensor) -> Tensor:
-    """(R - mean) / (sample deviation + 1e-4), within one prompt's rewards."""
-    centred = _centred(_group(rewards))
-    return centred / (centred.std(-1, keepdim=True) + 1e-4)
+def group_advantages(
+    groups: Sequence[Tensor], scale: Literal["group", "batch", "none"], leave_one_out: bool = False
+) -> list[Tensor]:
+    """Each prompt's rewards minus their mean, or with `leave_one_out` minus the others' mean.
 
-
-def rloo_advantages(rewards: Tensor) -> Tensor:
-    """R minus the mean of the same prompt's other rewards."""
-    size = rewards.shape[-1]
-    return _centred(_group(rewards)) * size / (size - 1)
-
-
-def _group(rewards: Tensor) -> Tensor:
-    if rewards.shape[-1] < 2:
+    That is divided by 1e-4 + the sample deviation of the prompt's rewards, of all, or by nothing.
+    """
+    if min(map(len, groups)) < 2:
         raise UserError(
-            "GRPO and RLOO compare answers to the same prompt. Set --samples to 2 or more."
+            "Answers are compared with others to their prompt. Set --samples to 2 or more."
         )
-    return rewards.detach()
+    overall = _centred(torch.cat(list(groups))).std()
+    advantages = []
+    for rewards in groups:
+        centred = _centred(rewards.detach())
+        deviation = centred.std() if scale == "group" else overall
+        if leave_one_out:
+            centred = centred * len(rewards) / (len(rewards) - 1)
+        advantages.append(centred if scale == "none" else centred / (deviation + 1e-4))
+    return advantages
 
 
 def _centred(values: Tensor) -> Tensor:

@@ -1,27 +1,23 @@
-"""Measures of how far the policy is from the reference, one value per token."""
+"""KL from the reference, and entropy, with one value for each token."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from upweight.losses.numerics import bounded_exp
 
-from upweight.losses.numerics import bounded_exp, masked
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
+ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
     "kl": lambda log_ratio: log_ratio,
     "abs": lambda log_ratio: log_ratio.abs(),
     "mse": lambda log_ratio: log_ratio.square() / 2,
 }
+"""Of KL, from log π - log π_ref. On logged completions the gradient of "kl" does not involve the
+reference, so it does not anchor the policy. It is here because A-LoL was published with it."""
 _IMPOSSIBLE = -1e4  # Stands in for log 0, whose product with 0 is NaN.
-
-
-def token_kl(estimator: str, logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
-    """d, |d| or d²/2, with d = log π - log π_ref: [answers, tokens], zero at padding.
-
-    On logged answers the gradient of d does not involve the reference, so "kl" does not anchor
-    the policy. It is here because A-LoL was published with it.
-    """
-    log_ratio = masked(logprobs, mask) - masked(reference_logprobs.detach(), mask)
-    return _ESTIMATORS[estimator](log_ratio)
 
 
 def exact_kl(log_softmax: Tensor, reference_log_softmax: Tensor) -> Tensor:
@@ -37,7 +33,6 @@ def exact_entropy(log_softmax: Tensor) -> Tensor:
     return -(policy.exp() * policy).sum(-1)
 
 
-def grpo_kl(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
-    """e^u - u - 1, with u = log π_ref - log π: unbiased on the policy's own samples."""
-    log_ratio = masked(reference_logprobs.detach(), mask) - masked(logprobs, mask)
-    return bounded_exp(log_ratio) - log_ratio - 1
+def grpo_kl(log_ratios: Tensor) -> Tensor:
+    """KL(p ‖ q) as e^-d + d - 1, with d = log p - log q: unbiased on samples from p."""
+    return bounded_exp(-log_ratios) + log_ratios - 1

@@ -1,85 +1,92 @@
-"""The clipped losses of PPO (Schulman et al., 2017), GRPO and RLOO.
+"""The terms that online methods are made of.
 
-Tensors are [answers, tokens] unless marked. "Old" is as it was when the answers were sampled.
+Tensors are [completions, tokens]. "Old" is as it was when the completions were sampled.
 """
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from upweight.losses.batch import Batch, Values
 from upweight.losses.kl import grpo_kl
 from upweight.losses.numerics import bounded_exp, masked
 from upweight.losses.records import Loss, Mean
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: float | None
+
+def token_clipped_loss(batch: Batch, bounds: tuple[float, float]) -> Loss:
+    """PPO's clipped loss (Schulman et al., 2017), with each token as one action."""
+    loss = _clipped(old_log_ratios(batch), batch.advantages, batch.mask, bounds)
+    return Loss(loss.total, loss.metrics, per="token")
+
+
+def sequence_clipped_loss(batch: Batch, log_ratios: Tensor, bounds: tuple[float, float]) -> Loss:
+    """The same with each completion as one action, whose log π - log π_old is given."""
+    return _clipped(log_ratios, batch.mean(batch.advantages), batch.mask.any(-1), bounds)
+
+
+def old_log_ratios(batch: Batch) -> Tensor:
+    """log π - log π_old."""
+    return masked(batch.logprobs, batch.mask) - masked(batch.old_logprobs.detach(), batch.mask)
+
+
+def clipped_value_loss(values: Values, mask: Tensor, clip: float | None) -> Loss:
+    """½·max((V - G)², (clamp(V, V_old ± clip) - G)²), summed over tokens."""
+    current = masked(values.current, mask)
+    old, returns = masked(values.old.detach(), mask), masked(values.returns.detach(), mask)
+    bounded = current if clip is None else current.clamp(old - clip, old + clip)
+    unclipped, clipped = (current - returns).square(), (bounded - returns).square()
+    is_clipped = clipped > unclipped
+    losses = clipped.where(is_clipped, unclipped) / 2
+    metrics = {
+        "loss/value": Mean.of(losses, mask),
+        "value": Mean.of(current, mask),
+        "value_clipped_share": Mean.of(is_clipped, mask),
+    }
+    return Loss(losses.sum(), metrics, per="token")
+
+
+def regularized(
+    loss: Loss, batch: Batch, kl_weight: float | None = None, entropy_weight: float = 0.0
 ) -> Loss:
-    """max(-A·q, -A·clamp(q, 1 ± clip)) with q = π/π_old, summed over tokens."""
-    log_ratios = masked(logprobs, mask) - masked(old_logprobs.detach(), mask)
-    advantages = masked(advantages.detach(), mask)
-    ratios = bounded_exp(log_ratios)
-    free = -advantages * ratios
-    held = free if clip is None else -advantages * ratios.clamp(1 - clip, 1 + clip)
-    clipped = held > free
-    losses = torch.where(clipped, held, free)
-    figures = {
+    """With a KL penalty and an entropy bonus, each a mean over tokens as `loss` is averaged."""
+    reduce = batch.sum if loss.per == "token" else batch.mean
+    if kl_weight:
+        kl = grpo_kl(batch.log_ratios)
+        metrics = {"kl": Mean.of(batch.sum(kl)), "loss/kl": Mean.of(kl_weight * kl, batch.mask)}
+        loss += Loss(kl_weight * reduce(kl).sum(), metrics)
+    if entropy_weight:
+        assert batch.entropy is not None
+        bonus = -entropy_weight * batch.entropy
+        loss += Loss(reduce(bonus).sum(), {"loss/entropy": Mean.of(bonus, batch.mask)})
+    return loss
+
+
+def sampling_metrics(batch: Batch, on_policy: bool) -> dict[str, Mean]:
+    """How far the policy is from the one that sampled, in nats a token."""
+    if batch.sampled_logprobs is None:
+        return {}
+    metrics = {"approx_kl": Mean.of(grpo_kl(-old_log_ratios(batch).detach()), batch.mask)}
+    if on_policy:
+        metrics["sampling_gap"] = Mean.of(
+            (batch.logprobs - batch.sampled_logprobs).abs(), batch.mask
+        )
+    return metrics
+
+
+def _clipped(
+    log_ratios: Tensor, advantages: Tensor, mask: Tensor, bounds: tuple[float, float]
+) -> Loss:
+    """max(-A·q, -A·clamp(q, bounds)) with q = π/π_old, summed."""
+    advantages, ratios = masked(advantages.detach(), mask), bounded_exp(log_ratios)
+    unclipped, clipped = -advantages * ratios, -advantages * ratios.clamp(*bounds)
+    is_clipped = clipped > unclipped
+    losses = clipped.where(is_clipped, unclipped)
+    metrics = {
         "loss/policy": Mean.of(losses, mask),
         "ratio": Mean.of(ratios, mask),
-        "clipped_share": Mean.of(clipped, mask),
-        "approx_kl": Mean.of(grpo_kl(old_logprobs, logprobs, mask), mask),
+        "clipped_share": Mean.of(is_clipped, mask),
     }
-    return Loss(losses.sum(), figures)
-
-
-def clipped_value_loss(
-    values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor, clip: float | None
-) -> Loss:
-    """½·max((V - G)², (clamp(V, V_old ± clip) - G)²), summed over tokens."""
-    values = masked(values, mask)
-    old_values, returns = masked(old_values.detach(), mask), masked(returns.detach(), mask)
-    bounded = values if clip is None else values.clamp(old_values - clip, old_values + clip)
-    free, held = (values - returns).square(), (bounded - returns).square()
-    clipped = held > free
-    losses = torch.where(clipped, held, free) / 2
-    figures = {
-        "loss/value": Mean.of(losses, mask),
-        "value": Mean.of(values, mask),
-        "value_clipped_share": Mean.of(clipped, mask),
-    }
-    return Loss(losses.sum(), figures)
-
-
-def grpo_loss(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,  # [answers]
-    mask: Tensor,
-    clip: float | None,
-    reference_logprobs: Tensor | None = None,
-    kl_weight: float = 0.0,
-) -> Loss:
-    """The clipped loss with an answer's advantage on each of its tokens, summed over tokens."""
-    policy = clipped_policy_loss(logprobs, old_logprobs, advantages[:, None], mask, clip)
-    if reference_logprobs is None:
-        if kl_weight:
-            raise ValueError("A KL weight needs the reference's log-probs.")
-        return policy
-    divergences = grpo_kl(logprobs, reference_logprobs, mask)
-    penalties = kl_weight * divergences
-    figures = {"kl": Mean.of(divergences.sum(-1)), "loss/kl": Mean.of(penalties, mask)}
-    return Loss(policy.total + penalties.sum(), policy.figures | figures)
-
-
-def rloo_loss(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,  # [answers]
-    mask: Tensor,
-    clip: float | None,
-) -> Loss:
-    """The clipped loss with each whole answer as one action, summed over answers."""
-    new, old = (masked(tokens, mask).sum(-1) for tokens in (logprobs, old_logprobs))
-    loss = clipped_policy_loss(new, old, advantages, mask.any(-1), clip)
-    # Per token, as in the other methods, so that a target KL means one thing.
-    moved = Mean.of(grpo_kl(old_logprobs, logprobs, mask), mask)
-    return Loss(loss.total, loss.figures | {"approx_kl": moved})
+    return Loss(losses.sum(), metrics)

@@ -1,1 +1,1 @@
-"""Training methods: where each one's groups come from, and which loss applies."""
+"""One small file for each method. A `Method` at the top level of a file here is registered."""

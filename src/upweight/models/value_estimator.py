@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from upweight.settings.methods import OfflineSettings
+from upweight.settings.sources import BaselineSettings
 
 _HEADS = 8
 _DROPOUT = 0.1
@@ -73,7 +73,7 @@ def fit_value(
     targets: Targets,
     judged_on: Targets,
     max_value: float,
-    settings: OfflineSettings,
+    settings: BaselineSettings,
     device: torch.device,
     patience: float = math.inf,
 ) -> ValueEstimator:

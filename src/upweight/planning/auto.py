@@ -5,20 +5,20 @@ docs/results.md has the study that these choices rest on.
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig
+from upweight.methods.method import DataKind
+from upweight.methods.registry import auto_choices, refused_keys
 from upweight.planning.layers import train_settings
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.settings.base import flag
-from upweight.settings.families import refused_keys
 from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import NEEDS_GOLD
-from upweight.settings.train import TrainSettings
 
 _ROUNDS = 4
 _MAY_CHOOSE = {"rounds", "rollout_size", "lr", "activation_checkpointing", "quantize"}
@@ -26,35 +26,37 @@ _MAY_CHOOSE = {"rounds", "rollout_size", "lr", "activation_checkpointing", "quan
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Choice:
-    method: str
-    reason: str
-    rounds: int | None = None
-    others: tuple[str, ...] = ()
-    """What also suits the data, in order, should the user give a setting that `method` lacks."""
+_REASONS: dict[DataKind, str] = {
+    "rounds": "--rounds scores the model's own answers",
+    "pairs": "the data compares answers without scoring them",
+    "scores": "the data holds scored answers",
+    "unscored": "--reward can score the data's answers",
+    "prompts": "there are prompts and a reward to call",
+    "demonstrations": "no score tells the data's answers apart, so they are to be imitated",
+}
 
 
-def with_method(settings: TrainSettings, dataset: Dataset) -> tuple[TrainSettings, str]:
+def with_method(settings: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, str]:
     """The settings with a method in place of auto, and the reason for it."""
-    choice = _by_data(settings, dataset)
-    rounds, given = settings.rounds or choice.rounds, settings.changed()
-    unusual = sorted(given & refused_keys(choice.method, rounds))
+    kind, given = _kind_of_data(settings, dataset), settings.changed()
+    (first, *others), reason = auto_choices(kind), _REASONS[kind]
+    rounds = _ROUNDS if kind == "prompts" else settings.rounds
+    unusual = sorted(given & refused_keys(first, rounds))
     if not unusual:
-        return _amended(settings, {"method": choice.method, "rounds": rounds}), choice.reason
-    for method in choice.others:
+        return _amended(settings, {"method": first.name, "rounds": rounds}), reason
+    for method in others:
         if not given & refused_keys(method, settings.rounds):
-            reason = f"{choice.reason} and {flag(unusual[0])} is given"
-            return _amended(settings, {"method": method}), reason
+            reason += f" and {flag(unusual[0])} is given"
+            return _amended(settings, {"method": method.name}), reason
     raise UserError(
-        f"--method auto would choose {choice.method}, since {choice.reason}, and that does not "
+        f"--method auto would choose {first.name}, since {reason}, and that does not "
         f"take {flag(unusual[0])}. Leave it out, or name a --method."
     )
 
 
 def with_sound_settings(
-    settings: TrainSettings, splits: Splits, reason: str, stand_in: str | None
-) -> TrainSettings:
+    settings: TrainConfig, splits: Splits, reason: str, stand_in: str | None
+) -> TrainConfig:
     """Fill in what depends on the model and the machine, and tell the user of the whole choice."""
     from upweight.planning.sizing import sized  # imports torch
 
@@ -68,7 +70,7 @@ def with_sound_settings(
     return chosen
 
 
-def as_chosen(settings: TrainSettings) -> TrainSettings:
+def as_chosen(settings: TrainConfig) -> TrainConfig:
     """A run that has begun keeps what auto chose for it, also on another machine."""
     run = Run.at(settings.out)
     if settings.method != "auto" or not settings.resume or not on_first(lambda: run.begun):
@@ -78,32 +80,25 @@ def as_chosen(settings: TrainSettings) -> TrainSettings:
     return _amended(settings, {key: stored[key] for key in ("method", *open_keys)})
 
 
-def _amended(settings: TrainSettings, changes: Mapping[str, Any]) -> TrainSettings:
+def _amended(settings: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
     """Through the layers again, since a task may have defaults for the chosen method."""
     given = {key: getattr(settings, key) for key in settings.model_fields_set - {"resume"}}
     return train_settings(given | dict(changes)).model_copy(update={"resume": settings.resume})
 
 
-def _by_data(settings: TrainSettings, dataset: Dataset) -> Choice:
+def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:
     levels = {one.reward for example in dataset.examples for one in example.completions}
     rewards = {reward for reward in levels if reward is not None}
     can_score = settings.trains_on_reward
     # Such a reward takes the data's answers for the right ones, and would give each full marks.
     is_key = any(s.train and s.kind in NEEDS_GOLD and not s.column for s in settings.reward)
-    online = ("grpo", "ppo")
 
     if settings.rounds:
-        return Choice("a_reg", "--rounds scores the model's own answers", others=("a_lol",))
-    if len(rewards) > 1 and dataset.reward_kind == "implied":
-        return Choice(
-            "dpo", "the data compares answers without scoring them", others=("pro", "a_reg")
-        )
+        return "rounds"
     if len(rewards) > 1:
-        return Choice("a_reg", "the data holds scored answers", others=("a_lol", "dpo"))
-    if can_score and levels and not is_key and not rewards:
-        return Choice("a_reg", "--reward can score the data's answers", others=("a_lol", *online))
+        return "pairs" if dataset.reward_kind == "implied" else "scores"
     if can_score and not rewards:
-        return Choice("a_reg", "there are prompts and a reward to call", _ROUNDS, online)
+        return "unscored" if levels and not is_key else "prompts"
     if rewards and (None in levels or max(rewards) <= 0):
         raise UserError(
             f"Every score in {settings.data} is {max(rewards):g}, so nothing tells good answers "
@@ -111,7 +106,7 @@ def _by_data(settings: TrainSettings, dataset: Dataset) -> Choice:
             "with --method nll."
         )
     if levels:
-        return Choice("nll", "no score tells the data's answers apart, so they are to be imitated")
+        return "demonstrations"
     raise UserError(
         f"{settings.data} has only prompts. Give a --reward to score the model's own answers, "
         "or name a column of answers with --completion-column."

@@ -13,6 +13,7 @@ from upweight.engine.batching import distinct_tokens, micro_batches
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware, asks_for_shards
 from upweight.models.loading import build_codec
 from upweight.models.policy import Policy
@@ -21,15 +22,17 @@ from upweight.models.weights import unwrapped
 from upweight.planning import footprint
 from upweight.planning.footprint import Pass
 from upweight.planning.skeleton import FP32, Skeleton
-from upweight.planning.workload import Workload, policy_items, scorer_items
-from upweight.rollout.answers import decoding_for
-from upweight.settings.train import TrainSettings
+from upweight.planning.workload import policy_items, sample_of, scorer_items
+from upweight.rollout.answers import sampling_params
+from upweight.sources.source import Workload
 
 Items = Sequence[Sequence[Group]]
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a run will need."""
+
     weights: int
     tokens: float
     """In a typical update, over all processes."""
@@ -43,9 +46,9 @@ class Estimate:
         return sum(self.held.values()) + max(self.passing.values())
 
 
-def describe_estimate(settings: TrainSettings, splits: Splits, stand_in: str | None) -> str:
+def describe_estimate(settings: TrainConfig, splits: Splits, stand_in: str | None) -> str:
     """As YAML comments. `stand_in` is a model of the same shape, where this one is yet to come."""
-    workload = Workload.of(settings, splits)
+    workload = settings.definition.source.workload(settings, splits)
     at_most = "at most " * workload.may_shrink
     lines = [f"Updates: {at_most}{workload.updates:,}"]
     if stand_in:
@@ -56,24 +59,27 @@ def describe_estimate(settings: TrainSettings, splits: Splits, stand_in: str | N
     except UserError as error:
         lines.append(f"Tokens and memory are not estimated. {error}")
     else:
-        lines += _figures(estimate(settings, splits, workload, source), workload, settings)
+        lines += _lines(estimate(settings, splits, workload, source), workload, settings)
     return "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
 
 
 def estimate(
-    settings: TrainSettings, splits: Splits, workload: Workload, source: ModelSource
+    settings: TrainConfig, splits: Splits, workload: Workload, source: ModelSource
 ) -> Estimate:
     sizer = _Sizer(settings, splits, workload)
     model = sizer.skeleton(source, trains=True)
-    if settings.family == "reward_model":
+    if settings.definition.source.trains_scorer:
         return sizer.scorer(model, source)
     return sizer.policy(model, source)
 
 
 class _Sizer:
-    def __init__(self, settings: TrainSettings, splits: Splits, workload: Workload) -> None:
+    """Works out one run's estimate, from models on the meta device."""
+
+    def __init__(self, settings: TrainConfig, splits: Splits, workload: Workload) -> None:
         self._settings, self._splits, self._workload = settings, splits, workload
         self._hardware = replace(Hardware.choose(settings), sharded=False)
+        self._sample = sample_of(workload, splits.train, settings.seed)
         self._processes = _process_count(settings)
 
     def skeleton(self, source: ModelSource, trains: bool) -> Skeleton:
@@ -82,9 +88,7 @@ class _Sizer:
 
     def scorer(self, model: Skeleton, source: ModelSource) -> Estimate:
         limit = self._settings.max_prompt_tokens + self._settings.max_completion_tokens
-        items = scorer_items(
-            self._workload.sample, source.tokenizer, min(limit, source.context or limit)
-        )
+        items = scorer_items(self._sample, source.tokenizer, min(limit, source.context or limit))
 
         def shape(groups: Sequence[Group]) -> tuple[int, int]:
             lengths = [len(row) for group in groups for row in group.completions]
@@ -106,12 +110,12 @@ class _Sizer:
 
     def policy(self, model: Skeleton, source: ModelSource) -> Estimate:
         settings, splits = self._settings, self._splits
-        inner, sample = unwrapped(model.model), self._workload.sample
+        inner, sample = unwrapped(model.model), self._sample
         engine = choose_engine(Collator(inner), model.dtype, settings.engine == "plain")
         policy = Policy(model.model, build_codec(inner, source, settings), engine, self._hardware)
         if settings.image_features:  # Features take no tokens.
             sample = [replace(example, images=()) for example in sample]
-        items = policy_items(sample, policy.codec, settings)
+        items = policy_items(sample, policy.codec, self._workload.samples)
         batches = (
             [groups[index] for index in batch]
             for groups in self._shares(items)
@@ -131,7 +135,7 @@ class _Sizer:
 
         def decoding(count: int, samples: int) -> float:
             own = list(islice(cycle(prompts), math.ceil(count / self._processes)))
-            how = decoding_for(policy, settings, 1.0, samples)
+            how = sampling_params(policy, settings, 1.0, samples)
             return footprint.decoding_bytes(model, policy, prefill, own, how)
 
         judged = max(len(splits.val) * settings.scores_answers, len(splits.test))
@@ -143,7 +147,7 @@ class _Sizer:
                 decoding(judged, settings.eval_samples), decoding(rollout, settings.samples or 1)
             ),
         }
-        if settings.weighs_by == "advantage" and self._hardware.device.type == "cpu":
+        if self._workload.fits_baseline and self._hardware.device.type == "cpu":
             fitted = min(settings.value_prompts, len(splits.train))
             passing["the baseline's states"] = footprint.baseline_bytes(model, prompts, fitted)
         return Estimate(model.model.num_parameters(), self._tokens(items), held, passing)
@@ -184,11 +188,11 @@ class _Sizer:
         return self._workload.batch_size * fmean(map(distinct_tokens, items))
 
 
-def _process_count(settings: TrainSettings) -> int:
+def _process_count(settings: TrainConfig) -> int:
     return settings.processes or int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def _figures(found: Estimate, workload: Workload, settings: TrainSettings) -> Iterator[str]:
+def _lines(found: Estimate, workload: Workload, settings: TrainConfig) -> Iterator[str]:
     about = "at most" if settings.samples or workload.may_shrink else "about"
     total = found.tokens * workload.updates
     yield f"Tokens: {about} {total:,.0f}, or {found.tokens:,.0f} an update"

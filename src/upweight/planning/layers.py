@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig, config_class
+from upweight.methods.registry import find_method, taken_by
 from upweight.run import Run
 from upweight.settings.base import Settings, as_list
 from upweight.settings.decoding import DecodingSettings, MetricSettings
-from upweight.settings.families import defaults_of, taken_by
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.recipes import load_recipe, overlay, substitute
 from upweight.settings.stored import stored_settings
-from upweight.settings.train import TrainSettings
 from upweight.tasks.registry import get_task
 
 Chosen = TypeVar("Chosen", bound=Settings)
@@ -28,24 +28,25 @@ _BORROWED = {
     *MetricSettings.model_fields,
 } - {"top_k", "top_p"}  # These would turn greedy decoding into sampling.
 """What other commands take from a training recipe."""
-_TRAIN_DEFAULTS = {
-    key: field.default
-    for key, field in TrainSettings.model_fields.items()
-    if not field.is_required()
-}
 
 
 def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag that changes the method also drops what the recipe set for the old one."""
     old, new = recipe.get("method"), flags.get("method")
     if old and new and old != new:
-        usual = defaults_of(str(old), recipe.get("rounds")).items()
+        method = find_method(old)
+        usual = method.defaults_for({"rounds": recipe.get("rounds")}).items() if method else ()
+        own = (
+            method.settings.model_fields.keys() - config_class().model_fields.keys()
+            if method
+            else ()
+        )
         kept = taken_by(new, recipe, flags.get("rounds"))
-        recipe = {k: v for k, v in kept.items() if (k, v) not in usual}
+        recipe = {k: v for k, v in kept.items() if (k, v) not in usual and k not in own}
     return overlay(recipe, flags)
 
 
-def train_settings(values: Mapping[str, Any]) -> TrainSettings:
+def train_settings(values: Mapping[str, Any]) -> TrainConfig:
     if values.get("resume") and values.get("out"):
         run = Run.at(str(values["out"]))
         if run.config.is_file():
@@ -56,8 +57,12 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
     inherited = taken_by(values.get("method"), _inherited(values))
     layered = overlay(inherited, values)
     # Named with their defaults, so that auto can layer them again and still hide the same.
-    hidden = {key for key, value in layered.items() if value is None} & _TRAIN_DEFAULTS.keys()
-    return TrainSettings.parse({key: _TRAIN_DEFAULTS[key] for key in hidden} | _given(layered))
+    fields = config_class().model_fields
+    nulls = {key for key, value in layered.items() if value is None and key in fields}
+    if method := find_method(values.get("method")):
+        nulls -= method.defaults.keys()
+    hidden = {key: fields[key].default for key in nulls if not fields[key].is_required()}
+    return TrainConfig.of(hidden | _given(layered))
 
 
 def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:

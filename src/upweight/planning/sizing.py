@@ -9,11 +9,10 @@ from typing import Any
 
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware, asks_for_shards
 from upweight.models.source import ModelSource
 from upweight.planning.estimate import Estimate, estimate
-from upweight.planning.workload import Workload
-from upweight.settings.train import TrainSettings
 
 _STUDY_LR, _STUDY_UPDATES = 1e-3, 32
 _SMALL_MODEL = 5e8
@@ -23,14 +22,14 @@ _USABLE_MEMORY = 0.8
 """The rest is for what the estimate leaves out, such as a reward model."""
 
 
-def sized(settings: TrainSettings, splits: Splits) -> tuple[dict[str, Any], str]:
+def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     """Values for settings that the user left open, and what they were chosen for."""
     hardware = Hardware.choose(settings)
     changes: dict[str, Any] = {}
     if settings.rounds and not settings.rollout_size:
         most = _ROUND_PROMPTS["cpu" if hardware.device.type == "cpu" else "accelerator"]
         changes["rollout_size"] = min(most, len(splits.train))
-    workload = Workload.of(settings.model_copy(update=changes), splits)
+    workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
 
     def estimated() -> Estimate:
         with _quietly():
@@ -66,7 +65,7 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _savings(settings: TrainSettings) -> dict[str, Any]:
+def _savings(settings: TrainConfig) -> dict[str, Any]:
     """Ways to need less memory, from the one that leaves the result alone."""
     savings: dict[str, Any] = {"activation_checkpointing": True}
     if settings.lora_rank != 0 and not asks_for_shards(settings) and find_spec("bitsandbytes"):

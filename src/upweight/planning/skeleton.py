@@ -16,10 +16,10 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from upweight.methods.config import TrainConfig
 from upweight.models.adapters import make_trainable
 from upweight.models.source import ModelSource, explained
 from upweight.runtime.shards import stacks_of
-from upweight.settings.train import TrainSettings
 
 FP32 = 4
 # Half a byte, and a scale for every 64 weights, which double quantization holds in a byte.
@@ -28,8 +28,10 @@ _QUANTIZED_BYTES = {False: 0.5 + FP32 / 64, True: 0.5 + 1 / 64}
 
 @dataclass(frozen=True)
 class Skeleton:
+    """A model without values, whose bytes can be counted."""
+
     model: Any
-    settings: TrainSettings
+    settings: TrainConfig
     dtype: torch.dtype
     shards: int
 
@@ -37,7 +39,7 @@ class Skeleton:
     def build(
         cls,
         source: ModelSource,
-        settings: TrainSettings,
+        settings: TrainConfig,
         dtype: torch.dtype,
         shards: int,
         trains: bool,
@@ -113,9 +115,9 @@ class Skeleton:
         return self._matrices() if self.settings.quantize != "none" or is_stored_so else []
 
 
-def _kind(config: Any, settings: TrainSettings) -> tuple[Any, str]:
+def _kind(config: Any, settings: TrainConfig) -> tuple[Any, str]:
     """The class that builds the model, and PEFT's task."""
-    if settings.family == "reward_model":
+    if settings.definition.source.trains_scorer:
         return AutoModelForSequenceClassification, "SEQ_CLS"
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM, "SEQ_2_SEQ_LM"

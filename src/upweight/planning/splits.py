@@ -23,9 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def read_splits(
-    settings: TrainSettings, tell: Callable[..., None] = log.info, dataset: Dataset | None = None
+    settings: TrainSettings,
+    always_test: bool,
+    tell: Callable[..., None] = log.info,
+    dataset: Dataset | None = None,
 ) -> Splits:
-    """No test prompt is a validation prompt. `dataset` is --data, if it has been read."""
+    """No test prompt is a validation prompt. `dataset` is --data, if it has been read.
+
+    Without `always_test`, test prompts are held out only if answers to them can be scored.
+    """
     dataset = dataset or read_dataset(settings.data, settings)
     tell("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
@@ -43,7 +49,7 @@ def read_splits(
         return examples
 
     val = held("val", settings.val, fewest=1)
-    has_verdict = settings.test or settings.scores_answers or settings.family != "offline"
+    has_verdict = settings.test or settings.scores_answers or always_test
     # An interval needs two prompts, which all but the very smallest data can spare.
     test = held("test", settings.test, fewest=2 if prompts >= 5 else 1) if has_verdict else []
     test = hold_out(test, limit, seed)[1]

@@ -4,12 +4,10 @@ import asyncio
 import copy
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from upweight.data.images import open_picture
@@ -18,7 +16,8 @@ from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Failure, Reward, checked
 from upweight.runtime.cache import Cache, digest
-from upweight.settings.rewards import UNSAVED, RewardSpec, address
+from upweight.runtime.user_code import UNSAVED, run_file
+from upweight.settings.rewards import RewardSpec, address
 from upweight.trainer_state import TrainerState
 
 
@@ -92,28 +91,12 @@ def locate(use: str) -> tuple[Path, str]:
 
 def _load(use: str) -> Callable[..., Any]:
     path, name = locate(use)
-    module = _run_file(path, path.read_bytes())
+    module = run_file(path)
     function = getattr(module, name, None)
     if not callable(function):
         found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise UserError(f"{path} has no function {name!r}. It has: {', '.join(found) or 'none'}.")
     return function
-
-
-@functools.cache
-def _run_file(path: Path, source: bytes) -> ModuleType:
-    """Run a file once for all its functions, and again only if it has been edited."""
-    name = f"upweight_reward_{digest(path)[:12]}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the files beside it
-    try:
-        # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
-        exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
-        raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
-    return module
 
 
 def _code_and_closure(function: Callable[..., Any]) -> str:

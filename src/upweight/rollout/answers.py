@@ -1,27 +1,49 @@
 """Generating answers to examples."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from upweight.data.records import Answer, Example, Group
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
+from upweight.rollout.generator import Generator, KeyedPrompt
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.progress import progress
 from upweight.settings.decoding import DecodingSettings
-from upweight.settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
 class Generated:
+    """One generated completion, as text and as the ids that were sampled."""
+
     answer: Answer
     group: Group
-    """The prompt's ids with the sampled ones."""
     stopped: bool
 
+    @classmethod
+    def of(
+        cls,
+        policy: Policy,
+        example: Example,
+        prompt: Sequence[int],
+        rollout: Rollout,
+        stop: Sequence[str],
+    ) -> "Generated":
+        ids, text = rollout.ids, policy.text(rollout.ids, stop)
+        answer = Answer(
+            example.prompt,
+            text,
+            example.columns,
+            example.gold,
+            ids,
+            example.images,
+            example.context,
+        )
+        masks = None if rollout.loss_mask is None else [rollout.loss_mask]
+        return cls(answer, Group(prompt, [ids], masks), rollout.stopped)
 
-def decoding_for(
+
+def sampling_params(
     policy: Policy, settings: DecodingSettings, temperature: float, samples: int
 ) -> SamplingParams:
     return SamplingParams(
@@ -36,47 +58,40 @@ def decoding_for(
     )
 
 
-def rollout_decoding(policy: Policy, settings: TrainSettings) -> SamplingParams:
-    """For answers that will be trained on."""
-    decoding = decoding_for(policy, settings, settings.temperature, settings.samples or 1)
-    return replace(decoding, beams=1, repetition_penalty=1.0)
-
-
-def as_answer(policy: Policy, example: Example, ids: Sequence[int], stop: Sequence[str]) -> Answer:
-    text = policy.text(ids, stop)
-    return Answer(
-        example.prompt, text, example.columns, example.gold, ids, example.images, example.context
-    )
-
-
 def generate_answers(
-    policy: Policy,
+    generator: Generator,
     examples: Sequence[Example],
-    decoding: SamplingParams,
+    params: SamplingParams,
     seed: int,
     cache: Cache | None = None,
     first: int = 0,
 ) -> list[Generated]:
-    """`decoding.samples` answers for each example in turn. Draws are keyed on the seed and the
+    """`params.samples` answers for each example in turn. Draws are keyed on the seed and the
     example's place, counted from `first`, so two models answer with the same random numbers.
     """
+    policy = generator.policy
     prompts = [policy.codec.prompt_ids(example) for example in examples]
 
-    def sample(places: Sequence[int]) -> list[list[tuple[list[int], bool]]]:
-        keys = [(seed, first + place) for place in places]
-        with progress("Generating", len(places)) as advance:
-            groups = policy.sample([prompts[p] for p in places], keys, decoding, advance=advance)
-        return [[(row.ids, row.stopped) for row in rows] for rows in groups]
+    def sample(places: Sequence[int]) -> list[list[tuple]]:
+        generator.sync_weights()
+        keyed = [KeyedPrompt(prompts[place], (seed, first + place)) for place in places]
+        groups = generator.generate(keyed, params)
+        return [[(one.ids, one.stopped, one.loss_mask) for one in group] for group in groups]
 
     places = range(len(examples))
     if cache is None:
         sampled = sample(places)
     else:
         stop_ids = sorted(policy.codec.stop_ids)
-        setup = digest("answers", fingerprint(policy), asdict(decoding), stop_ids, seed, first)
+        setup = digest("answers", fingerprint(policy), asdict(params), stop_ids, seed, first)
         sampled = cache.fetch(places, lambda place: digest(setup, place, prompts[place]), sample)
     return [
-        Generated(as_answer(policy, example, ids, decoding.stop), Group(prompt, [ids]), stopped)
-        for example, prompt, rows in zip(examples, prompts, sampled, strict=True)
-        for ids, stopped in rows
+        Generated.of(policy, example, prompt, _rollout(*stored), params.stop)
+        for example, prompt, group in zip(examples, prompts, sampled, strict=True)
+        for stored in group
     ]
+
+
+def _rollout(ids: list[int], stopped: bool, loss_mask: list[bool] | None = None) -> Rollout:
+    """From a cache's entry. Older ones have no mask."""
+    return Rollout(ids, stopped=stopped, loss_mask=loss_mask)

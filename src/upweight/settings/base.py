@@ -12,6 +12,10 @@ from upweight.errors import UserError
 from upweight.runtime.files import expanded
 
 Item = TypeVar("Item")
+Part = TypeVar("Part", bound="Settings")
+
+Rules = list[tuple[Any, str]]
+"""Whether a combination of settings cannot work, and what to tell the user if so."""
 
 
 def as_list(value: Any) -> Any:
@@ -73,6 +77,8 @@ def flag(name: str) -> str:
 
 
 class Settings(BaseModel):
+    """Each field is a flag, a recipe key and a keyword. Its docstring is the flag's help."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -88,6 +94,10 @@ class Settings(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             raise UserError("\n".join(map(cls._explain, error.errors()))) from None
+
+    def part(self, kind: type[Part]) -> Part:
+        """Only the settings of `kind`, for a function that uses no others."""
+        return kind.model_construct(**{key: getattr(self, key) for key in kind.model_fields})
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:

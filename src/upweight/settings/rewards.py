@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 
+from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several, anchored
 from upweight.settings.data import ReadSettings
 from upweight.settings.judges import JudgeSettings, RubricText, anchored_judge, backend_of
@@ -35,9 +36,6 @@ _OPTIONS = {
     "function": ("cache", "optional"),
     "judge": ("rubric", "column", "model", "max_tokens", "dtype"),
 }
-
-UNSAVED = "python:"
-"""Marks, in saved settings, a callable that no file defines."""
 
 Text = Annotated[str, Field(min_length=1)]
 

@@ -3,12 +3,13 @@
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from upweight.settings.base import Data, Location, Settings, Several
-from upweight.settings.families import MethodName
 
 
 class RunSettings(Settings):
-    method: MethodName = "auto"
-    """auto chooses by the data, the rewards and the hardware. sft is another name for nll."""
+    """What is trained on what, and what is kept."""
+
+    method: str = "auto"
+    """A name, or FILE.py:NAME for your own. auto chooses by the data, rewards and hardware."""
     data: Data
     """One or more files, a folder of splits or a hub data set id."""
     out: Location
@@ -19,26 +20,10 @@ class RunSettings(Settings):
     """Data that chooses the best model. Default: a share of the prompts. none: keep the last."""
     test: Data | None = None
     """Data for the final verdict. Default: a share of the prompts. none: no verdict."""
-    steps: PositiveInt | None = None
-    """The exact number of optimizer updates."""
-    epochs: PositiveFloat | None = None
-    """Passes over the data, in place of --steps. Default: 1."""
     train_prompts: PositiveInt | None = None
     """Train on at most this many prompts, chosen at random."""
-    batch_size: PositiveInt = 16
-    """Per update: answers offline, pairs or rankings for preferences, prompts online."""
-    eval_every: PositiveInt | None = None
-    """Updates between validations. Default: from --validations."""
-    validations: PositiveInt = 4
-    """How many validations to spread over the run."""
-    eval_prompts: PositiveInt = 256
-    """At most this many prompts are used for validation, and as many for the verdict."""
-    eval_temperature: NonNegativeFloat = 0.0
-    """The temperature of answers generated for validation and the verdict. 0 is greedy."""
-    eval_samples: PositiveInt = 1
-    """Answers generated per held-out prompt."""
     select: str | None = None
-    """The validation figure that chooses the best model. Default: reward, if there is one."""
+    """The validation metric that chooses the best model. Default: reward, if there is one."""
     save_every: PositiveInt | None = None
     """Updates between checkpoints. Default: at each validation."""
     keep_models: bool = False
@@ -51,3 +36,29 @@ class RunSettings(Settings):
     """How many processes --dry-run estimates for. Default: those of the launch."""
     trackers: Several[str] = []
     """Also log to tensorboard, wandb or another of accelerate's trackers."""
+
+
+class BudgetSettings(Settings):
+    """How long a run trains, and how often it validates."""
+
+    steps: PositiveInt | None = None
+    """The exact number of optimizer updates."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, in place of --steps. Default: 1."""
+    batch_size: PositiveInt = 16
+    """Per update: answers offline, pairs or rankings for preferences, prompts online."""
+    eval_every: PositiveInt | None = None
+    """Updates between validations. Default: from --validations."""
+    validations: PositiveInt = 4
+    """How many validations to spread over the run."""
+
+
+class HeldOutSettings(Settings):
+    """How held-out prompts are answered."""
+
+    eval_prompts: PositiveInt = 256
+    """At most this many prompts are used for validation, and as many for the verdict."""
+    eval_temperature: NonNegativeFloat = 0.0
+    """The temperature of answers generated for validation and the verdict. 0 is greedy."""
+    eval_samples: PositiveInt = 1
+    """Answers generated per held-out prompt."""

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from upweight.errors import UserError
+from upweight.methods.config import config_class
+from upweight.methods.registry import auto_choices, taken_by
 from upweight.planning.layers import with_flags
 from upweight.run import Run
 from upweight.settings.base import Settings, as_list, flag
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, SourceSettings
-from upweight.settings.families import taken_by
 from upweight.settings.judges import CorrectSettings
 from upweight.settings.recipes import STAGE_KEYS, overlay, substitute
-from upweight.settings.train import TrainSettings
 
 Values = Mapping[str, Any]
 
 COMMANDS: dict[str, type[Settings]] = {
-    "train": TrainSettings,
+    "train": config_class(),
     "prepare": SourceSettings,
     "generate": GenerateSettings,
     "correct": CorrectSettings,
@@ -141,7 +141,7 @@ def _layered(
     if command != "train":
         return values
     method = values.get("method") or "auto"
-    usual = "a_reg" if method == "auto" else method
+    usual = auto_choices("scores")[0] if method == "auto" else method
     taken = partial(taken_by, usual, rounds=values.get("rounds"))
     written = overlay(taken(shared), own)
     return with_flags(written, overlay(taken(given), changes)) | {"resume": False}

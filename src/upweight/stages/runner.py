@@ -12,13 +12,13 @@ from upweight.commands.train import checked, train
 from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.summary import Summary
+from upweight.methods.config import TrainConfig
 from upweight.planning.auto import as_chosen
 from upweight.planning.layers import train_settings
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.files import require_unused
 from upweight.runtime.processes import on_first, together
-from upweight.settings.train import TrainSettings
 from upweight.stages.commands import (
     check_command,
     dry_run_command,
@@ -26,6 +26,7 @@ from upweight.stages.commands import (
     run_command,
 )
 from upweight.stages.plan import Stage, plan_stages
+from upweight.trainer_state import Callback
 from upweight.training.run_folder import require_free
 
 Values = Mapping[str, Any]
@@ -35,7 +36,9 @@ _DATA = ("data", "val", "test")
 log = logging.getLogger(__name__)
 
 
-def train_stages(recipe: Values, flags: Values, changes: Values) -> Run:
+def train_stages(
+    recipe: Values, flags: Values, changes: Values, callbacks: Sequence[Callback] = ()
+) -> Run:
     """Run each stage in OUT/NAME, skipping finished ones and resuming a begun one."""
     stages = plan_stages(recipe, flags, changes)
     common = {**recipe, **flags}
@@ -50,13 +53,14 @@ def train_stages(recipe: Values, flags: Values, changes: Values) -> Run:
             if common.get("dry_run"):
                 _dry_run(stage, stages)
             else:
-                _run(stage)
+                _run(stage, callbacks)
         return _conclude(stages)
 
 
-def _run(stage: Stage) -> None:
+def _run(stage: Stage, callbacks: Sequence[Callback]) -> None:
     if stage.command == "train":
-        train(_resuming(stage))  # Resolved only now, since an earlier model brings settings.
+        # Resolved only now, since an earlier model brings settings.
+        train(_resuming(stage), callbacks)
     else:
         run_command(stage)
 
@@ -68,7 +72,7 @@ def _conclude(stages: Sequence[Stage]) -> Run:
     return next(reversed(runs.values()), Run(stages[-1].out.parent))
 
 
-def _resuming(stage: Stage) -> TrainSettings:
+def _resuming(stage: Stage) -> TrainConfig:
     """Not through `resume` in the values, which would fill gaps from the stage's config.yaml."""
     return as_chosen(train_settings(stage.values).model_copy(update={"resume": True}))
 

@@ -16,8 +16,9 @@ from upweight.errors import UserError
 from upweight.runtime.files import atomic
 from upweight.runtime.processes import each, first_only, rank
 from upweight.runtime.versions import NewerFormatError, check_version
+from upweight.training.migration import from_version_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEPT = 2
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
@@ -29,6 +30,10 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+
+    @classmethod
+    def of_run(cls, out: str) -> "Checkpoints":
+        return cls(Path(out).expanduser() / "checkpoints")
 
     @first_only
     def clear(self) -> None:
@@ -69,7 +74,9 @@ class Checkpoints:
         """The newest state that can be read along with its weights. None if none was saved."""
         if (path := self._latest_whole()) is None:
             return None
-        return _unflatten(_notes(path)["state"], load_file(path))
+        notes = _notes(path)
+        state = _unflatten(notes["state"], load_file(path))
+        return from_version_1(state) if notes["format_version"] == 1 else state
 
     def _require_visible(self, step: int) -> None:
         if step not in self._steps("weights"):

@@ -17,31 +17,41 @@ from upweight.evaluation.records import Output, ScoredSentence
 from upweight.models.policy import Policy
 from upweight.rewards.total import Rewards, Score, by_unique_name
 from upweight.rollout.answers import generate_answers
+from upweight.rollout.generator import Generator
 from upweight.runtime.cache import Cache
-from upweight.settings.commands import EvaluateSettings
-from upweight.settings.train import TrainSettings
+from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.rewards import RewardSettings
 
 UseReference = Callable[[], AbstractContextManager[Policy]]
 
 
+class EvaluatorSettings(MetricSettings, DecodingSettings, RewardSettings):
+    """What `train` and `evaluate` both have."""
+
+
 @dataclass(frozen=True)
 class Evaluator:
-    settings: TrainSettings | EvaluateSettings
-    decoding: SamplingParams
+    """Generates answers to held-out prompts, and scores them."""
+
+    settings: EvaluatorSettings
+    params: SamplingParams
     rewards: Rewards
     cache: Cache
 
     def outputs(
-        self, policy: Policy, examples: Sequence[Example], reference: UseReference | None = None
+        self,
+        generator: Generator,
+        examples: Sequence[Example],
+        reference: UseReference | None = None,
     ) -> list[Output]:
-        seed = self.settings.seed
-        generated = generate_answers(policy, examples, self.decoding, seed, self.cache)
+        seed, policy = self.settings.seed, generator.policy
+        generated = generate_answers(generator, examples, self.params, seed, self.cache)
         outputs = self._scored([one.answer for one in generated])
         self.rewards.require_healthy()
         groups = [one.group for one in generated]
         kls = _exact_kl(policy, reference, groups) if reference and groups else [None] * len(groups)
         return [
-            replace(output, tokens=len(one.group.completions[0]), stopped=one.stopped, kl=kl)
+            replace(output, tokens=sum(one.group.loss_mask), stopped=one.stopped, kl=kl)
             for output, one, kl in zip(outputs, generated, kls, strict=True)
         ]
 
@@ -59,7 +69,7 @@ class Evaluator:
     def description(self) -> dict[str, Any]:
         """What `compare` checks before it pairs two runs."""
         rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
-        options = asdict(self.decoding).items()
+        options = asdict(self.params).items()
         return {
             "scored_by": " + ".join(sorted(rewards)),
             "decoding": ", ".join(f"{name} {value}" for name, value in options if value),
@@ -111,10 +121,10 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     """exp of the mean, over the data's own answers, of their mean token NLL."""
     gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
-    logprobs = policy.logprobs(tokenize(policy.codec, gold).groups)
-    if not logprobs:
-        return {}
-    return {"perplexity": math.exp(min(-fmean(row.mean().item() for row in logprobs), 700))}
+    rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
+    scored = zip(policy.logprobs(rows), (sum(row.loss_mask) for row in rows), strict=True)
+    means = [logprobs.sum().item() / tokens for logprobs, tokens in scored if tokens]
+    return {"perplexity": math.exp(min(-fmean(means), 700))} if means else {}
 
 
 @torch.no_grad()

@@ -1,75 +1,83 @@
 """The gradient of one update, from all its micro-batches in all processes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 
-from upweight.losses.records import Mean
+from upweight.engine.batching import distinct_tokens, prompt_of
+from upweight.errors import UserError
+from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.passes import Batches, within_memory
 from upweight.runtime import processes
-from upweight.training.method import Trainable, Update
+from upweight.training.loader import Learner, Update
 from upweight.training.weights import TrainedWeights
 
-
-@dataclass
-class Tally:
-    loss: float = 0.0
-    means: dict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
-
-    def add(self, loss: float, means: dict[str, Mean]) -> None:
-        self.loss += loss
-        for name, mean in means.items():
-            self.means[name] += mean
+_RESERVED = {"loss", "step", "grad_norm", "lr", "seconds", "skipped"}
 
 
 def accumulate(
-    method: Trainable[Any],
-    update: Update[Any],
+    learner: Learner,
+    update: Update,
+    loss_function: LossFunction,
     weights: TrainedWeights,
     scaler: torch.GradScaler,
     seed: int,
-) -> Tally:
-    """Leave the update's scaled gradient in `weights`."""
-    items = update.items
+) -> dict[str, float]:
+    """Leave the update's scaled gradient in `weights`. Returns its loss and the loss's metrics."""
+    items, hardware = update.items, learner.hardware
     if processes.count() > 1:
-        items = [items[index] for index in method.shares(items)[processes.rank()]]
+        shares = processes.divide([item.group for item in items], prompt_of, distinct_tokens)
+        items = [items[index] for index in shares[processes.rank()]]
 
-    def passes(batches: Batches, fillers: int = 0) -> Tally:
+    def passes(batches: Batches, fillers: int = 0) -> dict[str, Mean]:
         torch.manual_seed(hash((seed, processes.rank())))  # for dropout
         weights.release_gradients()
-        tally = Tally()
+        summed = Loss(torch.zeros((), device=hardware.device))
         for batch in batches:
-            loss = method.loss([items[index] for index in batch])
-            share = loss.total / update.denominator
+            loss = learner.loss([items[index] for index in batch], update, loss_function)
+            share = loss.total / (update.tokens if loss.per == "token" else update.examples)
             scaler.scale(share).backward()
-            tally.add(share.item(), loss.figures)
+            summed += Loss(share.detach(), loss.metrics)
         for _ in range(fillers):
-            (method.loss(update.items[:1]).total * 0).backward()
-        return tally
+            (learner.loss(update.items[:1], update, loss_function).total * 0).backward()
+        return _read(summed)
 
     def plan() -> Batches:
-        return method.micro_batches(items)
+        return learner.micro_batches([item.group for item in items])
 
     # The scaler starts on its first use, which a process without items would otherwise not make.
-    scaler.scale(torch.zeros((), device=method.hardware.device))
-    with method.training():
-        if method.hardware.sharded:
-            # Every pass needs all the shards, so each process makes as many as the busiest.
-            own = len(plan())
-            filled = partial(passes, fillers=max(processes.gather(own)) - own)
-            tallies = processes.gather(within_memory(method.hardware, plan, filled))
-        else:
-            tallies = processes.each(lambda: within_memory(method.hardware, plan, passes))
+    scaler.scale(torch.zeros((), device=hardware.device))
+    if hardware.sharded:
+        # Every pass needs all the shards, so each process makes as many as the busiest.
+        own = len(plan())
+        filled = partial(passes, fillers=max(processes.gather(own)) - own)
+        by_process = processes.gather(within_memory(hardware, plan, filled))
+    else:
+        by_process = processes.each(lambda: within_memory(hardware, plan, passes))
     weights.sum_gradients()
-    return _summed(tallies)
+    return _pooled(by_process)
 
 
-def _summed(tallies: Sequence[Tally]) -> Tally:
-    total = Tally()
-    for tally in tallies:
-        total.add(tally.loss, tally.means)
-    return total
+def _read(loss: Loss) -> dict[str, Mean]:
+    """As numbers, in one read from the device."""
+    if taken := _RESERVED & loss.metrics.keys():
+        raise UserError(
+            f"The loop logs {taken.pop()!r} itself. Give the loss's metric another name."
+        )
+    parts = [part for mean in loss.metrics.values() for part in (mean.total, mean.count)]
+    tensors = [loss.total, *(part.float() for part in parts if isinstance(part, torch.Tensor))]
+    read = iter(torch.stack(tensors).tolist())
+    total, numbers = next(read), [next(read) if isinstance(p, torch.Tensor) else p for p in parts]
+    means = map(Mean, numbers[0::2], numbers[1::2])
+    return {"loss": Mean(total), **dict(zip(loss.metrics, means, strict=True))}
+
+
+def _pooled(by_process: Sequence[dict[str, Mean]]) -> dict[str, float]:
+    names = dict.fromkeys(name for means in by_process for name in means)
+    pooled = {
+        name: sum((means.get(name, Mean()) for means in by_process), Mean()) for name in names
+    }
+    return {name: mean.value for name, mean in pooled.items()} | {
+        "loss": float(pooled["loss"].total)
+    }

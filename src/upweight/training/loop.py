@@ -3,21 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from upweight.errors import UserError
+from upweight.losses.records import LossFunction
+from upweight.models.adapters import lora_dropout
+from upweight.rewards.total import Rewards
 from upweight.runtime import processes
 from upweight.runtime.progress import progress
-from upweight.settings.train import TrainSettings
+from upweight.settings.optimizer import OptimizerSettings
+from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.gradient import accumulate
 from upweight.training.interrupts import deferred_interrupts
-from upweight.training.method import Trainable, Update
+from upweight.training.loader import Loader, Update
 from upweight.training.metrics_log import MetricsLog
 from upweight.training.optimizer import build_optimizer, lr_factor
 from upweight.training.weights import TrainedWeights
@@ -29,98 +33,85 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Validation:
-    figures: Mapping[str, float]
-    merit: float
-    """The selecting figure, signed so that higher is better."""
+    """What was measured on the validation prompts."""
+
+    metrics: Mapping[str, float]
+    score: float
+    """The metric that chooses the best model, signed so that higher is better."""
 
 
 @dataclass
-class Standing:
-    """How far the run has come."""
-
-    step: int = 0
-    seconds: float = 0.0
-    validated_step: int | None = None
-    best_step: int = 0
-    best_merit: float | None = None
-    skipped: int = 0
-    skipped_streak: int = 0
-
-
 class Loop:
-    def __init__(
-        self,
-        method: Trainable[Any],
-        settings: TrainSettings,
-        checkpoints: Checkpoints,
-        metrics: MetricsLog,
-        validate: Callable[[int], Validation] | None,
-        after_save: Callable[[int], None] | None = None,
-    ) -> None:
-        self._method = method
-        self._settings = settings
-        self._checkpoints = checkpoints
-        self._metrics = metrics
-        self._validate = validate
-        self._after_save = after_save
-        self._weights = TrainedWeights(method.parameters())
-        self._optimizer = build_optimizer(self._weights.parts, settings, settings.peak_lr)
+    """Makes a loader's updates, validates, and saves all that a resume needs."""
+
+    loader: Loader
+    loss: LossFunction
+    rewards: Rewards
+    settings: OptimizerSettings
+    """With the learning rate settled."""
+    state: TrainerState
+    checkpoints: Checkpoints
+    metrics_log: MetricsLog
+    validate: Callable[[int], Validation] | None = None
+    save_every: int | None = None
+    after_save: Callable[[int], None] | None = None
+    dropout: bool = False
+    callbacks: Sequence[Callback] = ()
+
+    def __post_init__(self) -> None:
+        self._schedule, hardware = self.loader.schedule, self.loader.learner.hardware
+        self._weights = TrainedWeights(self.loader.learner.parameters())
+        self._peak_lr = self.settings.lr or 0.0
+        self._optimizer = build_optimizer(self._weights.parts, self.settings, self._peak_lr)
         self._scaler = torch.GradScaler(
-            method.hardware.device.type, 2.0**10, enabled=method.hardware.dtype == torch.float16
+            hardware.device.type, 2.0**10, enabled=hardware.dtype == torch.float16
         )
         self._logged_rows = 0
-        self.standing = Standing()
 
     def prepare(self, resume: bool) -> None:
-        """Take up the last checkpoint if asked to, and let the method get ready."""
-        if resume and self._checkpoints.has_lost(0):
+        """Take up the last checkpoint if asked to, and let the loader get ready."""
+        if resume and self.checkpoints.has_lost(0):
             log.warning("The starting weights were damaged, and are taken from the model again.")
-            self._checkpoints.save_weights(0, self._weights.stored())
-        state = self._checkpoints.latest_state() if resume else None
-        if state is None:
-            self._checkpoints.clear()
-            self._checkpoints.save_weights(0, self._weights.stored())
+            self.checkpoints.save_weights(0, self._weights.stored())
+        if saved := resume and self.checkpoints.latest_state():
+            self._resume(saved)
         else:
-            self.standing = Standing(**state["standing"])
-            self._logged_rows = state["logged_rows"]
-            self.load_weights(self.standing.step)
-            self._weights.load_state(self._optimizer, state["optimizer"])
-            self._scaler.load_state_dict(state["scaler"])
-            self._method.load_state(state["method"])
-            log.info("Resuming after update %d.", self.standing.step)
-            if self._checkpoints.has_lost(best := self.standing.best_step):
-                log.warning(
-                    "The best weights, of update %d, are damaged. Later ones compete.", best
-                )
-                self.standing.best_step, self.standing.best_merit = self.standing.step, None
-        self._method.prepare(self.standing.step)
+            self.checkpoints.clear()
+            self.checkpoints.save_weights(0, self._weights.stored())
+        self.loader.prepare(self.state.global_step)
+        self._track_schedule()
 
-    def run(self) -> None:
-        """Train to the end, and leave the best weights in the model."""
-        self._metrics.open(self._logged_rows, self._settings.resolved())
+    def run(self, config: Mapping[str, Any]) -> None:
+        """Train to the end, and leave the best weights in the model. Trackers get `config`."""
+        self.state.log_history = self.metrics_log.open(self._logged_rows, config)
         try:
             self._train()
         finally:
-            self._metrics.close()
+            self.metrics_log.close()
         self._weights.release_gradients()
-        if self._validate is None:
-            self.standing.best_step = self.standing.step
-        self.load_weights(self.standing.best_step)
+        if self.validate is None:
+            self.state.best_step = self.state.global_step
+        self.load_weights(self.state.best_step)
+
+    def load_weights(self, step: int) -> None:
+        self._weights.load(self.checkpoints.weights(step))
 
     def _train(self) -> None:
-        standing, method = self.standing, self._method
+        state = self.state
         self._validate_and_save()
-        began = time.perf_counter() - standing.seconds
-        bar = progress("Training", method.total_steps, standing.step)
+        began = time.perf_counter() - state.seconds
+        bar = progress("Training", state.max_steps, state.global_step)
         with deferred_interrupts() as interrupted, bar as advance:
-            while standing.step < method.total_steps and not interrupted():
+            while not self._is_done and not interrupted():
                 with self._saving_on_failure():
-                    update = method.update(standing.step)
-                figures = self._apply(update)
-                standing.step += 1
-                standing.seconds = time.perf_counter() - began
-                self._metrics.add({"step": standing.step, **figures, "seconds": standing.seconds})
+                    update = self.loader.update(state.global_step)
+                metrics = self._apply(update)
+                state.global_step += 1
+                state.seconds = time.perf_counter() - began
+                self._track_schedule()
                 advance(1)
+                with self._saving_on_failure():
+                    self._log({**metrics, "seconds": state.seconds})
                 self._stop_if_diverged()
                 if not interrupted():
                     self._validate_and_save()
@@ -128,90 +119,116 @@ class Loop:
                 self._save(announce=True)
                 raise KeyboardInterrupt
 
-    def _apply(self, update: Update[Any]) -> dict[str, Any]:
+    def _apply(self, update: Update) -> dict[str, Any]:
         """One optimizer update. Returns its row of metrics."""
-        settings, standing = self._settings, self.standing
-        lr = settings.peak_lr * lr_factor(standing.step, self._method.total_steps, settings)
+        state, learner = self.state, self.loader.learner
+        lr = self._peak_lr * lr_factor(state.global_step, state.max_steps, self.settings)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        seed = hash((settings.seed, standing.step))
-        tally = accumulate(self._method, update, self._weights, self._scaler, seed)
+        seed = hash((self._schedule.seed, state.global_step))
+        # Dropout spans the backward passes too, since they may repeat the forward ones.
+        with lora_dropout(learner.model) if self.dropout else nullcontext():
+            metrics = accumulate(learner, update, self.loss, self._weights, self._scaler, seed)
         self._scaler.unscale_(self._optimizer)
-        grad_norm = self._weights.clip_gradients(settings.max_grad_norm or math.inf)
-        if math.isfinite(grad_norm) and math.isfinite(tally.loss):
+        grad_norm = self._weights.clip_gradients(self.settings.max_grad_norm or math.inf)
+        if math.isfinite(grad_norm) and math.isfinite(metrics["loss"]):
             self._scaler.step(self._optimizer)
             self._scaler.update()
-            standing.skipped_streak = 0
+            state.skipped_streak = 0
         else:
-            log.warning("Skipped update %d: its gradient is not finite.", standing.step + 1)
-            standing.skipped += 1
-            standing.skipped_streak += 1
+            log.warning("Skipped update %d: its gradient is not finite.", state.global_step + 1)
+            state.skipped += 1
+            state.skipped_streak += 1
             # Not left to the scaler, which would see only this process's shards.
             self._scaler.update(self._scaler.get_scale() / 2)
-        figures = {name: mean.value for name, mean in tally.means.items()}
-        self._method.after_update(figures)
-        row = {"loss": tally.loss, "grad_norm": grad_norm, "lr": lr}
-        return {**row, **figures, **update.figures, "skipped": standing.skipped}
+        self.loader.after_update(metrics)
+        own = {"grad_norm": grad_norm, "lr": lr, "skipped": state.skipped}
+        return {**metrics, **update.metrics, **own}
+
+    @property
+    def _is_done(self) -> bool:
+        return self.state.stopped or self.state.global_step >= self.state.max_steps
+
+    def _track_schedule(self) -> None:
+        self.state.max_steps = self._schedule.total_steps
+        self.state.epoch = self.state.global_step / self._schedule.steps_per_epoch
+
+    def _log(self, metrics: Mapping[str, Any]) -> None:
+        row = self.metrics_log.add({"step": self.state.global_step, **metrics})
+        self.state.log_history.append(row)
+        if self.callbacks:
+            stops = processes.on_first(lambda: [call(dict(row)) is True for call in self.callbacks])
+            self.state.stopped |= any(stops)
 
     def _validate_and_save(self) -> None:
-        standing, method = self.standing, self._method
-        step = standing.step
-        at_end = step in (0, method.total_steps)
-        due = at_end or step % method.eval_every == 0
-        improved = False
-        if self._validate and due and standing.validated_step != step:
+        state, step, improved = self.state, self.state.global_step, False
+        due = self._is_done or step % self._schedule.eval_every == 0
+        if self.validate and due and state.validated_step != step:
             with self._saving_on_failure():
-                improved = self._record(self._validate(step))
-        if at_end or improved or step % (self._settings.save_every or method.eval_every) == 0:
+                improved = self._record(self.validate(step))
+        if self._is_done or improved or step % (self.save_every or self._schedule.eval_every) == 0:
             self._save()
 
     def _record(self, validation: Validation) -> bool:
         """Log a validation, and say whether it is the best so far."""
-        standing, step = self.standing, self.standing.step
-        improved = standing.best_merit is None or validation.merit > standing.best_merit
+        state, step = self.state, self.state.global_step
+        improved = state.best_score is None or validation.score > state.best_score
         if improved:
-            self._checkpoints.save_weights(step, self._weights.stored())
-            self._method.after_new_best(step, validation.merit)
-            standing.best_step, standing.best_merit = step, validation.merit
-        standing.validated_step = step
-        self._metrics.add({"step": step} | {f"val/{k}": v for k, v in validation.figures.items()})
+            self.checkpoints.save_weights(step, self._weights.stored())
+            self.loader.after_new_best(step, validation.score)
+            state.best_step, state.best_score = step, validation.score
+            self._track_schedule()
+        state.validated_step = step
+        self._log({f"val/{name}": value for name, value in validation.metrics.items()})
         return improved
 
     def _stop_if_diverged(self) -> None:
-        if self.standing.skipped_streak >= min(_SKIPPED_STREAK_LIMIT, self._method.total_steps):
+        if self.state.skipped_streak >= min(_SKIPPED_STREAK_LIMIT, self.state.max_steps):
             raise UserError(
-                f"The last {self.standing.skipped_streak} gradients were not finite. "
+                f"The last {self.state.skipped_streak} gradients were not finite. "
                 "Start anew in another --out, with a lower --lr or with --dtype float32."
             )
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Rewards can fail, and the training so far must outlive them."""
+        """Rewards and callbacks can fail, and the training so far must outlive them."""
         try:
             yield
         except Exception as error:
             # Saving takes all processes, and only a user's mistake is raised in all.
-            if self.standing.step and (isinstance(error, UserError) or processes.count() == 1):
+            if self.state.global_step and (isinstance(error, UserError) or processes.count() == 1):
                 self._save(announce=True)
             raise
 
     def _save(self, announce: bool = False) -> None:
-        standing = self.standing
-        if standing.step != standing.best_step:
-            self._checkpoints.save_weights(standing.step, self._weights.stored())
-        state = {
-            "standing": asdict(standing),
-            "logged_rows": self._metrics.commit(),
+        state, step = self.state, self.state.global_step
+        if step != state.best_step:
+            self.checkpoints.save_weights(step, self._weights.stored())
+        saved = {
+            "trainer": vars(state) | {"log_history": []},  # metrics.jsonl has the rows
+            "logged_rows": self.metrics_log.commit(),
             "optimizer": self._weights.stored_state(self._optimizer),
             "scaler": self._scaler.state_dict(),
-            "method": self._method.state(),
+            "loader": self.loader.state(),
+            "rewards": self.rewards.state(),
         }
-        if self._after_save and standing.step:
-            self._after_save(standing.step)
-        pinned = {0, *self._method.pinned_steps()}
-        self._checkpoints.save_state(standing.step, state, pinned, standing.best_step)
+        if self.after_save and step:
+            self.after_save(step)
+        pinned = {0, *self.loader.learner.pinned_steps()}
+        self.checkpoints.save_state(step, saved, pinned, state.best_step)
         if announce:
-            log.warning("Saved after update %d. Continue with --resume.", standing.step)
+            log.warning("Saved after update %d. Continue with --resume.", step)
 
-    def load_weights(self, step: int) -> None:
-        self._weights.load(self._checkpoints.weights(step))
+    def _resume(self, saved: Mapping[str, Any]) -> None:
+        state = self.state
+        vars(state).update(saved["trainer"])  # in place, since rewards hold it too
+        self._logged_rows = saved["logged_rows"]
+        self.load_weights(state.global_step)
+        self._weights.load_state(self._optimizer, saved["optimizer"])
+        self._scaler.load_state_dict(saved["scaler"])
+        self.loader.load_state(saved["loader"])
+        self.rewards.load_state(saved["rewards"])
+        log.info("Resuming after update %d.", state.global_step)
+        if self.checkpoints.has_lost(best := state.best_step):
+            log.warning("The best weights, of update %d, are damaged. Later ones compete.", best)
+            state.best_step, state.best_score = state.global_step, None

@@ -29,45 +29,48 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 class MetricsLog:
-    """The first process's alone. In the others it stays empty."""
+    """Appends rows to the file and to the trackers. Only the first process writes."""
 
     def __init__(self, folder: Path, trackers: Sequence[str] = ()) -> None:
         self._path = folder / "metrics.jsonl"
         self._tracker_names = trackers
         self._trackers: list[Any] = []
-        self.rows: list[dict[str, Any]] = []
+        self._rows: list[dict[str, Any]] = []
 
     @first_only
-    def open(self, kept_rows: int, config: Mapping[str, Any]) -> None:
-        """Start after the rows that a checkpoint accounts for."""
+    def open(self, kept_rows: int, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Start after the rows that a checkpoint accounts for, and return those."""
         lines = self._path.read_bytes().splitlines() if self._path.exists() else []
         with suppress(ValueError):  # The rows before a damaged one still count.
             for line in lines[:kept_rows]:
-                self.rows.append(json.loads(line))
-        if lost := kept_rows - len(self.rows):
+                self._rows.append(json.loads(line))
+        if lost := kept_rows - len(self._rows):
             log.warning("%s has lost %d rows, so the report will lack them.", self._path, lost)
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
         self._trackers = [_start(name, self._path.parent, config) for name in self._tracker_names]
+        return list(self._rows)
 
     @first_only
-    def add(self, row: Mapping[str, Any]) -> None:
+    def add(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the row as it was written."""
         finite = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in row.items()
         }
-        self.rows.append(finite)
+        self._rows.append(finite)
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         numbers = {name: value for name, value in finite.items() if isinstance(value, int | float)}
         for tracker in self._trackers:
             tracker.log(numbers, step=row["step"])
+        return finite
 
     @first_only
     def commit(self) -> int:
         """Make sure that the rows so far outlive a power cut, and count them."""
         with writing(self._path):
             flush_to_disk(self._path)
-        return len(self.rows)
+        return len(self._rows)
 
     def close(self) -> None:
         for tracker in self._trackers:

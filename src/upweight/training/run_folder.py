@@ -107,6 +107,10 @@ def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
     _store_identity(run, stored | {"models": signatures})
 
 
+def held_test_prompts(run: Run) -> bool:
+    return bool(_identity(run).get("data", {}).get("test", {}).get("prompts"))
+
+
 def _require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
     stored = _identity(run) if run.begun else {}  # Until then, anything may change.
     changes = [

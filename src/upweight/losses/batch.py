@@ -1,0 +1,93 @@
+"""What every loss is given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from upweight.errors import UserError
+from upweight.losses.numerics import masked
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Values(NamedTuple):
+    """A critic's estimates of the return, and their targets."""
+
+    current: Tensor
+    old: Tensor
+    returns: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch of completions after the forward pass.
+
+    Tensors are [completions, tokens] and zero outside `mask`, unless marked. Only `logprobs`,
+    `kl`, `entropy` and the current values carry gradients.
+    """
+
+    logprobs: Tensor
+    mask: Tensor
+    """The loss mask: false at padding, and at tokens that are only context."""
+    advantages: Tensor
+    """Each token's advantage or reward, as the source defines it. 1 if it weighs nothing."""
+    old_logprobs: Tensor
+    """The policy's when the rollout began. For logged completions, `logprobs` detached."""
+    sampled_logprobs: Tensor | None = None
+    """The generator's own, for rollouts."""
+    reference_logprobs: Tensor | None = None
+    kl: Tensor | None = None
+    """The exact KL from the reference, with --kl-estimator full."""
+    entropy: Tensor | None = None
+    """With an --entropy-weight."""
+    values: Values | None = None
+    sentences: Tensor | None = None
+    """The number of each token's sentence, for logs. All 0 unless sentences were scored."""
+    rewards: Tensor | None = None  # [completions]
+    labels: Tensor | None = None  # [completions]: true for one that is marked as good
+    group_sizes: Sequence[int] = ()
+    """The completions in each pair or ranking, which stand together, best first."""
+    mismatched_kl: float = 0.0
+    """With labels: the update's mean log-ratio on completions of other prompts."""
+    max_tokens: int = 0
+    """The limit on a completion's length."""
+
+    @property
+    def lengths(self) -> Tensor:
+        """[completions]: the trained tokens of each, and at least 1."""
+        return self.mask.sum(-1).clamp(min=1)
+
+    @property
+    def log_ratios(self) -> Tensor:
+        """log π - log π_ref."""
+        if self.reference_logprobs is None:
+            raise UserError("This loss reads the reference. Give its source reference=True.")
+        return masked(self.logprobs, self.mask) - masked(
+            self.reference_logprobs.detach(), self.mask
+        )
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[completions]: the sum over each one's trained tokens."""
+        return masked(values, self.mask).sum(-1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """[completions]: the mean over each one's trained tokens."""
+        return self.sum(values) / self.lengths
+
+    def pairs(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A value for each completion, as those of the chosen ones and of the rejected ones."""
+        if set(self.group_sizes) != {2}:
+            raise UserError("This loss compares two answers. Give it the source Pairs().")
+        return values[0::2], values[1::2]
+
+
+@dataclass(frozen=True)
+class ScoreBatch:
+    """A reward model's outputs, for rankings (each best first) or for answers with targets."""
+
+    scores: Tensor  # [answers]
+    group_sizes: Sequence[int]
+    targets: Tensor | None

@@ -1,0 +1,118 @@
+"""A run's settings together with its method, whose own settings and defaults they take on."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import create_model
+
+from upweight.errors import UserError
+from upweight.losses.records import Loss, LossFunction
+from upweight.methods.method import Method
+from upweight.methods.registry import find_method, refused_keys, registered
+from upweight.runtime.user_code import UNSAVED
+from upweight.settings.base import Settings, anchored, flag
+from upweight.settings.run import RunSettings
+from upweight.settings.train import TrainSettings
+
+_PLACES = (
+    *("model", "base_model", "tokenizer", "reference", "critic", "image_features"),
+    *("data", "val", "test", "out", "cache_dir"),
+)
+_NOT_PLACES = (None, "none", "shared", "separate")
+
+
+class TrainConfig(TrainSettings):
+    """Checked and complete settings. `of` gives a subclass that has the losses' fields too."""
+
+    _method: Method | None = None
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> "TrainConfig":
+        """Validate a user's values, or raise a `UserError`."""
+        method = find_method(given := values.get("method"))
+        is_own = method and method not in registered().values()
+        name = method.name if method else "auto"
+        if is_own:
+            name = UNSAVED + name if given is method else anchored(str(given))
+        kind = config_class(method if is_own else None)
+        stated = {key: value for key, value in values.items() if value is not None} | {
+            "method": name
+        }
+        config = kind.parse({**values, **_constants(method), **stated})
+        # auto refuses nothing, since a method's own setting is a reason to choose that method.
+        if method:
+            for key in sorted(refused_keys(method, config.rounds) & config.changed()):
+                hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
+                raise UserError(f"{method.name} does not take {flag(key)}. Leave it out.{hint}")
+            config = kind.parse({**values, **method.defaults_for(dict(config)), **stated})
+            config._method = method
+            config.loss_settings()
+        for is_broken, message in config.rules() + (method.source.rules(config) if method else []):
+            if is_broken:
+                raise UserError(message)
+        return config
+
+    @property
+    def definition(self) -> Method:
+        assert self._method, "auto has yet to choose"
+        return self._method
+
+    def loss_settings(self) -> Settings:
+        kind = self.definition.settings
+        return kind.parse({key: getattr(self, key) for key in kind.model_fields})
+
+    def loss_function(self) -> LossFunction:
+        """The method's loss with its settings."""
+        method, settings = self.definition, self.loss_settings()
+
+        def compute(batch: Any) -> Loss:
+            loss = method.loss(batch, settings)
+            if not isinstance(loss, Loss) or loss.total.ndim:
+                raise UserError(f"The loss of {method.name} must return Loss(losses.sum()).")
+            return loss
+
+        return compute
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
+        refused = refused_keys(self._method, self.rounds) if self._method else ()
+        left_out = {"resume", "dry_run", "processes", *refused}
+        settled = {"lr": self.peak_lr, "reward": [spec.anchored() for spec in self.reward]}
+        values = self.model_copy(update=settled).model_dump(mode="json", exclude=left_out)
+        for key in _PLACES:
+            if values.get(key) not in _NOT_PLACES:
+                values[key] = anchored(values[key])
+        return {key: values[key] for key in RunSettings.model_fields if key in values} | values
+
+
+@cache
+def config_class(own: Method | None = None) -> type[TrainConfig]:
+    """With the fields of every registered method's loss, and of a user's own."""
+    fields = {
+        key: it for one in registered().values() for key, it in one.settings.model_fields.items()
+    }
+    fields = {key: field for key, field in fields.items() if key not in TrainSettings.model_fields}
+    if own:
+        in_use = TrainSettings.model_fields.keys() - refused_keys(None, True) | own.source.takes(
+            True
+        )
+        for key, field in own.settings.model_fields.items():
+            if key not in in_use:
+                fields[key] = field
+            elif not field.is_required():
+                raise UserError(
+                    f"{flag(key)} is already a setting of the run. To read it, declare it in "
+                    f"{own.settings.__name__} without a default. Or choose another name."
+                )
+    annotated: dict[str, Any] = {key: (field.annotation, field) for key, field in fields.items()}
+    return create_model("MethodSettings", __base__=TrainConfig, **annotated)
+
+
+def _constants(method: Method | None) -> dict[str, Any]:
+    """The defaults that do not depend on other settings."""
+    return {
+        key: value
+        for key, value in (method.defaults if method else {}).items()
+        if not callable(value)
+    }

@@ -1,0 +1,27 @@
+"""GRPO (Shao et al., 2024): PPO's clipped loss, with a prompt's other answers as the baseline."""
+
+from upweight.losses.batch import Batch
+from upweight.losses.policy_gradient import (
+    regularized,
+    token_clipped_loss,
+)
+from upweight.losses.records import Loss
+from upweight.methods.method import Method
+from upweight.settings.losses import PolicyGradientSettings
+from upweight.sources.rollouts.source import Rollouts
+
+
+def grpo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
+    """Summed over tokens."""
+    loss = token_clipped_loss(batch, settings.ratio_bounds)
+    return regularized(loss, batch, settings.kl_weight, settings.entropy_weight)
+
+
+GRPO = Method(
+    "grpo",
+    Rollouts(),
+    grpo_loss,
+    PolicyGradientSettings,
+    {"clip": 0.2, "kl_weight": 0.0},
+    auto={"prompts": 2, "unscored": 3},
+)

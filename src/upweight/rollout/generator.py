@@ -1,0 +1,52 @@
+"""Where completions come from. Rollouts, rounds and evaluation all sample through this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from upweight.engine.decode.sampler import Rollout, SamplingParams
+from upweight.models.policy import Policy
+from upweight.runtime.progress import progress
+
+
+class KeyedPrompt(NamedTuple):
+    """A prompt's ids, and the numbers that seed its draws."""
+
+    ids: Sequence[int]
+    key: Sequence[int]
+
+
+class Generator(Protocol):
+    """Samples from a policy, in this process or elsewhere."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+    def sync_weights(self) -> None:
+        """Sample from the policy's present weights from now on."""
+
+    def generate(
+        self, prompts: Sequence[KeyedPrompt], params: SamplingParams
+    ) -> list[list[Rollout]]:
+        """`params.samples` rollouts for each prompt."""
+
+
+@dataclass(frozen=True)
+class LocalGenerator:
+    """Samples with the policy's own engine."""
+
+    policy: Policy
+    value_head: Callable[[Tensor], Tensor] | None = None
+    """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
+
+    def sync_weights(self) -> None:
+        """The engine reads the very weights that are trained."""
+
+    def generate(
+        self, prompts: Sequence[KeyedPrompt], params: SamplingParams
+    ) -> list[list[Rollout]]:
+        ids, keys = [prompt.ids for prompt in prompts], [prompt.key for prompt in prompts]
+        with progress("Generating", len(prompts)) as advance:
+            return self.policy.sample(ids, keys, params, self.value_head, advance)

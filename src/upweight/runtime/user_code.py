@@ -1,0 +1,32 @@
+"""Running a user's Python file, for what FILE.py:NAME names in it."""
+
+import functools
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from upweight.errors import UserError
+from upweight.runtime.cache import digest
+
+UNSAVED = "python:"
+"""Marks, in saved settings, an object that no file defines."""
+
+
+def run_file(path: Path) -> ModuleType:
+    """Once for all its names, and again only if it has been edited."""
+    return _run(path, path.read_bytes())
+
+
+@functools.cache
+def _run(path: Path, source: bytes) -> ModuleType:
+    name = f"upweight_user_{digest(path)[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it
+    try:
+        # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
+    return module

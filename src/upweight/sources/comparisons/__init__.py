@@ -1,0 +1,1 @@
+"""Pairs and rankings of answers."""

@@ -1,0 +1,44 @@
+"""How well a model agrees with held-out comparisons."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean
+
+from upweight.data.records import Example
+from upweight.evaluation.intervals import share_interval
+from upweight.sources.source import Selection
+from upweight.training.loader import Measured
+
+
+def accuracy(
+    examples: Sequence[Example],
+    rankings: Sequence[Selection],
+    scored: Sequence[Selection],
+    scores: Sequence[float],
+) -> Measured:
+    """How often `scores`, and how often mere length, put a pair in order. A tie counts half.
+
+    `scores` are those of the answers in `scored`, end to end. Other answers' rankings do not count.
+    """
+    answers = [(example, place) for example, places in scored for place in places]
+    score_of = dict(zip(answers, scores, strict=True))
+    right: dict[int, list[float]] = defaultdict(list)
+    longer: dict[int, list[float]] = defaultdict(list)
+    for example, places in rankings:
+        if all((example, place) in score_of for place in places):
+            right[example] += _wins([score_of[example, place] for place in places])
+            longer[example] += _wins([len(examples[example].completions[p].text) for p in places])
+    by_prompt = {
+        name: [fmean(wins) for wins in outcomes.values()]
+        for name, outcomes in (("accuracy", right), ("longer_wins", longer))
+        if outcomes
+    }
+    return Measured(
+        {name: fmean(values) for name, values in by_prompt.items()},
+        {name: share_interval(values) for name, values in by_prompt.items()},
+    )
+
+
+def _wins(scores: Sequence[float]) -> list[float]:
+    return [0.5 if a == b else float(a > b) for a, b in combinations(scores, 2)]

@@ -1,0 +1,1 @@
+"""Single answers that are marked as good or bad."""

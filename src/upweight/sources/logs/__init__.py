@@ -1,0 +1,1 @@
+"""Logged answers, weighed by their rewards or advantages."""

@@ -1,0 +1,237 @@
+"""The baseline V(x) that turns logged rewards into advantages."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from upweight.data.scale import RewardScale
+from upweight.data.splits import Splits, hold_out
+from upweight.errors import UserError
+from upweight.models.fingerprint import fingerprint
+from upweight.models.policy import Policy
+from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
+from upweight.rewards.total import Rewards
+from upweight.rollout.answers import generate_answers, sampling_params
+from upweight.rollout.generator import Generator
+from upweight.runtime.cache import Cache, digest
+from upweight.runtime.progress import progress
+from upweight.settings.decoding import DecodingSettings
+from upweight.settings.run import HeldOutSettings
+from upweight.settings.sources import BaselineSettings
+from upweight.sources.logs.answers import LoggedAnswer
+from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
+from upweight.sources.logs.scaling import Scaling
+
+Prompt = tuple[int, ...]
+FOLDS = 5
+_PATIENCE = 2
+_FROZEN_KEY = {"value_weight": 0.1, "value_clip": 0.2}
+"""Part of the key of cached values since the first release, though the fit reads neither."""
+_ENOUGH_SIBLINGS = 0.5
+"""The share of answers that must have another to the same prompt, for `auto` to take groups."""
+
+log = logging.getLogger(__name__)
+
+
+class BaselineFitSettings(BaselineSettings, HeldOutSettings, DecodingSettings):
+    """What `Baseline` reads."""
+
+
+class Baseline:
+    """V(x): from a prompt's other answers, or a value estimator fitted on logs or generations."""
+
+    def __init__(
+        self,
+        settings: BaselineFitSettings,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+        siblings: bool,
+    ) -> None:
+        """With `siblings`, --value-source auto may take a prompt's other answers."""
+        self._settings, self._splits, self._rewards, self._cache = settings, splits, rewards, cache
+        source = settings.value_source
+        self._may_group = source == "groups" or (source == "auto" and siblings)
+        self.may_generate = source != "logs" and not self._may_group and bool(rewards.trained)
+
+    def advantages(
+        self,
+        reference: Generator,
+        train: Sequence[LoggedAnswer],
+        held_out: Sequence[LoggedAnswer],
+        scaling: Scaling,
+    ) -> list[float]:
+        """R - V(x), unclamped, for the training answers and then the held-out ones."""
+        settings = self._settings
+        if self._may_group:
+            grouped = _grouped(train, bool(settings.rounds))
+            is_asked = settings.value_source == "groups" or settings.rounds
+            if is_asked or np.mean(grouped.siblings > 0) >= _ENOUGH_SIBLINGS:
+                return _against_siblings(grouped, _grouped(held_out, sampled=False))
+        rows = [*train, *held_out]
+        prompts = list(dict.fromkeys(tuple(row.group.prompt) for row in rows))
+        if self.may_generate and scaling.live:
+            targets, fit = self._generated_rewards(reference, scaling.live), _fit_once
+            log.info(
+                "The baseline is fitted on the reference's answers to %d prompts.", len(targets)
+            )
+        else:
+            targets, fit = _means((row.group.prompt, row.reward) for row in train), _cross_fit
+            if len(targets) < FOLDS:
+                log.info(
+                    "With so few prompts, an answer's baseline is the other answers' mean reward."
+                )
+                return _against_the_others(train, held_out)
+            log.info("The baseline is cross-fitted on the logged rewards, in %d folds.", FOLDS)
+        if len(distinct := set(targets.values())) == 1:
+            # An estimator's rounding would pass for advantages.
+            (value,) = distinct
+            return [row.reward - value for row in rows]
+
+        max_value = scaling.logged.max_value
+        options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"} | _FROZEN_KEY
+        data = [(digest(prompt), targets.get(prompt)) for prompt in (*targets, *prompts)]
+        key = digest(
+            "values", fit.__name__, (fingerprint(reference.policy), data, options, max_value)
+        )
+
+        def compute(_: object) -> list[list[float]]:
+            return [_Fitting(reference.policy, targets, max_value, settings).values(fit, prompts)]
+
+        value_of = dict(zip(prompts, self._cache.fetch([key], str, compute)[0], strict=True))
+        return [row.reward - value_of[tuple(row.group.prompt)] for row in rows]
+
+    def _generated_rewards(self, reference: Generator, scale: RewardScale) -> dict[Prompt, float]:
+        settings, splits = self._settings, self._splits
+        examples = splits.val or hold_out(splits.train, settings.eval_prompts, settings.seed)[1]
+        params = sampling_params(
+            reference.policy, settings, settings.eval_temperature, settings.eval_samples
+        )
+        generated = generate_answers(reference, examples, params, settings.seed, self._cache)
+        scores = self._rewards.score([one.answer for one in generated])
+        self._rewards.require_healthy()
+        if all(score.total is None for score in scores):
+            raise UserError(
+                "The reward failed on every answer that was generated to fit the baseline. "
+                "Mend it, or use --value-source logs."
+            )
+        return _means(
+            (one.group.prompt, scale(score.total))
+            for one, score in zip(generated, scores, strict=True)
+            if score.total is not None
+        )
+
+
+class _Fitting:
+    """The prompts that the estimators learn from, with their states."""
+
+    def __init__(
+        self,
+        reference: Policy,
+        targets: dict[Prompt, float],
+        max_value: float,
+        settings: BaselineFitSettings,
+    ) -> None:
+        self._reference = reference
+        self._max_value = max_value
+        self._settings = settings
+        prompts = list(targets)
+        order = np.random.default_rng(settings.seed).permutation(len(prompts))
+        self._prompts = [prompts[i] for i in order[: max(settings.value_prompts, FOLDS)]]
+        states = dict(self._states(self._prompts))
+        self.targets = Targets(
+            [states[prompt] for prompt in self._prompts],
+            torch.tensor([targets[prompt] for prompt in self._prompts]),
+        )
+
+    def fit(self, targets: Targets, judged_on: Targets, patience: float) -> ValueEstimator:
+        device = self._reference.hardware.device
+        # Seeded anew, or a fold's rewards would reach its estimator through how long others ran.
+        torch.manual_seed(self._settings.seed)
+        return fit_value(targets, judged_on, self._max_value, self._settings, device, patience)
+
+    def values(
+        self, fit: "Callable[[_Fitting], list[ValueEstimator]]", prompts: Sequence[Prompt]
+    ) -> list[float]:
+        """Prompt i of the fit is valued by estimator i % n, and any other by their mean."""
+        estimators = fit(self)
+        values: dict[Prompt, float] = {}
+        for fold, estimator in enumerate(estimators):
+            part = slice(fold, None, len(estimators))
+            predicted = estimator.predict(self.targets.states[part]).tolist()
+            values |= dict(zip(self._prompts[part], predicted, strict=True))
+        for prompt, states in self._states([p for p in prompts if p not in values]):
+            values[prompt] = fmean(each.predict([states]).item() for each in estimators)
+        return [values[prompt] for prompt in prompts]
+
+    def _states(self, prompts: Sequence[Prompt]) -> Iterable[tuple[Prompt, torch.Tensor]]:
+        with progress("Reading prompts", len(prompts)) as advance:
+            for index, states in self._reference.prompt_states(prompts):
+                yield prompts[index], states.to("cpu", self._reference.hardware.dtype)
+                advance(1)
+
+
+def _fit_once(fitting: _Fitting) -> list[ValueEstimator]:
+    """As published: keep the epoch with the least training error."""
+    return [fitting.fit(fitting.targets, fitting.targets, patience=np.inf)]
+
+
+def _cross_fit(fitting: _Fitting) -> list[ValueEstimator]:
+    """Estimator k never sees fold k. It stops by fold k + 1, and learns from the others."""
+    folds = np.arange(len(fitting.targets.states)) % FOLDS
+    estimators = []
+    for fold in range(FOLDS):
+        judging = folds == (fold + 1) % FOLDS
+        parts = (np.flatnonzero(part).tolist() for part in ((folds != fold) & ~judging, judging))
+        learnt, judged_on = (fitting.targets[part] for part in parts)
+        estimators.append(fitting.fit(learnt, judged_on, _PATIENCE))
+    return estimators
+
+
+def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float]:
+    by_prompt = defaultdict(list)
+    for prompt, reward in rewards:
+        by_prompt[tuple(prompt)].append(reward)
+    return {prompt: _mean(values) for prompt, values in by_prompt.items()}
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Exact for equal values, none of which may come out above their mean."""
+    return values[0] + fmean(value - values[0] for value in values)
+
+
+def _grouped(answers: Sequence[LoggedAnswer], sampled: bool) -> Grouped:
+    """Several ratings of a prompt's only answer are not its rivals, unless it was sampled anew."""
+    rows = [
+        (hash(tuple(a.group.prompt)), hash(tuple(a.group.completions[0])), a.reward)
+        for a in answers
+    ]
+    variety = Counter(prompt for prompt, _ in {row[:2] for row in rows})
+    return Grouped.of(
+        (prompt if sampled or variety[prompt] > 1 else (place,), reward)
+        for place, (prompt, _, reward) in enumerate(rows)
+    )
+
+
+def _against_siblings(train: Grouped, held_out: Grouped) -> list[float]:
+    fitted = GroupBaseline.fit(train)
+    log.info(
+        "The baseline is the other answers to each prompt. Prompts explain %.0f%% of the rewards.",
+        100 * fitted.prompt_share,
+    )
+    return [*fitted.advantages(train), *fitted.advantages(held_out)]
+
+
+def _against_the_others(
+    train: Sequence[LoggedAnswer], held_out: Sequence[LoggedAnswer]
+) -> list[float]:
+    mean, count = _mean([row.reward for row in train]), len(train)
+    leave_one_out = count / max(count - 1, 1)
+    return [
+        *((row.reward - mean) * leave_one_out for row in train),
+        *(row.reward - mean for row in held_out),
+    ]

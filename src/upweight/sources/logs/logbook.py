@@ -1,0 +1,73 @@
+"""A run's logs, by split: tokenized once, put on one scale, and weighed."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
+
+from upweight.data.records import Example, Group
+from upweight.data.splits import Splits
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.data.tokenizing.compact import joined
+from upweight.rollout.generator import Generator
+from upweight.sources.logs.answers import LoggedAnswer, all_rewards, is_scored, logged_answers
+from upweight.sources.logs.baseline import Baseline
+from upweight.sources.logs.scaling import Scaler, Scaling
+from upweight.training.learner import tokenized
+
+log = logging.getLogger(__name__)
+
+
+class Logbook:
+    """Without a `scaler` every answer weighs 1, and without a `baseline` its reward."""
+
+    def __init__(
+        self,
+        codec: TextCodec,
+        splits: Splits,
+        scaler: Scaler | None,
+        baseline: Baseline | None,
+        in_rounds: bool,
+    ) -> None:
+        self._codec, self._scaler, self._baseline = codec, scaler, baseline
+        # In rounds, answers without scores may be the right ones that the reward compares with.
+        logs = Splits(splits.train if is_scored(splits) else []) if in_rounds else splits
+        self._examples = logs.by_name
+        self._scaling: Scaling | None = None
+        if scaler:
+            self._examples = {k: scaler.with_rewards(part) for k, part in self._examples.items()}
+            if self._examples["train"]:
+                self._scaling = scaler.fit(self._examples["train"])
+                log.info(self._scaling.logged.describe())
+        self._groups = {
+            k: tokenized(codec, part, k == "train") for k, part in self._examples.items()
+        }
+        self.answers = self._logged()
+        count = sum(len(example.completions) for example in self._examples["train"])
+        if unscored := count - len(self.answers["train"]):
+            log.warning("Left out %d answers that have no reward.", unscored)
+
+    def include(self, sampled: Sequence[Example], groups: Sequence[Group]) -> None:
+        """Have the training answers end with these: all that have been sampled so far."""
+        assert self._scaler
+        self._scaling = self._scaler.widened(self._scaling, all_rewards(sampled))
+        self.answers = self._logged()
+        fresh = logged_answers(sampled, groups, self._scaling.live, self._codec)
+        self.answers["train"] = joined(self.answers["train"], fresh)
+
+    def weights(self, to_beat: AbstractContextManager[Generator]) -> dict[str, list[float]]:
+        """Each answer's signed weight. `to_beat` gives the model that sets the baseline."""
+        answers = self.answers
+        if not (self._baseline and self._scaling):
+            return {split: [row.reward for row in rows] for split, rows in answers.items()}
+        with to_beat as model:
+            held_out = [*answers["val"], *answers["test"]]
+            flat = iter(self._baseline.advantages(model, answers["train"], held_out, self._scaling))
+        return {split: list(islice(flat, len(rows))) for split, rows in answers.items()}
+
+    def _logged(self) -> dict[str, Sequence[LoggedAnswer]]:
+        scale = self._scaling.logged if self._scaling else None
+        return {
+            split: logged_answers(examples, self._groups[split], scale, self._codec)
+            for split, examples in self._examples.items()
+        }

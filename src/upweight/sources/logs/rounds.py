@@ -1,0 +1,136 @@
+"""`--rounds`: the policy's own scored answers, which join the logs while it trains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from upweight.data.reading import sentence_column
+from upweight.data.reading.answer_rows import answer_row
+from upweight.data.records import Completion, Example, Group, Sentence
+from upweight.engine.decode.sampler import Rollout
+from upweight.rewards.total import RewardFailure
+from upweight.rollout.answers import Generated
+from upweight.rollout.collector import Collector, Metrics, rollout_metrics
+from upweight.runtime.files import json_line, write_text
+from upweight.runtime.processes import first_only
+from upweight.training.order import shuffled_batch
+
+FILE = "sampled.jsonl"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """One scored answer of a round."""
+
+    round: int
+    example: int
+    generated: Generated
+    reward: float
+    sentences: Sequence[Sentence]
+
+
+class Rounds:
+    """The answers sampled so far. The updates are shared equally between the rounds."""
+
+    def __init__(
+        self, collector: Collector, count: int, size: int | None, seed: int, out: str
+    ) -> None:
+        self._collector, self.count, self._seed, self._out = collector, count, seed, out
+        self._examples = collector.examples
+        self._size = min(size or len(self._examples), len(self._examples))
+        self.answers_each = self._size * collector.params.samples
+        self.sampled: list[Sampled] = []
+
+    @property
+    def begun(self) -> int:
+        return self.sampled[-1].round if self.sampled else 0
+
+    def steps(self, total: int) -> range:
+        """Those of the current round: none before the first, and all in a run without rounds."""
+        if not self.count:
+            return range(total)
+        return range(max(self.begun - 1, 0) * total // self.count, self.begun * total // self.count)
+
+    def begin(self) -> Metrics:
+        """Sample and score the next round's answers. If that fails, nothing has changed."""
+        number, count = self.begun + 1, len(self._examples)
+        # One shuffled order of the prompts, which wraps around so that no round is short.
+        order = shuffled_batch(count, count, self._seed, 0)
+        rows = [
+            order[place % count] for place in range(self.begun * self._size, number * self._size)
+        ]
+        scored = self._collector.score(rows, self._collector.sample(rows, number))
+        fresh = [
+            Sampled(number, one.row, one.generated, one.score.total, one.score.sentence_rewards)
+            for one in scored
+            if one.score.total is not None
+        ]
+        if not fresh:
+            raise RewardFailure(
+                f"The reward failed on every answer of round {number}. "
+                "Mend it, then continue with --resume."
+            )
+        self._write([*self.sampled, *fresh])
+        self.sampled += fresh
+        return rollout_metrics(scored)
+
+    def as_logs(self) -> tuple[list[Example], list[Group]]:
+        """Each answer as if it had been logged, and its ids, which text may not give back."""
+        examples = []
+        for one in self.sampled:
+            completion = Completion(one.generated.answer.text, one.reward, sentences=one.sentences)
+            examples.append(replace(self._examples[one.example], completions=[completion]))
+        return examples, [one.generated.group for one in self.sampled]
+
+    def state(self) -> dict[str, Any]:
+        """As tensors, since a checkpoint has little room for JSON."""
+        answers, groups = self.sampled, [one.generated.group for one in self.sampled]
+        counts = [
+            [one.round, one.example, len(group.completions[0]), len(one.sentences)]
+            for one, group in zip(answers, groups, strict=True)
+        ]
+        return {
+            "counts": torch.tensor(counts, dtype=torch.long),
+            "ids": torch.tensor(
+                [t for group in groups for t in group.completions[0]], dtype=torch.long
+            ),
+            "loss_mask": torch.tensor(
+                [t for group in groups for t in group.loss_mask], dtype=torch.bool
+            ),
+            "stopped": torch.tensor([one.generated.stopped for one in answers], dtype=torch.bool),
+            "rewards": torch.tensor([one.reward for one in answers], dtype=torch.float64),
+            "sentences": torch.tensor(
+                [s for one in answers for s in one.sentences], dtype=torch.float64
+            ),
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        ids, mask, spans = (iter(state[key].tolist()) for key in ("ids", "loss_mask", "sentences"))
+        columns = (state[key].tolist() for key in ("counts", "rewards", "stopped"))
+        self.sampled = []
+        for (number, example, tokens, count), reward, stopped in zip(*columns, strict=True):
+            rollout = Rollout(
+                list(islice(ids, tokens)), stopped=stopped, loss_mask=list(islice(mask, tokens))
+            )
+            [generated] = self._collector.decoded(example, [rollout])
+            sentences = [
+                Sentence(int(start), int(end), r) for start, end, r in islice(spans, count)
+            ]
+            self.sampled.append(Sampled(number, example, generated, reward, sentences))
+
+    @first_only
+    def _write(self, sampled: Sequence[Sampled]) -> None:
+        """Scores may have been paid for, so they are kept as a log that any run can read."""
+        lines = []
+        for one in sampled:
+            answer = one.generated.answer
+            row = answer_row(answer, bool(self._examples[one.example].completions))
+            row |= {"reward": one.reward, "round": one.round}
+            if one.sentences:
+                row[sentence_column.COLUMN] = sentence_column.to_cell(answer.text, one.sentences)
+            lines.append(json_line(row))
+        write_text(Path(self._out, FILE).expanduser(), "".join(lines))

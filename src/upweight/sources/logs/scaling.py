@@ -1,0 +1,132 @@
+"""The scale that logged rewards are put on, and whether the reward at hand shares it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
+
+from upweight.data.records import Completion, Example
+from upweight.data.scale import RewardScale
+from upweight.data.splits import Splits
+from upweight.errors import UserError
+from upweight.rewards.total import Rewards, Score
+from upweight.run import Run
+from upweight.runtime.processes import on_first
+from upweight.settings.sources import BaselineSettings
+from upweight.sources.logs.answers import all_rewards, is_scored
+
+_RESCORED = 32
+_DISAGREE = "--reward gives other scores than the logs hold"
+_PROBABILITIES = RewardScale("none", 0.0, 1.0)
+
+log = logging.getLogger(__name__)
+
+
+class Scaling(NamedTuple):
+    """How a run's rewards are mapped to the objective's range."""
+
+    logged: RewardScale
+    live: RewardScale | None
+    """The same mapping for the reward at hand, if it is needed and is what scored the logs."""
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """Gives logs their rewards, and fits the scale."""
+
+    settings: BaselineSettings
+    splits: Splits
+    rewards: Rewards
+    for_baseline: bool
+    """Whether the baseline would like to be fitted on answers that the reward at hand scores."""
+    out: str
+
+    def with_rewards(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Scored by the reward at hand, if the training answers came without rewards.
+
+        Those decide for every split, so that all share one scale.
+        """
+        if self._from_file:
+            return examples
+        scores = iter(self.rewards.score([one for example in examples for one in example.answers]))
+        self.rewards.require_healthy()
+        return [
+            replace(e, completions=[_rewarded(one, next(scores)) for one in e.completions])
+            for e in examples
+        ]
+
+    def fit(self, train: Sequence[Example]) -> Scaling:
+        settings, rewards = self.settings, all_rewards(train)
+        logits = self.splits.reward_kind == "logits" and self._from_file
+        scale = RewardScale.fit(rewards, settings.reward_scale, logits, settings.max_value)
+        if not (settings.rounds or self.for_baseline):
+            return Scaling(scale, None)
+        # Logs of logits meet a reward of probabilities only after their sigmoid.
+        squashed = scale.kind == "sigmoid" and self.rewards.bounds == (0.0, 1.0)
+        if self._from_file and not self._may_mix(train, scale if squashed else None):
+            return Scaling(scale, None)
+        return Scaling(scale, _PROBABILITIES) if squashed else self._shared(rewards, logits)
+
+    def widened(self, scaling: Scaling | None, sampled: Sequence[float]) -> Scaling:
+        """Fitted again, so that an answer that beats all the logs is not clamped to their best."""
+        if scaling and scaling.logged.kind == "sigmoid":
+            return scaling
+        ends = [scaling.logged.low, scaling.logged.high] if scaling else []
+        return self._shared([*ends, *sampled], logits=False)
+
+    @property
+    def _from_file(self) -> bool:
+        return is_scored(self.splits) or not self.rewards.trained
+
+    def _shared(self, rewards: Sequence[float], logits: bool) -> Scaling:
+        bounds, max_value = self.rewards.bounds, self.settings.max_value
+        if max_value is None and bounds and bounds[0] >= 0 and max(rewards) <= bounds[1]:
+            max_value = bounds[1]
+        scale = RewardScale.fit(rewards, self.settings.reward_scale, logits, max_value)
+        return Scaling(scale, scale)
+
+    def _may_mix(self, train: Sequence[Example], scale: RewardScale | None) -> bool:
+        """Whether scores from the reward at hand may stand beside the logs' own."""
+        if self.settings.rounds and on_first(lambda: Run.at(self.out).begun):
+            return True
+        gaps, span = self._rescored(train, scale)
+        if self.settings.rounds:  # They need only the same scale, which a judge that wavers has.
+            self.rewards.require_healthy()
+            if gaps and abs(fmean(gaps)) <= 0.2 * span + 1e-3:
+                return True
+            raise UserError(
+                f"{_DISAGREE}, so --rounds would mix two scales. "
+                "Score the logs again with `upweight score`, or leave --rounds out."
+            )
+        if gaps and fmean(map(abs, gaps)) <= 0.03 * span + 1e-3:
+            return True
+        if self.settings.value_source == "auto":
+            log.info("%s, so it only judges the run.", _DISAGREE)
+            return False
+        log.warning("%s, so advantages mix two scales. Try --value-source logs.", _DISAGREE)
+        return True
+
+    def _rescored(
+        self, train: Sequence[Example], scale: RewardScale | None
+    ) -> tuple[list[float], float]:
+        """For a few answers from worst to best: logged minus new score, and the logged range."""
+        logged = [
+            (one.reward, example, place)
+            for example in train
+            for place, one in enumerate(example.completions)
+            if one.reward is not None
+        ]
+        logged.sort(key=lambda row: row[0])
+        places = {turn * (len(logged) - 1) // (_RESCORED - 1) for turn in range(_RESCORED)}
+        some = [logged[place] for place in sorted(places)]
+        stored = [scale(reward) if scale else reward for reward, *_ in some]
+        scores = self.rewards.score([example.answers[place] for _, example, place in some])
+        pairs = zip(stored, scores, strict=True)
+        return [old - new.total for old, new in pairs if new.total is not None], max(stored) - min(
+            stored
+        )
+
+
+def _rewarded(completion: Completion, score: Score) -> Completion:
+    return replace(completion, reward=score.total, sentences=score.sentence_rewards)

@@ -1,0 +1,201 @@
+"""The source of logged answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from upweight.data.splits import Splits
+from upweight.errors import UserError
+from upweight.settings.base import Rules
+from upweight.settings.sources import BaselineSettings, DrawSettings, RolloutSettings
+from upweight.settings.train import TrainSettings
+from upweight.sources.logs.answers import all_rewards, has_rewards, is_scored
+from upweight.sources.source import (
+    POLICY_KEYS,
+    Selection,
+    Source,
+    Workload,
+    keys_of,
+    require_answers,
+    schedule_for,
+    single_answers,
+)
+
+if TYPE_CHECKING:
+    from upweight.models.policy import Policy
+    from upweight.models.source import ModelSource
+    from upweight.rewards.total import Rewards
+    from upweight.runtime.cache import Cache
+    from upweight.sources.logs.logbook import Logbook
+    from upweight.training.loader import Loader
+
+
+@dataclass(frozen=True)
+class Logs(Source):
+    """Logged answers one by one, and with --rounds the policy's own too."""
+
+    weight: Literal["one", "reward", "advantage"] = "advantage"
+    """What the batch's `advantages` hold."""
+    draw: Literal["all", "good"] = "all"
+    """all: every answer, with weights of either sign, divided by their root mean square.
+    good: as --sampling says, with negative weights set to 0."""
+    reference: bool = True
+    """Whether the batch has the reference's log-probs."""
+    val_metric: str = "loss"
+    """The name of the loss on held-out logs, where all answers are drawn."""
+
+    def takes(self, rounds: bool) -> set[str]:
+        keys = POLICY_KEYS | keys_of(BaselineSettings) | {"reference"}
+        keys |= keys_of(DrawSettings) if self.draw == "good" else set()
+        if self.weight == "one":
+            return keys - {"rounds"}
+        return keys | keys_of(RolloutSettings) if rounds else keys
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        sampling = "good_priority" if self.weight == "advantage" else "none"
+        drawn = {"sampling": sampling} if self.draw == "good" else {}
+        return drawn | ({"samples": 2} if given.get("rounds") else {})
+
+    def rules(self, settings: TrainSettings) -> Rules:
+        return [
+            (
+                self.weight == "one" and _draws_by_weight(settings),
+                f"{settings.method} has no weights to draw answers by. "
+                "Use --sampling none, or --method wbc.",
+            )
+        ]
+
+    def check(self, settings: TrainSettings, splits: Splits) -> None:
+        if settings.rounds:
+            return
+        require_answers(settings, splits)
+        if self.weight == "one" or settings.trains_on_reward:
+            return
+        if not has_rewards(splits.train):
+            raise UserError(
+                f"{settings.method} needs a reward for each answer, and {settings.data} has no "
+                "column of them. Name it with --reward-column, or pass --reward to score them."
+            )
+        if self.weight == "advantage" and len(rewards := set(all_rewards(splits.train))) == 1:
+            raise UserError(
+                f"Every reward is {rewards.pop():g}, so no answer has a positive advantage. "
+                "Give rewards that differ, or use --method nll."
+            )
+
+    def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
+        if settings.rounds and not is_scored(splits):
+            return []
+        needs_reward = self.weight != "one" and is_scored(splits)
+        return single_answers(splits.train, needs_reward, with_rejected=self.draw == "all")
+
+    def workload(self, settings: TrainSettings, splits: Splits) -> Workload:
+        items, prompts = self.items(settings, splits), len(splits.train)
+        count, each = len(items), answers_per_round(settings, prompts)
+        updates = schedule_for(settings).plan(answers_seen(count, each, settings.rounds))
+        if settings.rounds:
+            items, count = (
+                [*items, *(Selection(index, ()) for index in range(prompts))],
+                count + each,
+            )
+        return Workload(
+            items,
+            updates,
+            settings.batch_size if _draws_by_weight(settings) else min(settings.batch_size, count),
+            may_shrink=self._shrinks(settings),
+            fits_baseline=self.weight == "advantage",
+        )
+
+    def val_metrics(self, settings: TrainSettings) -> list[str]:
+        own = "weighted_nll" if self.draw == "good" else self.val_metric
+        return ["perplexity"] if settings.rounds else [own, "perplexity"]
+
+    def has_ratios(self, settings: TrainSettings) -> bool:
+        return self.reference or bool(settings.kl_weight)
+
+    def open(
+        self,
+        settings: TrainSettings,
+        model: ModelSource,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+    ) -> Loader:
+        from upweight.rollout.answers import sampling_params
+        from upweight.rollout.collector import Collector
+        from upweight.sources.logs.draws import AllDraws, Draws, GoodDraws
+        from upweight.sources.logs.loader import LogLoader
+        from upweight.sources.logs.rounds import Rounds
+        from upweight.training.learner import Forward, PolicyLearner
+
+        exact_kl = (
+            self.draw == "good" and bool(settings.kl_weight) and settings.kl_estimator == "full"
+        )
+        learner = PolicyLearner.load(model, settings, splits, cache, Forward(exact_kl=exact_kl))
+        schedule, in_rounds = schedule_for(settings), bool(settings.rounds)
+        draws: Draws = AllDraws(schedule, self.val_metric, in_rounds)
+        if self.draw == "good":
+            drawing = settings.part(DrawSettings)
+            shrinks, keeps_bad = self._shrinks(settings), bool(settings.kl_weight)
+            draws = GoodDraws(schedule, drawing, self.weight, shrinks, keeps_bad, in_rounds)
+        params = sampling_params(
+            learner.policy, settings, settings.temperature, settings.samples or 1
+        )
+        collector = Collector(learner.generator, rewards, splits.train, params, settings.seed)
+        return LogLoader(
+            learner,
+            schedule,
+            self.logbook(settings, learner.policy, splits, rewards, cache),
+            draws,
+            Rounds(
+                collector, settings.rounds or 0, settings.rollout_size, settings.seed, settings.out
+            ),
+            cache if self.has_ratios(settings) and not exact_kl else None,
+            settings.refresh_threshold,
+        )
+
+    def logbook(
+        self,
+        settings: TrainSettings,
+        policy: Policy,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+    ) -> Logbook:
+        from upweight.sources.logs.baseline import Baseline, BaselineFitSettings
+        from upweight.sources.logs.logbook import Logbook
+        from upweight.sources.logs.scaling import Scaler
+
+        baseline = None
+        if self.weight == "advantage":
+            # Published A-LoL's baseline is never a prompt's other answers.
+            siblings = self.draw == "all" or bool(settings.rounds)
+            baseline = Baseline(
+                settings.part(BaselineFitSettings), splits, rewards, cache, siblings
+            )
+        scaler = None
+        if self.weight != "one":
+            generates = bool(baseline and baseline.may_generate)
+            scaler = Scaler(
+                settings.part(BaselineSettings), splits, rewards, generates, settings.out
+            )
+        return Logbook(policy.codec, splits, scaler, baseline, bool(settings.rounds))
+
+    def _shrinks(self, settings: TrainSettings) -> bool:
+        """Whether the share of answers with a positive advantage scales the updates down."""
+        budgeted = (settings.steps is None or settings.shrink_steps) and not settings.rounds
+        return self.weight == "advantage" and _draws_by_weight(settings) and budgeted
+
+
+def answers_per_round(settings: RolloutSettings, prompts: int) -> int:
+    return min(settings.rollout_size or prompts, prompts) * (settings.samples or 1)
+
+
+def answers_seen(logged: int, per_round: int, rounds: int | None) -> int:
+    """In one pass over the logs in each round, as they grow."""
+    return sum(logged + number * per_round for number in range(1, (rounds or 0) + 1)) or logged
+
+
+def _draws_by_weight(settings: DrawSettings) -> bool:
+    return settings.sampling not in (None, "none")

@@ -1,0 +1,1 @@
+"""The policy's own samples, scored by a reward."""

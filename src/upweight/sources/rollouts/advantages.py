@@ -1,0 +1,131 @@
+"""From a rollout's rewards to its advantages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from upweight.losses.advantages import gae, group_advantages, whiten
+from upweight.losses.running import KLController, RunningMoments
+from upweight.models.critic import Critic
+from upweight.models.policy import padded
+from upweight.rollout.collector import Metrics
+from upweight.settings.sources import CriticSettings
+from upweight.training.experience import Experience
+
+Groups = list[list[Experience]]
+"""A rollout's completions, by prompt."""
+
+
+class Estimator(Protocol):
+    """A way to estimate advantages."""
+
+    fewest_samples: int
+    """A prompt left with fewer scored completions is skipped."""
+
+    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+        """Fill in the advantages of a new rollout."""
+
+    def for_update(self, items: list[Experience]) -> list[Experience]:
+        """Whatever is done to them over one update."""
+        return items
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        return
+
+
+@dataclass
+class GroupRelative(Estimator):
+    """A completion's baseline is the completions of its prompt."""
+
+    scale: Literal["group", "batch", "none"]
+    leave_one_out: bool
+    kl_weight: float
+    fewest_samples = 2
+
+    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+        rewards = [torch.cat([self._penalized(one) for one in group]) for group in groups]
+        found = iter(torch.cat(group_advantages(rewards, self.scale, self.leave_one_out)))
+        return [[replace(one, advantages=next(found) * one.mask) for one in g] for g in groups], {}
+
+    def _penalized(self, one: Experience) -> Tensor:
+        return one.rewards - self.kl_weight * one.kl.sum() if self.kl_weight else one.rewards
+
+
+class GAE(Estimator):
+    """A critic's values spread each reward, and a KL penalty, over the tokens."""
+
+    fewest_samples = 1
+
+    def __init__(self, critic: Critic, settings: CriticSettings, kl_weight: float) -> None:
+        self._critic, self._settings = critic, settings
+        self._moments, self._sentence_squares = RunningMoments(), RunningMoments()
+        self._kl = KLController(kl_weight, settings.adaptive_kl, settings.adaptive_kl_horizon)
+
+    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+        items = self._with_values([one for group in groups for one in group])
+        self._moments.update([(i.token_rewards - i.sentence_rewards).sum().item() for i in items])
+        self._sentence_squares.update([i.sentence_rewards.square().sum().item() for i in items])
+        columns = zip(*((self._shaped_rewards(i), i.values, i.mask) for i in items), strict=True)
+        rewards, values, mask = (padded(torch.cat(c), [i.group for i in items]) for c in columns)
+        advantages, returns = gae(
+            rewards, values, mask, self._settings.gamma, self._settings.gae_lambda
+        )
+        estimated = (
+            replace(one, advantages=advantage[: len(one.values)], returns=total[: len(one.values)])
+            for one, advantage, total in zip(items, advantages, returns, strict=True)
+        )
+        metrics: Metrics = {"kl_weight": self._kl.weight}
+        if self._kl.weight:
+            self._kl.update(fmean(one.kl.sum().item() for one in items), len(items))
+        return [[next(estimated) for _ in group] for group in groups], metrics
+
+    def for_update(self, items: list[Experience]) -> list[Experience]:
+        if not (self._settings.whiten_advantages and items):
+            return items
+        flat = whiten(torch.cat([i.advantages for i in items]), torch.cat([i.mask for i in items]))
+        rows = flat.split([len(item.advantages) for item in items])
+        return [replace(item, advantages=row) for item, row in zip(items, rows, strict=True)]
+
+    def state(self) -> dict[str, Any]:
+        parts = {"moments": self._moments, "sentence_squares": self._sentence_squares}
+        return {name: asdict(part) for name, part in parts.items()} | {"kl": asdict(self._kl)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._moments, self._kl = RunningMoments(**state["moments"]), KLController(**state["kl"])
+        self._sentence_squares = RunningMoments(**state["sentence_squares"])
+
+    def _shaped_rewards(self, one: Experience) -> Tensor:
+        rewards = self._normalized(one) if self._settings.normalize_rewards else one.token_rewards
+        return rewards - self._kl.weight * one.kl if self._kl.weight else rewards
+
+    def _normalized(self, one: Experience) -> Tensor:
+        """One factor for every token, and the mean of whole answers' rewards off the last.
+
+        Sentences are not centred. Neutral is their zero, and their mean would all be charged to
+        the last of them.
+        """
+        rewards, last = one.token_rewards.clone(), one.mask.nonzero()[-1]
+        if squares := self._sentence_squares.mean:
+            rewards[last] -= self._moments.mean
+            return rewards / math.sqrt(self._moments.deviation**2 + squares)
+        zero, unit, total = self._moments.standardize([0.0, 1.0, rewards.sum().item()])
+        rewards *= unit - zero
+        rewards[last] += total - rewards.sum()
+        return rewards
+
+    @torch.no_grad()
+    def _with_values(self, items: Sequence[Experience]) -> Sequence[Experience]:
+        """A forward pass of the critic, unless the generator already gave the values."""
+        if all(len(one.values) for one in items):
+            return items
+        critic, groups = self._critic, [one.group for one in items]
+        rows = critic.trunk.map(groups, lambda batch: list(critic.values(batch).cpu()))
+        return [replace(i, values=row[: len(i.mask)]) for i, row in zip(items, rows, strict=True)]

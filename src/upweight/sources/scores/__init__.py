@@ -1,0 +1,1 @@
+"""Rankings or scores, for a reward model to learn."""

@@ -1,0 +1,63 @@
+"""A reward model's rankings or scored answers, batch by batch."""
+
+import logging
+
+from upweight.data.records import Answer
+from upweight.data.splits import HeldOut, Splits
+from upweight.losses.records import LossFunction
+from upweight.rewards.encoding import encode_answer
+from upweight.sources.comparisons.accuracy import accuracy
+from upweight.sources.comparisons.rankings import distinct, rankings_of
+from upweight.sources.scores.learner import EncodedTexts, ScorerLearner
+from upweight.sources.source import Selection, single_answers
+from upweight.training.loader import Loader, Measured, Update
+from upweight.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+class ScoreLoader(Loader):
+    """Shuffled passes over texts as the reward will later read them."""
+
+    learner: ScorerLearner
+
+    def __init__(
+        self, learner: ScorerLearner, schedule: Schedule, splits: Splits, regression: bool
+    ) -> None:
+        log.info("The reward model learns %s.", "scores" if regression else "rankings")
+        self.learner, self.schedule, self._regression = learner, schedule, regression
+        self._examples = splits.by_name
+        self._items = {split: self._encoded(split) for split in self._examples}
+        schedule.plan(len(self._items["train"]))
+
+    def update(self, step: int) -> Update:
+        rows = self.schedule.rows(len(self._items["train"]), step)
+        return Update([self._items["train"][row][1] for row in rows], len(rows))
+
+    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
+        if not self._items[split]:
+            return Measured()
+        selections, items = zip(*self._items[split], strict=True)
+        examples, batch = self._examples[split], self.learner.held_out_batch(items)
+        measured = accuracy(examples, rankings_of(examples), selections, batch.scores.tolist())
+        measured.metrics["reward_loss"] = loss(batch).total.item() / len(items)
+        return measured
+
+    def _encoded(self, split: str) -> list[tuple[Selection, EncodedTexts]]:
+        examples, tokenizer = self._examples[split], self.learner.tokenizer
+        limit = tokenizer.model_max_length
+        texts = [
+            [encode_answer(tokenizer, Answer(e.prompt, one.text), limit) for one in e.completions]
+            for e in examples
+        ]
+
+        def item(example: int, places: tuple[int, ...]) -> EncodedTexts:
+            target = examples[example].completions[places[0]].reward if self._regression else None
+            return EncodedTexts([texts[example][place] for place in places], target)
+
+        if self._regression:
+            chosen = single_answers(examples, scored=True)
+        else:
+            rankings = rankings_of(examples)
+            chosen = distinct(rankings, lambda e, p: texts[e][p]["input_ids"], split == "train")
+        return [(one, item(*one)) for one in chosen]

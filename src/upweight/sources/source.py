@@ -1,0 +1,130 @@
+"""What every source tells the rest of the program."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from upweight.data.records import Example
+from upweight.data.splits import Splits
+from upweight.errors import UserError
+from upweight.settings.base import Rules, Settings
+from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.run import BudgetSettings
+from upweight.settings.train import TrainSettings
+from upweight.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from upweight.models.source import ModelSource
+    from upweight.rewards.total import Rewards
+    from upweight.runtime.cache import Cache
+    from upweight.training.loader import Loader
+
+
+def keys_of(*groups: type[Settings]) -> set[str]:
+    return {key for group in groups for key in group.model_fields}
+
+
+POLICY_KEYS = keys_of(DecodingSettings, MetricSettings) - {"seed"} | {
+    *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples")
+}
+"""The settings that only a model which writes can take."""
+
+
+class Selection(NamedTuple):
+    """Some of an example's completions, best first if they were compared."""
+
+    example: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run will train on, as far as can be told before a model loads."""
+
+    items: Sequence[Selection]
+    """Of the kind that --batch-size counts. One without places is yet to be sampled."""
+    updates: int
+    batch_size: int
+    samples: int = 1
+    """The completions that are sampled for each item without places."""
+    may_shrink: bool = False
+    """Whether the share of answers with a positive advantage will scale the updates down."""
+    fits_baseline: bool = False
+
+
+class Source(ABC):
+    """Where a method's groups come from, and all that follows from that."""
+
+    compares_answers = False
+    """If so, held-out answers alone give a verdict, and test prompts are always held out."""
+    trains_scorer = False
+    """Whether the model is a reward model, and no policy."""
+
+    @abstractmethod
+    def takes(self, rounds: bool) -> set[str]:
+        """The settings that it takes, of those that not every source does."""
+
+    @abstractmethod
+    def items(self, settings: TrainSettings, splits: Splits) -> Sequence[Selection]:
+        """What --batch-size counts, in the training data."""
+
+    @abstractmethod
+    def val_metrics(self, settings: TrainSettings) -> list[str]:
+        """What it measures on held-out answers. Without a reward, the first chooses the model."""
+
+    @abstractmethod
+    def has_ratios(self, settings: TrainSettings) -> bool:
+        """Whether log-probs are compared with earlier ones, which dropout would disturb."""
+
+    @abstractmethod
+    def open(
+        self,
+        settings: TrainSettings,
+        model: ModelSource,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+    ) -> Loader:
+        """Load the model, and hand each part of the loader its own settings."""
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def rules(self, settings: TrainSettings) -> Rules:
+        return []
+
+    def check(self, settings: TrainSettings, splits: Splits) -> None:
+        """Refuse data that cannot work, before any model loads."""
+        return
+
+    def workload(self, settings: TrainSettings, splits: Splits) -> Workload:
+        items = self.items(settings, splits)
+        updates = schedule_for(settings).plan(len(items), settings.rollout_epochs or 1)
+        return Workload(items, updates, min(settings.batch_size, len(items)), settings.samples or 1)
+
+
+def schedule_for(settings: TrainSettings) -> Schedule:
+    return Schedule(settings.part(BudgetSettings), settings.seed, fewest_steps=settings.rounds or 1)
+
+
+def require_answers(settings: TrainSettings, splits: Splits) -> None:
+    if not any(example.completions for example in splits.train):
+        raise UserError(
+            f"{settings.method} learns from answers, and {settings.data} has no column of them. "
+            "Name it with --completion-column, or leave --method out and give a --reward."
+        )
+
+
+def single_answers(
+    examples: Sequence[Example], scored: bool, with_rejected: bool = True
+) -> list[Selection]:
+    """Each answer by itself, or with `scored` each that has a reward."""
+    return [
+        Selection(index, (place,))
+        for index, example in enumerate(examples)
+        for place, one in enumerate(example.completions)
+        if (one.reward is not None or not scored) and (with_rejected or not one.rejected)
+    ]

@@ -1,0 +1,176 @@
+"""A policy in training, with its reference, its generator and any critic."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from upweight.data.records import Example, Group
+from upweight.data.splits import Splits
+from upweight.data.tokenizing.codec import TextCodec, tokenize
+from upweight.losses.batch import Batch, Values
+from upweight.losses.policy_gradient import sampling_metrics
+from upweight.losses.records import Loss, LossFunction
+from upweight.models.adapters import trainable
+from upweight.models.critic import Critic
+from upweight.models.loading import build_beside, build_policy
+from upweight.models.policy import Policy, Scores, padded
+from upweight.models.reference import Reference
+from upweight.models.saving import save_model
+from upweight.models.source import ModelSource
+from upweight.rollout.generator import Generator, LocalGenerator
+from upweight.runtime.cache import Cache
+from upweight.settings.train import TrainSettings
+from upweight.training.checkpoints import Checkpoints
+from upweight.training.experience import Experience
+from upweight.training.loader import Update
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """How a forward pass scores, and what it computes beside the log-probs."""
+
+    temperature: float = 1.0
+    exact_kl: bool = False
+    entropy: bool = False
+
+
+class PolicyLearner:
+    """Turns experience into a `Batch`, the same way for every method."""
+
+    def __init__(
+        self, policy: Policy, reference: Reference, forward: Forward, critic: Critic | None = None
+    ) -> None:
+        self.policy, self.reference, self.critic = policy, reference, critic
+        self.model, self.hardware = policy.model, policy.hardware
+        self._forward = forward
+        self._shared_head = critic.head if critic and critic.shared else None
+        self.generator: Generator = LocalGenerator(policy, self._shared_head)
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelSource,
+        settings: TrainSettings,
+        splits: Splits,
+        cache: Cache,
+        forward: Forward | None = None,
+        with_critic: bool = False,
+    ) -> Self:
+        policy = build_policy(model, settings, settings, settings, cache)
+        # Up front, since a resumed rollout's prompts hold only the ids of their images.
+        for examples in splits.by_name.values():
+            policy.codec.meet(examples)
+        separate = None
+        if settings.reference:
+            separate = partial(build_beside, policy, settings.with_model(settings.reference))
+        reference = Reference(policy, Checkpoints.of_run(settings.out).weights, separate)
+        if separate:
+            with reference.active():  # Some methods would first need it after training.
+                pass
+        critic = Critic.starting_from(policy, settings) if with_critic else None
+        return cls(policy, reference, forward or Forward(), critic)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return trainable(self.model) | (self.critic.parameters() if self.critic else {})
+
+    def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
+        return self.policy.micro_batches(groups)
+
+    def loss(self, items: Sequence[Experience], update: Update, loss: LossFunction) -> Loss:
+        groups, reference_states = [item.group for item in items], None
+        if self._forward.exact_kl:
+            with self.reference.active() as reference:
+                reference_states = reference.states(groups)
+        scores = self.policy.score(
+            groups,
+            self._forward.temperature,
+            reference_states,
+            self._shared_head,
+            self._forward.entropy,
+        )
+        if self.critic and not self._shared_head:
+            scores = replace(scores, values=self.critic.values(groups))
+        batch = self._collate(items, scores, update)
+        found = loss(batch)
+        return replace(
+            found, metrics={**found.metrics, **sampling_metrics(batch, update.on_policy)}
+        )
+
+    @torch.no_grad()
+    def held_out_batch(self, update: Update) -> Batch:
+        """All its items at once, from passes without gradients."""
+        groups = [item.group for item in update.items]
+        logprobs = padded(torch.cat(self.policy.logprobs(groups)), groups)
+        mask = padded(torch.cat([item.mask for item in update.items]), groups)
+        return self._collate(update.items, Scores(logprobs, mask.to(logprobs.device)), update)
+
+    @contextmanager
+    def reference_generator(self) -> Iterator[Generator]:
+        """Samples from the reference. The policy must not be used meanwhile."""
+        with self.reference.active() as reference:
+            yield self.generator if reference is self.policy else LocalGenerator(reference)
+
+    def pinned_steps(self) -> set[int]:
+        return {self.reference.step or 0}
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, self.policy.codec.processor, folder)
+        if self.critic:
+            self.critic.save(folder)
+
+    def _collate(self, items: Sequence[Experience], scores: Scores, update: Update) -> Batch:
+        groups, mask = [item.group for item in items], scores.mask
+
+        def by_completion(name: str) -> Tensor | None:
+            parts = [getattr(item, name) for item in items]
+            return torch.cat(parts).to(mask.device) if all(map(len, parts)) else None
+
+        def by_token(name: str) -> Tensor | None:
+            flat = by_completion(name)
+            return None if flat is None else padded(flat, groups).where(mask, 0)
+
+        advantages, sampled = by_token("advantages"), by_token("sampled_logprobs")
+        old_values, returns, values = by_token("values"), by_token("returns"), None
+        if scores.values is not None and old_values is not None and returns is not None:
+            values = Values(scores.values, old_values, returns)
+        return Batch(
+            logprobs=scores.logprobs,
+            mask=mask,
+            advantages=mask.float() if advantages is None else advantages,
+            # Until the first update, any gap to the sampler's log-probs is only rounding, which
+            # in bf16 would add up to a clipped ratio over a long completion.
+            old_logprobs=scores.logprobs.detach()
+            if update.on_policy or sampled is None
+            else sampled,
+            sampled_logprobs=sampled,
+            reference_logprobs=by_token("reference_logprobs"),
+            kl=scores.kl,
+            entropy=scores.entropy,
+            values=values,
+            sentences=by_token("sentences"),
+            rewards=by_completion("rewards"),
+            labels=by_completion("labels"),
+            group_sizes=[len(group.completions) for group in groups],
+            mismatched_kl=update.mismatched_kl,
+            max_tokens=self.policy.codec.settings.max_completion_tokens,
+        )
+
+
+def tokenized(codec: TextCodec, examples: Sequence[Example], announce: bool) -> Sequence[Group]:
+    found = tokenize(codec, examples)
+    if announce and (found.cut_prompts or found.cut_completions):
+        message = (
+            "Cut %d prompts and %d answers to --max-prompt-tokens and --max-completion-tokens."
+        )
+        log.info(message, found.cut_prompts, found.cut_completions)
+    return found.groups
