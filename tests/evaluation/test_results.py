@@ -37,8 +37,8 @@ def test_verdicts(after, fields, outcome, words):
 
 def test_a_falling_loss_is_not_presented_as_a_gain():
     summary = conclude(
-        before_figures={"weighted_nll": 9.0},
-        after_figures={"weighted_nll": 4.0},
+        before_metrics={"weighted_nll": 9.0},
+        after_metrics={"weighted_nll": 4.0},
         gain_reason="there is no reward to call",
     ).summary
     assert summary.gain is None
@@ -50,7 +50,7 @@ def test_a_falling_loss_is_not_presented_as_a_gain():
 @pytest.mark.parametrize(("low", "words"), [(0.6, "is above"), (0.4, "not measurably above")])
 def test_accuracy_stands_beside_chance_and_length(low, words):
     intervals = {"accuracy": Interval(0.7, low, 0.8), "other": None}
-    verdict = conclude(after_figures={"longer_wins": 0.55}, intervals=intervals).summary.verdict
+    verdict = conclude(after_metrics={"longer_wins": 0.55}, intervals=intervals).summary.verdict
     assert words in verdict
     assert "longer answer gets 55.0%" in verdict
 
@@ -101,7 +101,7 @@ def test_a_message_may_hold_a_date_as_it_does_in_parquet(tmp_path):
 
 def test_stored_files_are_strict_json(tmp_path):
     after = [*outputs(), Output("q", "x", math.nan)]
-    results = conclude(after=after, after_figures={"perplexity": math.inf})
+    results = conclude(after=after, after_metrics={"perplexity": math.inf})
     results.save(tmp_path)
     texts = (tmp_path / "outputs" / "after.jsonl").read_text().splitlines()
     for text in [*texts, (tmp_path / "summary.json").read_text()]:

@@ -66,8 +66,8 @@ def conclude(
     after: Sequence[Output] = (),
     gold: Sequence[Output] = (),
     rows: Rows = (),
-    before_figures: Mapping[str, float | None] | None = None,
-    after_figures: Mapping[str, float | None] | None = None,
+    before_metrics: Mapping[str, float | None] | None = None,
+    after_metrics: Mapping[str, float | None] | None = None,
     report_only: Sequence[str] = (),
     text_metrics: Sequence[str] = (),
     gain_reason: str | None = None,
@@ -87,8 +87,8 @@ def conclude(
     spreads = {"reward": mean_interval(new.values())}
     spreads |= {f"reward/{n}": mean_interval(prompt_scores(after, n).values()) for n in gains}
     summary = Summary(
-        before={**measure(before, text_metrics), **(before_figures or {})},
-        after={**measure(after, text_metrics), **(after_figures or {})},
+        before={**measure(before, text_metrics), **(before_metrics or {})},
+        after={**measure(after, text_metrics), **(after_metrics or {})},
         gold={**measure(gold)},
         gain=gain,
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),

@@ -38,6 +38,6 @@ class MetricSettings(Settings):
     metrics: Several[TextMetric] = []
     """Overlap with the data's own answers, or the count of unreadable choices, to report too."""
     breakdown: Several[str] = []
-    """Columns by whose values to break the figures down, such as a subject."""
+    """Columns by whose values to break the metrics down, such as a subject."""
     knowledge_column: str | None = None
     """A column of source text, against which to report coverage and density."""

@@ -100,9 +100,9 @@ class Evaluator:
         for one in score.sentences:
             trained = any(specs[name].train for name in one.components)
             reported = (specs[n].weight * (s - specs[n].neutral) for n, s in one.components.items())
-            lean = one.credit if trained else sum(reported)
+            credit = one.credit if trained else sum(reported)
             if one.start < one.end:
-                sentences.append(ScoredSentence(one.start, one.end, one.components, lean))
+                sentences.append(ScoredSentence(one.start, one.end, one.components, credit))
         return tuple(sentences)
 
 
