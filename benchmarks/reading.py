@@ -54,8 +54,8 @@ def prepare(folder: Path) -> dict[str, float]:
     from upweight.commands.inputs import rewards_for
     from upweight.commands.train import checked
     from upweight.methods.config import TrainConfig
-    from upweight.models.loading import build_policy
-    from upweight.models.source import ModelSource
+    from upweight.models.build import build_policy
+    from upweight.models.storage.source import ModelSource
     from upweight.planning.splits import splits_digest
     from upweight.runtime.cache import Cache
 

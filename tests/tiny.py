@@ -111,8 +111,8 @@ def save(folder, architecture="gpt2", *, auto=None, seed=0, **overrides):
 
 def policy(folder, train=None, **settings):
     """A policy in fp32 on the CPU. With `train`, a dict of adapter settings, it can be trained."""
-    from upweight.models.loading import build_policy
-    from upweight.models.source import ModelSource
+    from upweight.models.build import build_policy
+    from upweight.models.storage.source import ModelSource
     from upweight.settings.commands import LoadSettings
     from upweight.settings.model import AdapterSettings
 

@@ -123,8 +123,8 @@ def read(data: Data, *, split: str = "train", **settings: Any) -> list[Example]:
 def load_policy(model: "Place | Module", **settings: Any) -> "Policy":
     """A frozen model with `logprobs(groups)`, its `tokenizer` and its transformers `model`."""
     show_messages()
-    from upweight.models.loading import build_policy
-    from upweight.models.source import ModelSource
+    from upweight.models.build import build_policy
+    from upweight.models.storage.source import ModelSource
 
     with _by_name({"model": model, **settings}) as named:
         parsed = command_settings(LoadSettings, named)
@@ -140,7 +140,7 @@ def _by_name(
     rows = [key for key in ("data", "val", "test") if holds_rows(settings.get(key))]
     savers: dict[str, Saver] = dict.fromkeys(rows, save_rows)
     if loaded:
-        from upweight.models.in_memory import save_loaded  # imports torch
+        from upweight.models.storage.in_memory import save_loaded  # imports torch
 
         savers |= dict.fromkeys(loaded, save_loaded)
     if not savers:

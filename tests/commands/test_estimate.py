@@ -7,7 +7,7 @@ import transformers
 from using import SMALL, base, rows, shell  # noqa: F401
 
 from upweight.methods.config import TrainConfig
-from upweight.models.source import ModelSource
+from upweight.models.storage.source import ModelSource
 from upweight.planning.estimate import describe_estimate, estimate
 from upweight.planning.splits import read_splits
 

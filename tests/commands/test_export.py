@@ -11,9 +11,9 @@ import upweight
 from upweight.commands.export import export
 from upweight.errors import UserError
 from upweight.models.critic import Critic
-from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
-from upweight.models.source import ModelSource
+from upweight.models.storage.saving import save_model
+from upweight.models.storage.source import ModelSource
 from upweight.models.value_head import HEAD_FILE
 from upweight.rewards.encoding import classifier_logits
 from upweight.settings.commands import ExportSettings

@@ -138,8 +138,8 @@ def test_several_head_chunks_at_a_temperature(tmp_path, small_chunks, architectu
 def test_no_logits_wait_for_the_backward_pass(tmp_path, monkeypatch, train):
     policy = tiny.policy(tiny.save(tmp_path, vocab_size=97), train)
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 4 * 97)
-    chunks, kept, logits = [], [], head.Head.__call__
-    monkeypatch.setattr(head.Head, "__call__", lambda h, x: chunks.append(len(x)) or logits(h, x))
+    chunks, kept, logits = [], [], head.LMHead.__call__
+    monkeypatch.setattr(head.LMHead, "__call__", lambda h, x: chunks.append(len(x)) or logits(h, x))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
         policy.score(GROUPS)
     assert chunks == [4, 4, 4, 4, 2]  # the 18 answer tokens, and no prompt token
@@ -190,7 +190,7 @@ def test_bf16_logits_far_from_zero_keep_their_digits():
     weight, hidden = weight.bfloat16(), hidden.bfloat16()
     exact = (hidden.float() @ weight.float().T).log_softmax(-1)
     assert ((hidden @ weight.T).float().log_softmax(-1) - exact).abs().max() > 0.2
-    assert (head.Head(weight)(hidden).float().log_softmax(-1) - exact).abs().max() < 0.02
+    assert (head.LMHead(weight)(hidden).float().log_softmax(-1) - exact).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])

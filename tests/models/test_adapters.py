@@ -7,7 +7,7 @@ import transformers
 from upweight.engine.plain import PlainEngine
 from upweight.errors import UserError
 from upweight.models.adapters import lora_dropout, trainable
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))
 LORA, FULL = {"lora_rank": 2}, {"lora_rank": 0}

@@ -8,7 +8,7 @@ import transformers
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.critic import Critic
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 
 LLAMA, BART = tiny.ARCHITECTURES["llama"], tiny.ARCHITECTURES["bart"]
 TEXT = {**LLAMA, "vocab_size": 24, "pad_token_id": 0, "eos_token_id": 0, "bos_token_id": 1}

@@ -5,7 +5,7 @@ import transformers
 
 from upweight.errors import UserError
 from upweight.models.critic import Critic
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.settings.train import TrainSettings
 
@@ -21,7 +21,7 @@ def begin(model, critic="shared", rank=2):
 
 
 def save_trained(policy, critic, folder):
-    for seed, part in enumerate([policy.model, critic.trunk.model, critic.head]):
+    for seed, part in enumerate([policy.model, critic.backbone.model, critic.head]):
         tiny.nudge(part, seed)
     save_model(policy.model, policy.tokenizer, folder)
     critic.save(folder)
@@ -45,7 +45,7 @@ def test_a_critic_starts_at_zero_and_continues_as_saved(tmp_path, architecture, 
 def test_a_critic_may_start_from_a_reward_models_trunk(tmp_path):
     scorer = tiny.save(tmp_path / "scorer", auto=transformers.AutoModelForSequenceClassification)
     _, critic = begin(tiny.save(tmp_path / "base", "llama"), scorer)
-    assert critic.trunk.model.config.model_type == "gpt2"
+    assert critic.backbone.model.config.model_type == "gpt2"
     assert critic.values(GROUPS).shape == (3, 5)
 
 

@@ -14,11 +14,11 @@ import upweight
 from upweight.commands.export import export
 from upweight.data.records import Completion, Example, Picture
 from upweight.errors import UserError
+from upweight.models.build import build_policy
 from upweight.models.critic import Critic
 from upweight.models.fingerprint import fingerprint
-from upweight.models.loading import build_policy
-from upweight.models.saving import save_model
-from upweight.models.source import ModelSource
+from upweight.models.storage.saving import save_model
+from upweight.models.storage.source import ModelSource
 from upweight.runtime.cache import Cache
 from upweight.settings.commands import ExportSettings, LoadSettings
 from upweight.settings.stored import store_settings

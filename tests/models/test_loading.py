@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import upweight
 from upweight.errors import UserError
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 
 GROUPS = tiny.groups((6, 4, 1), (2, 3))
 CLASSIFIER = transformers.AutoModelForSequenceClassification

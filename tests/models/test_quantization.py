@@ -5,7 +5,7 @@ import torch
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.plain import PlainEngine
 from upweight.errors import UserError
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
 

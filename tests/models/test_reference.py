@@ -8,10 +8,10 @@ from upweight.data.records import Example, Group
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.adapters import trainable
+from upweight.models.build import build_auxiliary
 from upweight.models.fingerprint import fingerprint
-from upweight.models.loading import build_beside
 from upweight.models.reference import Reference
-from upweight.models.saving import save_model
+from upweight.models.storage.saving import save_model
 from upweight.rollout.answers import generate_answers
 from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
@@ -33,7 +33,7 @@ def trained_adapter(folder):
 
 
 def beside(policy, folder):
-    return build_beside(policy, ModelSettings(model=folder, dtype="float32", device="cpu"))
+    return build_auxiliary(policy, ModelSettings(model=folder, dtype="float32", device="cpu"))
 
 
 @pytest.mark.parametrize("train", [{}, {"lora_rank": 0}], ids=["continued", "full"])

@@ -5,9 +5,9 @@ import transformers
 
 from upweight.errors import UserError
 from upweight.models.adapters import trainable
-from upweight.models.saving import save_model
 from upweight.models.scorer import build_scorer
-from upweight.models.source import ModelSource
+from upweight.models.storage.saving import save_model
+from upweight.models.storage.source import ModelSource
 from upweight.rewards.encoding import classifier_logits
 from upweight.settings.train import TrainSettings
 

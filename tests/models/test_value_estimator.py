@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
+from upweight.models.value_estimator import ValueEstimator, ValueTargets, fit_value
 from upweight.settings.sources import BaselineSettings
 
 CPU = torch.device("cpu")
@@ -14,7 +14,7 @@ def prompts(count, width=16):
     states = [torch.randn(2 + index % 5, width) + 30 for index in range(count)]
     for marked in states[::2]:
         marked[torch.randint(len(marked), ()), :4] += 6
-    return Targets(states, torch.tensor([4.0, 1.0]).repeat(count // 2))
+    return ValueTargets(states, torch.tensor([4.0, 1.0]).repeat(count // 2))
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +57,6 @@ def test_it_learns_a_reward_that_depends_on_the_prompt():
 
 def test_it_stays_constant_when_learning_does_not_carry_over():
     seen = prompts(64)
-    contrary = Targets(seen.states, 5 - seen.rewards)
+    contrary = ValueTargets(seen.states, 5 - seen.rewards)
     values = fit_value(seen, contrary, 5, SETTINGS, CPU, patience=2).predict(seen.states)
     tiny.assert_close(values, torch.full([64], 2.5))

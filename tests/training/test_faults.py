@@ -42,7 +42,7 @@ def limit_memory(monkeypatch, name, is_too_much):
 @pytest.mark.parametrize("settings", [{"method": "nll", "val": "none"}, {"method": "dpo"}, PPO])
 def test_running_out_of_memory_halves_the_pass_and_changes_nothing(settings, train, monkeypatch):
     whole = train("whole", **settings)
-    limit_memory(monkeypatch, "answer_states", lambda engine, groups: engine.cost(groups) > 30)
+    limit_memory(monkeypatch, "completion_states", lambda engine, groups: engine.cost(groups) > 30)
     limit_memory(monkeypatch, "decode", lambda _, sampler: len(sampler.rollouts) > 20)
     run = train(**settings)
     assert "Out of memory. Going on" in (run.path / "train.log").read_text()
@@ -52,12 +52,12 @@ def test_running_out_of_memory_halves_the_pass_and_changes_nothing(settings, tra
 def test_gradients_from_before_the_failure_are_not_counted_twice(train, monkeypatch):
     settings = {"method": "nll", "val": "none", "micro_batch_tokens": 40}
     whole, passes = train("whole", **settings), iter(range(1000))
-    limit_memory(monkeypatch, "answer_states", lambda *_: next(passes) == 1)
+    limit_memory(monkeypatch, "completion_states", lambda *_: next(passes) == 1)
     assert_close(train(**settings), whole)
 
 
 def test_an_example_that_cannot_fit_gets_advice(train, monkeypatch):
-    limit_memory(monkeypatch, "answer_states", lambda *_: True)
+    limit_memory(monkeypatch, "completion_states", lambda *_: True)
     with pytest.raises(UserError, match=r"even with one example.*--activation-checkpointing"):
         train(method="nll")
 

@@ -67,8 +67,8 @@ def _examine(
     settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example]
 ) -> Results:
     # These import torch, which waits until the data has passed.
-    from upweight.models.loading import build_beside, build_policy
-    from upweight.models.source import ModelSource
+    from upweight.models.build import build_auxiliary, build_policy
+    from upweight.models.storage.source import ModelSource
     from upweight.rollout.answers import sampling_params
     from upweight.rollout.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
@@ -77,8 +77,8 @@ def _examine(
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
     rewards = rewards_for(settings, train, cache, settings.device)
     policy = build_policy(source, settings, settings, cache=cache)
-    beside = _reference_settings(settings)
-    reference = build_beside(policy, beside) if beside else None
+    before = _reference_settings(settings)
+    reference = build_auxiliary(policy, before) if before else None
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
     use_reference = (lambda: nullcontext(reference)) if reference else None
@@ -90,7 +90,7 @@ def _examine(
         after_metrics=perplexity(policy, examples),
         text_metrics=settings.metrics,
         model=settings.model,
-        notes=[f"Before is {beside.model}."] if beside else [],
+        notes=[f"Before is {before.model}."] if before else [],
         warnings=_seen_in_training(settings.model, examples),
         **reward_facts(rewards),
         **evaluator.description(),

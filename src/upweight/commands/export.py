@@ -11,12 +11,12 @@ from peft import PeftConfig
 
 from upweight.errors import UserError
 from upweight.models.adapters import merged
-from upweight.models.critic import OWN_FOLDER
+from upweight.models.critic import CRITIC_FOLDER
 from upweight.models.hardware import Hardware
-from upweight.models.saving import save_model, write_model_card
-from upweight.models.source import ModelSource, read_json
+from upweight.models.storage.saving import save_model, write_model_card
+from upweight.models.storage.source import ModelSource, read_json
+from upweight.models.storage.weights import load_language_model, load_weights
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
-from upweight.models.weights import load_language_model, load_weights
 from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
@@ -65,8 +65,8 @@ def export(settings: ExportSettings) -> Path:
 
 
 def _copy_critic(folder: Path, out: Path) -> None:
-    if (folder / OWN_FOLDER).is_dir():
-        shutil.copytree(folder / OWN_FOLDER, out / OWN_FOLDER)
+    if (folder / CRITIC_FOLDER).is_dir():
+        shutil.copytree(folder / CRITIC_FOLDER, out / CRITIC_FOLDER)
     for name in (HEAD_FILE, MARKER_FILE):
         if (folder / name).is_file():
             shutil.copy(folder / name, out)

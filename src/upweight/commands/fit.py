@@ -15,9 +15,9 @@ from upweight.data.splits import Splits
 from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
-from upweight.models.saving import write_model_card
-from upweight.models.signature import signature
-from upweight.models.source import ModelSource
+from upweight.models.storage.saving import write_model_card
+from upweight.models.storage.signature import signature
+from upweight.models.storage.source import ModelSource
 from upweight.planning.splits import overlap_warnings, splits_digest
 from upweight.rollout.answers import sampling_params
 from upweight.run import Run

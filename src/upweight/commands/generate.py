@@ -45,8 +45,8 @@ def _examples(settings: GenerateSettings) -> Sequence[Example]:
 
 def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:
     # These import torch, which waits until the data has passed.
-    from upweight.models.loading import build_policy
-    from upweight.models.source import ModelSource
+    from upweight.models.build import build_policy
+    from upweight.models.storage.source import ModelSource
     from upweight.rollout.answers import generate_answers, sampling_params
     from upweight.rollout.generator import LocalGenerator
 

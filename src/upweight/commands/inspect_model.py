@@ -7,8 +7,8 @@ from upweight.commands.inspect import TokenLengths
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.models.loading import build_policy
-from upweight.models.source import ModelSource, explained, load_tokenizer
+from upweight.models.build import build_policy
+from upweight.models.storage.source import ModelSource, explained, load_tokenizer
 from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.commands import InspectSettings

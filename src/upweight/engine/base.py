@@ -9,24 +9,24 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.collator import Collator
 from upweight.engine.decode.sampler import Sampler
-from upweight.engine.head import Head
+from upweight.engine.head import LMHead
 
 Ids = Sequence[int]
 
 
 @dataclass(frozen=True)
-class AnswerStates:
+class CompletionStates:
     """The hidden state that predicts each completion token, for all completions concatenated."""
 
     hidden: Tensor  # [tokens, width]
-    head: Head | Tensor
+    head: LMHead | Tensor
     """The LM head, still to be applied, or the logits if the model already did that."""
 
-    def at(self, indices: Tensor) -> "AnswerStates":
+    def at(self, indices: Tensor) -> "CompletionStates":
         """Only these tokens' states."""
         indices = indices.to(self.hidden.device)
-        head = self.head if isinstance(self.head, Head) else self.head[indices]
-        return AnswerStates(self.hidden[indices], head)
+        head = self.head if isinstance(self.head, LMHead) else self.head[indices]
+        return CompletionStates(self.hidden[indices], head)
 
 
 class Engine(Protocol):
@@ -37,7 +37,7 @@ class Engine(Protocol):
     def cost(self, groups: Sequence[Group]) -> int:
         """The positions, padding included, that one pass over `groups` computes."""
 
-    def answer_states(self, groups: Sequence[Group]) -> AnswerStates: ...
+    def completion_states(self, groups: Sequence[Group]) -> CompletionStates: ...
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         """Each prompt's last-layer states, from the encoder if there is one."""

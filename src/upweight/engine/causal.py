@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator
 from upweight.engine.decode.prepacked import prepacked_linears
 from upweight.engine.decode.sampler import Sampler
 from upweight.engine.decode.shared_cache import SharedCache
-from upweight.engine.head import Head
+from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.packing import PackedRow
 
@@ -26,10 +26,10 @@ class CausalEngine:
     def cost(self, groups: Sequence[Group]) -> int:
         return sum(len(group.prompt) + sum(map(len, group.completions)) for group in groups)
 
-    def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
+    def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
         row = PackedRow(groups, self.collator.model.device)
         hidden = self._forward(row.ids, row.positions, row)
-        return AnswerStates(hidden[row.logit_indices], Head.of(self.collator, self._dtype))
+        return CompletionStates(hidden[row.logit_indices], LMHead.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         row = self._pack_prompts(prompts)
@@ -38,7 +38,7 @@ class CausalEngine:
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.params.samples
-        head = Head.of(self.collator, self._dtype)
+        head = LMHead.of(self.collator, self._dtype)
         row = self._pack_prompts(sampler.prompts)
         cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1

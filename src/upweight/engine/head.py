@@ -14,7 +14,7 @@ _ACCELERATOR_CHUNK_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """Turns hidden states into logits, as the model's own forward pass would."""
 
     weight: Tensor  # [vocabulary, width], in the precision of matmuls
@@ -23,7 +23,7 @@ class Head:
     softcap: float | None = None
 
     @classmethod
-    def of(cls, collator: Collator, dtype: torch.dtype) -> "Head":
+    def of(cls, collator: Collator, dtype: torch.dtype) -> "LMHead":
         """The head as it is now: later swaps of the model's weights do not reach it."""
         model = collator.model
         layer, config = model.get_output_embeddings(), model.config

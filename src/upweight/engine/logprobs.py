@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from upweight.engine.base import AnswerStates
-from upweight.engine.head import Head
+from upweight.engine.base import CompletionStates
+from upweight.engine.head import LMHead
 from upweight.engine.kernels.matmul import fast_linear
 from upweight.losses.kl import exact_entropy, exact_kl
 
@@ -25,10 +25,10 @@ class TokenScores(NamedTuple):
 
 
 def token_scores(
-    states: AnswerStates,
+    states: CompletionStates,
     targets: Tensor,
     temperature: float,
-    reference: AnswerStates | None,
+    reference: CompletionStates | None,
     entropy: bool = False,
 ) -> TokenScores:
     """No more than one chunk of logits is alive at a time, in either pass."""
@@ -40,7 +40,7 @@ def token_scores(
         return logprobs, kl, exact_entropy(log_softmax) if entropy else None
 
     head = states.head
-    if not isinstance(head, Head):
+    if not isinstance(head, LMHead):
         return TokenScores(*score(slice(None)))
     size = head.chunk_tokens
     if not (reference or entropy) and (head.is_frozen_linear or not torch.is_grad_enabled()):
@@ -60,10 +60,10 @@ def _kl(policy: Tensor, reference: Tensor) -> Tensor:
     return exact_kl(policy[:, : reference.shape[1]], reference[:, : policy.shape[1]])
 
 
-def _log_softmax(states: AnswerStates, span: slice, temperature: float) -> Tensor:
+def _log_softmax(states: CompletionStates, span: slice, temperature: float) -> Tensor:
     head = states.head
     return _normalized(
-        head(states.hidden[span]) if isinstance(head, Head) else head[span], temperature
+        head(states.hidden[span]) if isinstance(head, LMHead) else head[span], temperature
     )
 
 
@@ -77,7 +77,7 @@ class _FrozenHeadLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, targets: Tensor, head: Head, temperature: float
+        ctx: Any, hidden: Tensor, targets: Tensor, head: LMHead, temperature: float
     ) -> Tensor:
         logits, logprobs = head(hidden), []
         size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)

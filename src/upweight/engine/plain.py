@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from upweight.data.records import Group
-from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
 from upweight.engine.decode.sampler import Sampler
 
@@ -27,7 +27,7 @@ class PlainEngine:
         rows = [len(g.prompt) + len(c) for g in groups for c in g.completions or [()]]
         return len(rows) * max(rows)
 
-    def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
+    def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
         model = self._model
         rows = [(group.prompt, completion) for group in groups for completion in group.completions]
         options = {"output_hidden_states": True, "use_cache": False}
@@ -37,13 +37,13 @@ class PlainEngine:
             # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
             decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
             output = model(**inputs, **decoder, **options)
-            return AnswerStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
+            return CompletionStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
         inputs = self.collator.padded([[*prompt, *completion[:-1]] for prompt, completion in rows])
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
         output = model(**inputs, **options)
         prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
         scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
-        return AnswerStates(
+        return CompletionStates(
             output.hidden_states[-1][scored], self.collator.suppress(output.logits[scored])
         )
 

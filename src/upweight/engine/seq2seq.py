@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Group
-from upweight.engine.base import AnswerStates, Ids
+from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator
 from upweight.engine.decode.cross_attention import SHARED, SharedCrossAttention
 from upweight.engine.decode.prepacked import prepacked_linears
 from upweight.engine.decode.sampler import Sampler
-from upweight.engine.head import Head
+from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import attention_as
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
 
@@ -31,18 +31,18 @@ class Seq2SeqEngine:
         longest_prompt = max(len(group.prompt) for group in groups)
         return len(groups) * longest_prompt + len(lengths) * max(lengths, default=0)
 
-    def answer_states(self, groups: Sequence[Group]) -> AnswerStates:
+    def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
         encoded, prompt_mask = self._encode([group.prompt for group in groups])
         ids, mask = decoder_inputs(self._model, groups)
         prompt_of_row = ids.new_tensor([i for i, g in enumerate(groups) for _ in g.completions])
         hidden = self._decoder(ids, encoded, prompt_mask, prompt_of_row, use_cache=False)[0]
-        return AnswerStates(hidden[mask], Head.of(self.collator, self._dtype))
+        return CompletionStates(hidden[mask], LMHead.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         return encoder_states(self.collator, prompts)
 
     def decode(self, sampler: Sampler) -> None:
-        head = Head.of(self.collator, self._dtype)
+        head = LMHead.of(self.collator, self._dtype)
         encoded, mask = self._encode(sampler.prompts)
         prompt_of_row = torch.arange(len(encoded), device=encoded.device)
         tokens = torch.full_like(prompt_of_row, decoder_start(self._model))

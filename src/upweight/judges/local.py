@@ -12,9 +12,9 @@ from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.judges.local_prompts import WORDING_VERSION, Prompter, TooLong, levels_of
 from upweight.judges.records import Deliver, Reply, Request
+from upweight.models.build import build_policy
 from upweight.models.fingerprint import fingerprint
-from upweight.models.loading import build_policy
-from upweight.models.source import ModelSource
+from upweight.models.storage.source import ModelSource
 from upweight.runtime.cache import digest
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings

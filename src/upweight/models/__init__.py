@@ -1,1 +1,1 @@
-"""Policies, adapters, heads and quantization."""
+"""The models of a run: the policy, its reference, critics, and which weights train."""

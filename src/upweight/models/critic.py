@@ -1,4 +1,4 @@
-"""PPO's estimate of the return at each answer token."""
+"""PPO's estimate of the return at each completion token."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,28 +7,29 @@ from torch import Tensor, nn
 
 from upweight.data.records import Group
 from upweight.models.adapters import trainable
-from upweight.models.loading import build_beside
+from upweight.models.build import build_auxiliary
 from upweight.models.policy import Policy, by_completion
-from upweight.models.saving import save_model
-from upweight.models.source import explained
-from upweight.models.tensor_files import read_torch_file
+from upweight.models.storage.saving import save_model
+from upweight.models.storage.source import explained
+from upweight.models.storage.tensor_files import read_torch_file
+from upweight.models.storage.weights import unwrapped
 from upweight.models.value_head import MARKER_FILE, ValueHead
-from upweight.models.weights import unwrapped
 from upweight.settings.stored import model_folder
 from upweight.settings.train import TrainSettings
 from upweight.vision.fusion import T5ForMultimodalGeneration, in_newer_layout
 
-OWN_FOLDER = "critic"
+CRITIC_FOLDER = "critic"
 
 
 class Critic:
-    """A value head, on the policy's trunk or on a trunk of its own."""
+    """A value head, on the policy's backbone or on a backbone of its own."""
 
-    def __init__(self, trunk: Policy, shared: bool, head: ValueHead | None = None) -> None:
-        self.trunk = trunk
+    def __init__(self, backbone: Policy, shared: bool, head: ValueHead | None = None) -> None:
+        self.backbone = backbone
         self.shared = shared
-        as_published = not shared and isinstance(unwrapped(trunk.model), T5ForMultimodalGeneration)
-        self.head = (head or ValueHead(_width(trunk), as_published)).to(trunk.hardware.device)
+        is_fusion = isinstance(unwrapped(backbone.model), T5ForMultimodalGeneration)
+        head = head or ValueHead(_width(backbone), two_layers=is_fusion and not shared)
+        self.head = head.to(backbone.hardware.device)
 
     @classmethod
     def starting_from(cls, policy: Policy, settings: TrainSettings) -> "Critic":
@@ -37,18 +38,18 @@ class Critic:
             return cls._imported(policy, settings)
         own_model = settings.critic not in ("shared", "separate")
         folder = Path(model_folder(settings.critic if own_model else settings.model))
-        trunk = policy
+        backbone = policy
         if settings.critic != "shared":
-            folder = folder / OWN_FOLDER if (folder / OWN_FOLDER).is_dir() else folder
+            folder = folder / CRITIC_FOLDER if (folder / CRITIC_FOLDER).is_dir() else folder
             base = None if own_model else settings.base_model
-            beside = settings.model_copy(update={"model": str(folder), "base_model": base})
-            trunk = build_beside(policy, beside, training=settings)
-        head = ValueHead.load(folder, _width(trunk)) if (folder / MARKER_FILE).exists() else None
-        return cls(trunk, trunk is policy, head)
+            loading = settings.model_copy(update={"model": str(folder), "base_model": base})
+            backbone = build_auxiliary(policy, loading, training=settings)
+        head = ValueHead.load(folder, _width(backbone)) if (folder / MARKER_FILE).exists() else None
+        return cls(backbone, backbone is policy, head)
 
     @classmethod
     def _imported(cls, policy: Policy, settings: TrainSettings) -> "Critic":
-        """ARES's value_function.pth. It trains whole, since no base holds it for an adapter."""
+        """ARES's value_function.pth. All its weights train, since an adapter would have no base."""
         remedy = "Give --critic the value_function.pth that ARES saved with this model."
         with explained(f"the critic {settings.critic}", remedy):
             stored = read_torch_file(Path(settings.critic).expanduser())
@@ -56,27 +57,27 @@ class Critic:
                 raise ValueError("it holds no two-layer v_head")
             layers = {name: part for name, part in stored.items() if name.startswith("v_head.")}
             try:
-                head = ValueHead.holding(layers, _width(policy))
+                head = ValueHead.from_weights(layers, _width(policy))
             except RuntimeError as error:
                 raise ValueError("its v_head does not fit the model") from error
-        whole = settings.model_copy(update={"lora_rank": 0, "quantize": "none"})
+        full = settings.model_copy(update={"lora_rank": 0, "quantize": "none"})
         weights = {in_newer_layout(name): part for name, part in stored.items()}
-        return cls(build_beside(policy, whole, whole, weights), shared=False, head=head)
+        return cls(build_auxiliary(policy, full, full, weights), shared=False, head=head)
 
-    def save(self, beside: Path) -> None:
-        folder = beside if self.shared else beside / OWN_FOLDER
+    def save(self, policy_folder: Path) -> None:
+        folder = policy_folder if self.shared else policy_folder / CRITIC_FOLDER
         if not self.shared:
-            save_model(self.trunk.model, self.trunk.codec.processor, folder)
+            save_model(self.backbone.model, self.backbone.codec.processor, folder)
         self.head.save(folder)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        own = {} if self.shared else trainable(self.trunk.model)
+        own = {} if self.shared else trainable(self.backbone.model)
         return {f"critic.{name}": weight for name, weight in (own | trainable(self.head)).items()}
 
     def values(self, groups: Sequence[Group]) -> Tensor:
-        """[answers, tokens], from a forward pass of its own."""
-        return by_completion(self.head(self.trunk.states(groups).hidden), groups)
+        """[completions, tokens], from a forward pass of its own."""
+        return by_completion(self.head(self.backbone.states(groups).hidden), groups)
 
 
-def _width(trunk: Policy) -> int:
-    return trunk.model.get_output_embeddings().weight.shape[1]
+def _width(backbone: Policy) -> int:
+    return backbone.model.get_output_embeddings().weight.shape[1]

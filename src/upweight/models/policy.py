@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from upweight.data.records import Group
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.engine.base import AnswerStates, Engine, Ids
+from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
 from upweight.engine.decode.beams import beam_search
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
@@ -20,7 +20,7 @@ from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
 from upweight.models.passes import in_batches
-from upweight.models.weights import unwrapped
+from upweight.models.storage.weights import unwrapped
 from upweight.runtime import processes
 from upweight.runtime.shards import shard
 
@@ -98,10 +98,10 @@ class Policy:
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
         return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
 
-    def states(self, groups: Sequence[Group]) -> AnswerStates:
+    def states(self, groups: Sequence[Group]) -> CompletionStates:
         """The hidden state that predicts each token of the loss masks."""
         with self.hardware.autocast():
-            states = self.engine.answer_states(share_prompts(groups))
+            states = self.engine.completion_states(share_prompts(groups))
         mask = _loss_mask(groups)
         return states if mask.all() else states.at(mask.nonzero()[:, 0])
 
@@ -109,7 +109,7 @@ class Policy:
         self,
         groups: Sequence[Group],
         temperature: float = 1.0,
-        reference: AnswerStates | None = None,
+        reference: CompletionStates | None = None,
         value_head: Callable[[Tensor], Tensor] | None = None,
         entropy: bool = False,
     ) -> Scores:

@@ -1,4 +1,4 @@
-"""A reward model in training: a transformers sequence classifier with one output."""
+"""A reward model in training."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +9,15 @@ from transformers import AutoModelForSequenceClassification
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware
-from upweight.models.source import ModelSource
-from upweight.models.weights import add_tokens, load_weights
+from upweight.models.storage.source import ModelSource
+from upweight.models.storage.weights import add_tokens, load_weights
 from upweight.settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """A transformers sequence classifier with one output, ready to train."""
+
     model: Any
     tokenizer: Any
     hardware: Hardware

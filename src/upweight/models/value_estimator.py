@@ -16,12 +16,14 @@ _DROPOUT = 0.1
 
 
 @dataclass(frozen=True)
-class Targets:
+class ValueTargets:
+    """What the estimator is fitted to: each prompt's hidden states, and its reward."""
+
     states: Sequence[Tensor]  # each [tokens, width]
     rewards: Tensor  # [prompts]
 
-    def __getitem__(self, indices: Sequence[int]) -> "Targets":
-        return Targets([self.states[index] for index in indices], self.rewards[list(indices)])
+    def __getitem__(self, indices: Sequence[int]) -> "ValueTargets":
+        return ValueTargets([self.states[index] for index in indices], self.rewards[list(indices)])
 
 
 class ValueEstimator(nn.Module):
@@ -34,7 +36,7 @@ class ValueEstimator(nn.Module):
     center: Tensor
     spread: Tensor
 
-    def __init__(self, targets: Targets, max_value: float) -> None:
+    def __init__(self, targets: ValueTargets, max_value: float) -> None:
         super().__init__()
         some = torch.cat(list(targets.states[:256])).float()
         width = some.shape[1]
@@ -70,19 +72,19 @@ class ValueEstimator(nn.Module):
 
 
 def fit_value(
-    targets: Targets,
-    judged_on: Targets,
+    targets: ValueTargets,
+    validation: ValueTargets,
     max_value: float,
     settings: BaselineSettings,
     device: torch.device,
     patience: float = math.inf,
 ) -> ValueEstimator:
-    """Regress on `targets`, and keep the epoch with the least error on `judged_on`."""
+    """Regress on `targets`, and keep the epoch with the least error on `validation`."""
     estimator = ValueEstimator(targets, max_value).to(device)
     optimizer = torch.optim.AdamW(estimator.parameters(), settings.value_lr)
 
     def error() -> float:
-        return mse_loss(estimator.predict(judged_on.states), judged_on.rewards).item()
+        return mse_loss(estimator.predict(validation.states), validation.rewards).item()
 
     least, best, best_epoch = error(), copy.deepcopy(estimator.state_dict()), 0
     for epoch in range(1, settings.value_epochs + 1):

@@ -29,7 +29,7 @@ class ValueHead(nn.Module):
         self.v_head = nn.Sequential(*first, last)
 
     @classmethod
-    def holding(cls, weights: Mapping[str, Tensor], width: int) -> "ValueHead":
+    def from_weights(cls, weights: Mapping[str, Tensor], width: int) -> "ValueHead":
         head = cls(width, two_layers="v_head.2.weight" in weights)
         head.load_state_dict(weights)
         return head
@@ -39,7 +39,7 @@ class ValueHead(nn.Module):
         remedy = f"Restore it, or remove {MARKER_FILE} to start a new one."
         read_versioned(folder / MARKER_FILE, FORMAT_VERSION, remedy)
         try:
-            return cls.holding(load_file(folder / HEAD_FILE), width)
+            return cls.from_weights(load_file(folder / HEAD_FILE), width)
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise UserError(
                 f"Cannot read the value head in {folder} ({error}). {remedy}"

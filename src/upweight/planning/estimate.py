@@ -14,11 +14,11 @@ from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
+from upweight.models.build import build_codec
 from upweight.models.hardware import Hardware, asks_for_shards
-from upweight.models.loading import build_codec
 from upweight.models.policy import Policy
-from upweight.models.source import ModelSource
-from upweight.models.weights import unwrapped
+from upweight.models.storage.source import ModelSource
+from upweight.models.storage.weights import unwrapped
 from upweight.planning import footprint
 from upweight.planning.footprint import Pass
 from upweight.planning.skeleton import FP32, Skeleton
@@ -125,7 +125,9 @@ class _Sizer:
         held = self._own_parts(model) | {"reference": self._reference(model)}
         training = self._training(model, largest)
         if settings.critic != "shared":
-            critic = model if settings.critic == "separate" else self._beside(settings.critic, True)
+            critic = (
+                model if settings.critic == "separate" else self._auxiliary(settings.critic, True)
+            )
             held["critic"] = sum(self._own_parts(critic).values())
             scale = critic.model.num_parameters() / model.model.num_parameters()
             training += self._training(critic, Pass(largest.tokens, scale * largest.saved))
@@ -166,11 +168,11 @@ class _Sizer:
         """Where all log-probs are cached first, the starting weights are not needed again."""
         settings = self._settings
         if settings.reference:
-            return self._beside(settings.reference, trains=False).frozen_bytes
+            return self._auxiliary(settings.reference, trains=False).frozen_bytes
         is_live = settings.kl_weight and settings.kl_estimator == "full"
         return FP32 * model.trained_weights if settings.samples or is_live else 0
 
-    def _beside(self, name: str, trains: bool) -> Skeleton:
+    def _auxiliary(self, name: str, trains: bool) -> Skeleton:
         """One that an earlier stage has yet to make is taken to be like the policy."""
         try:
             source = ModelSource.find(self._settings.with_model(name))

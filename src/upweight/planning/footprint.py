@@ -10,10 +10,10 @@ import torch
 from upweight.data.records import Group
 from upweight.engine.batching import share_prompts
 from upweight.engine.decode.sampler import SamplingParams
-from upweight.engine.head import Head
+from upweight.engine.head import LMHead
 from upweight.engine.plain import PlainEngine
 from upweight.models.policy import Policy
-from upweight.models.weights import unwrapped
+from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton
 from upweight.settings.train import TrainSettings
 
@@ -36,13 +36,13 @@ class Pass:
         groups = share_prompts(groups)
         tokens = policy.engine.cost(groups)
         text_alone = [group._replace(prompt=[0] * len(group.prompt)) for group in groups]
-        saved = skeleton.saved_bytes(lambda: policy.engine.answer_states(text_alone), tokens)
+        saved = skeleton.saved_bytes(lambda: policy.engine.completion_states(text_alone), tokens)
         head = unwrapped(policy.model).get_output_embeddings().weight
         rows = tokens
         if not isinstance(policy.engine, PlainEngine):
             answered = sum(len(answer) for group in groups for answer in group.completions)
             sized = torch.empty(len(head), 0, device=policy.hardware.device)
-            rows = min(answered, Head(sized).chunk_tokens)
+            rows = min(answered, LMHead(sized).chunk_tokens)
         # A trained head's gradient is made whole for each chunk, beside the sum so far.
         gradients = 2 * head.nbytes * head.requires_grad
         return cls(tokens, saved, _LOGIT_COPIES * rows * len(head) * FP32 + gradients)
@@ -50,8 +50,10 @@ class Pass:
     @classmethod
     def of_scorer(cls, skeleton: Skeleton, rows: int, width: int) -> "Pass":
         ids = torch.zeros(rows, width, dtype=torch.long, device="meta")
-        trunk = unwrapped(skeleton.model).base_model
-        return cls(rows * width, skeleton.saved_bytes(lambda: trunk(input_ids=ids), rows * width))
+        backbone = unwrapped(skeleton.model).base_model
+        return cls(
+            rows * width, skeleton.saved_bytes(lambda: backbone(input_ids=ids), rows * width)
+        )
 
     def activations(self, skeleton: Skeleton) -> float:
         saved, blocks = self.saved, max(len(skeleton.blocks), 1)

@@ -11,7 +11,7 @@ from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware, asks_for_shards
-from upweight.models.source import ModelSource
+from upweight.models.storage.source import ModelSource
 from upweight.planning.estimate import Estimate, estimate
 
 _STUDY_LR, _STUDY_UPDATES = 1e-3, 32

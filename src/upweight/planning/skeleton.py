@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from upweight.methods.config import TrainConfig
 from upweight.models.adapters import make_trainable
-from upweight.models.source import ModelSource, explained
+from upweight.models.storage.source import ModelSource, explained
 from upweight.runtime.shards import stacks_of
 
 FP32 = 4

@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from upweight.models.tensor_files import read_torch_file
+from upweight.models.storage.tensor_files import read_torch_file
 
 COMET_HEAD_FILE = "custom_roberta_classification_head.pt"
 

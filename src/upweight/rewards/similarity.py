@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.models.source import read_json
+from upweight.models.storage.source import read_json
 from upweight.rewards.base import ModelReward, Reward
 from upweight.rewards.checkpoints import load_embedder, loading
 from upweight.rewards.encoding import Encoded, encode_text, pad, turn_end

@@ -17,7 +17,7 @@ from upweight.settings.train import TrainSettings
 from upweight.training.schedule import Schedule
 
 if TYPE_CHECKING:
-    from upweight.models.source import ModelSource
+    from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
     from upweight.training.loader import Loader

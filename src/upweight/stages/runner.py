@@ -112,7 +112,7 @@ def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage
         settings = _resuming(stage)
         checked(settings, _stand_in(stage, stages))
         if not _pending(stage, stages, "model", "base_model", "tokenizer"):
-            from upweight.models.source import ModelSource  # imports torch
+            from upweight.models.storage.source import ModelSource  # imports torch
 
             ModelSource.find(settings)
     return waiting

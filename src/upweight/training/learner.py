@@ -19,12 +19,12 @@ from upweight.losses.batch import Batch, Values
 from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction
 from upweight.models.adapters import trainable
+from upweight.models.build import build_auxiliary, build_policy
 from upweight.models.critic import Critic
-from upweight.models.loading import build_beside, build_policy
 from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
-from upweight.models.saving import save_model
-from upweight.models.source import ModelSource
+from upweight.models.storage.saving import save_model
+from upweight.models.storage.source import ModelSource
 from upweight.rollout.generator import Generator, LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.train import TrainSettings
@@ -72,7 +72,7 @@ class PolicyLearner:
             policy.codec.meet(examples)
         separate = None
         if settings.reference:
-            separate = partial(build_beside, policy, settings.with_model(settings.reference))
+            separate = partial(build_auxiliary, policy, settings.with_model(settings.reference))
         reference = Reference(policy, Checkpoints.of_run(settings.out).weights, separate)
         if separate:
             with reference.active():  # Some methods would first need it after training.

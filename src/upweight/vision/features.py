@@ -15,8 +15,8 @@ from upweight.data.images import open_picture
 from upweight.data.records import Picture
 from upweight.errors import UserError
 from upweight.models.fingerprint import weights_digest
-from upweight.models.source import explained, load_checkpoint
-from upweight.models.tensor_files import read_torch_file
+from upweight.models.storage.source import explained, load_checkpoint
+from upweight.models.storage.tensor_files import read_torch_file
 from upweight.runtime.cache import digest
 from upweight.settings.model import ModelSettings
 from upweight.vision.feature_store import Features, FeatureStore

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from upweight.errors import UserError
-from upweight.models.source import ModelSource, explained, find_file
+from upweight.models.storage.source import ModelSource, explained, find_file
 from upweight.vision.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
 
 _OLDER_LAYOUT = {rf"^{layer}\.": f"encoder.{layer}." for layer in FUSION_LAYERS}

@@ -20,7 +20,7 @@ from upweight.sources.source import (
 )
 
 if TYPE_CHECKING:
-    from upweight.models.source import ModelSource
+    from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
     from upweight.training.loader import Loader

@@ -13,7 +13,7 @@ from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
-from upweight.models.value_estimator import Targets, ValueEstimator, fit_value
+from upweight.models.value_estimator import ValueEstimator, ValueTargets, fit_value
 from upweight.rewards.total import Rewards
 from upweight.rollout.answers import generate_answers, sampling_params
 from upweight.rollout.generator import Generator
@@ -143,12 +143,14 @@ class _Fitting:
         order = np.random.default_rng(settings.seed).permutation(len(prompts))
         self._prompts = [prompts[i] for i in order[: max(settings.value_prompts, FOLDS)]]
         states = dict(self._states(self._prompts))
-        self.targets = Targets(
+        self.targets = ValueTargets(
             [states[prompt] for prompt in self._prompts],
             torch.tensor([targets[prompt] for prompt in self._prompts]),
         )
 
-    def fit(self, targets: Targets, judged_on: Targets, patience: float) -> ValueEstimator:
+    def fit(
+        self, targets: ValueTargets, judged_on: ValueTargets, patience: float
+    ) -> ValueEstimator:
         device = self._reference.hardware.device
         # Seeded anew, or a fold's rewards would reach its estimator through how long others ran.
         torch.manual_seed(self._settings.seed)

@@ -25,7 +25,7 @@ from upweight.sources.source import (
 
 if TYPE_CHECKING:
     from upweight.models.policy import Policy
-    from upweight.models.source import ModelSource
+    from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
     from upweight.sources.logs.logbook import Logbook

@@ -127,5 +127,5 @@ class GAE(Estimator):
         if all(len(one.values) for one in items):
             return items
         critic, groups = self._critic, [one.group for one in items]
-        rows = critic.trunk.map(groups, lambda batch: list(critic.values(batch).cpu()))
+        rows = critic.backbone.map(groups, lambda batch: list(critic.values(batch).cpu()))
         return [replace(i, values=row[: len(i.mask)]) for i, row in zip(items, rows, strict=True)]

@@ -16,8 +16,8 @@ from upweight.losses.batch import ScoreBatch
 from upweight.losses.records import Loss, LossFunction
 from upweight.models.adapters import trainable
 from upweight.models.passes import in_batches
-from upweight.models.saving import save_model
 from upweight.models.scorer import Scorer
+from upweight.models.storage.saving import save_model
 from upweight.rewards.encoding import Encoded, classifier_logits
 from upweight.runtime.shards import shard
 from upweight.training.loader import Update

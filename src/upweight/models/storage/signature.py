@@ -4,7 +4,7 @@ from pathlib import Path
 
 import xxhash
 
-from upweight.models.source import ModelSource, find_file
+from upweight.models.storage.source import ModelSource, find_file
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

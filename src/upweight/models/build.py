@@ -15,8 +15,13 @@ from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
 from upweight.models.policy import Policy
-from upweight.models.source import ModelSource
-from upweight.models.weights import add_tokens, load_language_model, replace_weights, unwrapped
+from upweight.models.storage.source import ModelSource
+from upweight.models.storage.weights import (
+    add_tokens,
+    load_language_model,
+    replace_weights,
+    unwrapped,
+)
 from upweight.runtime.cache import Cache
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
@@ -48,7 +53,7 @@ def build_policy(
     return _build(source, settings, prompts, training, store, features)
 
 
-def build_beside(
+def build_auxiliary(
     policy: Policy,
     settings: ModelSettings,
     training: AdapterSettings | None = None,

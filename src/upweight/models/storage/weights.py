@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
-from upweight.models.source import ModelSource, explained, load_checkpoint
-from upweight.models.stored_adapter import load_adapter
+from upweight.models.storage.source import ModelSource, explained, load_checkpoint
+from upweight.models.storage.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
 from upweight.vision.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
 from upweight.vision.fusion_loading import fusion_options

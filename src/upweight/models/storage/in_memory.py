@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.errors import UserError
-from upweight.models.source import LOAD_FAILURES, load_tokenizer
+from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer
 from upweight.runtime.saved_inputs import write_by_contents
 
 # These initializations rewrite the base weights, which must not happen again at loading.

@@ -1,0 +1,1 @@
+"""Between files and transformers models: finding, loading and saving them."""
