@@ -1,6 +1,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -82,3 +83,34 @@ def test_an_accent_after_megabytes_of_ascii_is_read(tmp_path, encoding):
 def test_a_bom_overrides_a_named_encoding(tmp_path):
     (tmp_path / "file").write_bytes("é\r\n".encode("utf-8-sig"))
     assert read_text(tmp_path / "file", "cp1251") == "é\n"
+
+
+def test_a_folder_is_kept_until_its_replacement_is_in_place(tmp_path, monkeypatch):
+    path, rename = tmp_path / "model", Path.rename
+    path.mkdir()
+    (path / "old").touch()
+
+    def failing(source, target):
+        if (source / "new").exists():
+            raise PermissionError
+        return rename(source, target)
+
+    def replace():
+        with atomic(path) as scratch:
+            scratch.mkdir()
+            (scratch / "new").touch()
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(Path, "rename", failing)
+        replace()
+    assert [file.name for file in tmp_path.rglob("*")] == ["model", "old"]
+    replace()
+    assert [file.name for file in tmp_path.rglob("*")] == ["model", "new"]
+
+
+def test_the_working_folder_is_filled_and_not_swapped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with created(Path()) as scratch:
+        scratch.mkdir()
+        (scratch / "file").touch()
+    assert Path("file").exists()

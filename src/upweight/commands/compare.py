@@ -13,7 +13,7 @@ from upweight.evaluation.results import Results
 from upweight.evaluation.win_rate import win_rate
 from upweight.judges.judge import command_judge
 from upweight.judges.rubrics import rubric_text
-from upweight.runtime.files import Place, require_unused, write_text
+from upweight.runtime.files import Place, created, require_unused, write_text
 from upweight.settings.judges import CompareSettings
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,9 @@ def compare(
     if settings and settings.judge:
         comparison = _judged(comparison, settings.judge, settings)
     if target:
-        write_text(target / "compare.csv", as_csv(comparison))
-        write_text(target / "compare.html", as_html(comparison))
+        with created(target) as folder:
+            write_text(folder / "compare.csv", as_csv(comparison))
+            write_text(folder / "compare.html", as_html(comparison))
     return comparison
 
 

@@ -34,11 +34,26 @@ def atomic(path: Path) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             flush_to_disk(scratch)
-            if path.is_dir():
-                shutil.rmtree(path)
-            scratch.replace(path)
+            _replace(path, scratch)
     finally:
         _remove(scratch)
+
+
+def _replace(path: Path, new: Path) -> None:
+    """No folder can be renamed over another, so the old one steps aside until the new is there."""
+    if not (path.is_dir() and new.is_dir()):
+        new.replace(path)
+    elif not any(path.iterdir()):  # It stays, since it may be the working folder or a mount.
+        for entry in list(new.iterdir()):
+            shutil.move(entry, path)
+    else:
+        old = path.rename(path.with_name(f".{path.name}.old.{os.getpid()}.partial"))
+        try:
+            new.rename(path)
+        except BaseException:
+            old.rename(path)
+            raise
+        _remove(old)
 
 
 @contextmanager
@@ -66,12 +81,12 @@ def flush_to_disk(path: Path) -> None:
 
 def remove_partial(folder: Path) -> None:
     """Clear away what a killed process left half written. The folder must be the caller's alone."""
-    for scratch in folder.glob(".*.partial"):
+    for scratch in folder.glob(".*.[0-9]*.partial"):
         _remove(scratch)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
 

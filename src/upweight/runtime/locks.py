@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from upweight.errors import UserError
+from upweight.runtime.files import require_unused
 
 LOCK = ".lock"
 
@@ -18,9 +19,17 @@ class LockedError(UserError):
 @contextmanager
 def locked(lock: Path, message: str) -> Iterator[None]:
     """Hold the file `lock`, or fail at once with `message`."""
+    if lock.is_file() and lock.stat().st_size:  # Ours are empty, and locking may empty a file.
+        raise UserError(f"{lock} is another program's file. Move it, or choose another --out.")
     try:
         held = FileLock(lock, blocking=False).acquire()
     except Timeout:
         raise LockedError(message) from None
     with held:
         yield
+
+
+def require_unclaimed(folder: Path) -> None:
+    """Like `require_unused`, but passes the lone lock of a run that was killed as it began."""
+    if [(entry.name, entry.lstat().st_size) for entry in folder.glob("*")] != [(LOCK, 0)]:
+        require_unused(folder)

@@ -29,6 +29,10 @@ def store_settings(values: Settings | dict[str, Any], folder: Path) -> None:
     (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
+def has_stored_settings(folder: Path) -> bool:
+    return (folder / _FILE).is_file()
+
+
 def stored_settings(model: str) -> dict[str, Any]:
     path = Path(model_folder(model)) / _FILE
     if not path.is_file():

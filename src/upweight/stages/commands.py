@@ -56,7 +56,7 @@ def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
     root = stage.out.parent
     with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
         remove_partial(root)
-        write_text(record_of(stage), json_line(record, indent=2))
+        write_text(_record_path(stage), json_line(record, indent=2))
         yield
 
 
@@ -77,10 +77,10 @@ def check_command(stage: Stage) -> None:
     if isinstance(settings, EvaluateSettings):
         check_rewards(settings.reward)
         require_metrics(settings.metrics)
-    if not (stage.finished and record_of(stage).is_file()):
+    stored = stored_record(stage)
+    if stored is None or not stage.finished:
         require_unused(stage.out)
         return
-    stored = _stored(record_of(stage))
     for key, value in _identity(settings).items():
         if stored.get(key, value) != value:
             raise UserError(
@@ -89,7 +89,7 @@ def check_command(stage: Stage) -> None:
             )
 
 
-def record_of(stage: Stage) -> Path:
+def _record_path(stage: Stage) -> Path:
     return stage.out.with_name(f"{stage.name}.settings.json")
 
 
@@ -104,6 +104,9 @@ def _identity(settings: Settings) -> dict[str, Any]:
     return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
 
 
-def _stored(path: Path) -> dict[str, Any]:
-    remedy = "Restore it, or remove it with its stage."
+def stored_record(stage: Stage) -> dict[str, Any] | None:
+    """The settings that the stage began with. Another program's file in its place is an error."""
+    if not (path := _record_path(stage)).exists():
+        return None
+    remedy = "Restore it, remove it with its stage, or choose another --out."
     return read_versioned(path, FORMAT_VERSION, remedy, settings=dict)["settings"]

@@ -17,17 +17,17 @@ from upweight.planning.auto import as_chosen
 from upweight.planning.layers import train_settings
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
-from upweight.runtime.files import require_unused
+from upweight.runtime.locks import require_unclaimed
 from upweight.runtime.processes import on_first, together
 from upweight.stages.commands import (
     check_command,
     dry_run_command,
-    record_of,
     run_command,
+    stored_record,
 )
 from upweight.stages.plan import Stage, plan_stages
 from upweight.trainer_state import Callback
-from upweight.training.run_folder import require_free
+from upweight.training.run_folder import is_run_folder, require_free
 
 Values = Mapping[str, Any]
 
@@ -85,8 +85,10 @@ def _pending(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
 
 def _check_settings(stages: Sequence[Stage]) -> None:
     """Refuse now what would otherwise stop a late stage, after hours of the earlier ones."""
-    if not any(stage.out.exists() or record_of(stage).exists() for stage in stages):
-        require_unused(stages[0].out.parent)
+    if not any(
+        is_run_folder(Run(stage.out)) or stored_record(stage) is not None for stage in stages
+    ):
+        require_unclaimed(stages[0].out.parent)
     for stage in stages:
         if stage.begun and (gone := _pending(stage, stages)):
             raise UserError(

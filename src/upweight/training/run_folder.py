@@ -4,22 +4,24 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 import yaml
+from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
 from upweight.run import Run
-from upweight.runtime.files import remove_partial, require_unused, write_text
-from upweight.runtime.locks import LOCK, locked
+from upweight.runtime.files import remove_partial, write_text
+from upweight.runtime.locks import LOCK, locked, require_unclaimed
 from upweight.runtime.processes import entered_by_first, first_only
 from upweight.runtime.terminal import printable
 from upweight.runtime.versions import NewerFormatError, read_versioned
 from upweight.settings.base import flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.recipes import load_recipe
+from upweight.settings.stored import has_stored_settings
 
 FORMAT_VERSION = 1
 
@@ -41,13 +43,40 @@ class SplitIdentity(TypedDict):
     digest: str
 
 
+def is_run_folder(run: Run) -> bool:
+    """Whether `train` wrote here. Other programs write a run.json too, so its contents decide."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((run.path / "run.json").read_bytes())
+        if stored["format_version"] and stored["data"]["train"]["digest"]:
+            return True
+    for checkpoint in run.path.glob("checkpoints/state-*.safetensors"):  # run.json may be damaged
+        with suppress(OSError, SafetensorError), safe_open(checkpoint, "numpy") as file:
+            if "upweight" in (file.metadata() or {}):
+                return True
+    return False
+
+
+def _foreign_results(run: Run) -> Iterator[Path]:
+    """What lies where the run will write its results, and cannot be from an earlier try."""
+    if not run.begun:
+        for pattern in (run.model.name, run.report.name, "outputs/*", "checkpoints/model-*"):
+            yield from run.path.glob(pattern)
+    elif not run.finished and run.model.exists() and not has_stored_settings(run.model):
+        yield run.model
+
+
 @first_only
 def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
     """Refuse a folder that is in use, unless this is the same run resuming."""
-    if not run.begun:
-        # A run that failed before its first update leaves its log and cache to the next try.
-        if not any((run.path / name).exists() for name in (LOCK, "run.json")):
-            require_unused(run.path)
+    if not is_run_folder(run):
+        require_unclaimed(run.path)
+        return
+    if in_the_way := next(_foreign_results(run), None):
+        raise UserError(
+            f"{in_the_way} was not written by this run, which would replace it. "
+            "Move it, or choose another --out."
+        )
+    if not run.begun:  # One that failed before its first update leaves its log and cache.
         return
     if not resume:
         remedy = "" if run.finished else ", or continue it with --resume"
