@@ -201,3 +201,37 @@ def test_it_works_inside_a_running_event_loop(mock):
         return reward(mock).score(answers("good"))
 
     assert asyncio.run(notebook_cell()) == [1]
+
+
+def test_a_cut_off_reply_is_a_failure_even_with_a_verdict_in_it(mock):
+    mock.script = lambda call: says('Perhaps {"score": 1}, but then', "length")
+    assert "cut off" in reward(mock).score(answers("a"))[0].reason
+
+
+@pytest.mark.parametrize("said", ["{} is too large: 9", "{} over 4 is not supported, at most 4"])
+def test_a_limit_that_is_too_large_for_one_request_still_holds_for_the_next(mock, said):
+    def script(call):
+        limits = call.body.keys() & {"max_tokens", "max_completion_tokens"}
+        is_refused = limits and call.record["answer"] == "long"
+        return Raw(400, said.format(*limits)) if is_refused else {"score": 1}
+
+    mock.script = script
+    judge = reward(mock, judge_concurrency=1, judge_reply_tokens=9)
+    assert judge.score(answers("long", "short")) == [1, 1]
+    assert mock.calls[-1].body["max_tokens"] == 9
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "calls"),
+    [
+        (429, '{"error": {"code": "insufficient_quota"}}', 1),
+        (429, "Monthly quota exhausted.", 1),
+        (400, "Your credit balance is too low.", 1),
+        (429, "Quota exceeded for requests per minute.", 3),
+    ],
+)
+def test_an_exhausted_quota_is_not_retried_as_a_rate_limit_is(mock, status, said, calls):
+    mock.script = lambda call: Raw(status, said)
+    with pytest.raises(UserError, match="Add credit" if calls == 1 else "--judge-concurrency"):
+        reward(mock, judge_concurrency=1, judge_retries=2).score(answers("a", "b"))
+    assert len(mock.calls) == calls

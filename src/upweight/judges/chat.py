@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -27,6 +28,15 @@ _REMEDIES = {
     402: "Check the account's credit.",
     429: "Lower --judge-concurrency or raise --judge-retries, and go on later.",
 }
+_REPLY_LIMITS = ("max_tokens", "max_completion_tokens")
+_UNSUPPORTED = re.compile(
+    r"unsupported|not (supported|permitted|allowed)|unrecognized|unknown|unexpected|deprecated",
+    re.IGNORECASE,
+)
+_TOO_LARGE = re.compile(r"too (large|long|big|high)|exceed|at most|maximum|context", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"insufficient.(quota|balance|credit)|credit balance", re.IGNORECASE)
+_QUOTA = re.compile(r"(exceeded|exhausted).{0,20}quota|quota.{0,20}(exceeded|exhausted)", re.I)
+_PASSING = re.compile(r"retry|try again|per.?(second|minute)", re.IGNORECASE)
 
 
 @dataclass
@@ -65,7 +75,7 @@ class Chat:
 
     async def call(self, request: Request) -> Reply:
         """Send every option at first, and drop those that the server refuses."""
-        left_out = set(self._refused)
+        left_out, refused = set(self._refused), set()
         while True:
             options = self._options(request, left_out)
             try:
@@ -74,9 +84,14 @@ class Chat:
                 if not (option := _refused_option(error, options)):
                     raise self._unanswered(error) from None
                 left_out.add(option)
+                said = error.response.text
+                # A limit that is too large beside one long prompt must still hold for the others.
+                is_unsupported = _UNSUPPORTED.search(said) and not _TOO_LARGE.search(said)
+                if option not in _REPLY_LIMITS or is_unsupported:
+                    refused.add(option)
                 continue
             reply = self._reply(request, body)
-            self._refused |= left_out
+            self._refused |= refused
             return reply
 
     def _options(self, request: Request, left_out: set[str]) -> dict[str, Any]:
@@ -115,17 +130,22 @@ class Chat:
         reply = from_text(request, self._redacted(str(content or "")))
         if refusal or choice.get("finish_reason") == "content_filter":
             reply = Reply(failure=f"refused: {self._redacted(str(refusal or 'filtered')):.80}")
-        elif choice.get("finish_reason") == "length" and "}" not in str(content):
-            reply = Reply(failure="was cut off before its verdict (see --judge-reply-tokens)")
+        elif choice.get("finish_reason") in ("length", "max_tokens"):
+            # Even with a verdict in it, which may be a draft from the middle of its reasoning.
+            reply = Reply(failure="was cut off (see --judge-reply-tokens)")
         return replace(reply, tokens=_tokens(completion.get("usage")))
 
     def _unanswered(self, error: openai.APIStatusError) -> Unanswered:
         status = error.status_code
         said = " ".join(self._redacted(error.response.text).split())
+        reason = f"answered with status {status} ({said:.200})"
+        if _is_out_of_quota(error):
+            remedy = "Its quota is used up. Add credit to the account, and go on."
+            return Unanswered(reason, remedy, retryable=False, affects_all=True)
         retryable = status in (408, 409, 425, 429) or status >= 500
         usual = Unanswered.remedy if retryable else "Check --judge-model, and what it accepts."
         return Unanswered(
-            f"answered with status {status} ({said:.200})",
+            reason,
             _REMEDIES.get(status, usual),
             retryable,
             affects_all=status in (*_REMEDIES, 502, 503),
@@ -151,11 +171,18 @@ def _key_for(url: str) -> str:
 
 def _refused_option(error: openai.APIStatusError, options: Mapping[str, Any]) -> str | None:
     """The option to try without: one that the error names, or else structured output."""
-    is_refusal = error.status_code in (400, 422, 501)
+    is_refusal = error.status_code in (400, 422, 501) and not _is_out_of_quota(error)
     named = [name for name in options if name in error.response.text]
     if named and (is_refusal or error.status_code == 500):
         return named[-1]
     return "response_format" if is_refusal and "response_format" in options else None
+
+
+def _is_out_of_quota(error: openai.APIStatusError) -> bool:
+    """Providers send the status 429 both for this and for a rate limit, which soon passes."""
+    said = error.response.text
+    passes = _PASSING.search(said) or "retry-after" in error.response.headers
+    return bool(_NO_CREDIT.search(said) or (_QUOTA.search(said) and not passes))
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

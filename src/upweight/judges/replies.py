@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from upweight.data.reading.rows import quote
+from upweight.data.thinking import split_thinking
 from upweight.judges.records import Reply, Request
 from upweight.judges.rubrics import Scale
 from upweight.judges.wording import FIELDS, WINNERS
@@ -15,19 +16,21 @@ _REFUSAL = re.compile(
     r"\W*(i'?m sorry|i am sorry|sorry,|i apologi[sz]e|as an ai|i (can't|cannot|won't|am unable))",
     re.IGNORECASE,
 )
-_THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _FENCED = re.compile(r"\A```\w*\s(.*)```\Z", re.DOTALL)
 
 
 def from_text(request: Request, text: str) -> Reply:
     """Read a model's message: JSON, perhaps amid talk, or a bare verdict such as `Score: 1`."""
     field = FIELDS[request.task]
-    text = _FENCED.sub(r"\1", _THOUGHTS.sub("", text).strip()).strip()
+    whole, text = text.strip(), _FENCED.sub(r"\1", _without_thinking(text)).strip()
+    # A judged text that holds a closing tag could pass its own verdict off as the final one.
+    is_forgeable = any(split_thinking(f"x{judged}").thinking for judged in request.texts)
+    alone = whole if is_forgeable and request.task != "correction" else text
     values = [
         found[field]
         for found, start, end in json_objects(text)
         # Amid talk, an object may only be a quotation of the judged text.
-        if field in found and (text[start:end] == text or not _quotes(request, field, found))
+        if field in found and (text[start:end] == alone or not _quotes(request, field, found))
     ]
     if values:
         agree = all(repr(value) == repr(values[0]) for value in values)
@@ -86,6 +89,14 @@ def json_objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
             except (ValueError, RecursionError):
                 continue
             yield found, opening.start(), end
+
+
+def _without_thinking(text: str) -> str:
+    """Tags within the JSON object that ends the reply are its content, as in a correction."""
+    closing = [start for _, start, end in json_objects(text) if not text[end:].strip("` \n")]
+    start = closing[0] if closing else len(text)
+    _, before, unclosed = split_thinking(text[:start])
+    return "" if unclosed else f"{before} {text[start:]}".strip()
 
 
 def _quotes(request: Request, field: str, found: dict[str, Any]) -> bool:
