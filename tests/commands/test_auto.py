@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+import tiny
 import toy
 import yaml
+from transformers import AutoModelForSequenceClassification
 from using import SMALL, rows, weights
 
 from upweight.models.hardware import Hardware
@@ -132,3 +134,31 @@ def test_a_stopped_run_keeps_its_choice_on_another_machine(recipe, shell, monkey
     assert weights(run) == weights(whole)
     assert rows(run / "metrics.jsonl")[-1] == rows(whole / "metrics.jsonl")[-1]
     assert "Chose a_reg" in (run / "train.log").read_text()
+
+
+@pytest.fixture
+def reward_model(shell):
+    return tiny.save(Path("rm"), "bert", auto=AutoModelForSequenceClassification, num_labels=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "takes_logit"),
+    [
+        ("--data prompts.jsonl --reward hf:rm", True),
+        ("--data prompts.jsonl --reward hf:rm,output=probability", False),
+        ("--data prompts.jsonl --reward hf:rm --method grpo", False),
+        ("--data logs.jsonl --reward hf:rm", False),  # Their scores are from 0 to 1.
+    ],
+)
+def test_auto_takes_a_reward_models_logit(shell, reward_model, flags, takes_logit):
+    printed = shell(f"train --model tiny --out run --dry-run {SMALL} {flags}")
+    assert ("taken as its logit" in printed, "output: logit" in printed) == (takes_logit,) * 2
+
+
+def test_the_same_command_resumes_with_the_logit_and_names_the_token_limit(shell, reward_model):
+    command = f"train --model tiny --out run {SMALL} --data prompts.jsonl --reward hf:rm --val none"
+    command += " --rounds 1 --steps 1 --batch-size 2"
+    printed = shell(command)
+    assert "cut-off answers were still rewarded" in printed
+    assert "--max-completion-tokens" in printed
+    assert "already finished" in shell(f"{command} --resume")

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -122,3 +123,14 @@ def test_unreadable_folders(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
         Results.load(tmp_path)
+
+
+def test_cut_off_answers_are_named_with_their_remedy():
+    after = [replace(output, stopped=i >= 4) for i, output in enumerate(outputs(0.2))]
+    summary = conclude(before=outputs(), after=after, truncated=(50, 9)).summary
+    [warning] = summary.warnings
+    for part in ("40% reach", "9 of the 50", "--max-completion-tokens"):
+        assert part in warning
+    assert summary.verdict.startswith("The model got better")
+    assert conclude(after=after[4:]).summary.warnings == []
+    assert "75% reach" in conclude(rows=[{"step": 1, "stop_rate": 0.25}]).summary.warnings[0]

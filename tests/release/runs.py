@@ -108,12 +108,18 @@ def rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
+def summary_of(run):
+    """Without the warning on cut-off answers. The release cut them too, but did not say so."""
+    warnings = [one for one in run.summary["warnings"] if "are being cut" not in one]
+    return run.summary | {"warnings": warnings}
+
+
 def outcome(folder):
     """What a program can read from a finished run."""
     run = upweight.Run(Path(folder))
     settings = yaml.safe_load(run.config.read_bytes())
     del settings["out"]
-    summary = run.summary
+    summary = summary_of(run)
     summary["model"] = str(Path(summary["model"]).absolute())  # Relative, until a run resumes.
     metrics = rows(run.path / "metrics.jsonl")
     if settings["method"] == "dpo" and not settings["reference_free"]:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import yaml
 from release import runs
-from release.runs import CPU, NICE, rows
+from release.runs import CPU, NICE, rows, summary_of
 from release.stored import unpack
 from safetensors.torch import load_file
 
@@ -59,7 +59,7 @@ def scored(reward, out="scored.jsonl", data=ANSWERS, **settings):
 
 def evaluation(run):
     files = {path.stem: rows(path) for path in (run.path / "outputs").glob("*.jsonl")}
-    return {"summary": run.summary, "outputs": files, "has_report": run.report.is_file()}
+    return {"summary": summary_of(run), "outputs": files, "has_report": run.report.is_file()}
 
 
 def losses(name, out="new", **changes):

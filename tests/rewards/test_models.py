@@ -264,3 +264,21 @@ def test_the_published_scores_of_built_ins_with_ordinary_heads(tmp_path):
         f"doc_nli_score,model={nli}": logits(nli, "the film good").softmax(0)[2],
     }.items():
         assert totals(reward, answer) == near(expected), reward
+
+
+def saturating(folder, bias):
+    model = Classifier.from_pretrained(classifier(folder, num_labels=1))
+    model.classifier.bias.data.fill_(bias)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("bias", "options", "warnings"),
+    [(17, "", 1), (-17, "", 1), (0, "", 0), (17, ",output=logit", 0)],
+)
+def test_a_saturated_sigmoid_is_named_once(tmp_path, caplog, bias, options, warnings):
+    rewards = load(f"hf:{saturating(tmp_path, bias)}{options}")
+    for text in ("good", "very good"):
+        rewards.score(answers(text))
+    assert caplog.text.count("output=logit") == warnings

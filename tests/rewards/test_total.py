@@ -1,6 +1,7 @@
 import pytest
 from rewarding import answers, load
 
+from upweight.data.records import Answer
 from upweight.rewards.total import RewardFailure, Score
 
 
@@ -65,3 +66,10 @@ def test_an_answer_to_which_no_reward_applies_has_no_score(caplog):
     assert [score.total for score in rewards.score(answers("none", "0"))] == [None, 0]
     assert rewards.failures == 1
     assert "no other reward does" in caplog.text
+
+
+def test_cut_off_answers_are_counted_through_a_resume():
+    rewards, resumed = load(as_number), load(as_number)
+    rewards.score(answers("1", *(Answer("", text, truncated=True) for text in ("1", "0", "none"))))
+    resumed.load_state(rewards.state())
+    assert (resumed.truncated, resumed.truncated_rewarded) == (3, 1)

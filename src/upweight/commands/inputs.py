@@ -60,7 +60,7 @@ def rewards_for(
         corpus=corpus,
         cache=cache,
         device=device,
-        judging=settings,
+        settings=settings,
         max_failures=settings.max_reward_failures,
         trainer_state=trainer_state,
     )

@@ -100,6 +100,10 @@ class Answer:
     """The policy's ids, where the answer was sampled."""
     images: Sequence[Picture] = ()
     context: str = ""
+    truncated: bool = False
+    """Whether it was sampled, and cut off at the token limit."""
+    thinking_opened: bool = False
+    """Whether the chat template opened a thinking block, within which the text begins."""
 
 
 class Group(NamedTuple):

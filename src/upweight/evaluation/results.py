@@ -21,7 +21,7 @@ from upweight.evaluation.report import render_report
 from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, Summary
 from upweight.evaluation.verdict import verdict_of
-from upweight.evaluation.warnings import hacking_warnings, training_warnings
+from upweight.evaluation.warnings import hacking_warnings, training_warnings, truncation_warnings
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.versions import read_versioned
 
@@ -73,12 +73,14 @@ def conclude(
     gain_reason: str | None = None,
     intervals: Mapping[str, Interval | None] | None = None,
     warnings: Sequence[str] = (),
+    truncated: tuple[int, int] = (0, 0),
     **summary_fields: Any,
 ) -> Results:
     """Measure the outputs, and give the verdict on them.
 
     The metrics, intervals and warnings passed in are added to those computed here.
     `gain_reason` is used only if the outputs give no gain.
+    `truncated` counts the cut-off answers that were scored, and those that were rewarded.
     """
     old, new = prompt_scores(before), prompt_scores(after)
     changes = paired_changes(old, new)
@@ -101,6 +103,7 @@ def conclude(
             *warnings,
             *hacking_warnings(before, after, report_only),
             *training_warnings(rows),
+            *truncation_warnings(after, rows, *truncated),
         ],
         **summary_fields,
     )

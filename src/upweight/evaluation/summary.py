@@ -14,6 +14,7 @@ from upweight.evaluation.records import is_number
 FORMAT_VERSION = 1
 LIBRARIES = ("upweight", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
 BINS = 30
+TRUNCATION_TOPIC = "Answers are being cut"
 _LEADING = ("reward", "bleu", "rouge", "meteor", "num_fail")
 
 Outcome = Literal["gain", "loss", "no_measurable_gain", "not_measured"]
@@ -123,6 +124,11 @@ class Summary(BaseModel):
     """Answers that were given to the rewards, for validation and the verdict too."""
     advantages: AdvantageStats | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a warning puts a gain in doubt. The token limit is the same before and after."""
+        return any(not warning.startswith(TRUNCATION_TOPIC) for warning in self.warnings)
 
     @property
     def leading_metric(self) -> str:

@@ -49,7 +49,7 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
         f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of "
         f"{number(gain.mean, signed=True)} (95% interval {span(gain, signed=True)})."
     )
-    if outcome == "gain" and summary.warnings:
+    if outcome == "gain" and summary.in_doubt:
         headline = "The reward rose, with warnings"
         meaning = "Read the warnings before trusting it."
     elif outcome == "no_measurable_gain":

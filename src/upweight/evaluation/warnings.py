@@ -10,6 +10,7 @@ from upweight.evaluation.intervals import change_interval, paired_changes, paire
 from upweight.evaluation.labels import change
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output, Rows, Statistic, prompt_means, series
+from upweight.evaluation.summary import TRUNCATION_TOPIC
 from upweight.evaluation.words import repeats
 
 LENGTH_FACTOR = 1.5
@@ -17,6 +18,7 @@ LENGTH_CHANGE = 3
 DIVERSITY_KEPT = 0.7
 REPETITION_RISE = 0.1
 STOP_RATE_FALL = 0.25
+TRUNCATED_SHARE = 0.1
 KL_PER_ANSWER = 15
 KL_PER_TOKEN = 0.25
 SENTENCE_FACTOR = 1.25
@@ -77,6 +79,19 @@ def training_warnings(rows: Rows) -> Iterator[str]:
                 f"Length drift in training: the mean length of sampled answers went from "
                 f"{early:.0f} to {late:.0f}. Check that the reward is not paying for length alone."
             )
+
+
+def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> Iterator[str]:
+    """`cut` counts the cut-off answers that the whole run scored, and `rewarded` those above 0."""
+    held_out = [output.stopped for output in after if output.stopped is not None]
+    in_training = _recent([value for _, value in series(rows, "stop_rate")])
+    share = 1 - min((fmean(stops) for stops in (held_out, in_training) if stops), default=1)
+    if share > TRUNCATED_SHARE:
+        paid = f"{rewarded:,} of the {cut:,} cut-off answers were still rewarded (above 0). "
+        yield (
+            f"{TRUNCATION_TOPIC}: {share:.0%} reach the token limit before they end. "
+            f"{paid if cut else ''}Raise --max-completion-tokens, unless that is intended."
+        )
 
 
 def _trend(rows: Rows, name: str) -> list[float]:

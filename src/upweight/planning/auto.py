@@ -14,6 +14,7 @@ from upweight.methods.config import TrainConfig
 from upweight.methods.method import DataKind
 from upweight.methods.registry import auto_choices, refused_keys
 from upweight.planning.layers import train_settings
+from upweight.planning.reward_logits import with_logits, with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.settings.base import flag
@@ -67,12 +68,12 @@ def with_sound_settings(
     flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown.items())
     sizing = f", with {flags} for {grounds}" if flags else ""
     log.info("Chose %s, since %s%s.", chosen.method, reason, sizing)
-    return chosen
+    return with_logits(chosen, splits)
 
 
 def as_chosen(settings: TrainConfig) -> TrainConfig:
     """A run that has begun keeps what auto chose for it, also on another machine."""
-    run = Run.at(settings.out)
+    run, settings = Run.at(settings.out), with_stored_logits(settings)
     if settings.method != "auto" or not settings.resume or not on_first(lambda: run.begun):
         return settings
     stored = load_recipe(run.config)

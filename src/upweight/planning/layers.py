@@ -22,7 +22,7 @@ from upweight.tasks.registry import get_task
 Chosen = TypeVar("Chosen", bound=Settings)
 
 _BORROWED = {
-    *("task", "reward", "judge_model"),
+    *("task", "reward", "exact_match_rule", "judge_model"),
     *PromptSettings.model_fields,
     *DecodingSettings.model_fields,
     *MetricSettings.model_fields,

@@ -8,8 +8,7 @@ from upweight.rewards import functions, matching, statistics
 from upweight.rewards.base import ModelReward, Reward
 from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
-from upweight.settings.judges import JudgeSettings
-from upweight.settings.rewards import NEEDS_GOLD, RewardSpec, model_and_label
+from upweight.settings.rewards import NEEDS_GOLD, RewardSettings, RewardSpec, model_and_label
 from upweight.trainer_state import TrainerState
 
 MODELS = {
@@ -63,15 +62,16 @@ def build(
     corpus: Sequence[str],
     cache: Cache,
     device: str,
-    judging: JudgeSettings | None = None,
+    settings: RewardSettings | None = None,
     trainer_state: TrainerState | None = None,
 ) -> Reward:
+    settings = settings or RewardSettings()
     if spec.kind == "judge":
-        return judge_reward(spec, judging or JudgeSettings(), cache, device)
+        return judge_reward(spec, settings, cache, device)
     if spec.kind == "function":
         return functions.function_reward(spec, cache, trainer_state or TrainerState())
     if spec.kind in NEEDS_GOLD:
-        return matching.gold_reward(spec)
+        return matching.gold_reward(spec, settings.exact_match_rule == "squad")
     if spec.kind == "tfidf":
         return statistics.tfidf_reward(spec, corpus)
     if spec.kind == "regex":

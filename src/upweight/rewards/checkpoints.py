@@ -49,6 +49,18 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
         return model, _tokenizer(source, config=model.config)
 
 
+def has_one_logit(name: str) -> bool:
+    """Whether the model is scored by the sigmoid of a single logit. No base weights are loaded."""
+    source = model_folder(name)
+    with loading(name):
+        config = read_json(source, "config.json") or {}
+        labels = len(config.get("id2label", ())) or config.get("num_labels")
+        if read_json(source, "adapter_config.json"):
+            labels = _head_width(_adapter_weights(source)) or labels
+    is_single = labels == 1 or config.get("model_type") == "gpt_neox_reward_model"
+    return is_single and config.get("problem_type") != "regression"
+
+
 def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
     model, missing = _load(AutoModel, source, dtype=dtype)
     if getattr(model, "pooler", None) is not None:
@@ -97,16 +109,11 @@ def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
 
 
 def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]:
-    saved: dict[str, torch.Tensor] = {
-        key.removeprefix("base_model.model."): tensor
-        for key, tensor in load_peft_weights(source, device="cpu").items()
-    }
+    saved = _adapter_weights(source)
     has_config = Path(source, "config.json").is_file()
     config = AutoConfig.from_pretrained(source if has_config else base, trust_remote_code=False)
-    # An adapter does not record its number of labels, but its head's last layer shows it.
-    widths = [len(tensor) for key, tensor in saved.items() if _is_head_matrix(key, tensor)]
-    if widths and min(widths) != config.num_labels:
-        config.num_labels = min(widths)
+    if (width := _head_width(saved)) and width != config.num_labels:
+        config.num_labels = width
     model, missing = _load(AutoModelForSequenceClassification, base, dtype=dtype, config=config)
     _require_trained(source, [key for key in missing if key not in saved])
     has_tokenizer = read_json(source, "tokenizer_config.json")
@@ -116,6 +123,13 @@ def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]
     return PeftModel.from_pretrained(model, source).merge_and_unload(), tokenizer
 
 
-def _is_head_matrix(key: str, tensor: torch.Tensor) -> bool:
-    in_head = key.startswith(("score.", "classifier.", "classification_head."))
-    return in_head and tensor.ndim == 2 and "lora_" not in key
+def _adapter_weights(source: str) -> dict[str, torch.Tensor]:
+    weights = load_peft_weights(source, device="cpu")
+    return {key.removeprefix("base_model.model."): tensor for key, tensor in weights.items()}
+
+
+def _head_width(saved: dict[str, torch.Tensor]) -> int | None:
+    """An adapter does not record its number of labels, but its head's last layer shows it."""
+    prefixes = ("score.", "classifier.", "classification_head.")
+    head = [saved[key] for key in saved if key.startswith(prefixes) and "lora_" not in key]
+    return min((len(tensor) for tensor in head if tensor.ndim == 2), default=None)

@@ -23,6 +23,9 @@ from upweight.rewards.texts import render
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import RewardSpec
 
+SATURATING_LOGIT = 5.0
+"""Beyond this, the sigmoid is within 0.007 of 0 or 1."""
+
 logger = logging.getLogger(__name__)
 
 
@@ -37,16 +40,32 @@ def classifier_reward(spec: RewardSpec, plan: ModelReward, cache: Cache, device:
     raw = spec.output == "logit" or (spec.output is None and problem == "regression")
     independent = config.num_labels == 1 or problem in ("multi_label_classification", "regression")
     run = Runner(model, classifier_logits, "logits", cache, device)
+    has_warned = False
 
     def score(answers: Sequence[Answer]) -> list[float]:
+        nonlocal has_warned
         encoded = [_encode(tokenizer, plan, answer, limit) for answer in answers]
         scores = torch.tensor(run(encoded), dtype=torch.float64)
+        if independent and not raw and not has_warned:
+            has_warned = _warn_if_saturated(spec.name, scores[:, index])
         if not raw:
             scores = scores.sigmoid() if independent else scores.softmax(-1)
         return scores[:, index].tolist()
 
     reading = (tokenizer.get_vocab(), tokenizer.chat_template, limit)
     return Reward(score, None if raw else UNIT, digest(run.fingerprint, reading))
+
+
+def _warn_if_saturated(name: str, logits: torch.Tensor) -> bool:
+    saturated = logits.abs() > SATURATING_LOGIT
+    if saturated.double().mean() < 0.5:
+        return False
+    logger.warning(
+        "Reward %s saturates its sigmoid: %d of %d logits are beyond ±%g (from %.1f to %.1f), so "
+        "better and worse answers get almost the same score. Add ,output=logit to the reward.",
+        *(name, saturated.sum(), len(logits), SATURATING_LOGIT, logits.min(), logits.max()),
+    )
+    return True
 
 
 def _encode(

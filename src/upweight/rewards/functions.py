@@ -15,6 +15,7 @@ from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Failure, Reward, checked
+from upweight.rewards.texts import thinking_and_answer
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.user_code import UNSAVED, run_file
 from upweight.settings.rewards import RewardSpec, address
@@ -57,7 +58,9 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
     def key(answer: Answer) -> str:
         context = answer.prompt, [image.digest for image in answer.images], dict(answer.columns)
         text = answer.text, answer.token_ids, split_sentences(answer.text)
-        return digest(fingerprint, context, answer.gold, text)
+        # Only where the ids do not show them, so that the keys of release 0.1 stay valid.
+        flags = answer.thinking_opened, answer.truncated and answer.token_ids is None
+        return digest(fingerprint, context, answer.gold, text, *(flags if any(flags) else ()))
 
     def score(answers: Sequence[Answer]) -> list[Any]:
         state = _StateCopy(trainer_state)
@@ -114,7 +117,11 @@ def _code_and_closure(function: Callable[..., Any]) -> str:
 
 def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     names = dict.fromkeys(name for answer in answers for name in answer.columns)
+    parts = list(map(thinking_and_answer, answers))
     data: dict[str, list[Any]] = {
+        "thinking": [one.thinking for one in parts],
+        "final_answers": [one.answer for one in parts],
+        "truncated": [answer.truncated for answer in answers],
         "gold": [list(answer.gold) for answer in answers],
         "sentences": [split_sentences(answer.text) for answer in answers],
         **{name: [answer.columns.get(name) for answer in answers] for name in names},

@@ -2,20 +2,41 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from itertools import filterfalse
 
 from upweight.data.records import Answer
+from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
-from upweight.rewards.base import UNIT, Reward
-from upweight.rewards.texts import bare_answer
+from upweight.rewards.base import UNIT, Failure, Reward
+from upweight.rewards.equivalence import MathChecker
+from upweight.rewards.numbers import final_number
+from upweight.rewards.texts import bare_answer, thinking_and_answer
 from upweight.settings.rewards import RewardSpec
 
+RULES_VERSION = 2
+"""Part of the checkers' fingerprints. Raise it with any change to their scores."""
+
+Checker = Callable[[str, str], float | Failure]
+
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# A hyphen directly after a word or a digit is a dash or a subtraction, not a sign.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 _CHOICE = re.compile(r"The answer is \(([A-Z])\)")
+# Only before a word: alone or at the end, as in "vitamin A", it is part of the answer.
+_ARTICLE = re.compile(r"\b(?:the|an)\s+(?=[\"'*(]*\w)|^\W*?\ba\s+(?=[\"'*(]*\w\w)")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_MEANINGFUL = re.compile(
+    r"""(
+      [+=<>^/]
+    | (?<=\d) [-.,:*] (?=\d) | (?<=\d\ ) [-*] (?=\ \d)  # 1.5, 3:45, 2 - 1
+    | (?<![\w-]) - (?=[\w$.\\(]) | (?<![\w.]) \. (?=\d)  # -5, .5
+    | (?<=\w) [-\#] (?![\w-])                           # A-, C#
+    | [(\[] [-\d.]+ (?:\ ?[-+*/,]\ ?[-\d.]+)++ [)\]]     # [0, 1), (2 + 3)
+    )""",
+    re.VERBOSE,
+)
 
 
 def _words(text: str) -> list[str]:
@@ -23,7 +44,24 @@ def _words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
+def _normalized(text: str) -> list[str]:
+    """Like SQuAD's, but it keeps what tells answers apart, and never leaves nothing of a text."""
+    text = unicodedata.normalize("NFC", text).casefold().replace("\N{MINUS SIGN}", "-")
+    pieces = _MEANINGFUL.split(_THOUSANDS.sub("", _ARTICLE.sub("", text)))
+    pieces[::2] = ("".join(filterfalse(_is_punctuation, piece)) for piece in pieces[::2])
+    pieces[1::2] = (piece.replace(" ", "") for piece in pieces[1::2])
+    return " ".join(pieces).split() or text.split()
+
+
+def _is_punctuation(character: str) -> bool:
+    return character in string.punctuation or unicodedata.category(character)[0] == "P"
+
+
 def exact_match(text: str, gold: str) -> float:
+    return float(_normalized(text) == _normalized(gold))
+
+
+def squad_exact_match(text: str, gold: str) -> float:
     return float(_words(text) == _words(gold))
 
 
@@ -34,13 +72,6 @@ def token_f1(text: str, gold: str) -> float:
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
-def final_number(text: str) -> Decimal | None:
-    """The number after `####`, as in GSM8K, or else the last one."""
-    before, marker, after = text.partition("####")
-    numbers = (marker and _NUMBER.findall(after)[:1]) or _NUMBER.findall(before)
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
-
-
 def numeric(text: str, gold: str) -> float:
     wanted = final_number(gold)
     if wanted is None:
@@ -49,8 +80,8 @@ def numeric(text: str, gold: str) -> float:
 
 
 def chosen_letter(text: str) -> str | None:
-    """The X of `The answer is (X)`, if the text says that exactly once."""
-    letters = _CHOICE.findall(text)
+    """The X of `The answer is (X)`, if the final answer says that exactly once."""
+    letters = _CHOICE.findall(split_thinking(text).answer)
     return letters[0] if len(letters) == 1 else None
 
 
@@ -61,18 +92,29 @@ def choice(text: str, gold: str) -> float:
     return float(chosen_letter(text) == wanted)
 
 
-def gold_reward(spec: RewardSpec) -> Reward:
-    measures = {each.__name__: each for each in (exact_match, token_f1, numeric, choice)}
-    compare = measures[spec.kind]
+def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
+    checkers: dict[str, Checker] = {
+        "exact_match": squad_exact_match if squad_rule else exact_match,
+        "token_f1": token_f1,
+        "numeric": numeric,
+        "choice": choice,
+    }
+    compare = MathChecker(spec.timeout) if spec.kind == "math" else checkers[spec.kind]
     source_seen = False
 
-    def best(answer: Answer) -> float:
-        golds = _golds(answer, spec.column)
+    def best(answer: Answer) -> float | Failure:
+        golds = [split_thinking(bare_answer(gold)).answer for gold in _golds(answer, spec.column)]
         if not golds:
             raise LookupError("this row has no right answer")
-        return max(compare(bare_answer(answer.text), bare_answer(gold)) for gold in golds)
+        _, text, unclosed = thinking_and_answer(answer)
+        results = [compare(text, gold) for gold in golds]
+        scores = [result for result in results if not isinstance(result, Failure)]
+        if len(scores) < len(results) and 1 not in scores:
+            return next(result for result in results if isinstance(result, Failure))
+        # Thinking that never ends is no answer, even where the right answer is empty.
+        return 0.0 if unclosed and not text else max(scores)
 
-    def score(answers: Sequence[Answer]) -> list[float]:
+    def score(answers: Sequence[Answer]) -> list[float | Failure]:
         # Data with no right answers is a mistake. A few rows without one are only failures.
         nonlocal source_seen
         source_seen |= any(spec.column in a.columns if spec.column else a.gold for a in answers)
@@ -84,7 +126,7 @@ def gold_reward(spec: RewardSpec) -> Reward:
             )
         return [best(answer) for answer in answers]
 
-    return Reward(score, UNIT)
+    return Reward(score, UNIT, f"rules {RULES_VERSION}" + " of SQuAD" * squad_rule)
 
 
 def _golds(answer: Answer, column: str | None) -> Sequence[str]:

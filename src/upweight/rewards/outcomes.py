@@ -45,7 +45,7 @@ class Component(NamedTuple):
             return self._attempt(answers)
         split = [split_sentences(answer.text) for answer in answers]
         pieces = [
-            replace(answer, text=sentence, token_ids=None)
+            replace(answer, text=sentence, token_ids=None, thinking_opened=False)
             for answer, sentences in zip(answers, split, strict=True)
             for sentence in sentences
         ]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from upweight.data.records import Answer, Message, Prompt
+from upweight.data.thinking import SplitAnswer, opens_thinking, split_thinking
 from upweight.data.tokenizing.prompts import fill, plain_text
 
 # The published A-LoL files keep separators, task affixes and fields inside their strings.
@@ -32,6 +33,11 @@ def without_separators(text: str) -> str:
 
 def bare_answer(text: str) -> str:
     return without_separators(text.rstrip()).strip()
+
+
+def thinking_and_answer(answer: Answer) -> SplitAnswer:
+    by_prompt = isinstance(answer.prompt, str) and opens_thinking(answer.prompt)
+    return split_thinking(bare_answer(answer.text), answer.thinking_opened or by_prompt)
 
 
 def messages(prompt: Prompt) -> list[Message]:

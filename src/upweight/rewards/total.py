@@ -13,8 +13,7 @@ from upweight.rewards.catalog import build, check_rewards, loads_model
 from upweight.rewards.outcomes import Component, Outcome, Scored
 from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
-from upweight.settings.judges import JudgeSettings
-from upweight.settings.rewards import RewardSpec
+from upweight.settings.rewards import RewardSettings, RewardSpec
 from upweight.trainer_state import TrainerState
 
 logger = logging.getLogger(__name__)
@@ -78,6 +77,10 @@ class Rewards:
         """Answers given to `score`."""
         self.failures = 0
         """Answers on which a reward failed, or to which no trained reward applies."""
+        self.truncated = 0
+        """Answers that were cut off at the token limit."""
+        self.truncated_rewarded = 0
+        """Those of them whose total was above 0."""
         self.failures_by_name: Counter[str] = Counter()
         self._recently_failed: list[bool] = []
         self._reasons: dict[str, str] = {}
@@ -110,10 +113,11 @@ class Rewards:
 
     def state(self) -> list[int]:
         """The counts to checkpoint. Recent failures are dropped: the reward may be mended since."""
-        return [self.calls, self.failures]
+        return [self.calls, self.failures, self.truncated, self.truncated_rewarded]
 
     def load_state(self, state: Sequence[int]) -> None:
-        self.calls, self.failures = state
+        self.calls, self.failures, *cut = state
+        self.truncated, self.truncated_rewarded = cut or (0, 0)  # Release 0.1 kept no count.
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
@@ -123,6 +127,9 @@ class Rewards:
         scores = list(map(self._combine, rows, answers))
         self.calls += len(answers)
         self._count_failures(rows)
+        cut = [s.total or 0 for s, answer in zip(scores, answers, strict=True) if answer.truncated]
+        self.truncated += len(cut)
+        self.truncated_rewarded += sum(total > 0 for total in cut)
         self._recently_failed += [bool(self.trained) and s.total is None for s in scores]
         del self._recently_failed[: -max(RECENT_ANSWERS, len(answers))]
         return scores
@@ -216,7 +223,7 @@ def load_rewards(
     corpus: Sequence[str] = (),
     cache: Cache,
     device: str = "auto",
-    judging: JudgeSettings | None = None,
+    settings: RewardSettings | None = None,
     max_failures: float = 1.0,
     trainer_state: TrainerState | None = None,
 ) -> Rewards:
@@ -226,7 +233,7 @@ def load_rewards(
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
     built = {
-        name: build(named[name], corpus, cache, device, judging, trainer_state) for name in order
+        name: build(named[name], corpus, cache, device, settings, trainer_state) for name in order
     }
     return Rewards(
         [Component(name, spec, built[name]) for name, spec in named.items()], max_failures

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from upweight.data.records import Answer, Example, Group
+from upweight.data.thinking import opens_thinking
 from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
@@ -30,6 +31,7 @@ class Generated:
         stop: Sequence[str],
     ) -> "Generated":
         ids, text = rollout.ids, policy.text(rollout.ids, stop)
+        prompt_end = policy.codec.decode([token for token in prompt[-16:] if token >= 0])
         answer = Answer(
             example.prompt,
             text,
@@ -38,6 +40,8 @@ class Generated:
             ids,
             example.images,
             example.context,
+            truncated=not rollout.stopped,
+            thinking_opened=opens_thinking(prompt_end),
         )
         masks = None if rollout.loss_mask is None else [rollout.loss_mask]
         return cls(answer, Group(prompt, [ids], masks), rollout.stopped)

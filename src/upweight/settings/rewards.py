@@ -21,10 +21,11 @@ CLASSIFIERS = (
     *("fluency", "depth", "updown", "faithdial", "safe"),
     *("sentiment", "doc_nli_score", "p_valid_model", "hh"),
 )
-NEEDS_GOLD = ("exact_match", "token_f1", "numeric", "choice")
+NEEDS_GOLD = ("exact_match", "token_f1", "numeric", "math", "choice")
 _BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(CLASSIFIERS, _CLASSIFIER),
     **dict.fromkeys(NEEDS_GOLD, ("column",)),
+    "math": ("column", "timeout"),
     "text_sim": _MODEL,
     "tfidf": ("corpus", "min_terms"),
     "regex": ("pattern",),
@@ -71,6 +72,8 @@ class RewardSpec(Settings):
     """The precision of the model's weights."""
     column: Text | None = None
     """The column that holds the right answers. Default: the data's own answers."""
+    timeout: Annotated[float, Field(gt=0, le=3600)] = 5.0
+    """The seconds that math may spend on one answer."""
     corpus: Location | None = None
     """The data or text file on which tfidf is fitted. Default: the training answers."""
     min_terms: PositiveInt = 5
@@ -160,6 +163,8 @@ class RewardSettings(JudgeSettings):
     Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
     max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Stop when more than this share of recent answers could not be scored."""
+    exact_match_rule: Literal["strict", "squad"] = "strict"
+    """squad: SQuAD's official rule, which also ignores signs, decimal points and a lone A."""
     cache_dir: Location | None = None
     """Where to keep costly results, to share them between runs."""
 

@@ -77,6 +77,7 @@ squad:
   prompt_template: "Answer the following question based on the given context.\n\n\
     Question: {question}\n\nContext: {context}\n\nAnswer:"
   reward: [{use: token_f1, column: answers}, {use: exact_match, column: answers, train: false}]
+  exact_match_rule: squad
   stop: ["\n"]
   max_completion_tokens: 50
 

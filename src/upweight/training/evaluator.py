@@ -110,6 +110,7 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
     """For the summary: the rewards that are only reported, their cost, and why no gain may show."""
     facts: dict[str, Any] = {"report_only": [n for n in rewards.names if n not in rewards.trained]}
     facts["spent"] = rewards.usage()
+    facts["truncated"] = rewards.truncated, rewards.truncated_rewarded
     if not rewards.names:
         facts["gain_reason"] = "No reward scored the model's answers. Pass --reward to measure one."
     elif not rewards.trained:

@@ -1,0 +1,70 @@
+"""Whether two answers are mathematically equal, by math-verify, within a time limit."""
+
+import json
+import re
+import sys
+import weakref
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any
+
+from upweight.errors import UserError
+from upweight.rewards import math_worker
+from upweight.rewards.base import Failure
+from upweight.rewards.numbers import respelt, stated_answer
+
+
+class MathChecker:
+    """Compares an answer with the right one in a worker process, which a timeout replaces."""
+
+    _worker: Any
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._start()
+
+    def __call__(self, text: str, gold: str) -> float | Failure:
+        if not self._stop.alive:
+            self._start()
+        reply = ""
+        try:
+            print(json.dumps([_boxed(text), _boxed(gold)]), file=self._worker.stdin, flush=True)
+            reply = self._read()
+        finally:
+            if not reply:  # Also after Ctrl-C, or its late reply would pass for the next one.
+                self._stop()
+        if not reply:
+            return Failure(f"could not check an answer within timeout={self._seconds:g} seconds")
+        if (equal := json.loads(reply)) is None:
+            return Failure(f"cannot read the right answer {gold!r:.80}")
+        return float(equal)
+
+    def _read(self) -> str:
+        """Empty once the worker has ended."""
+        return self._worker.stdout.readline()
+
+    def _start(self) -> None:
+        # -P keeps this folder's numbers.py and statistics.py from hiding the standard ones.
+        command = [sys.executable, "-P", math_worker.__file__, str(self._seconds)]
+        # In a session of its own, it outlives the Ctrl-C after which a run finishes its update.
+        self._worker = Popen(
+            command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, start_new_session=True
+        )
+        self._stop = weakref.finalize(self, _end, self._worker)
+        if not self._read():
+            raise UserError("The reward math cannot import math-verify. Install it again with pip.")
+
+
+def _end(worker: Popen[str]) -> None:
+    with suppress(BrokenPipeError), worker:
+        worker.kill()
+
+
+def _boxed(text: str) -> str:
+    """math-verify finds boxes and delimited formulas, but not a bare one or GSM8K's ####."""
+    text = re.sub(r"(?<=\d)[eE]([-+]?\d+)\b", r" \\times 10^{\1}", respelt(text))
+    stated = stated_answer(text)
+    # Several boxes may be one answer, such as two roots, which the library joins.
+    if not stated or (text.count("\\boxed") > 1 and "####" not in text):
+        return text
+    return "\\boxed{" + stated.replace("$", "").strip().rstrip(".") + "}"
