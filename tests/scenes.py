@@ -16,6 +16,11 @@ def train(out, settings):
     return str(toy.train(out, **settings))
 
 
+def at_step_two(row):
+    assert processes.rank() == 0
+    return row["step"] == 2
+
+
 def command(name, settings):
     return str(getattr(upweight, name)(**settings))
 

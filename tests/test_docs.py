@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = re.compile(
     r"^demo|downloads/|ScienceQA|data/(hh|sq|sentiment)|pictures\.jsonl|handoff|runs/offline"
 )
+OWN_METHOD = re.compile(r"--method (\w+\.py)")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
@@ -48,7 +49,8 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_commands_parse_and_links_lead_somewhere(page):
     for words in (words for _, code in blocks(page) for words in commands(code)):
-        app.parse_args(words, exit_on_error=False)
+        if not OWN_METHOD.search(shlex.join(words)):  # Its file brings its flags. It is run below.
+            app.parse_args(words, exit_on_error=False)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page
         assert linked.exists(), target
@@ -125,6 +127,8 @@ def test_examples_run(page, folder, shell, mock):  # noqa: F811
                 continue
             if "mine.yaml" in words:
                 Path("mine.yaml").write_text(next(c for kind, c in blocks(page) if kind == "yaml"))
+            if own := OWN_METHOD.search(line):
+                Path(own[1]).write_text(next(c for kind, c in blocks(page) if kind == "python"))
             make_inputs(shell, words)
             # A recipe's own budget is for a real model.
             shorter = " --steps 2" * (words[0] == "train" and not words[1].startswith("--"))

@@ -252,3 +252,51 @@ def test_a_rollout_whose_only_reward_failed_gives_way_to_the_next(train):
     single = {**PLAIN_PPO, "rollout_size": 1, "batch_size": 1, "samples": 1, "steps": 2}
     rows = toy.updates(train(**single, reward=lambda completions: [next(outcomes)]))
     assert [(row["rollout"], row["reward"]) for row in rows] == [(2, 1.0), (3, 0.0)]
+
+
+def test_cut_off_answers_set_the_baseline_and_are_not_trained_on(train, updates):
+    settings = {"samples": 32, "batch_size": 1, "temperature": 3}
+    train("all", **settings), train("masked", mask_truncated=True, **settings)
+    whole, masked = (call.result for call in updates)
+    ended = [one for one in whole.items if one.group.completions[0][-1] == 0]
+    assert 0 < len(ended) < 32 == masked.examples
+    assert [(i.group, i.advantages.tolist()) for i in masked.items] == [
+        (i.group, i.advantages.tolist()) for i in ended
+    ]
+    assert masked.tokens == sum(len(one.advantages) for one in ended)
+
+
+def test_a_rollout_that_was_all_cut_off_trains_nothing_and_says_so(train, caplog, monkeypatch):
+    monkeypatch.setattr(Policy, "_has_ended", lambda *_: False)
+    [row] = toy.updates(train(method="dapo", target_kl=1))
+    assert (row["loss"], row["grad_norm"]) == (0, 0)
+    assert "Raise --max-completion-tokens" in caplog.text
+
+
+@pytest.mark.parametrize(("buffer", "ended"), [(0, [0, 0, 0, 0]), (2, [0, 0, 1.5, 3])])
+def test_a_penalty_falls_on_cut_off_answers_and_grows_within_the_buffer(
+    buffer, ended, train, updates
+):
+    settings = {"truncation_penalty": 3, "truncation_buffer": buffer, "samples": 64}
+    [row] = toy.updates(train(reward=lambda prompts: [1] * len(prompts), temperature=3, **settings))
+    found = {(len(i.advantages), i.stopped): 1 - i.rewards.item() for i in updates[0].result.items}
+    assert found == {(4, False): 3} | {(n + 1, True): less for n, less in enumerate(ended)}
+    assert row["reward"] == 1
+
+
+@pytest.mark.parametrize(("most", "resamples", "varied"), [(1, 1, 2), (5, 3, 4)])
+def test_prompts_with_equal_rewards_are_replaced_by_the_next_ones(
+    most, resamples, varied, train, updates
+):
+    asked = []
+
+    def one_in_four(prompts):
+        asked.extend(prompts)
+        return [0, 1] + [1] * 6
+
+    first, second = toy.updates(train(reward=one_in_four, samples=2, max_resamples=most, steps=2))
+    assert (first["resamples"], first["constant_groups"]) == (resamples, 0.75)
+    assert len(set(asked)) == 2 * 4 * (resamples + 1)
+    items = updates[0].result.items
+    assert (len(items), sum(item.advantages[0] > 0 for item in items)) == (8, varied)
+    assert second["rollout"] == 2 * (resamples + 1)

@@ -21,6 +21,7 @@ CASES = {
     "nll-one-answer": {"method": "nll", "batch_size": 1, "activation_checkpointing": True},
     "dpo": {"method": "dpo", "model": "llama", "batch_size": 5},
     "pro": {"method": "pro", "model": "t5", "lora_rank": 0},
+    "kto": {"method": "kto", "batch_size": 5},
     "reward_model": {"method": "reward_model"},
     "ppo": PPO,
     "ppo-t5-critic": PPO | {"model": "t5", "critic": "separate"},

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import create_model
 
 from upweight.errors import UserError
-from upweight.losses.records import Loss, LossFunction
+from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.methods.method import Method
 from upweight.methods.registry import find_method, refused_keys, registered
 from upweight.runtime.user_code import UNSAVED
@@ -19,6 +19,7 @@ _PLACES = (
     *("model", "base_model", "tokenizer", "reference", "critic", "image_features"),
     *("data", "val", "test", "out", "cache_dir"),
 )
+_LOGGED_BY_THE_LOOP = ("loss", "step", "grad_norm", "lr", "seconds", "skipped")
 _NOT_PLACES = (None, "none", "shared", "separate")
 
 
@@ -70,6 +71,12 @@ class TrainConfig(TrainSettings):
             loss = method.loss(batch, settings)
             if not isinstance(loss, Loss) or loss.total.ndim:
                 raise UserError(f"The loss of {method.name} must return Loss(losses.sum()).")
+            for name, mean in loss.metrics.items():
+                if not isinstance(mean, Mean) or name in _LOGGED_BY_THE_LOOP:
+                    raise UserError(
+                        f"{method.name} cannot log {name!r}. Give a metric as Mean.of(values), "
+                        f"under a name other than {', '.join(_LOGGED_BY_THE_LOOP)}."
+                    )
             return loss
 
         return compute

@@ -6,14 +6,11 @@ from functools import partial
 import torch
 
 from upweight.engine.batching import distinct_tokens, prompt_of
-from upweight.errors import UserError
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.passes import Batches, within_memory
 from upweight.runtime import processes
 from upweight.training.loader import Learner, Update
 from upweight.training.weights import TrainedWeights
-
-_RESERVED = {"loss", "step", "grad_norm", "lr", "seconds", "skipped"}
 
 
 def accumulate(
@@ -61,10 +58,6 @@ def accumulate(
 
 def _read(loss: Loss) -> dict[str, Mean]:
     """As numbers, in one read from the device."""
-    if taken := _RESERVED & loss.metrics.keys():
-        raise UserError(
-            f"The loop logs {taken.pop()!r} itself. Give the loss's metric another name."
-        )
     parts = [part for mean in loss.metrics.values() for part in (mean.total, mean.count)]
     tensors = [loss.total, *(part.float() for part in parts if isinstance(part, torch.Tensor))]
     read = iter(torch.stack(tensors).tolist())

@@ -1,0 +1,166 @@
+"""A user's own method, from a file or from Python, and the registry that the others are in."""
+
+import ast
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import scenes
+import torch
+import toy
+from alike import assert_close
+from launching import launch
+from pytest import approx
+from using import SMALL, base, shell  # noqa: F401
+
+import upweight
+from upweight import Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
+from upweight.methods.registry import registered
+
+SOURCE = Path(upweight.__file__).parent
+PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0]
+BARE = {"val": "none", "test": "none"}
+
+
+def reinforce(batch, settings):
+    return Loss(-(batch.advantages * batch.logprobs).sum(), per="token")
+
+
+@pytest.fixture
+def slic(gpt2, toy_pairs, tmp_path):
+    (tmp_path / "slic.py").write_text(EXAMPLE)
+    return {"method": f"{tmp_path}/slic.py:SLIC", "model": gpt2, "data": toy_pairs, "margin": 3}
+
+
+def test_the_manuals_example_is_short_and_learns(slic, tmp_path):
+    assert len(EXAMPLE.splitlines()) < 40
+    run = toy.train(tmp_path / "run", steps=8, lr=0.01, **slic)
+    assert run.summary["method"] == "slic"
+    assert run.summary["after"]["accuracy"] > max(run.summary["before"]["accuracy"], 0.9)
+    assert toy.updates(run)[-1]["hinge"] < toy.updates(run)[0]["hinge"] / 2
+
+
+def test_it_resumes_by_its_folder_alone_and_trains_alike_in_two_processes(slic, tmp_path):
+    settings = slic | {"steps": 4, "optimizer": "sgd", "lr": 0.05, "batch_size": 5}
+    whole, out = toy.train(tmp_path / "whole", **settings), tmp_path / "parts"
+    stopped = launch(scenes.stop_after, 2, signal.SIGTERM, out, settings)
+    assert [type(error) for error in stopped] == [KeyboardInterrupt] * 2
+    with pytest.raises(UserError, match="--margin was 3"):
+        upweight.train(out=out, resume=True, margin=4)
+    assert_close(upweight.train(out=out, resume=True), whole)
+
+
+def test_its_settings_are_flags_and_its_defaults_apply(shell):  # noqa: F811
+    Path("slic.py").write_text(EXAMPLE)
+    assert "By how many nats" in shell("train --method slic.py:SLIC --help")
+    train = f"train --model tiny --data pairs.jsonl --out run {SMALL} --dry-run"
+    printed = shell(f"{train} --method=slic.py:SLIC --margin 2")
+    assert all(line in printed for line in ("margin: 2.0", "imitation: 0.1", "lr: 0.0005"))
+    for flags, told in {
+        "--method slic.py:SLIC --margin wide": "--margin: Input should be a valid number",
+        "--method slic.py:SLIC --beta 1": "slic does not take --beta",
+        "--method slic.py:SLOC": "It has: SLIC",
+        "--method absent.py:SLIC": "absent.py does not exist",
+        "--method dpo --margin 2": "--margin",
+    }.items():
+        assert told in shell.refused(f"{train} {flags}")
+
+
+def test_reinforce_from_python_has_grpos_first_gradient(gpt2, toy_prompts, tmp_path):
+    settings = BARE | {"model": gpt2, "data": toy_prompts, "reward": toy.reward, "steps": 1}
+    settings |= {"optimizer": "sgd", "lr": 1, "batch_size": 4}
+    own = toy.train(tmp_path / "own", method=Method("own", Rollouts(), reinforce), **settings)
+    grpo = toy.train(tmp_path / "grpo", method="grpo", **settings)
+    assert toy.updates(own)[0]["grad_norm"] > 0.01
+    torch.testing.assert_close(toy.weights(own), toy.weights(grpo))
+
+
+def test_an_object_resumes_when_it_is_passed_again(gpt2, toy_logs, tmp_path):
+    def failing(row):
+        if row["step"] == 2:
+            raise OSError("no tracker")
+
+    settings = {
+        "method": Method("own", Logs(), reinforce),
+        "model": gpt2,
+        "data": toy_logs,
+        "steps": 4,
+    }
+    with pytest.raises(OSError, match="no tracker"):
+        toy.train(tmp_path / "run", callbacks=[failing], **settings)
+    with pytest.raises(UserError, match="Pass it again from Python"):
+        upweight.train(out=tmp_path / "run", resume=True)
+    resumed = toy.train(tmp_path / "run", resume=True, **settings)
+    assert resumed.summary["select"] == "loss"
+    assert_close(resumed, toy.train(tmp_path / "whole", **settings))
+
+
+class Shadowing(Settings):
+    batch_size: int = 3
+
+
+@pytest.mark.parametrize(
+    ("method", "told"),
+    [
+        (Method("m", Pairs(), lambda batch, _: batch.logprobs.sum()), "must return Loss"),
+        (Method("m", Pairs(), lambda batch, _: Loss(batch.logprobs)), "must return Loss"),
+        (Method("m", Pairs(), lambda b, _: Loss(b.logprobs.sum(), {"a": b.logprobs})), "Mean.of"),
+        (Method("m", Pairs(False), lambda b, _: Loss(b.log_ratios.sum())), "reference=True"),
+        (Method("m", Logs(), lambda b, _: Loss(b.pairs(b.logprobs)[0].sum())), r"Pairs\(\)"),
+        (Method("m", Pairs(), reinforce, Shadowing), "--batch-size is already a setting"),
+        (Method("m", Pairs(), reinforce, defaults={"rate": 1}), "Unknown setting 'rate'"),
+    ],
+)
+def test_a_mistake_in_a_method_is_explained(method, told, gpt2, toy_pairs, tmp_path):
+    with pytest.raises(UserError, match=told):
+        toy.train(tmp_path, method=method, model=gpt2, data=toy_pairs, steps=1, **BARE)
+
+
+def test_a_callback_sees_every_row_and_can_end_the_run(gpt2, toy_logs, tmp_path):
+    rows = []
+    run = toy.train(
+        tmp_path,
+        method="nll",
+        model=gpt2,
+        data=toy_logs,
+        steps=20,
+        callbacks=[rows.append, lambda row: row["step"] == 3],
+    )
+    assert rows == toy.metrics(run)
+    assert [row["step"] for row in toy.validations(run)] == [0, 3]
+    assert (run.finished, run.summary["steps"]) == (True, 3)
+    assert "A callback ended the run after 3 of 20 updates." in run.summary["notes"]
+
+
+def test_one_processs_callback_ends_them_all(gpt2, toy_logs, tmp_path):
+    settings = {"model": gpt2, "data": toy_logs, "method": "nll", "callbacks": [scenes.at_step_two]}
+    assert launch(scenes.train, tmp_path, settings | {"steps": 9}) == [str(tmp_path)] * 2
+    assert Run(tmp_path).summary["steps"] == 2
+
+
+def test_a_reward_sees_the_run_go_on(gpt2, toy_prompts, tmp_path):
+    seen = []
+
+    def watching(completions, trainer_state):
+        state = trainer_state
+        seen.append((state.global_step, state.max_steps, state.epoch, len(state.log_history)))
+        return toy.reward(completions)
+
+    settings = {"reward": watching, "batch_size": 10, "samples": 2, "steps": 3} | BARE
+    toy.train(tmp_path, method="grpo", model=gpt2, data=toy_prompts, **settings)
+    assert seen == [(step, 3, approx(step / 4), step) for step in range(3)]
+
+
+def test_no_code_outside_the_methods_names_one():
+    # nll is also a metric, and pro a file layout.
+    names = registered().keys() - {"nll", "pro"}
+    found = [
+        f"{path.relative_to(SOURCE)}: {node.value}"
+        for path in SOURCE.rglob("*.py")
+        if path.parent.name != "methods"
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Constant) and node.value in names
+    ]
+    assert not found
