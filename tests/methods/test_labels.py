@@ -36,6 +36,15 @@ def train(gpt2, tmp_path):
         (rated(STARS), {}, "good great", "bad dull"),
         (rated(STARS), {"desirable_above": 4}, "great", "bad dull good"),
         (rated({"good": True, "fun": True, "bad": False, "no": None}), {}, "fun good", "bad"),
+        (
+            [
+                {"prompt": "a", "completion": w, "label": v}
+                for w, v in {"fun": True, "bad": False, "no": None}.items()
+            ],
+            {},
+            "fun",
+            "bad",
+        ),
         ([{"prompt": "the", "chosen": "fun", "rejected": "bad"}], {}, "fun", "bad"),
     ],
 )

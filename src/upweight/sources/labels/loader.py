@@ -44,14 +44,12 @@ class LabelLoader(Loader):
             k: tokenized(learner.policy.codec, part, k == "train")
             for k, part in self._examples.items()
         }
-        self._rows = {
-            k: list(labels_of(part, threshold).items()) for k, part in self._examples.items()
-        }
+        labelled = {split: labels_of(splits, split, threshold) for split in self._examples}
+        self._rows = {split: list(labels.items()) for split, (labels, _) in labelled.items()}
         self._reference: dict[tuple[str, int], tuple[Tensor, float]] = {}
         """A row's log-probs, and the sum of its mismatched answer's."""
         count, good = len(self._rows["train"]), sum(label for _, label in self._rows["train"])
-        why = "were chosen" if threshold is None else f"score above {threshold:.4g}"
-        log.info(f"{good:,} of {count:,} answers {why}, and count as desirable.")
+        log.info(f"{good:,} of {count:,} answers {labelled['train'][1]}, and count as desirable.")
         if unscored := sum(len(example.completions) for example in splits.train) - count:
             log.warning("Left out %d answers that have no reward.", unscored)
         schedule.plan(count)

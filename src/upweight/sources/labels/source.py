@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
@@ -17,6 +15,7 @@ from upweight.sources.source import (
     Source,
     require_answers,
     schedule_for,
+    single_answers,
 )
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class Labels(Source):
         return POLICY_KEYS | {"reference", "desirable_above"}
 
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
-        return list(labels_of(splits.train, threshold_of(settings.desirable_above, splits)))
+        return single_answers(splits.train, scored=True)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
         return ["preference_loss", "accuracy", "perplexity"]
@@ -46,7 +45,7 @@ class Labels(Source):
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         require_answers(settings, splits)
-        labels = labels_of(splits.train, threshold_of(settings.desirable_above, splits))
+        labels, _ = labels_of(splits, "train", settings.desirable_above)
         if len(set(labels.values())) < 2:
             raise UserError(
                 f"{settings.method} needs both desirable and undesirable answers. Give thumbs, "
@@ -65,25 +64,23 @@ class Labels(Source):
         from upweight.training.learner import PolicyLearner
 
         learner = PolicyLearner.load(model, settings, splits, cache)
-        threshold = threshold_of(settings.desirable_above, splits)
-        return LabelLoader(learner, schedule_for(settings), splits, cache, threshold)
+        return LabelLoader(learner, schedule_for(settings), splits, cache, settings.desirable_above)
 
 
-def threshold_of(given: float | None, splits: Splits) -> float | None:
-    """The score above which an answer is desirable. None where pairs say so themselves."""
-    answers = [one for example in splits.train for one in example.completions]
-    if given is not None or any(one.rejected for one in answers):
-        return given
-    return fmean([one.reward for one in answers if one.reward is not None] or [0.0])
+def labels_of(splits: Splits, split: str, above: float | None) -> tuple[dict[Selection, bool], str]:
+    """Whether each answer that has a reward is desirable, and by what rule.
 
-
-def labels_of(examples: Sequence[Example], threshold: float | None) -> dict[Selection, bool]:
-    """Whether each answer is desirable. Where scores decide, one without a score has no label."""
-    return {
-        Selection(index, (place,)): not one.rejected
-        if threshold is None
-        else (one.reward or 0.0) > threshold
-        for index, example in enumerate(examples)
-        for place, one in enumerate(example.completions)
-        if threshold is None or one.reward is not None
+    Without a threshold, the data's own marks decide, or else the training answers' mean.
+    """
+    examples = splits.by_name[split]
+    answers = {
+        one: examples[one.example].completions[one.places[0]]
+        for one in single_answers(examples, scored=True)
     }
+    if above is None and any(answer.rejected for answer in answers.values()):
+        return {one: not answer.rejected for one, answer in answers.items()}, "are marked as good"
+    if above is None:
+        rewards = [one.reward for example in splits.train for one in example.completions]
+        above = fmean([reward for reward in rewards if reward is not None] or [0.0])
+    labels = {one: (answer.reward or 0.0) > above for one, answer in answers.items()}
+    return labels, f"score above {above:.4g}"
