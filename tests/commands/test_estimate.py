@@ -135,3 +135,23 @@ def test_a_model_that_is_yet_to_come_has_a_stand_in_or_only_steps(shell, t5):  #
 )
 def test_mistakes(shell, flags, message):  # noqa: F811
     assert message in shell.refused(f"train --model tiny --data logs.jsonl {flags}")
+
+
+def test_fused_experts_count_with_their_adapters_and_the_copies_that_those_make(estimated):
+    experts = 64
+    transformers.MixtralConfig(
+        vocab_size=WORDS,
+        hidden_size=WIDTH,
+        intermediate_size=INNER,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        num_local_experts=experts,
+    ).save_pretrained("shape")
+    adapted, attention_only = estimated(), estimated(loading_version=1)
+    each_expert = 32 * (WIDTH + 2 * INNER) + 16 * (INNER + WIDTH)
+    added = LAYERS * (experts * each_expert + 16 * (WIDTH + experts))
+    assert adapted.held["trained weights"] - attention_only.held["trained weights"] == 4 * added
+    copies = 4 * LAYERS * experts * 3 * WIDTH * INNER
+    more = adapted.passing[TRAINING] - attention_only.passing[TRAINING] - 4 * added
+    assert copies <= more <= 1.5 * copies

@@ -14,6 +14,7 @@ Command = Callable[..., None]
 
 _TITLES = {
     "ModelSettings": "Model",
+    "LoadingVersion": "Model",
     "AdapterSettings": "Trained weights",
     "ReadSettings": "Reading data",
     "PromptSettings": "Prompts",

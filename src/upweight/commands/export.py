@@ -11,15 +11,22 @@ from peft import PeftConfig
 
 from upweight.errors import UserError
 from upweight.models.adapters import merged
+from upweight.models.build import build_codec
 from upweight.models.critic import CRITIC_FOLDER
 from upweight.models.hardware import Hardware
-from upweight.models.storage.saving import save_model, write_model_card
+from upweight.models.storage.saving import (
+    has_chat_setup,
+    save_chat_setup,
+    save_weights,
+    write_model_card,
+)
 from upweight.models.storage.source import ModelSource, read_json
 from upweight.models.storage.weights import load_language_model, load_weights
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
+from upweight.settings.prompts import PromptSettings
 from upweight.settings.stored import model_folder, store_settings, stored_settings
 
 _LABEL_KEYS = ("id2label", "label2id", "problem_type")
@@ -40,15 +47,15 @@ def export(settings: ExportSettings) -> Path:
         **{key: value for key, value in stored.items() if key in ModelSettings.model_fields},
     )
     source, folder = ModelSource.find(loading), Path(model_folder(settings.run))
-    if not settings.merge or not source.adapter:
+    merges = settings.merge and source.adapter
+    if not merges:
         if not folder.is_dir():
             raise UserError(f"{settings.run} is no run folder or model folder.")
         if out.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{out} lies inside the model. Choose another --out.")
     with created(out) as scratch:
-        if settings.merge and source.adapter:
-            model = _merged(source, loading).to(getattr(torch, settings.dtype))
-            save_model(model, source.processor or source.tokenizer, scratch)
+        if merges:
+            save_weights(_merged(source, loading).to(getattr(torch, settings.dtype)), scratch)
             _copy_critic(folder, scratch)
             if stored:
                 store_settings(stored | {"quantize": "none"}, scratch)
@@ -60,6 +67,14 @@ def export(settings: ExportSettings) -> Path:
                 config = PeftConfig.from_pretrained(folder)
                 config.base_model_name_or_path = source.base
                 config.save_pretrained(scratch)
+        if not source.is_classifier:
+            prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
+            codec = build_codec(None, source, PromptSettings.parse(prompts))
+            # A copy needs it only if an earlier version saved the model.
+            if merges or not has_chat_setup(codec, source.generation_config):
+                save_chat_setup(codec, source.generation_config, scratch)
+        elif merges:
+            source.tokenizer.save_pretrained(scratch)
     log.info("Wrote %s.", out)
     return out
 

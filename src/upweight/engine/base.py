@@ -21,12 +21,15 @@ class CompletionStates:
     hidden: Tensor  # [tokens, width]
     head: LMHead | Tensor
     """The LM head, still to be applied, or the logits if the model already did that."""
+    router_loss: Tensor | None = None
+    """If asked for, at each token the load-balancing loss of the sequence that holds it."""
 
     def at(self, indices: Tensor) -> "CompletionStates":
         """Only these tokens' states."""
         indices = indices.to(self.hidden.device)
         head = self.head if isinstance(self.head, LMHead) else self.head[indices]
-        return CompletionStates(self.hidden[indices], head)
+        router_loss = None if self.router_loss is None else self.router_loss[indices]
+        return CompletionStates(self.hidden[indices], head, router_loss)
 
 
 class Engine(Protocol):

@@ -13,8 +13,9 @@ from upweight.engine.kernels.allocator import reuse_freed_memory
 from upweight.engine.kernels.feed_forward import fuse_feed_forward
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.kernels.norm import fuse_norms
-from upweight.engine.plain import PlainEngine
+from upweight.engine.plain import PlainEngine, text_decoder
 from upweight.engine.seq2seq import Seq2SeqEngine
+from upweight.errors import UserError
 
 # An architecture can break packing in ways that show only on long rows, so each one listed here
 # has been read, and has a parity test.
@@ -29,11 +30,18 @@ FAST_VISION = frozenset({"idefics3", "llava"})
 log = logging.getLogger(__name__)
 
 
-def choose_engine(collator: Collator, dtype: torch.dtype, plain: bool) -> Engine:
+def choose_engine(
+    collator: Collator, dtype: torch.dtype, plain: bool, router_loss: bool = False
+) -> Engine:
     """Unless `plain`, this also fuses the layers of the collator's model, in place."""
     model = collator.model
+    if router_loss and not _records_routing(model):
+        raise UserError(
+            "--router-aux-loss-coef is for a causal mixture of experts that reports its routing, "
+            f"and {model.config.model_type} is none. Leave it out."
+        )
     if plain:
-        return PlainEngine(collator)
+        return PlainEngine(collator, router_loss)
     fuse_lora(model, dtype)
     fuse_feed_forward(model, dtype)
     fuse_norms(model)
@@ -41,10 +49,16 @@ def choose_engine(collator: Collator, dtype: torch.dtype, plain: bool) -> Engine
         reuse_freed_memory()
     if reason := _why_not_fast(model):
         log.info("Using the plain engine, which is slower: %s.", reason)
-        return PlainEngine(collator)
+        return PlainEngine(collator, router_loss)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(collator, dtype)
     return CausalEngine(collator, dtype)
+
+
+def _records_routing(model: Any) -> bool:
+    decoder = text_decoder(model)
+    has_top_k = getattr(getattr(decoder, "config", None), "num_experts_per_tok", None)
+    return bool(has_top_k) and "router_logits" in decoder.can_record_outputs
 
 
 def _why_not_fast(model: Any) -> str | None:

@@ -12,6 +12,7 @@ from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
 from upweight.engine.decode.sampler import Sampler
+from upweight.losses.routing import load_balancing_loss
 
 _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 
@@ -19,8 +20,10 @@ _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
 class PlainEngine:
     """Serves any architecture, and is what the fast engines are tested against."""
 
-    def __init__(self, collator: Collator) -> None:
+    def __init__(self, collator: Collator, router_loss: bool = False) -> None:
+        """With `router_loss`, passes with gradients also give the load-balancing loss."""
         self.collator = collator
+        self._router_loss = router_loss
         self._model = collator.model
 
     def cost(self, groups: Sequence[Group]) -> int:
@@ -40,17 +43,25 @@ class PlainEngine:
             return CompletionStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
         inputs = self.collator.padded([[*prompt, *completion[:-1]] for prompt, completion in rows])
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
-        output = model(**inputs, **options)
+        if self._router_loss and torch.is_grad_enabled():
+            output, router_loss = self._with_router_loss(inputs | options)
+        else:
+            output, router_loss = model(**inputs, **options), None
         prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
         scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
         return CompletionStates(
-            output.hidden_states[-1][scored], self.collator.suppress(output.logits[scored])
+            output.hidden_states[-1][scored],
+            self.collator.suppress(output.logits[scored]),
+            None if router_loss is None else router_loss.repeat_interleave(scored.sum(1)),
         )
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         if self._model.config.is_encoder_decoder:
             return encoder_states(self.collator, prompts)
         inputs = self.collator.padded(prompts)
+        if self._model.base_model is self._model:  # Llama 4 does not say which part that is.
+            output = self._model(**inputs, output_hidden_states=True, logits_to_keep=1)
+            return _unpadded(output.hidden_states[-1], inputs)
         return _unpadded(self._model.base_model(**inputs, use_cache=False)[0], inputs)
 
     def decode(self, sampler: Sampler) -> None:
@@ -68,6 +79,20 @@ class PlainEngine:
             process=force_choice,
             max_new_tokens=sampler.params.max_tokens,
         )
+
+    def _with_router_loss(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """The router's logits are read from the decoder, since not every model passes them on."""
+        decoder, found = text_decoder(self._model), []
+        with decoder.register_forward_hook(lambda *call: found.append(call[-1]["router_logits"])):
+            output = self._model(**inputs, output_router_logits=True)
+        mask, top_k = inputs["attention_mask"].bool(), decoder.config.num_experts_per_tok
+        return output, load_balancing_loss(found[0], mask, top_k)
+
+
+def text_decoder(model: Any) -> Any:
+    """A causal model's transformer layers. Llama 4's `get_decoder` returns the whole model."""
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder)
 
 
 def generate(

@@ -1,7 +1,9 @@
 """Choosing which weights train: all of them, a new LoRA adapter, or one trained before."""
 
+import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +11,9 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -16,27 +21,43 @@ from transformers.pytorch_utils import Conv1D
 
 from upweight.engine.kernels.attention import attention_as
 from upweight.errors import UserError
+from upweight.models.end_tokens import untrained_tokens
+from upweight.models.experts import answers_to, expert_lora_options, expert_weights, is_router
 from upweight.settings.model import AdapterSettings
 from upweight.vision.fusion import FUSION_LAYERS, is_fusion_weight
 
 DEFAULT_RANK = 16
 ALL_LAYERS = "all"
+_REMEDY = "Name the layers with --lora-targets, or use --lora-rank 0."
+
+log = logging.getLogger(__name__)
 
 
-def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
-    """`task` is PEFT's task type. `new_ids` are added tokens, whose embeddings train too."""
+def make_trainable(
+    model: Any,
+    settings: AdapterSettings,
+    task: str,
+    new_ids: Sequence[int],
+    end_ids: Collection[int] = (),
+) -> Any:
+    """`task` is PEFT's task type. A new adapter also trains some tokens' embeddings: those of
+    `new_ids`, which were added, and of any of `end_ids` that the model was never trained on.
+    """
     continued = isinstance(model, PeftModel)
     if settings.lora_rank == 0:
         if getattr(model, "is_quantized", False):
             raise UserError("This model is stored quantized, so it needs a --lora-rank above 0.")
-        model = merged(model) if continued else model
+        if continued:
+            has_lora_head = isinstance(model.get_output_embeddings(), LoraLayer)
+            unties = settings.loading_version > 1 or has_lora_head
+            model = merged(model) if unties else model.merge_and_unload()
         for name, weight in model.named_parameters():
             # What is never saved, such as Marian's sinusoids, must not change.
             weight.requires_grad_(name not in (model._keys_to_ignore_on_save or ()))
     elif continued:
         _require_same_adapter(model, settings, new_ids)
     else:
-        model = _add_lora(model, settings, task, new_ids)
+        model = _add_lora(model, settings, task, new_ids, end_ids)
     for parameter in trainable(model).values():
         parameter.data = parameter.data.float()
     for module in model.modules():
@@ -50,13 +71,16 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, new_ids: Se
 
 
 def merged(model: Any) -> Any:
-    """An adapted head is untied first, or its update would change the embedding too."""
-    head = model.get_output_embeddings()
-    if isinstance(head, LoraLayer):
-        layer = head.get_base_layer()
-        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
-        model.config.get_text_config().tie_word_embeddings = False
-        model.config.tie_word_embeddings = False
+    """The model with its adapter folded into its weights."""
+    base = model.get_base_model()
+    places = [(m, m._parameters.get("weight")) for m in base.modules()]
+    uses = Counter(weight for _, weight in places if weight is not None)
+    # Merged into a tied weight, one layer's update would reach every layer that shares it.
+    if any(uses[weight] > 1 for weight in _adapted_weights(base)):
+        for module, weight in places:
+            if uses[weight] > 1:
+                module.weight = nn.Parameter(weight.detach().clone(), requires_grad=False)
+        base.config.get_text_config().tie_word_embeddings = base.config.tie_word_embeddings = False
     return model.merge_and_unload()
 
 
@@ -87,39 +111,83 @@ def classifier_parts(model: Any) -> list[str]:
     ]
 
 
+def _adapted_weights(model: nn.Module) -> Iterator[nn.Parameter]:
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer) and not isinstance(module, TrainableTokensLayer):
+            yield from module.get_base_layer().parameters(recurse=False)
+        elif isinstance(module, ModulesToSaveWrapper):
+            yield from module.parameters()
+
+
 def _dropouts(model: nn.Module) -> list[nn.Module]:
     return [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
 
 
-def _add_lora(model: Any, settings: AdapterSettings, task: str, new_ids: Sequence[int]) -> Any:
-    remedy = "Name the layers with --lora-targets, or use --lora-rank 0."
-    everywhere = ALL_LAYERS in settings.lora_targets
-    named = [target for target in settings.lora_targets if target != ALL_LAYERS]
-    for target in named:  # PEFT is content if any one of them exists.
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            raise UserError(f"The model has no layer called {target!r}. {remedy}")
-    targets = [*named, *_linear_layers(model, everywhere)] if everywhere or not named else named
+def _add_lora(
+    model: Any,
+    settings: AdapterSettings,
+    task: str,
+    new_ids: Sequence[int],
+    end_ids: Collection[int],
+) -> Any:
+    layers, weights = _targets(model, settings)
     to_save = classifier_parts(model) if task == "SEQ_CLS" else None
     if _has_new_fusion(model):  # New layers are trained in full.
         to_save = list(FUSION_LAYERS)
-        targets = [name for name in targets if not is_fusion_weight(name)]
+        layers = [name for name in layers if not is_fusion_weight(name)]
+    tokens = list(new_ids)
+    if end_ids and settings.loading_version > 1 and not _adapts_embeddings(model, layers):
+        for token in untrained_tokens(model, {*end_ids} - {*new_ids}):
+            log.info(
+                "The model has never learned the end token %d, so its embedding trains.", token
+            )
+            tokens.append(token)
     rank = settings.lora_rank or DEFAULT_RANK
+    alpha = settings.lora_alpha or 2 * rank
+    options = {"lora_dropout": settings.lora_dropout}
     config = LoraConfig(
         task_type=task,
         r=rank,
-        lora_alpha=settings.lora_alpha or 2 * rank,
-        lora_dropout=settings.lora_dropout,
-        target_modules=targets,
+        lora_alpha=alpha,
+        target_modules=layers,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_token_rows(model, new_ids) if new_ids else None,
+        trainable_token_indices=_token_rows(model, tokens) if tokens else None,
         modules_to_save=to_save,
+        **(expert_lora_options(weights, rank, alpha) if weights else options),
     )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*a tied layer is part of")  # `merged` unties it.
             return get_peft_model(model, config)
     except ValueError as error:
-        raise UserError(f"Cannot add LoRA: {error}\n{remedy}") from error
+        raise UserError(f"Cannot add LoRA: {error}\n{_REMEDY}") from error
+
+
+def _targets(model: Any, settings: AdapterSettings) -> tuple[list[str], list[str]]:
+    """The layers to adapt, and the weights of experts and routers, which are in no such layer."""
+    everywhere = ALL_LAYERS in settings.lora_targets
+    named = [target for target in settings.lora_targets if target != ALL_LAYERS]
+    experts = expert_weights(model) if settings.loading_version > 1 else []
+    layers, weights = [], [w for w in experts if any(answers_to(w, target) for target in named)]
+    for target in named:  # PEFT is content if any one of them exists.
+        if any(_is_named(name, target) and not is_router(m) for name, m in model.named_modules()):
+            layers.append(target)
+        elif not any(answers_to(weight, target) for weight in weights):
+            raise UserError(f"The model has no layer called {target!r}. {_REMEDY}")
+    if everywhere or not named:
+        return [*layers, *_linear_layers(model, everywhere)], experts
+    return layers, weights
+
+
+def _is_named(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _adapts_embeddings(model: Any, layers: Sequence[str]) -> bool:
+    """PEFT cannot train single tokens in an embedding or a head that also has LoRA."""
+    parts = model.get_input_embeddings(), model.get_output_embeddings()
+    names = (name for name, module in model.named_modules() if module in parts)
+    return any(_is_named(name, target) for name in names for target in layers)
 
 
 def _has_new_fusion(model: Any) -> bool:
@@ -136,14 +204,16 @@ def _linear_layers(model: Any, everywhere: bool) -> list[str]:
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and not is_router(module)
     }
     part = model.get_decoder() if _is_multimodal(model) else model.base_model
     backbone = set((model if everywhere else part).modules())
+    # Other hybrids have such a layer too, but PEFT refuses only this one's.
+    left_out = ("mamba.out_proj",) if model.config.model_type == "falcon_h1" else _NEVER_CALLED
     return [
         name
         for name, module in layers.items()
-        if module in backbone and "pooler" not in name and not name.endswith(_NEVER_CALLED)
+        if module in backbone and "pooler" not in name and not name.endswith(left_out)
     ]
 
 
@@ -169,6 +239,10 @@ def _require_same_adapter(model: Any, settings: AdapterSettings, new_ids: Sequen
             isinstance(model.get_output_embeddings(), LoraLayer)
             if target == ALL_LAYERS
             else any(name.endswith(target) for name in config.target_modules)
+            or any(
+                answers_to(name, target)
+                for name in getattr(config, "target_parameters", None) or ()
+            )
             for target in settings.lora_targets
         ),
         "--add-tokens": bool(new_ids),

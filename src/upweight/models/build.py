@@ -1,13 +1,15 @@
 """From settings to a `Policy`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from upweight.data.records import Completion, Example
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
@@ -15,7 +17,8 @@ from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
 from upweight.models.policy import Policy
-from upweight.models.storage.source import ModelSource
+from upweight.models.storage.quantization import require_trainable
+from upweight.models.storage.source import ModelSource, eos_ids
 from upweight.models.storage.weights import (
     add_tokens,
     load_language_model,
@@ -44,13 +47,17 @@ def build_policy(
     prompts: PromptSettings,
     training: AdapterSettings | None = None,
     cache: Cache | None = None,
+    examples: Sequence[Example] = (),
 ) -> Policy:
-    """Without `training`, every weight is frozen. Image features are kept in the `cache`."""
+    """Without `training`, every weight is frozen. Image features are kept in the `cache`.
+
+    `examples` are those to train on, which show what token will end a completion.
+    """
     _refuse_classifier(source, settings)
     store, features = FeatureStore(cache.folder if cache else None), None
     if settings.image_features:
         features = feature_source(settings, choose_device(settings.device), store)
-    return _build(source, settings, prompts, training, store, features)
+    return _build(source, settings, prompts, training, store, features, examples=examples)
 
 
 def build_auxiliary(
@@ -100,33 +107,37 @@ def _build(
     store: FeatureStore,
     features: FeatureSource | None,
     weights: Mapping[str, Tensor] | None = None,
+    examples: Sequence[Example] = (),
 ) -> Policy:
     if _is_bidirectional(source.config):
         raise UserError(
             f"{settings.model} does not read left to right, so it cannot write. "
             "Give a causal or an encoder-decoder language model."
         )
+    if training:
+        require_trainable(source, settings)
     hardware = Hardware.choose(settings)
     new_ids = add_tokens(source, training.add_tokens if training else ())
     dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
     model = load_language_model(
         source, settings, hardware, dtype, features.width if features else None
     )
+    codec = build_codec(unwrapped(model), source, prompts, features)
     if training:
         task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
-        model = make_trainable(model, training, task, new_ids)
+        model = make_trainable(model, training, task, new_ids, _end_ids(codec, examples))
     else:
         model.requires_grad_(False)
     if weights:
         replace_weights(model, weights)
     inner = unwrapped(model)
-    codec = build_codec(inner, source, prompts, features)
     collator = Collator(inner)
     if isinstance(codec, VisionCodec):
         collator = VisionCollator(inner, codec, hardware, store)
     elif features:
         collator = FusionCollator(inner, codec, features)
-    engine = choose_engine(collator, hardware.dtype, plain=settings.engine == "plain")
+    router_loss = bool(examples and training and training.router_aux_loss_coef)
+    engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
     return Policy(model, codec, engine, hardware)
 
 
@@ -134,7 +145,7 @@ def build_codec(
     model: Any, source: ModelSource, settings: PromptSettings, features: FeatureSource | None = None
 ) -> TextCodec:
     settings = _within_context(settings, source)
-    stop_ids = [*_eos_ids(model.generation_config), *_eos_ids(model.config)]
+    stop_ids = [*eos_ids(source.generation_config), *eos_ids(source.config)]
     if source.processor:
         declared = (getattr(source.config, name, None) for name in _PLACEHOLDERS)
         return VisionCodec(
@@ -151,9 +162,11 @@ def build_codec(
     return TextCodec(source.tokenizer, settings, **options)
 
 
-def _eos_ids(config: Any) -> list[int]:
-    declared = getattr(config, "eos_token_id", None)
-    return [declared] if isinstance(declared, int) else declared or []
+def _end_ids(codec: TextCodec, examples: Sequence[Example]) -> set[int]:
+    """The tokens that end a completion: a chat's may differ from plain text's."""
+    one_of_each = {isinstance(example.prompt, str): example for example in examples}.values()
+    probes = (replace(example, completions=[Completion("a")]) for example in one_of_each)
+    return {codec.group(probe).completions[0][-1] for probe in probes} & codec.stop_ids
 
 
 def _is_bidirectional(config: Any) -> bool:

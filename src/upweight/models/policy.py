@@ -41,6 +41,7 @@ class Scores:
     kl: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
+    router_loss: Tensor | None = None
 
 
 class Policy:
@@ -125,6 +126,7 @@ class Policy:
             kl=None if scores.kl is None else rows(scores.kl),
             entropy=None if scores.entropy is None else rows(scores.entropy),
             values=rows(value_head(states.hidden)) if value_head else None,
+            router_loss=None if states.router_loss is None else rows(states.router_loss),
         )
 
     @torch.no_grad()

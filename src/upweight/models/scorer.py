@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware
+from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens, load_weights
 from upweight.settings.train import TrainSettings
@@ -24,6 +25,7 @@ class Scorer:
 
 
 def build_scorer(source: ModelSource, settings: TrainSettings, regression: bool) -> Scorer:
+    require_trainable(source, settings)
     hardware = Hardware.choose(settings)
     tokenizer = source.tokenizer
     new_ids = add_tokens(source, settings.add_tokens)

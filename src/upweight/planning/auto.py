@@ -72,11 +72,16 @@ def with_sound_settings(
 
 
 def as_chosen(settings: TrainConfig) -> TrainConfig:
-    """A run that has begun keeps what auto chose for it, also on another machine."""
+    """A run that has begun keeps how it built its model, and what auto chose for it."""
     run, settings = Run.at(settings.out), with_stored_logits(settings)
-    if settings.method != "auto" or not settings.resume or not on_first(lambda: run.begun):
+    if not settings.resume or not on_first(lambda: run.begun):
         return settings
     stored = load_recipe(run.config)
+    if "loading_version" not in stored.keys() & settings.model_fields_set:
+        # A run that does not say began before there were two.
+        settings = settings.model_copy(update={"loading_version": stored.get("loading_version", 1)})
+    if settings.method != "auto":
+        return settings
     open_keys = (stored.keys() & _MAY_CHOOSE) - settings.changed()
     return _amended(settings, {key: stored[key] for key in ("method", *open_keys)})
 

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
 )
 from transformers.pytorch_utils import Conv1D
 
 from upweight.methods.config import TrainConfig
 from upweight.models.adapters import make_trainable
+from upweight.models.experts import expert_weights
+from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, explained
 from upweight.runtime.shards import stacks_of
 
@@ -44,7 +43,9 @@ class Skeleton:
         shards: int,
         trains: bool,
     ) -> "Skeleton":
-        auto_class, task = _kind(source.config, settings)
+        auto_class, task = _kind(source, settings)
+        if trains:
+            require_trainable(source, settings)
         with torch.device("meta"), explained(f"the model {source.base!r}"):
             model = auto_class.from_config(
                 source.config, dtype=dtype, trust_remote_code=settings.trust_remote_code
@@ -96,10 +97,22 @@ class Skeleton:
             with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0]):
                 forward()
         except Exception:  # it reads values, as a mixture of experts does to route tokens
-            widths = (sum(weight.shape) for weight in self._matrices())
-            return 1.5 * sum(widths) * tokens * self.dtype.itemsize
+            return self._saved_by_shape(tokens)
         own = _storages(saved) - _storages(self.model.parameters())
         return sum(storage.nbytes() for storage in own)
+
+    def _saved_by_shape(self, tokens: int) -> float:
+        """About each layer's input and output, and each stack of experts with its LoRA added."""
+        wrappers = [module for module in self.model.modules() if isinstance(module, ParamWrapper)]
+        folded = {
+            w for one in wrappers for w in (*one.lora_A.parameters(), *one.lora_B.parameters())
+        }
+        stacks = (self.model.get_parameter(name) for name in expert_weights(self.model))
+        top_k = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        widths = sum(sum(weight.shape) for weight in self._matrices() if weight not in folded)
+        widths += top_k * sum(sum(stack.shape[1:]) for stack in stacks)
+        copies = sum(wrapper.get_param().nbytes for wrapper in wrappers)
+        return 1.5 * widths * tokens * self.dtype.itemsize + copies
 
     def _shares(self) -> dict[nn.Parameter, float]:
         sharded = {weight for block in self.blocks for weight in block.parameters()}
@@ -115,14 +128,11 @@ class Skeleton:
         return self._matrices() if self.settings.quantize != "none" or is_stored_so else []
 
 
-def _kind(config: Any, settings: TrainConfig) -> tuple[Any, str]:
+def _kind(source: ModelSource, settings: TrainConfig) -> tuple[Any, str]:
     """The class that builds the model, and PEFT's task."""
     if settings.definition.source.trains_scorer:
         return AutoModelForSequenceClassification, "SEQ_CLS"
-    if config.is_encoder_decoder:
-        return AutoModelForSeq2SeqLM, "SEQ_2_SEQ_LM"
-    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if sees else AutoModelForCausalLM, "CAUSAL_LM"
+    return source.auto_class, "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:

@@ -15,8 +15,8 @@ from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from upweight.errors import UserError
+from upweight.models.storage.quantization import avoid_4bit_cpu_kernel
 from upweight.models.storage.source import explained, load_checkpoint, load_tokenizer, read_json
-from upweight.models.storage.weights import avoid_4bit_cpu_kernel
 from upweight.rewards import heads
 from upweight.settings.stored import model_folder
 

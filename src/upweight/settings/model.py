@@ -1,14 +1,23 @@
 """Which model to load, and which of its weights to train."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from upweight.settings.base import Location, Settings, Several
 from upweight.settings.optimizer import Fraction
 
 
-class ModelSettings(Settings):
+class LoadingVersion(Settings):
+    """Lets a run resume with the model and the adapter that it began with."""
+
+    loading_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """1 builds models as upweight 0.1 did: no LoRA on fused experts or an untrained end token."""
+
+
+class ModelSettings(LoadingVersion):
+    """Which model to load, and how to run it."""
+
     model: Location
     """A hub id, a folder, a PEFT adapter or a run folder."""
     base_model: Location | None = None
@@ -39,7 +48,9 @@ class ModelSettings(Settings):
         return self.model_copy(update={"model": name, "base_model": None})
 
 
-class AdapterSettings(Settings):
+class AdapterSettings(LoadingVersion):
+    """Which of a model's weights are trained."""
+
     lora_rank: NonNegativeInt | None = None
     """0 trains all weights. Default: 16, or the rank of the adapter being continued."""
     lora_alpha: PositiveFloat | None = None
@@ -47,8 +58,10 @@ class AdapterSettings(Settings):
     lora_dropout: Fraction = 0.0
     """Ignored by methods that compare the policy with a reference or with its own samples."""
     lora_targets: Several[str] = []
-    """Names of layers, or all. Default: the linear ones but the head and any image encoder's."""
+    """Names of layers, or all. Default: linear ones and experts, but no head or image encoder."""
     add_tokens: Several[str] = []
     """New tokens for the vocabulary. Their embeddings are trained."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    router_aux_loss_coef: NonNegativeFloat = 0.0
+    """For a mixture of experts: the weight of the router's load-balancing loss, such as 0.001."""

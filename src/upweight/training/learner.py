@@ -17,13 +17,13 @@ from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec, tokenize
 from upweight.losses.batch import Batch, Values
 from upweight.losses.policy_gradient import sampling_metrics
-from upweight.losses.records import Loss, LossFunction
+from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.adapters import trainable
 from upweight.models.build import build_auxiliary, build_policy
 from upweight.models.critic import Critic
 from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
-from upweight.models.storage.saving import save_model
+from upweight.models.storage.saving import save_policy
 from upweight.models.storage.source import ModelSource
 from upweight.rollout.generator import Generator, LocalGenerator
 from upweight.runtime.cache import Cache
@@ -42,6 +42,7 @@ class Forward:
     temperature: float = 1.0
     exact_kl: bool = False
     entropy: bool = False
+    router_aux_loss_coef: float = 0.0
 
 
 class PolicyLearner:
@@ -66,7 +67,7 @@ class PolicyLearner:
         forward: Forward | None = None,
         with_critic: bool = False,
     ) -> Self:
-        policy = build_policy(model, settings, settings, settings, cache)
+        policy = build_policy(model, settings, settings, settings, cache, splits.train)
         # Up front, since a resumed rollout's prompts hold only the ids of their images.
         for examples in splits.by_name.values():
             policy.codec.meet(examples)
@@ -78,7 +79,8 @@ class PolicyLearner:
             with reference.active():  # Some methods would first need it after training.
                 pass
         critic = Critic.starting_from(policy, settings) if with_critic else None
-        return cls(policy, reference, forward or Forward(), critic)
+        forward = replace(forward or Forward(), router_aux_loss_coef=settings.router_aux_loss_coef)
+        return cls(policy, reference, forward, critic)
 
     def parameters(self) -> dict[str, Parameter]:
         return trainable(self.model) | (self.critic.parameters() if self.critic else {})
@@ -102,6 +104,12 @@ class PolicyLearner:
             scores = replace(scores, values=self.critic.values(groups))
         batch = self._collate(items, scores, update)
         found = loss(batch)
+        if scores.router_loss is not None:
+            # A mean over the update's tokens, whichever count the method's loss is divided by.
+            share = 1 if found.per == "token" else update.examples / update.tokens
+            metrics = {"loss/router": Mean.of(scores.router_loss, scores.mask)}
+            weight = self._forward.router_aux_loss_coef * share
+            found += Loss(scores.router_loss.sum(), metrics) * weight
         return replace(
             found, metrics={**found.metrics, **sampling_metrics(batch, update.on_policy)}
         )
@@ -124,7 +132,7 @@ class PolicyLearner:
         return {self.reference.step or 0}
 
     def save(self, folder: Path) -> None:
-        save_model(self.model, self.policy.codec.processor, folder)
+        save_policy(self.model, self.policy.codec, folder)
         if self.critic:
             self.critic.save(folder)
 

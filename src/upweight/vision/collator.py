@@ -20,6 +20,7 @@ from upweight.models.hardware import Hardware
 from upweight.runtime.cache import digest
 from upweight.vision.codec import VisionCodec
 from upweight.vision.feature_store import Features, FeatureStore
+from upweight.vision.text_only import TextOnlyProcessor
 
 # Models return an image's vectors as a tensor or in a list, and expect them back the same way.
 _STACKED, _LISTED = "stacked", "listed"
@@ -49,6 +50,8 @@ class VisionCollator(Collator):
 
     @cached_property
     def identity(self) -> str:
+        if isinstance(self._codec.processor, TextOnlyProcessor):
+            return "text only"
         pixels = self._codec.processor.image_processor
         return digest(type(pixels).__name__, pixels.to_dict(), self._codec.settings.max_image_size)
 

@@ -42,6 +42,8 @@ def skipping(layers: Sequence[Any]) -> Iterator[None]:
 def _forward(layer: Any, dtype: torch.dtype, x: Tensor, *args: Any, **options: Any) -> Tensor:
     linear = LoraLinear.of(layer, dtype)
     if not (linear and linear.is_frozen):
+        if layer.lora_A and not any(layer.scaling.values()):  # Skipped, as in the reference.
+            return layer.base_layer(x, *args, **options)
         return type(layer).forward(layer, x, *args, **options)
     rows = x.to(dtype).reshape(-1, x.shape[-1])
     return _FusedLora.apply(linear, rows, linear.lora_A, linear.lora_B).view(*x.shape[:-1], -1)

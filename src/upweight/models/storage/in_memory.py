@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.errors import UserError
-from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer
+from upweight.models.storage.saving import save_weights
+from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer, read_json
 from upweight.runtime.saved_inputs import write_by_contents
 
 # These initializations rewrite the base weights, which must not happen again at loading.
@@ -75,6 +76,8 @@ def _equals_its_files(model: Any) -> bool:
     if not model.name_or_path or getattr(model, "is_quantized", False):
         return False
     try:
+        if "quantization_config" in read_json(model.name_or_path, "config.json"):
+            return False  # It was dequantized as it loaded, which depends on the machine.
         stored = type(model).from_pretrained(model.name_or_path)
     except Exception:  # Whatever keeps the files from loading, a copy serves.
         return False
@@ -92,7 +95,7 @@ def _configuration(model: Any) -> tuple[object, ...]:
 
 def _save_model(model: Any, folder: Path) -> None:
     """With the tokenizer and the image processor of the checkpoint that it came from, if any."""
-    model.save_pretrained(folder)
+    save_weights(model, folder)
     for load in (load_tokenizer, AutoProcessor.from_pretrained) if model.name_or_path else ():
         with suppress(*LOAD_FAILURES):
             load(model.name_or_path, trust_remote_code=False).save_pretrained(folder)

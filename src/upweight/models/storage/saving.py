@@ -1,25 +1,78 @@
 """Writing a model in plain transformers or PEFT format."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from peft import PeftModel
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from upweight import __version__
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.models.storage.source import eos_ids
 from upweight.settings.stored import stored_settings
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """For a vision-language model, `tokenizer` is the processor that holds it."""
+    save_weights(model, folder)
+    tokenizer.save_pretrained(folder)
+
+
+def save_policy(model: Any, codec: TextCodec, folder: Path) -> None:
+    save_weights(model, folder)
+    save_chat_setup(codec, model.generation_config, folder)
+
+
+def save_weights(model: Any, folder: Path) -> None:
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
         embeddings = getattr(model, "saves_embeddings", False)
         model.save_pretrained(folder, save_embedding_layers=embeddings)
+    elif model.can_generate():
+        # transformers loads generation settings that it refuses to save, such as an unused top_p.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = generation
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
     else:
         model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+
+
+def save_chat_setup(codec: TextCodec, generation: GenerationConfig, folder: Path) -> None:
+    """The codec's tokenizer, chat template and stop ids, for use without upweight."""
+    processor = tokenizer = copy.copy(codec.tokenizer)
+    if codec.processor is not codec.tokenizer:
+        processor = copy.copy(codec.processor)
+        processor.tokenizer = tokenizer
+    processor.chat_template = tokenizer.chat_template = _chat_template(codec)
+    processor.save_pretrained(folder)
+    generation = copy.deepcopy(generation)
+    generation.eos_token_id = list(dict.fromkeys([*eos_ids(generation), *sorted(codec.stop_ids)]))
+    generation._from_model_config = False  # It no longer mirrors config.json.
+    generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
+def has_chat_setup(codec: TextCodec, generation: GenerationConfig) -> bool:
+    """Whether the files that these came from already hold what `save_chat_setup` would add."""
+    has_stop_ids = codec.stop_ids <= set(eos_ids(generation))
+    return has_stop_ids and _chat_template(codec) == codec.tokenizer.chat_template
+
+
+def _chat_template(codec: TextCodec) -> Any:
+    """transformers adds no BOS to a chat, so the one that the codec adds is written in."""
+    tokenizer, template = codec.tokenizer, codec.settings.chat_template
+    if not template:
+        return tokenizer.chat_template
+    adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    if adds_bos and "bos_token" not in template and tokenizer.bos_token not in template:
+        return "{{ bos_token }}" + template
+    return template
 
 
 def write_model_card(folder: Path, base: str, facts: Mapping[str, object], verdict: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-from peft import PeftConfig
+from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -20,12 +20,14 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoProcessor,
     AutoTokenizer,
+    GenerationConfig,
 )
-from transformers.utils import cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from upweight.errors import UserError
 from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
+from upweight.vision.text_only import TextOnlyProcessor
 
 _ANY_MODEL = "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
 LOAD_FAILURES: tuple[type[Exception], ...] = (
@@ -35,7 +37,11 @@ LOAD_FAILURES: tuple[type[Exception], ...] = (
     SafetensorError,
     UnpicklingError,
 )
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +55,8 @@ class ModelSource:
     config: Any
     tokenizer: Any
     is_classifier: bool
+    auto_class: Any
+    """The class that loads it for generation."""
     processor: Any = None
     """The processor of a vision-language model. It holds the tokenizer."""
 
@@ -77,15 +85,22 @@ class ModelSource:
                 f"--image-features is for T5 models, and {settings.model} is {config.model_type}. "
                 "Leave it out: a vision-language model reads images by itself."
             )
-        processor = _processor([name, base], config, tokenizer, settings)
-        return cls(base, adapter, config, tokenizer, is_classifier, processor)
+        whole = _is_multimodal(config) and not _is_text_part(config, adapter)
+        processor = _processor([name, base], config, tokenizer, settings) if whole else None
+        if processor or (whole and settings.loading_version > 1):
+            kind: Any = AutoModelForImageTextToText
+        else:
+            kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        return cls(base, adapter, config, tokenizer, is_classifier, kind, processor)
 
     @property
-    def auto_class(self) -> Any:
-        """The class that loads it for generation."""
-        if self.processor:
-            return AutoModelForImageTextToText
-        return AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
+    def generation_config(self) -> GenerationConfig:
+        """An adapter's own, if it was saved with one."""
+        for name in filter(None, (self.adapter, self.base)):
+            with explained(f"the generation settings of {name}"):
+                if find_file(name, GENERATION_CONFIG_NAME):
+                    return GenerationConfig.from_pretrained(name)
+        return GenerationConfig.from_model_config(self.config)
 
     @property
     def context(self) -> int | None:
@@ -106,6 +121,11 @@ def explained(
     except failures as error:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
         raise UserError(f"Cannot load {what}: {reason}\n{remedy}") from error
+
+
+def eos_ids(config: Any) -> list[int]:
+    declared = getattr(config, "eos_token_id", None)
+    return [declared] if isinstance(declared, int) else declared or []
 
 
 def read_json(source: str, filename: str) -> Any:
@@ -151,15 +171,32 @@ def find_file(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
+def _is_multimodal(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+
+
+def _is_text_part(config: Any, adapter: str | None) -> bool:
+    """Whether the weights, or the adapter, are those of a multimodal model's text-only class."""
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if text_class is None or text_class.config_class is type(config):
+        return False
+    if text_class.__name__ in (config.architectures or ()):
+        return True
+    with explained(f"the adapter {adapter!r}"):
+        names = load_peft_weights(adapter, device="cpu") if adapter else ()
+    return any(name.startswith("base_model.model.model.layers.") for name in names)
+
+
 def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSettings) -> Any:
-    """None for a text model, or if the processor fails to load and the model can run on text."""
-    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
-        return None
+    """None if the model has no processor that could serve it, and so reads only text."""
+    files: list[str] = []
     remedy = "Give a model with its processor's files, and install any package named here."
     try:
         with explained(f"the image processor of {settings.model!r}", remedy):
-            found = (p for p in places if any(find_file(p, file) for file in _PROCESSOR_FILES))
-            if (place := next(found, None)) is None:
+            for place in places:
+                if files := list(filter(None, (find_file(place, f) for f in _PROCESSOR_FILES))):
+                    break
+            else:
                 raise ValueError(f"there is no {_PROCESSOR_FILES[0]}")
             processor = AutoProcessor.from_pretrained(
                 place, trust_remote_code=settings.trust_remote_code
@@ -168,10 +205,11 @@ def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSe
             if None in marks or str(marks[0]) not in tokenizer.get_vocab():
                 raise ValueError("it has no token that the tokenizer knows for an image's place")
     except UserError as error:
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise
-        log.info("%s It is used for text only.", error)
-        return None
+        if settings.loading_version == 1 or "torchvision" not in str(error.__cause__).lower():
+            log.info("%s It is used for text only.", error)
+            return None
+        problem = f"Images need torchvision with {settings.model}: pip install 'upweight[vision]'"
+        processor = TextOnlyProcessor(place, files, tokenizer, problem)
     tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     processor.tokenizer = tokenizer
     return processor

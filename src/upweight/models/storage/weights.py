@@ -1,17 +1,20 @@
 """Loading a transformers model, with its adapter, frozen and in eval mode."""
 
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from upweight.errors import UserError
 from upweight.models.hardware import Hardware
+from upweight.models.storage.quantization import (
+    avoid_4bit_cpu_kernel,
+    dequantize_model,
+    quantization_config,
+    warn_if_mostly_unquantized,
+)
 from upweight.models.storage.source import ModelSource, explained, load_checkpoint
 from upweight.models.storage.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
@@ -52,7 +55,7 @@ def load_weights(
         skipped = [_CLASSIFIER_LAYERS] if new_head else None
         if auto_class is T5ForMultimodalGeneration:
             skipped = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
-        options["quantization_config"] = _quantization(settings, hardware, skipped)
+        options["quantization_config"] = quantization_config(settings, hardware.dtype, skipped)
     with explained(f"the model {source.base!r}"):
         model, missing = load_checkpoint(
             auto_class,
@@ -75,23 +78,15 @@ def load_weights(
             f"{missing[0]}. Choose a model of that kind."
         )
     if dequantize and getattr(model, "is_quantized", False):
-        _dequantize(model)
+        dequantize_model(model)
+    elif settings.quantize != "none":
+        warn_if_mostly_unquantized(model)
     avoid_4bit_cpu_kernel(model)
     _grow_vocabulary(model, len(source.tokenizer))
     if source.adapter:
         with explained(f"the adapter {source.adapter!r}"):
             model = load_adapter(model, source.adapter, source.base, new_head)
     return model.eval()
-
-
-def avoid_4bit_cpu_kernel(model: Any) -> None:
-    """In eval mode bitsandbytes repacks 4-bit weights for a kernel that has no backward pass.
-
-    Every gradient is then silently zero, and outputs are rounded differently than in training.
-    """
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
 
 
 def add_tokens(source: ModelSource, tokens: Sequence[str]) -> list[int]:
@@ -116,29 +111,6 @@ def replace_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT model. The adapter's layers stay in it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def _quantization(settings: ModelSettings, hardware: Hardware, skipped: list[str] | None) -> Any:
-    if find_spec("bitsandbytes") is None:
-        raise UserError("--quantize needs bitsandbytes: pip install bitsandbytes")
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type=settings.quantize,
-        bnb_4bit_use_double_quant=settings.double_quantize,
-        bnb_4bit_compute_dtype=hardware.dtype,
-        llm_int8_skip_modules=skipped,
-    )
-
-
-def _dequantize(model: Any) -> None:
-    """transformers turns GPT-2's layers into `Linear`, whose weights would be saved transposed."""
-    transposed = [n for n, m in model.named_modules() if getattr(m, "source_cls", None) is Conv1D]
-    model.dequantize()
-    for name in transposed:
-        linear = model.get_submodule(name)
-        layer = Conv1D(linear.out_features, linear.in_features)
-        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
-        model.set_submodule(name, layer)
 
 
 @torch.no_grad()

@@ -1,0 +1,121 @@
+"""Multimodal checkpoints on text alone."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+
+from upweight.commands.export import export
+from upweight.data.records import Completion, Example
+from upweight.engine.decode.sampler import SamplingParams
+from upweight.errors import UserError
+from upweight.models.adapters import trainable
+from upweight.models.storage import source
+from upweight.models.storage.saving import save_policy
+from upweight.settings.commands import ExportSettings
+
+TEXT = tiny.ARCHITECTURES["llama"] | {"vocab_size": 24, "eos_token_id": 0, "pad_token_id": 0}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "patch_size": 4}
+TOWER |= {"num_attention_heads": 2, "image_size": 8}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+LINEAR |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 2, "intermediate_size_mlp": 32}
+PROJECTOR = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+FAMILIES = {
+    "qwen3_5": {
+        "text_config": TEXT | LINEAR,
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        | {"out_hidden_size": 32, "num_position_embeddings": 4},
+    },
+    "mistral3": {
+        "text_config": TEXT | {"model_type": "mistral"},
+        "vision_config": TOWER | {"model_type": "pixtral"},
+    },
+    "llama4": {"text_config": TEXT | EXPERTS, "vision_config": TOWER | PROJECTOR},
+}
+GROUPS = tiny.groups((6, 4, 1), (2, 3))
+WHOLE = transformers.AutoModelForImageTextToText
+
+
+def save(folder, family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    WHOLE.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def without_torchvision(monkeypatch):
+    def fail(*_, **__):
+        raise ImportError("\nThis processor requires the Torchvision library.")
+
+    monkeypatch.setattr(source.AutoProcessor, "from_pretrained", fail)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_whole_model_loads_and_only_its_text_part_trains(tmp_path, family):
+    folder = save(tmp_path / "base", family)
+    policy = tiny.policy(folder, {"lora_rank": 2})
+    assert all("language_model" in name for name in trainable(policy.model))
+    tiny.nudge(policy.model)
+    logprobs = policy.logprobs(GROUPS)
+    assert all(gradient.any() for gradient in tiny.gradients(policy.model, logprobs).values())
+    assert [states.shape for _, states in policy.prompt_states([[3, 4, 5]])] == [(3, 32)]
+
+    save_policy(policy.model, policy.codec, adapter := tmp_path / "adapter")
+    merged = export(ExportSettings(run=adapter, out=tmp_path / "merged", merge=True))
+    merged = WHOLE.from_pretrained(merged)
+    for model in (peft.PeftModel.from_pretrained(WHOLE.from_pretrained(folder), adapter), merged):
+        tiny.assert_close(tiny.logprobs(model, GROUPS), logprobs)
+    [[rollout], _] = policy.sample([[3, 4], [5, 6, 7]], [(0,), (1,)], SamplingParams(4))
+    assert rollout.ids == merged.generate(torch.tensor([[3, 4]]), max_new_tokens=4)[0, 2:].tolist()
+
+
+def test_an_adapter_of_the_text_only_class_still_loads(tmp_path):
+    policy = tiny.policy(save(tmp_path / "base", "qwen3_5"), {}, loading_version=1)
+    assert type(policy.model.get_base_model()).__name__ == "Qwen3_5ForCausalLM"
+    tiny.nudge(policy.model)
+    save_policy(policy.model, policy.codec, tmp_path / "adapter")
+    tiny.assert_close(tiny.policy(tmp_path / "adapter").logprobs(GROUPS), policy.logprobs(GROUPS))
+
+
+def test_text_is_the_same_without_torchvision_and_images_ask_for_it(tmp_path, monkeypatch):
+    folder = tiny.save_vlm(tmp_path / "base", "gemma3")
+    chat = Example([{"role": "user", "content": "the <boi> film"}], [Completion("good <image>")])
+    full = tiny.policy(folder, {})
+    with monkeypatch.context() as patch:
+        without_torchvision(patch)
+        text_only = tiny.policy(folder, {})
+    group = text_only.codec.group(chat)
+    assert group == full.codec.group(chat)
+    assert trainable(text_only.model).keys() == trainable(full.model).keys()
+    tiny.assert_close(text_only.logprobs([group]), full.logprobs([group]), tolerance=0)
+
+    seen = Example("the film", images=[tiny.picture(tmp_path / "red.png", "red")])
+    with pytest.raises(UserError, match=r"upweight\[vision\]"):
+        text_only.codec.prompt_ids(seen)
+    save_policy(text_only.model, text_only.codec, tmp_path / "saved")
+    later = tiny.policy(tmp_path / "saved")
+    assert later.codec.prompt_ids(seen) == full.codec.prompt_ids(seen)
+
+
+@pytest.mark.parametrize(
+    ("family", "processor", "pixels"),
+    [("qwen3_5", "Qwen3VL", "Qwen2VL"), ("mistral3", "Pixtral", "Pixtral")],
+)
+def test_the_processors_own_chat_template_is_used(tmp_path, family, processor, pixels):
+    """These processors need torchvision, so this holds with and without it."""
+    folder, words = save(tmp_path, family), tiny.tokenizer()
+    words.add_tokens(["[IMG]", "<|image_pad|>"], special_tokens=True)
+    words.save_pretrained(folder)
+    names = {"processor_class": f"{processor}Processor"}
+    names |= {"image_processor_type": f"{pixels}ImageProcessor"}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(names))
+    template = "{% for turn in messages %}{{ turn.content[0].text }} ? {% endfor %}"
+    Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    chat = Example([{"role": "user", "content": "the film"}])
+    assert tiny.policy(folder).codec.prompt_text(chat) == "the film ? "
