@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from upweight.methods.method import Method
     from upweight.settings.base import Settings
     from upweight.sources.comparisons.source import Pairs
+    from upweight.sources.labels.source import Labels
     from upweight.sources.logs.source import Logs
     from upweight.sources.rollouts.source import Rollouts
 
@@ -33,6 +34,7 @@ _LAZY = {
     "Mean": "losses.records",
     "Method": "methods.method",
     "Settings": "settings.base",
+    "Labels": "sources.labels.source",
     "Logs": "sources.logs.source",
     "Pairs": "sources.comparisons.source",
     "Rollouts": "sources.rollouts.source",
@@ -40,9 +42,9 @@ _LAZY = {
 """The module of each name that is imported on first use, which keeps `upweight --help` quick."""
 
 __all__ = [
-    "Batch", "Completion", "Example", "Logs", "Loss", "Mean", "Method", "Pairs", "Rollouts", "Run",
-    "Settings", "UserError", "compare", "correct", "evaluate", "generate", "load_policy", "read",
-    "score", "split_sentences", "train",
+    "Batch", "Completion", "Example", "Labels", "Logs", "Loss", "Mean", "Method", "Pairs",
+    "Rollouts", "Run", "Settings", "UserError", "compare", "correct", "evaluate", "generate",
+    "load_policy", "read", "score", "split_sentences", "train",
 ]  # fmt: skip
 
 

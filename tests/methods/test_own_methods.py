@@ -17,6 +17,8 @@ from using import SMALL, base, shell  # noqa: F401
 import upweight
 from upweight import Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
 from upweight.methods.registry import registered
+from upweight.planning.layers import train_settings, with_flags
+from upweight.settings.recipes import load_recipe
 
 SOURCE = Path(upweight.__file__).parent
 PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
@@ -118,6 +120,77 @@ def test_a_mistake_in_a_method_is_explained(method, told, gpt2, toy_pairs, tmp_p
         toy.train(tmp_path, method=method, model=gpt2, data=toy_pairs, steps=1, **BARE)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Logs("advantages"),
+        lambda: Logs(draw="best"),
+        lambda: Rollouts("GAE"),
+        lambda: Pairs("no"),
+        lambda: Method("m", Pairs, reinforce),
+        lambda: Method("m", Pairs(), reinforce, dict),
+    ],
+)
+def test_a_misspelt_part_is_refused(build):
+    with pytest.raises(ValueError, match=r"should be|must be"):
+        build()
+
+
+class Natural(Settings):
+    """Names that other methods use for something else."""
+
+    beta: float | None = None
+    gamma: float = 2.0
+    kl_weight: float = 0.1
+    entropy_weight: float = 0.1
+
+
+def penalized(batch, settings):
+    terms = settings.kl_weight * batch.log_ratios - settings.entropy_weight * batch.entropy
+    return Loss((terms - batch.advantages * batch.logprobs).sum())
+
+
+def test_its_settings_are_its_own_whatever_their_names(gpt2, toy_logs, tmp_path):
+    method = Method("m", Logs(draw="good"), penalized, Natural, {"epochs": 3})
+    given = {"method": method, "model": gpt2, "data": toy_logs, "value_epochs": 1}
+    run = toy.train(tmp_path / "run", steps=1, gamma=None, **given)
+    resumed = train_settings({"method": method, "out": run.path, "resume": True})
+    assert dict(resumed.loss_settings()) == dict(Natural())
+    repeated = with_flags(load_recipe(run.config) | {"gamma": 5}, {"method": method})
+    assert train_settings(repeated).gamma == 5
+    assert with_flags({"method": "gone.py:M"}, {"method": "dpo"}) == {"method": "dpo"}
+
+
+def test_the_held_out_loss_is_minimised_under_any_name(gpt2, toy_logs, tmp_path):
+    method = Method("m", Logs("one", reference=False, val_metric="cross_entropy"), reinforce)
+    run = toy.train(tmp_path, method=method, model=gpt2, data=toy_logs, steps=4, lr=0.01)
+    assert run.summary["best_step"] == 4
+
+
+@pytest.mark.parametrize("old", registered())
+def test_a_runs_config_under_another_method_takes_that_methods_defaults(old):
+    given = {"model": "m", "data": "d", "out": "o"}
+
+    def resolved(name, recipe):
+        reward = {} if name == "reward_model" else {"reward": "length"}
+        config = train_settings(with_flags(recipe, {"method": name} | reward)).resolved()
+        return {key: value for key, value in config.items() if key != "rollout_size"}
+
+    stored = resolved(old, given)
+    for new in registered():
+        assert resolved(new, stored) == resolved(new, given), new
+
+
+def test_a_setting_newer_than_a_run_cannot_change_on_resuming(gpt2, toy_prompts, tmp_path):
+    given = {"model": gpt2, "data": toy_prompts, "reward": "length", "steps": 1} | BARE
+    run = toy.train(tmp_path, method="rloo", batch_size=2, **given)
+    lines = run.config.read_text().splitlines(keepends=True)
+    run.config.write_text("".join(line for line in lines if not line.startswith("scale_rewards")))
+    assert upweight.train(out=run, resume=True).finished
+    with pytest.raises(UserError, match="--scale-rewards was 'none'"):
+        upweight.train(out=run, resume=True, scale_rewards="group")
+
+
 def test_a_callback_sees_every_row_and_can_end_the_run(gpt2, toy_logs, tmp_path):
     rows = []
     run = toy.train(
@@ -126,7 +199,7 @@ def test_a_callback_sees_every_row_and_can_end_the_run(gpt2, toy_logs, tmp_path)
         model=gpt2,
         data=toy_logs,
         steps=20,
-        callbacks=[rows.append, lambda row: row["step"] == 3],
+        callbacks=[rows.append, lambda row: 7, lambda row: torch.tensor(row["step"]) == 3],
     )
     assert rows == toy.metrics(run)
     assert [row["step"] for row in toy.validations(run)] == [0, 3]

@@ -15,6 +15,7 @@ from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
+from upweight.methods.registry import refused_keys
 from upweight.planning.splits import overlap_warnings, read_splits
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
@@ -129,7 +130,8 @@ def _run_splits(model: str) -> Splits | None:
         return None
     try:
         # Without the method, which may be a user's own code.
-        common = {key: value for key, value in began.items() if key in TrainSettings.model_fields}
+        keys = TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds"}
+        common = {key: value for key, value in began.items() if key in keys}
         return read_splits(TrainSettings.parse(common), held_test_prompts(Run.at(model)), log.debug)
     except UserError as error:
         log.info("The run's own data is not compared with this: %s", error)

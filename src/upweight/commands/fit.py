@@ -68,7 +68,8 @@ def fit(
     if settings.reference:
         models["reference"] = ModelSource.find(settings.with_model(settings.reference))
     with claimed(run, {name: _identity(examples) for name, examples in splits.by_name.items()}):
-        require_free(run, settings.resolved(), settings.resume)  # One may have begun meanwhile.
+        # Again, since another run may have begun here meanwhile.
+        require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
         if on_first(lambda: run.finished):
             log.info("%s is already finished.", run.path)
             return
@@ -82,7 +83,7 @@ def fit(
         log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
         loop.run(settings.resolved())
         _save_model(loop.loader.learner, settings, run.model)
-        _publish(run, settings, models["model"].base, _judge(settings, loop, validator))
+        _publish(run, settings, models["model"].base, _final_results(settings, loop, validator))
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
     del loop, validator
     if is_large:
@@ -125,9 +126,7 @@ def _build(
         evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
     own = source.val_metrics(settings)[0]
     select = settings.select or ("reward" if rewards.trained else own)
-    validator = Validator(
-        loader, loss, splits, select, evaluator, () if source.compares_answers else [own]
-    )
+    validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)
 
     def keep_model(step: int) -> None:
         _save_model(learner, settings, run.path / "checkpoints" / f"model-{step}")
@@ -168,7 +167,7 @@ def _save_model(learner: Learner, settings: TrainConfig, path: Path) -> None:
         on_first(save)
 
 
-def _judge(settings: TrainConfig, loop: Loop, validator: Validator) -> Results:
+def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> Results:
     state, rewards, splits, learner = (
         loop.state,
         loop.rewards,

@@ -37,7 +37,7 @@ def measure_with_model(
     if not (has_rewards(dataset.examples) or (rewards.trained and lengths.completions)):
         return lengths, None
     training = TrainSettings.parse({**dict(settings), "out": "unused"})
-    logs = Logs().logbook(training, policy, splits, rewards, cache)
+    logs = Logs().dataset(training, policy, splits, rewards, cache)
     return lengths, logs.weights(nullcontext(LocalGenerator(policy)))["train"]
 
 

@@ -46,7 +46,7 @@ def _train(
     run = Run.at(settings.out)
     settings = as_chosen(settings)
     if not shares_folder:
-        require_free(run, settings.resolved(), settings.resume)
+        require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
     with recorded_messages() as messages:
         settings, splits = checked(settings, stand_in)
     if settings.dry_run:

@@ -12,14 +12,19 @@ from upweight.methods.method import Method
 from upweight.methods.registry import find_method, refused_keys, registered
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, anchored, flag
+from upweight.settings.recipes import overlay
 from upweight.settings.run import RunSettings
 from upweight.settings.train import TrainSettings
+from upweight.sources.source import POLICY_KEYS
 
 _PLACES = (
     *("model", "base_model", "tokenizer", "reference", "critic", "image_features"),
     *("data", "val", "test", "out", "cache_dir"),
 )
-_LOGGED_BY_THE_LOOP = ("loss", "step", "grad_norm", "lr", "seconds", "skipped")
+_LOGGED_ELSEWHERE = (
+    *("loss", "step", "grad_norm", "lr", "seconds", "skipped"),
+    *("reward", "length", "entropy", "stop_rate", "weight", "rollout", "round"),
+)
 _NOT_PLACES = (None, "none", "shared", "separate")
 
 
@@ -32,21 +37,20 @@ class TrainConfig(TrainSettings):
     def of(values: Mapping[str, Any]) -> "TrainConfig":
         """Validate a user's values, or raise a `UserError`."""
         method = find_method(given := values.get("method"))
-        is_own = method and method not in registered().values()
         name = method.name if method else "auto"
-        if is_own:
+        if method and method not in registered().values():
             name = UNSAVED + name if given is method else anchored(str(given))
-        kind = config_class(method if is_own else None)
+        kind = config_class(method)
         stated = {key: value for key, value in values.items() if value is not None} | {
             "method": name
         }
-        config = kind.parse({**values, **_constants(method), **stated})
+        config = kind.parse({**values, **overlay(_constants(method), stated)})
         # auto refuses nothing, since a method's own setting is a reason to choose that method.
         if method:
             for key in sorted(refused_keys(method, config.rounds) & config.changed()):
                 hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
                 raise UserError(f"{method.name} does not take {flag(key)}. Leave it out.{hint}")
-            config = kind.parse({**values, **method.defaults_for(dict(config)), **stated})
+            config = kind.parse({**values, **overlay(method.defaults_for(dict(config)), stated)})
             config._method = method
             config.loss_settings()
         for is_broken, message in config.rules() + (method.source.rules(config) if method else []):
@@ -69,17 +73,32 @@ class TrainConfig(TrainSettings):
 
         def compute(batch: Any) -> Loss:
             loss = method.loss(batch, settings)
-            if not isinstance(loss, Loss) or loss.total.ndim:
-                raise UserError(f"The loss of {method.name} must return Loss(losses.sum()).")
+            if (
+                not isinstance(loss, Loss)
+                or loss.total.ndim
+                or loss.per not in ("example", "token")
+            ):
+                raise UserError(
+                    f"The loss of {method.name} must return Loss(losses.sum()), "
+                    "with per='example' or 'token'."
+                )
             for name, mean in loss.metrics.items():
-                if not isinstance(mean, Mean) or name in _LOGGED_BY_THE_LOOP:
+                if not isinstance(mean, Mean) or name in _LOGGED_ELSEWHERE:
                     raise UserError(
                         f"{method.name} cannot log {name!r}. Give a metric as Mean.of(values), "
-                        f"under a name other than {', '.join(_LOGGED_BY_THE_LOOP)}."
+                        f"under a name other than {', '.join(_LOGGED_ELSEWHERE)}."
                     )
             return loss
 
         return compute
+
+    def method_defaults(self) -> dict[str, Any]:
+        """What the settings that only some methods take would be, were they left unset."""
+        if not (method := self._method):
+            return {}
+        own = method.takes(self.rounds) - POLICY_KEYS
+        usual = {key: type(self).model_fields[key].default for key in own}
+        return usual | method.defaults_for(dict(self))
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that the method takes, as a recipe that repeats the run from anywhere."""
@@ -93,9 +112,13 @@ class TrainConfig(TrainSettings):
         return {key: values[key] for key in RunSettings.model_fields if key in values} | values
 
 
+def config_class(method: Method | None = None) -> type[TrainConfig]:
+    """With the fields of every registered method's loss, and of this one if it is a user's own."""
+    return _config_class(None if method in registered().values() else method)
+
+
 @cache
-def config_class(own: Method | None = None) -> type[TrainConfig]:
-    """With the fields of every registered method's loss, and of a user's own."""
+def _config_class(own: Method | None) -> type[TrainConfig]:
     fields = {
         key: it for one in registered().values() for key, it in one.settings.model_fields.items()
     }

@@ -5,7 +5,7 @@ from upweight.losses.offline import weighted_nll
 from upweight.losses.records import Loss
 from upweight.methods.method import Method
 from upweight.settings.losses import WeightedSettings
-from upweight.sources.logs.source import Logs
+from upweight.sources.logs.source import good_answers
 
 _GOLD_FLOOR = 0.1
 _DEFAULTS = {"clip": 0.9, "kl_weight": 0.0}
@@ -16,8 +16,8 @@ def gold_loss(batch: Batch, settings: WeightedSettings) -> Loss:
     return weighted_nll(batch, settings, batch.logprobs.exp().clamp(min=_GOLD_FLOOR))
 
 
-_IMITATED = Logs("one", draw="good", reference=False)
-_REWARDED = Logs("reward", draw="good", reference=False)
+_IMITATED = good_answers("one", reference=False)
+_REWARDED = good_answers("reward", reference=False)
 
 NLL = Method(
     "nll",

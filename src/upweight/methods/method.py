@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from upweight.errors import UserError
 from upweight.losses.records import Loss
 from upweight.settings.base import Settings
 from upweight.sources.source import Source
@@ -29,6 +30,14 @@ class Method:
     """Its place among `auto`'s choices for each kind of data. The first that takes the user's
     flags is chosen."""
     aliases: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, Source):
+            raise UserError(
+                f"The source of {self.name} must be one such as Pairs(), not {self.source}."
+            )
+        if not (isinstance(self.settings, type) and issubclass(self.settings, Settings)):
+            raise UserError(f"The settings of {self.name} must be a subclass of upweight.Settings.")
 
     def takes(self, rounds: object = None) -> set[str]:
         """The settings that it takes, of those that not every method does."""

@@ -15,7 +15,7 @@ from upweight.engine.plain import PlainEngine
 from upweight.models.policy import Policy
 from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton
-from upweight.settings.train import TrainSettings
+from upweight.settings.optimizer import OptimizerSettings
 
 _LOGIT_COPIES = 3
 """The logits, their log-softmax, and its gradient."""
@@ -65,7 +65,7 @@ class Pass:
         return saved + max(working, self.logits) + skeleton.gathered_bytes
 
 
-def optimizer_bytes(settings: TrainSettings) -> float:
+def optimizer_bytes(settings: OptimizerSettings) -> float:
     """For each trained weight."""
     if settings.optimizer == "sgd":
         return FP32 * bool(settings.momentum)
@@ -96,9 +96,9 @@ def decoding_bytes(
 
     def size(batch: Sequence[int]) -> float:
         lengths = [len(prompts[index]) for index in batch]
-        strip = (1 if shared else rows) * max(lengths) + rows * decoding.max_tokens
+        positions = (1 if shared else rows) * max(lengths) + rows * decoding.max_tokens
         logits = _LOGIT_COPIES * len(batch) * rows * config.vocab_size * FP32
-        return len(batch) * strip * per_token + max(sum(lengths) * in_a_block, logits)
+        return len(batch) * positions * per_token + max(sum(lengths) * in_a_block, logits)
 
     return max(map(size, policy.decoding_batches(prompts, decoding)), default=0)
 

@@ -12,6 +12,7 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig, config_class
 from upweight.methods.registry import find_method, taken_by
 from upweight.run import Run
+from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.prompts import PromptSettings
@@ -32,17 +33,21 @@ _BORROWED = {
 
 def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag that changes the method also drops what the recipe set for the old one."""
-    old, new = recipe.get("method"), flags.get("method")
-    if old and new and old != new:
-        method = find_method(old)
-        usual = method.defaults_for({"rounds": recipe.get("rounds")}).items() if method else ()
-        own = (
-            method.settings.model_fields.keys() - config_class().model_fields.keys()
-            if method
-            else ()
-        )
-        kept = taken_by(new, recipe, flags.get("rounds"))
-        recipe = {k: v for k, v in kept.items() if (k, v) not in usual and k not in own}
+    if not (recipe.get("method") and flags.get("method")):
+        return overlay(recipe, flags)
+    new = find_method(flags["method"])
+    try:
+        old = find_method(recipe["method"])
+    except UserError:  # The flag replaces a method that is gone, or was a Python object.
+        old = new if recipe["method"] == UNSAVED + getattr(new, "name", "") else None
+    if old is not new:
+        fields = config_class(old).model_fields
+        # A run's config.yaml spells out every default, and those must not hide the new method's.
+        usual = {key: fields[key].default for key in (new.defaults if new else ()) if key in fields}
+        usual |= old.defaults_for({"rounds": recipe.get("rounds")}) if old else {}
+        own = fields.keys() - config_class().model_fields.keys()
+        kept = taken_by(new, recipe, flags.get("rounds")).items()
+        recipe = {k: v for k, v in kept if (k, v) not in usual.items() and k not in own}
     return overlay(recipe, flags)
 
 
@@ -56,11 +61,11 @@ def train_settings(values: Mapping[str, Any]) -> TrainConfig:
             raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
     inherited = taken_by(values.get("method"), _inherited(values))
     layered = overlay(inherited, values)
-    # Named with their defaults, so that auto can layer them again and still hide the same.
-    fields = config_class().model_fields
-    nulls = {key for key, value in layered.items() if value is None and key in fields}
-    if method := find_method(values.get("method")):
-        nulls -= method.defaults.keys()
+    # A null is passed on as the default itself. Left out, it would no longer hide the layers
+    # beneath it when auto lays these settings over them again.
+    method = find_method(values.get("method"))
+    fields, own = config_class(method).model_fields, method.defaults if method else {}
+    nulls = {key for key, value in layered.items() if value is None} & (fields.keys() - own.keys())
     hidden = {key: fields[key].default for key in nulls if not fields[key].is_required()}
     return TrainConfig.of(hidden | _given(layered))
 

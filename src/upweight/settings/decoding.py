@@ -10,6 +10,8 @@ TextMetric = Literal["bleu", "rouge", "meteor", "sentence_bleu", "num_fail"]
 
 
 class DecodingSettings(Settings):
+    """How answers are generated."""
+
     top_k: PositiveInt | None = None
     """Sample among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -35,6 +37,8 @@ class DecodingSettings(Settings):
 
 
 class MetricSettings(Settings):
+    """What is measured on answers beside their rewards."""
+
     metrics: Several[TextMetric] = []
     """Overlap with the data's own answers, or the count of unreadable choices, to report too."""
     breakdown: Several[str] = []

@@ -80,6 +80,8 @@ RubricText = Annotated[Location, AfterValidator(_as_text)]
 
 
 class JudgeSettings(Settings):
+    """The limits on calls to a judge."""
+
     judge_model: str | None = None
     """The name of the model to ask a judge's server for."""
     judge_concurrency: PositiveInt = 8
@@ -102,6 +104,8 @@ class JudgeSettings(Settings):
 
 
 class JudgingCommand(JudgeSettings):
+    """What the commands that ask a judge share."""
+
     cache_dir: Location | None = None
     """Where to keep replies. Default: ~/.cache/upweight."""
     device: str = "auto"
@@ -109,6 +113,8 @@ class JudgingCommand(JudgeSettings):
 
 
 class CompareSettings(JudgingCommand):
+    """The settings of `compare`."""
+
     judge: JudgeAddress | None = None
     """Also ask which run's answers are better: a server's URL, hf:MODEL or folder:DIR."""
     rubric: RubricText = "pairwise"
@@ -116,6 +122,8 @@ class CompareSettings(JudgingCommand):
 
 
 class CorrectSettings(JudgingCommand, ReadSettings):
+    """The settings of `correct`."""
+
     data: Data
     """The answers to correct, as `generate` writes them."""
     out: JsonLinesFile
@@ -133,6 +141,8 @@ class CorrectSettings(JudgingCommand, ReadSettings):
 
 
 class WorkerSettings(JudgingCommand):
+    """The settings of `judge`."""
+
     folder: Location
     """The hand-off folder."""
     judge: JudgeAddress | None = None

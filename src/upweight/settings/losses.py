@@ -19,7 +19,7 @@ class ClipSettings(Settings):
     """The bounds on a probability ratio."""
 
     clip: PositiveFloat | Literal["off"] | None = None
-    """Probability ratios are held within 1 ± clip."""
+    """Probability ratios are held within 1 ± clip, unless --clip-high moves the upper bound."""
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

@@ -10,6 +10,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Settings):
+    """The optimizer and its schedule."""
+
     optimizer: Literal[
         "adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "adafactor", "sgd"
     ] = "adamw"

@@ -157,6 +157,8 @@ class RewardSpec(Settings):
 
 
 class RewardSettings(JudgeSettings):
+    """The rewards that a command calls."""
+
     reward: Several[RewardSpec] = []
     """hf:MODEL[:LABEL], FILE.py:FUNCTION, judge:URL, judge:hf:MODEL, judge:folder:DIR or a
     built-in's name. Several are summed.
@@ -178,6 +180,8 @@ class RewardSettings(JudgeSettings):
 
 
 class ScoreSettings(RewardSettings, ReadSettings):
+    """The settings of `score`."""
+
     data: Data
     """The answers to score: files, a folder of splits or a hub data set id."""
     out: JsonLinesFile

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import ConfigDict
+
 from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
@@ -34,6 +36,10 @@ POLICY_KEYS = keys_of(DecodingSettings, MetricSettings) - {"seed"} | {
 """The settings that only a model which writes can take."""
 
 
+CHECKED = ConfigDict(strict=True, extra="forbid")
+"""For sources that users build, so that a misspelt argument is an error."""
+
+
 class Selection(NamedTuple):
     """Some of an example's completions, best first if they were compared."""
 
@@ -57,7 +63,7 @@ class Workload:
 
 
 class Source(ABC):
-    """Where a method's groups come from, and all that follows from that."""
+    """Describes a kind of training data: its settings, checks and size, and how to load it."""
 
     compares_answers = False
     """If so, held-out answers alone give a verdict, and test prompts are always held out."""

@@ -100,7 +100,7 @@ def _check_settings(stages: Sequence[Stage]) -> None:
                 settings = _resuming(stage)
                 check_rewards(settings.reward)
                 require_metrics(settings.metrics)
-                require_free(Run(stage.out), settings.resolved(), resume=True)
+                require_free(Run(stage.out), settings.resolved(), True, settings.method_defaults())
             else:
                 check_command(stage)
         except UserError as error:

@@ -25,6 +25,9 @@ from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_policy
 from upweight.models.storage.source import ModelSource
+from upweight.rewards.total import Rewards
+from upweight.rollout.answers import sampling_params
+from upweight.rollout.collector import Collector
 from upweight.rollout.generator import Generator, LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.train import TrainSettings
@@ -36,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardOptions:
     """How a forward pass scores, and what it computes beside the log-probs."""
 
     temperature: float = 1.0
@@ -49,7 +52,11 @@ class PolicyLearner:
     """Turns experience into a `Batch`, the same way for every method."""
 
     def __init__(
-        self, policy: Policy, reference: Reference, forward: Forward, critic: Critic | None = None
+        self,
+        policy: Policy,
+        reference: Reference,
+        forward: ForwardOptions,
+        critic: Critic | None = None,
     ) -> None:
         self.policy, self.reference, self.critic = policy, reference, critic
         self.model, self.hardware = policy.model, policy.hardware
@@ -64,7 +71,8 @@ class PolicyLearner:
         settings: TrainSettings,
         splits: Splits,
         cache: Cache,
-        forward: Forward | None = None,
+        temperature: float = 1.0,
+        exact_kl: bool = False,
         with_critic: bool = False,
     ) -> Self:
         policy = build_policy(model, settings, settings, settings, cache, splits.train)
@@ -79,7 +87,10 @@ class PolicyLearner:
             with reference.active():  # Some methods would first need it after training.
                 pass
         critic = Critic.starting_from(policy, settings) if with_critic else None
-        forward = replace(forward or Forward(), router_aux_loss_coef=settings.router_aux_loss_coef)
+        forward = replace(
+            ForwardOptions(temperature, exact_kl, bool(settings.entropy_weight)),
+            router_aux_loss_coef=settings.router_aux_loss_coef,
+        )
         return cls(policy, reference, forward, critic)
 
     def parameters(self) -> dict[str, Parameter]:
@@ -127,6 +138,10 @@ class PolicyLearner:
         """Samples from the reference. The policy must not be used meanwhile."""
         with self.reference.active() as reference:
             yield self.generator if reference is self.policy else LocalGenerator(reference)
+
+    def collector(self, settings: TrainSettings, splits: Splits, rewards: Rewards) -> Collector:
+        params = sampling_params(self.policy, settings, settings.temperature, settings.samples or 1)
+        return Collector(self.generator, rewards, splits.train, params, settings.seed)
 
     def pinned_steps(self) -> set[int]:
         return {self.reference.step or 0}

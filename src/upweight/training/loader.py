@@ -38,7 +38,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Measured:
+class HeldOutMetrics:
     """A method's own metrics on held-out data. None of them is a reward."""
 
     metrics: dict[str, float] = field(default_factory=dict)
@@ -88,8 +88,8 @@ class Loader(ABC):
         """The weights of `step` are saved, and are the best so far. If it raises, no change."""
         return
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
-        return Measured()
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
+        return HeldOutMetrics()
 
     def state(self) -> dict[str, Any]:
         """What a resumed run needs beyond the weights, as tensors and JSON values."""

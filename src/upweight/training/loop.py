@@ -157,7 +157,9 @@ class Loop:
         row = self.metrics_log.add({"step": self.state.global_step, **metrics})
         self.state.log_history.append(row)
         if self.callbacks:
-            stops = processes.on_first(lambda: [call(dict(row)) is True for call in self.callbacks])
+            stops = processes.on_first(
+                lambda: [_is_true(call(dict(row))) for call in self.callbacks]
+            )
             self.state.stopped |= any(stops)
 
     def _validate_and_save(self) -> None:
@@ -232,3 +234,8 @@ class Loop:
         if self.checkpoints.has_lost(best := state.best_step):
             log.warning("The best weights, of update %d, are damaged. Later ones compete.", best)
             state.best_step, state.best_score = state.global_step, None
+
+
+def _is_true(result: Any) -> bool:
+    """NumPy's and torch's too, but not a count such as `file.write` returns."""
+    return (result.tolist() if hasattr(result, "tolist") else result) is True

@@ -66,8 +66,13 @@ def _foreign_results(run: Run) -> Iterator[Path]:
 
 
 @first_only
-def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
-    """Refuse a folder that is in use, unless this is the same run resuming."""
+def require_free(
+    run: Run, settings: Mapping[str, Any], resume: bool, defaults: Mapping[str, Any]
+) -> None:
+    """Refuse a folder that is in use, unless this is the same run resuming.
+
+    A run that began before one of `defaults` was a setting has that default.
+    """
     if not is_run_folder(run):
         require_unclaimed(run.path)
         return
@@ -81,7 +86,7 @@ def require_free(run: Run, settings: Mapping[str, Any], resume: bool) -> None:
     if not resume:
         remedy = "" if run.finished else ", or continue it with --resume"
         raise UserError(f"{run.path} already holds a run. Choose another --out{remedy}.")
-    stored = load_recipe(run.config)
+    stored = {**defaults, **load_recipe(run.config)}
     changed = [
         f"{flag(key)} was {stored.get(key)!r}, and is now {value!r}"
         for key, value in settings.items()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from upweight.data.records import Example
@@ -14,7 +14,7 @@ from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.training.evaluator import Evaluator, perplexity
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import Loader, Measured
+from upweight.training.loader import HeldOutMetrics, Loader
 from upweight.training.loop import Validation
 from upweight.training.selection import lower_is_better
 
@@ -33,8 +33,10 @@ class Validator:
     select: str | None
     evaluator: Evaluator | None
     """None for a reward model, which writes no answers."""
-    optional: Collection[str] = ()
-    """Metrics that the validation data may not give. Perplexity then chooses the best model."""
+    own_metric: str
+    """The source's loss on held-out answers, whatever its name."""
+    may_lack_it: bool
+    """If so, and the validation data does not give it, perplexity chooses the best model."""
 
     def validate(self, step: int) -> Validation:
         metrics, learner = dict(self.loader.measure("val", self.loss).metrics), self.loader.learner
@@ -42,7 +44,7 @@ class Validator:
             if self._scores_answers:
                 outputs = self.evaluator.outputs(learner.generator, self.splits.val)
                 metrics |= measure(outputs, self.evaluator.settings.metrics)
-            if self.select in self.optional and self.select not in metrics:
+            if self.may_lack_it and self.select == self.own_metric and self.select not in metrics:
                 self.select = "perplexity"
             if self.select == "perplexity":
                 metrics |= perplexity(learner.policy, self.splits.val)
@@ -56,12 +58,12 @@ class Validator:
         log.info("Update %d: validation %s %s.", step, self.select, number(value))
         if value is None or math.isnan(value):
             return Validation(metrics, -math.inf)
-        is_loss = lower_is_better(
+        is_loss = self.select == self.own_metric or lower_is_better(
             self.select or "", self.evaluator.settings.reward if self.evaluator else ()
         )
         return Validation(metrics, -value if is_loss else value)
 
-    def test(self, with_kl: bool) -> tuple[Measured, list[Output]]:
+    def test(self, with_kl: bool) -> tuple[HeldOutMetrics, list[Output]]:
         """On the test prompts or, where there are none, on the validation prompts."""
         measured, learner = self.loader.measure(self._final, self.loss), self.loader.learner
         if not (self.evaluator and isinstance(learner, PolicyLearner)):

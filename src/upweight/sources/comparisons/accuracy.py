@@ -8,7 +8,7 @@ from statistics import fmean
 from upweight.data.records import Example
 from upweight.evaluation.intervals import share_interval
 from upweight.sources.source import Selection
-from upweight.training.loader import Measured
+from upweight.training.loader import HeldOutMetrics
 
 
 def accuracy(
@@ -16,7 +16,7 @@ def accuracy(
     rankings: Sequence[Selection],
     scored: Sequence[Selection],
     scores: Sequence[float],
-) -> Measured:
+) -> HeldOutMetrics:
     """How often `scores`, and how often mere length, put a pair in order. A tie counts half.
 
     `scores` are those of the answers in `scored`, end to end. Other answers' rankings do not count.
@@ -34,7 +34,7 @@ def accuracy(
         for name, outcomes in (("accuracy", right), ("longer_wins", longer))
         if outcomes
     }
-    return Measured(
+    return HeldOutMetrics(
         {name: fmean(values) for name, values in by_prompt.items()},
         {name: share_interval(values) for name, values in by_prompt.items()},
     )

@@ -14,7 +14,7 @@ from upweight.sources.comparisons.source import Pairs
 from upweight.sources.source import Selection
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner, tokenized
-from upweight.training.loader import Loader, Measured, Update, mean_loss
+from upweight.training.loader import HeldOutMetrics, Loader, Update, mean_loss
 from upweight.training.schedule import Schedule
 
 
@@ -58,9 +58,9 @@ class ComparisonLoader(Loader):
     def update(self, step: int) -> Update:
         return self._update("train", self._drawn(step))
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         if not (comparisons := self._comparisons[split]):
-            return Measured()
+            return HeldOutMetrics()
         batch = self.learner.held_out_batch(self._update(split, comparisons))
         by_token = batch.log_ratios if self._cache else batch.logprobs
         scores = batch.mean(by_token) if self._source.per_token else batch.sum(by_token)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
+
+from pydantic.dataclasses import dataclass
 
 from upweight.data.records import Example
 from upweight.data.splits import Splits
@@ -12,6 +13,7 @@ from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 from upweight.sources.comparisons.rankings import pairs_of, rankings_of, require_rankings
 from upweight.sources.source import (
+    CHECKED,
     POLICY_KEYS,
     Selection,
     Source,
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from upweight.training.loader import Loader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=CHECKED)
 class Pairs(Source):
     """A chosen and a rejected answer: each ranking's best against each of its others."""
 
@@ -75,7 +77,7 @@ class Pairs(Source):
         return ComparisonLoader(self, learner, schedule_for(settings), splits, reference_cache)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=CHECKED)
 class Rankings(Pairs):
     """Whole rankings, best first, with their rewards. The one answer to imitate is labelled."""
 

@@ -15,7 +15,7 @@ from upweight.sources.comparisons.rankings import rankings_of
 from upweight.sources.labels.source import labels_of
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner, tokenized
-from upweight.training.loader import Loader, Measured, Update, mean_loss
+from upweight.training.loader import HeldOutMetrics, Loader, Update, mean_loss
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,9 @@ class LabelLoader(Loader):
     def update(self, step: int) -> Update:
         return self._update("train", self._drawn(step))
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         if not (labelled := self._rows[split]):
-            return Measured()
+            return HeldOutMetrics()
         batch = self.learner.held_out_batch(self._update(split, range(len(labelled))))
         examples, scores = self._examples[split], batch.sum(batch.log_ratios).tolist()
         measured = accuracy(examples, rankings_of(examples), [one for one, _ in labelled], scores)

@@ -80,7 +80,11 @@ def labels_of(splits: Splits, split: str, above: float | None) -> tuple[dict[Sel
     if above is None and any(answer.rejected for answer in answers.values()):
         return {one: not answer.rejected for one, answer in answers.items()}, "are marked as good"
     if above is None:
-        rewards = [one.reward for example in splits.train for one in example.completions]
+        train = [one for example in splits.train for one in example.completions]
+        # Rewards that only stand for marks are on no scale that held-out scores share.
+        rewards = [
+            one.reward for one in (answers.values() if any(o.rejected for o in train) else train)
+        ]
         above = fmean([reward for reward in rewards if reward is not None] or [0.0])
     labels = {one: (answer.reward or 0.0) > above for one, answer in answers.items()}
     return labels, f"score above {above:.4g}"

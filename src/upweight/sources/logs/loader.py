@@ -12,13 +12,13 @@ from upweight.data.splits import HeldOut
 from upweight.losses.records import LossFunction
 from upweight.rollout.collector import Metrics
 from upweight.runtime.cache import Cache
-from upweight.sources.logs.draws import Draws
-from upweight.sources.logs.logbook import Logbook
+from upweight.sources.logs.dataset import LogDataset
 from upweight.sources.logs.rounds import Rounds
+from upweight.sources.logs.samplers import LogSampler
 from upweight.sources.logs.source import answers_seen
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import Loader, Measured, Update
+from upweight.training.loader import HeldOutMetrics, Loader, Update
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ class LogLoader(Loader):
         self,
         learner: PolicyLearner,
         schedule: Schedule,
-        logs: Logbook,
-        draws: Draws,
+        logs: LogDataset,
+        sampler: LogSampler,
         rounds: Rounds,
         cache: Cache | None,
         refresh_threshold: float | None,
     ) -> None:
-        self.learner, self.schedule, self._logs, self._draws = learner, schedule, logs, draws
+        self.learner, self.schedule, self._logs, self._sampler = learner, schedule, logs, sampler
         self._rounds, self._cache, self._refresh_threshold = rounds, cache, refresh_threshold
         self._weights: dict[str, list[float]] = {}
         self._reference_logprobs: dict[tuple[str, int], Tensor] = {}
@@ -53,31 +53,37 @@ class LogLoader(Loader):
         if self._rounds.count and not self._rounds.begun:
             return
         self._weights = self._weights or self._logs.weights(self.learner.reference_generator())
-        self.advantage_stats = self._draws.plan(self._logs.answers["train"], self._weights["train"])
+        self.advantage_stats = self._sampler.plan(
+            self._logs.answers["train"], self._weights["train"]
+        )
         if self._cache:
             steps = range(step, self._steps.stop)
-            drawn = {row for at in steps for row in self._draws.rows(at, self._steps.start)[0]}
+            drawn = {row for at in steps for row in self._sampler.rows(at, self._steps.start)[0]}
             self._compute_reference("train", sorted(drawn))
         self.learner.reference.release()
 
     def update(self, step: int) -> Update:
         metrics = self._next_round(step) if step >= self._steps.stop else {}
-        rows, drawn = self._draws.rows(step, self._steps.start)
+        rows, drawn = self._sampler.rows(step, self._steps.start)
         answers, weights = self._logs.answers["train"], self._weights["train"]
         metrics["weight"] = sum(max(answers[r].priority(weights[r]), 0) for r in rows) / drawn
         if self._rounds.count:
             metrics["round"] = self._rounds.begun
         return Update([self._experience("train", row) for row in rows], drawn, metrics)
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
-        rows = [row for row, one in enumerate(self._logs.answers[split]) if self._draws.counts(one)]
-        if self._draws.validates_on_loss:
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
+        rows = [
+            row for row, one in enumerate(self._logs.answers[split]) if self._sampler.counts(one)
+        ]
+        if self._sampler.validates_on_loss:
             self._compute_reference(split, rows)
         items = [self._experience(split, row) for row in rows]
-        if not (items := [i for i in items if self._draws.validates_on_loss or i.advantages.any()]):
-            return Measured()
+        if not (
+            items := [i for i in items if self._sampler.validates_on_loss or i.advantages.any()]
+        ):
+            return HeldOutMetrics()
         batch = self.learner.held_out_batch(Update(items, len(rows)))
-        return Measured(self._draws.held_out_metrics(batch, loss, len(rows)))
+        return HeldOutMetrics(self._sampler.held_out_metrics(batch, loss, len(rows)))
 
     def after_new_best(self, step: int, score: float) -> None:
         """Make the policy the reference, if it is enough better and something is left to learn."""
@@ -93,7 +99,7 @@ class LogLoader(Loader):
             return
         weights = self._logs.weights(nullcontext(self.learner.generator))["train"]
         weighed = zip(self._logs.answers["train"], weights, strict=True)
-        if not any(self._draws.counts(one) and one.priority(w) > 0 for one, w in weighed):
+        if not any(self._sampler.counts(one) and one.priority(w) > 0 for one, w in weighed):
             log.warning("No logged answer beats update %d's model, so the reference stays.", step)
             return
         log.info("The model of update %d is the new reference.", step)
@@ -134,7 +140,7 @@ class LogLoader(Loader):
         answer = self._logs.answers[split][row]
         return Experience(
             answer.group,
-            torch.tensor(self._draws.token_weights(answer, self._weights[split][row])),
+            torch.tensor(self._sampler.token_weights(answer, self._weights[split][row])),
             self._reference_logprobs.get((split, row), UNKNOWN),
             sentences=torch.tensor(answer.sentence_numbers()),
             rewards=torch.tensor([answer.reward]),

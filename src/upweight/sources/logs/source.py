@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic.dataclasses import dataclass
 
 from upweight.data.splits import Splits
 from upweight.errors import UserError
@@ -13,6 +14,7 @@ from upweight.settings.sources import BaselineSettings, DrawSettings, RolloutSet
 from upweight.settings.train import TrainSettings
 from upweight.sources.logs.answers import all_rewards, has_rewards, is_scored
 from upweight.sources.source import (
+    CHECKED,
     POLICY_KEYS,
     Selection,
     Source,
@@ -28,11 +30,11 @@ if TYPE_CHECKING:
     from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
-    from upweight.sources.logs.logbook import Logbook
+    from upweight.sources.logs.dataset import LogDataset
     from upweight.training.loader import Loader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=CHECKED)
 class Logs(Source):
     """Logged answers one by one, and with --rounds the policy's own too."""
 
@@ -43,6 +45,8 @@ class Logs(Source):
     good: as --sampling says, with negative weights set to 0."""
     reference: bool = True
     """Whether the batch has the reference's log-probs."""
+    exact_kl: bool = False
+    """Whether it has `kl` in their place, under a --kl-weight with --kl-estimator full."""
     val_metric: str = "loss"
     """The name of the loss on held-out logs, where all answers are drawn."""
 
@@ -122,32 +126,27 @@ class Logs(Source):
         rewards: Rewards,
         cache: Cache,
     ) -> Loader:
-        from upweight.rollout.answers import sampling_params
-        from upweight.rollout.collector import Collector
-        from upweight.sources.logs.draws import AllDraws, Draws, GoodDraws
         from upweight.sources.logs.loader import LogLoader
         from upweight.sources.logs.rounds import Rounds
-        from upweight.training.learner import Forward, PolicyLearner
+        from upweight.sources.logs.samplers import LogSampler, PrioritySampler, ShuffledSampler
+        from upweight.training.learner import PolicyLearner
 
-        exact_kl = (
-            self.draw == "good" and bool(settings.kl_weight) and settings.kl_estimator == "full"
-        )
-        learner = PolicyLearner.load(model, settings, splits, cache, Forward(exact_kl=exact_kl))
+        exact_kl = self.exact_kl and bool(settings.kl_weight) and settings.kl_estimator == "full"
+        learner = PolicyLearner.load(model, settings, splits, cache, exact_kl=exact_kl)
         schedule, in_rounds = schedule_for(settings), bool(settings.rounds)
-        draws: Draws = AllDraws(schedule, self.val_metric, in_rounds)
+        sampler: LogSampler = ShuffledSampler(schedule, self.val_metric, in_rounds)
         if self.draw == "good":
             drawing = settings.part(DrawSettings)
-            shrinks, keeps_bad = self._shrinks(settings), bool(settings.kl_weight)
-            draws = GoodDraws(schedule, drawing, self.weight, shrinks, keeps_bad, in_rounds)
-        params = sampling_params(
-            learner.policy, settings, settings.temperature, settings.samples or 1
-        )
-        collector = Collector(learner.generator, rewards, splits.train, params, settings.seed)
+            shrinks, keeps_unweighted = self._shrinks(settings), bool(settings.kl_weight)
+            sampler = PrioritySampler(
+                schedule, drawing, self.weight, shrinks, keeps_unweighted, in_rounds
+            )
+        collector = learner.collector(settings, splits, rewards)
         return LogLoader(
             learner,
             schedule,
-            self.logbook(settings, learner.policy, splits, rewards, cache),
-            draws,
+            self.dataset(settings, learner.policy, splits, rewards, cache),
+            sampler,
             Rounds(
                 collector, settings.rounds or 0, settings.rollout_size, settings.seed, settings.out
             ),
@@ -155,16 +154,16 @@ class Logs(Source):
             settings.refresh_threshold,
         )
 
-    def logbook(
+    def dataset(
         self,
         settings: TrainSettings,
         policy: Policy,
         splits: Splits,
         rewards: Rewards,
         cache: Cache,
-    ) -> Logbook:
+    ) -> LogDataset:
         from upweight.sources.logs.baseline import Baseline, BaselineFitSettings
-        from upweight.sources.logs.logbook import Logbook
+        from upweight.sources.logs.dataset import LogDataset
         from upweight.sources.logs.scaling import Scaler
 
         baseline = None
@@ -180,12 +179,17 @@ class Logs(Source):
             scaler = Scaler(
                 settings.part(BaselineSettings), splits, rewards, generates, settings.out
             )
-        return Logbook(policy.codec, splits, scaler, baseline, bool(settings.rounds))
+        return LogDataset(policy.codec, splits, scaler, baseline, bool(settings.rounds))
 
     def _shrinks(self, settings: TrainSettings) -> bool:
         """Whether the share of answers with a positive advantage scales the updates down."""
         budgeted = (settings.steps is None or settings.shrink_steps) and not settings.rounds
         return self.weight == "advantage" and _draws_by_weight(settings) and budgeted
+
+
+def good_answers(weight: Literal["one", "reward", "advantage"], reference: bool = True) -> Logs:
+    """The source of A-LoL's family."""
+    return Logs(weight, "good", reference, exact_kl=True)
 
 
 def answers_per_round(settings: RolloutSettings, prompts: int) -> int:

@@ -31,7 +31,7 @@ class Estimator(Protocol):
         """Fill in the advantages of a new rollout."""
 
     def for_update(self, items: list[Experience]) -> list[Experience]:
-        """Whatever is done to them over one update."""
+        """Normalise the advantages of one update's items, if this estimator does."""
         return items
 
     def state(self) -> dict[str, Any]:

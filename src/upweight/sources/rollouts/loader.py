@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from upweight.engine.decode.sampler import Rollout
+from upweight.errors import UserError
 from upweight.rewards.total import RewardFailure
 from upweight.rollout.collector import Collector, Metrics, ScoredRollout, rollout_metrics
 from upweight.settings.sources import GroupSettings, OnlineSettings, RolloutSettings
@@ -53,6 +54,8 @@ class RolloutLoader(Loader):
         """The updates still to make on this rollout, each as indices into `_groups`."""
         self._unscored: list[list[Rollout]] = []
         """The next rollout's completions, kept while a reward that is down holds the run up."""
+        if settings.truncation_buffer > collector.params.max_tokens:
+            raise UserError("--truncation-buffer cannot be above --max-completion-tokens.")
         schedule.plan(len(collector.examples), passes_each=settings.rollout_epochs or 1)
 
     def update(self, step: int) -> Update:
@@ -93,7 +96,7 @@ class RolloutLoader(Loader):
                 "nothing to learn from. Mend the reward, then continue with --resume."
             )
         wanted, resamples = len(groups), 0
-        while resamples < self._settings.max_resamples and sum(map(_varies, groups)) < wanted:
+        while resamples < self._settings.max_resamples and sum(map(self._teaches, groups)) < wanted:
             resamples += 1
             scored += (more := self._collect(number + resamples))
             groups += self._usable(more)
@@ -102,8 +105,8 @@ class RolloutLoader(Loader):
         )
         if compared := [group for group in groups if len(group) > 1]:
             metrics["constant_groups"] = fmean(not _varies(group) for group in compared)
-        if resamples:  # Equal rewards only fill what places are left.
-            groups = sorted(groups, key=_varies, reverse=True)[:wanted]
+        if resamples:  # The others only fill what places are left.
+            groups = sorted(groups, key=self._teaches, reverse=True)[:wanted]
         if self._settings.mask_truncated and not any(one.stopped for g in groups for one in g):
             log.warning(
                 "Every answer of this rollout was cut off, so nothing is trained. Raise "
@@ -135,6 +138,11 @@ class RolloutLoader(Loader):
             for _, group in groupby(scored, lambda one: one.row)
         )
         return [group for group in groups if len(group) >= self._estimator.fewest_samples]
+
+    def _teaches(self, group: list[Experience]) -> bool:
+        return _varies(group) and (
+            any(one.stopped for one in group) or not self._settings.mask_truncated
+        )
 
     def _compared_with_reference(self, groups: Groups) -> tuple[Groups, float]:
         """Also returns the mean KL. Where no loss needs it, one prompt gives the estimate."""

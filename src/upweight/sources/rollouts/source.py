@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic.dataclasses import dataclass
 
 from upweight.data.splits import Splits
 from upweight.settings.base import Rules
 from upweight.settings.sources import CriticSettings, GroupSettings, OnlineSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
 from upweight.sources.source import (
+    CHECKED,
     POLICY_KEYS,
     Selection,
     Source,
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from upweight.training.loader import Loader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=CHECKED)
 class Rollouts(Source):
     """Completions that the policy samples while it trains, each with its advantage."""
 
@@ -76,18 +78,13 @@ class Rollouts(Source):
         rewards: Rewards,
         cache: Cache,
     ) -> Loader:
-        from upweight.rollout.answers import sampling_params
-        from upweight.rollout.collector import Collector
         from upweight.sources.rollouts import advantages
         from upweight.sources.rollouts.loader import RolloutLoader, RolloutLoaderSettings
-        from upweight.training.learner import Forward, PolicyLearner
+        from upweight.training.learner import PolicyLearner
 
-        forward = Forward(settings.temperature, entropy=bool(settings.entropy_weight))
+        with_critic = self.advantage == "gae"
         learner = PolicyLearner.load(
-            model, settings, splits, cache, forward, self.advantage == "gae"
-        )
-        params = sampling_params(
-            learner.policy, settings, settings.temperature, settings.samples or 1
+            model, settings, splits, cache, settings.temperature, with_critic=with_critic
         )
         kl_weight = settings.kl_weight or 0.0
         estimator: advantages.Estimator
@@ -101,7 +98,7 @@ class Rollouts(Source):
         return RolloutLoader(
             learner,
             schedule_for(settings),
-            Collector(learner.generator, rewards, splits.train, params, settings.seed),
+            learner.collector(settings, splits, rewards),
             estimator,
             settings.part(RolloutLoaderSettings),
             with_reference=self.reference or bool(kl_weight),

@@ -10,7 +10,7 @@ from upweight.sources.comparisons.accuracy import accuracy
 from upweight.sources.comparisons.rankings import distinct, rankings_of
 from upweight.sources.scores.learner import EncodedTexts, ScorerLearner
 from upweight.sources.source import Selection, single_answers
-from upweight.training.loader import Loader, Measured, Update
+from upweight.training.loader import HeldOutMetrics, Loader, Update
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ class ScoreLoader(Loader):
         rows = self.schedule.rows(len(self._items["train"]), step)
         return Update([self._items["train"][row][1] for row in rows], len(rows))
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         if not self._items[split]:
-            return Measured()
+            return HeldOutMetrics()
         selections, items = zip(*self._items[split], strict=True)
         examples, batch = self._examples[split], self.learner.held_out_batch(items)
         measured = accuracy(examples, rankings_of(examples), selections, batch.scores.tolist())

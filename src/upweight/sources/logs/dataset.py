@@ -18,7 +18,7 @@ from upweight.training.learner import tokenized
 log = logging.getLogger(__name__)
 
 
-class Logbook:
+class LogDataset:
     """Without a `scaler` every answer weighs 1, and without a `baseline` its reward."""
 
     def __init__(
@@ -55,12 +55,12 @@ class Logbook:
         fresh = logged_answers(sampled, groups, self._scaling.live, self._codec)
         self.answers["train"] = joined(self.answers["train"], fresh)
 
-    def weights(self, to_beat: AbstractContextManager[Generator]) -> dict[str, list[float]]:
-        """Each answer's signed weight. `to_beat` gives the model that sets the baseline."""
+    def weights(self, reference: AbstractContextManager[Generator]) -> dict[str, list[float]]:
+        """Each answer's signed weight. `reference` gives the model that sets the baseline."""
         answers = self.answers
         if not (self._baseline and self._scaling):
             return {split: [row.reward for row in rows] for split, rows in answers.items()}
-        with to_beat as model:
+        with reference as model:
             held_out = [*answers["val"], *answers["test"]]
             flat = iter(self._baseline.advantages(model, answers["train"], held_out, self._scaling))
         return {split: list(islice(flat, len(rows))) for split, rows in answers.items()}

@@ -28,7 +28,7 @@ _WITH_ROUNDS = "Raise --samples or --rollout-size, or use a_reg, which waits for
 log = logging.getLogger(__name__)
 
 
-class Draws(Protocol):
+class LogSampler(Protocol):
     """A way to draw logged answers. `weights` are signed, one for each answer."""
 
     validates_on_loss: bool
@@ -53,7 +53,7 @@ class Draws(Protocol):
 
 
 @dataclass
-class AllDraws:
+class ShuffledSampler:
     """Shuffled passes over every answer, the bad ones too."""
 
     schedule: Schedule
@@ -62,7 +62,7 @@ class AllDraws:
     validates_on_loss = True
 
     def plan(self, answers: Answers, weights: Sequence[float]) -> AdvantageStats:
-        # Measured in their own spread, weights let one --kl-weight suit rewards of any scale.
+        # HeldOutMetrics in their own spread, weights let one --kl-weight suit rewards of any scale.
         spread = math.sqrt(fmean(map(LoggedAnswer.mean_square, answers, weights)))
         if not spread and not self.in_rounds:
             raise UserError(
@@ -92,7 +92,7 @@ class AllDraws:
 
 
 @dataclass
-class GoodDraws:
+class PrioritySampler:
     """A-LoL's draws: only answers of positive weight are imitated."""
 
     schedule: Schedule
@@ -100,7 +100,7 @@ class GoodDraws:
     weight: str
     shrinks: bool
     """Whether the share of answers that are kept scales the updates down."""
-    keeps_bad: bool
+    keeps_unweighted: bool
     """Whether a pass keeps answers without weight, which a KL penalty still has a gradient on."""
     in_rounds: bool
     validates_on_loss = False
@@ -134,7 +134,9 @@ class GoodDraws:
         rows = [
             self._preferred[i] for i in self.schedule.rows(len(self._preferred), step - first_step)
         ]
-        return [row for row in rows if self._priorities[row] > 0 or self.keeps_bad], len(rows)
+        return [row for row in rows if self._priorities[row] > 0 or self.keeps_unweighted], len(
+            rows
+        )
 
     def counts(self, answer: LoggedAnswer) -> bool:
         return answer.preferred or self.settings.sampling == "all_priority"
