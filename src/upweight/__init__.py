@@ -6,11 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 from upweight.data.records import Completion, Example
 from upweight.data.sentences import split_sentences
+from upweight.data.tokenizing.sequences import TokenSequence
 from upweight.errors import UserError
 from upweight.run import Run
 
 if TYPE_CHECKING:
-    from upweight.api import compare, correct, evaluate, generate, load_policy, read, score, train
+    from upweight.api import (
+        compare,
+        correct,
+        evaluate,
+        generate,
+        load_policy,
+        read,
+        score,
+        tokenize,
+        train,
+    )
     from upweight.losses.batch import Batch
     from upweight.losses.records import Loss, Mean
     from upweight.methods.method import Method
@@ -29,6 +40,7 @@ _LAZY = {
         ("compare", "correct", "evaluate", "generate", "load_policy", "read", "score", "train"),
         "api",
     ),
+    "tokenize": "api",
     "Batch": "losses.batch",
     "Loss": "losses.records",
     "Mean": "losses.records",
@@ -43,8 +55,8 @@ _LAZY = {
 
 __all__ = [
     "Batch", "Completion", "Example", "Labels", "Logs", "Loss", "Mean", "Method", "Pairs",
-    "Rollouts", "Run", "Settings", "UserError", "compare", "correct", "evaluate", "generate",
-    "load_policy", "read", "score", "split_sentences", "train",
+    "Rollouts", "Run", "Settings", "TokenSequence", "UserError", "compare", "correct", "evaluate",
+    "generate", "load_policy", "read", "score", "split_sentences", "tokenize", "train",
 ]  # fmt: skip
 
 

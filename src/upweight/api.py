@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from upweight.data.reading.in_memory import holds_rows, save_rows
 from upweight.data.records import Example
+from upweight.data.tokenizing.sequences import TokenSequence
 from upweight.errors import UserError
 from upweight.planning.layers import command_settings, train_settings, with_flags
 from upweight.run import Run
@@ -118,6 +119,18 @@ def read(data: Data, *, split: str = "train", **settings: Any) -> list[Example]:
 
     with _by_name({"data": data}) as named:
         return read_dataset(named["data"], ReadSettings.parse(settings), split).examples
+
+
+def tokenize(data: Data, **settings: Any) -> list[TokenSequence]:
+    """The sequences that `train` would make of `data` with the same `model` and settings.
+
+    They are in the order of `read`'s examples and their answers. No weights are loaded.
+    """
+    show_messages()
+    from upweight.commands.tokenize import trained_sequences
+
+    with _by_name({"data": data, **settings}) as named:
+        return trained_sequences(train_settings({"out": "unused", **named}))
 
 
 def load_policy(model: "Place | Module", **settings: Any) -> "Policy":

@@ -2,8 +2,10 @@ import pytest
 import tiny
 
 from upweight.data.records import Example
-from upweight.data.tokenizing.prompts import ChatTemplate, fill, plain_text, wrap
+from upweight.data.tokenizing.prompts import fill, plain_text, wrap
+from upweight.data.tokenizing.template import ChatTemplate
 from upweight.errors import UserError
+from upweight.settings.prompts import PromptSettings
 
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
@@ -43,17 +45,21 @@ def test_wrap_changes_only_a_copy_of_the_last_user_turn():
     assert CONVERSATION[3]["content"] == "Why?"
 
 
+def render(source, columns):
+    template = ChatTemplate(tiny.tokenizer(), PromptSettings(chat_template=source))
+    return template.render(CONVERSATION, template.variables(columns), prompt=True)
+
+
 def test_a_chat_template_sees_the_columns():
     source = "{{ tone }} {{ messages[-1].content }} {{ tools[0].name }}"
     columns = {"tone": "kind", "tools": [{"name": "search"}]}
-    rendered = ChatTemplate(tiny.tokenizer(), source).render(CONVERSATION, columns)
-    assert rendered == "kind Why? search"
+    assert render(source, columns) == "kind Why? search"
 
 
 def test_columns_cannot_change_how_a_chat_template_is_called():
-    template = ChatTemplate(tiny.tokenizer(), "{{ messages[1].content }}{{ eos_token }}")
+    source = "{{ messages[1].content }}{{ eos_token }}"
     names = ["tokenize", "chat_template", "messages", "documents", "eos_token", "conversation"]
-    assert template.render(CONVERSATION, dict.fromkeys(names, "{{ 1 }}")) == "Hi<eos>"
+    assert render(source, dict.fromkeys(names, "{{ 1 }}")) == "Hi<eos>"
 
 
 @pytest.mark.parametrize(
@@ -66,4 +72,4 @@ def test_columns_cannot_change_how_a_chat_template_is_called():
 )
 def test_a_bad_chat_template_is_the_users_to_mend(source, complaint):
     with pytest.raises(UserError, match=complaint):
-        ChatTemplate(tiny.tokenizer(), source).render(CONVERSATION, {})
+        render(source, {})

@@ -19,7 +19,9 @@ examples = st.builds(Example, texts, st.lists(st.builds(Completion, texts), max_
 def groups_of(ids):
     text = st.lists(ids, min_size=1, max_size=6)
     return st.lists(
-        st.builds(Group, text, st.lists(text, max_size=3), st.none()), min_size=1, max_size=4
+        st.builds(Group, text, st.lists(text, max_size=3), st.none(), st.none()),
+        min_size=1,
+        max_size=4,
     )
 
 
@@ -55,6 +57,17 @@ def test_stored_groups_come_back_as_they_were(groups):
         store.add(group)
     assert store.groups == groups
     assert (store.groups[-1], store.groups[1:]) == (groups[-1], groups[1:])
+
+
+@seeded
+@given(st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=3))
+def test_stored_masks_and_restarts_come_back_too(masks):
+    completions = [list(range(len(mask))) for mask in masks]
+    groups = [Group([1], completions, masks, restarts) for restarts in (None, completions)]
+    store = GroupStore()
+    for group in [Group([1], [[2]]), *groups]:
+        store.add(group)
+    assert store.groups == [Group([1], [[2]]), *groups]
 
 
 @seeded

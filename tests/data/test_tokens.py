@@ -6,7 +6,7 @@ import tiny
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from upweight.data.records import Completion, Example
+from upweight.data.records import Completion, Example, Group
 from upweight.data.tokenizing.codec import TextCodec, tokenize
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
@@ -44,16 +44,16 @@ def make(tokenizer, encoder_decoder=False, stop_ids=(), **settings):
 def spell(codec, prompt, answer="", **columns):
     """The prompt's tokens and the answer's, each joined into a string."""
     example = Example(prompt, [Completion(answer)], columns)
-    prompt_ids, [answer_ids] = codec.group(example)
+    prompt_ids, [answer_ids], *_ = codec.group(example)
     assert prompt_ids == codec.prompt_ids(Example(prompt, columns=columns))
-    assert answer_ids == codec.completion_ids(example, answer)
+    assert codec.is_chat(example) or answer_ids == codec.completion_ids(example, answer)
     tokens = codec.tokenizer.convert_ids_to_tokens
     return "".join(tokens(prompt_ids)), "".join(tokens(answer_ids))
 
 
 def test_the_real_eos_is_kept_when_pad_equals_eos():
     group = make(tiny.tokenizer()).group(Example("the film", [Completion("was good")]))
-    assert group == ([7, 5], [[9, 3, 0]])
+    assert group == Group([7, 5], [[9, 3, 0]])
 
 
 def test_a_trailing_space_stays_in_the_prompt():

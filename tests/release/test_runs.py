@@ -10,7 +10,9 @@ import upweight
 @pytest.mark.parametrize("name", recorded("runs") | runs.RUNS)
 def test_a_new_run_repeats_the_metrics_summary_and_settings(name):
     unpack()
-    assert_kept(runs.outcome(runs.train(name, "new")), recorded("runs")[name])
+    # auto now sends plain prompts through the template of an instruction-tuned model, as this is.
+    changes = {"data_version": 1} if runs.RUNS[name]["method"] == "auto" else {}
+    assert_kept(runs.outcome(runs.train(name, "new", **changes)), recorded("runs")[name])
     if name in runs.STORED:
         unpack(f"finished/{name}")
         assert_kept(runs.weights("new"), runs.weights(f"finished/{name}"))

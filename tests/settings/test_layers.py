@@ -33,7 +33,7 @@ def test_stored_then_task_then_recipe_then_flags(layered):
 
 def test_null_hides_the_layers_beneath(layered):
     settings = layered("task: hh\nmax_prompt_tokens: null\nchat_template: null")
-    assert (settings.max_prompt_tokens, settings.chat_template) == (512, None)
+    assert (settings.max_prompt_tokens, settings.chat_template) == (None, None)
 
 
 def test_a_recipes_rollouts_do_not_make_generation_random(given):

@@ -43,6 +43,7 @@ _PLACEHOLDERS = {
     **dict.fromkeys(("data", "val", "test"), "DATA"),
     **dict.fromkeys(("stop", "add_tokens", "prompt_template", "chat_template"), "TEXT"),
     **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},
+    **{"chat_template_kwargs": "NAME=VALUE...", "chat_template_date": "DATE"},
     **{"judge": "JUDGE", "teacher": "JUDGE", "rubric": "RUBRIC"},
 }
 _GROUPS = {title: Group(title, sort_key=place) for place, title in enumerate(_TITLES.values())}
@@ -88,8 +89,8 @@ def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parame
     if owner.__name__ in _TITLES:
         options["group"] = _GROUPS[_TITLES[owner.__name__]]
     # Never optional: cyclopts would read `--val none` as a flag that was not given.
-    kind: Any = bool if field.annotation is bool else str
-    if get_origin(field.annotation) is list or _PLACEHOLDERS.get(name) == "DATA":
+    kind: Any = bool if field.annotation in (bool, bool | None) else str
+    if get_origin(field.annotation) in (list, dict) or _PLACEHOLDERS.get(name) == "DATA":
         kind = list[str]
         options |= {"consume_multiple": True, "json_list": False, "negative": ()}
     annotation = Annotated[kind, Parameter(show_default=False, **options)]

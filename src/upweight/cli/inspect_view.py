@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, RewardSummary
+from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, RewardSummary, Stretch
 from upweight.runtime.terminal import printable
 
 EXCERPT_CHARS = 240
@@ -33,6 +33,35 @@ def show(inspection: Inspection) -> None:
         if table.row_count:
             console.print(Text(title, style="bold"))
             console.print(Padding(table, (0, 0, 1, 2), expand=False))
+        if title == "First example" and inspection.sequences:
+            _show_sequences(console, inspection.sequences)
+
+
+def _show_sequences(console: Console, sequences: list[list[Stretch]]) -> None:
+    """Brackets also mark what is trained, since a file or a pipe keeps no colour."""
+    opening, closing = ("[[", "]]") if console.options.ascii_only else ("⟦", "⟧")
+    console.print(Text(f"As trained (the loss is on the {opening}green{closing} tokens)", "bold"))
+    for sequence in sequences:
+        line = Text()
+        for stretch in sequence:
+            text = _shown(_without_middle(stretch.text).replace("\n", "\\n"), console.encoding)
+            if stretch.trained:
+                line.append(opening + text + closing, "green")
+            else:
+                line.append(text, "dim")
+        console.print(Padding(line, (0, 0, 1, 2), expand=False))
+
+
+def _without_middle(text: str) -> str:
+    """The ends are where a template's headers and end tokens are."""
+    if len(text) <= 3 * EXCERPT_CHARS:
+        return text
+    left_out = len(text) - 2 * EXCERPT_CHARS
+    return f"{text[:EXCERPT_CHARS]} ... {left_out:,} characters ... {text[-EXCERPT_CHARS:]}"
+
+
+def _shown(text: str, encoding: str) -> str:
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _table(entries: Iterable[tuple[str, str]], encoding: str) -> Table:
@@ -40,8 +69,7 @@ def _table(entries: Iterable[tuple[str, str]], encoding: str) -> Table:
     table.add_column(style="cyan", overflow="fold", max_width=24)
     table.add_column(overflow="fold")
     for entry in entries:
-        cells = (printable(cell).encode(encoding, "backslashreplace") for cell in entry)
-        table.add_row(*(Text(cell.decode(encoding)) for cell in cells))
+        table.add_row(*(Text(_shown(cell, encoding)) for cell in entry))
     return table
 
 

@@ -70,6 +70,8 @@ def _examine(
     # These import torch, which waits until the data has passed.
     from upweight.models.build import build_auxiliary, build_policy
     from upweight.models.storage.source import ModelSource
+    from upweight.planning.lengths import warn_of_cut_prompts
+    from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import sampling_params
     from upweight.rollout.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
@@ -77,7 +79,9 @@ def _examine(
     # Scored again in another batch, an unchanged answer would gain or lose by rounding.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
     rewards = rewards_for(settings, train, cache, settings.device)
+    settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings, cache=cache)
+    warn_of_cut_prompts(policy.codec, examples)
     before = _reference_settings(settings)
     reference = build_auxiliary(policy, before) if before else None
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)

@@ -18,7 +18,10 @@ from upweight.models.hardware import Hardware
 from upweight.models.storage.saving import write_model_card
 from upweight.models.storage.signature import signature
 from upweight.models.storage.source import ModelSource
+from upweight.planning.lengths import cut_answer_warnings
+from upweight.planning.prompts import as_trained
 from upweight.planning.splits import overlap_warnings, splits_digest
+from upweight.planning.workload import trains_on_logs
 from upweight.rollout.answers import sampling_params
 from upweight.run import Run
 from upweight.runtime.cache import Cache
@@ -82,7 +85,7 @@ def fit(
         name = settings.definition.name
         log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
         loop.run(settings.resolved())
-        _save_model(loop.loader.learner, settings, run.model)
+        _save_model(loop.loader.learner, as_trained(settings, splits.train), run.model)
         _publish(run, settings, models["model"].base, _final_results(settings, loop, validator))
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
     del loop, validator
@@ -129,7 +132,9 @@ def _build(
     validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)
 
     def keep_model(step: int) -> None:
-        _save_model(learner, settings, run.path / "checkpoints" / f"model-{step}")
+        _save_model(
+            learner, as_trained(settings, splits.train), run.path / "checkpoints" / f"model-{step}"
+        )
 
     loop = Loop(
         loader,
@@ -181,6 +186,8 @@ def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> R
     measured_before, before = validator.test(with_kl=bool(settings.reference))
     gold = validator.gold()
     warnings = overlap_warnings(splits)
+    if isinstance(learner, PolicyLearner) and trains_on_logs(settings, splits):
+        warnings += cut_answer_warnings(learner.policy.codec, splits.train)
     if state.skipped:
         warnings.append(f"{state.skipped} updates were skipped for non-finite gradients.")
     notes = []

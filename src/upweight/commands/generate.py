@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from upweight.commands.inputs import require_columns, splits_to_read
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
-from upweight.data.records import Answer, Example
+from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
@@ -36,21 +37,34 @@ def generate(settings: GenerateSettings) -> Path:
 def _examples(settings: GenerateSettings) -> Sequence[Example]:
     splits = splits_to_read(settings.data, settings.split)
     records = (record for split in splits for record in stream(settings.data, settings, split))
-    examples = [record.example for record in records]
+    examples = [_asked(record.example) for record in records]
     if settings.max_prompts:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
     return examples
 
 
+def _asked(example: Example) -> Example:
+    """A conversation that ends with the user or a tool is waiting for its next answer."""
+    turns = example.completions[0].turns if len(example.completions) == 1 else ()
+    if not turns or turns[-1]["role"] == "assistant":
+        return example
+    return replace(example, prompt=[*as_messages(example.prompt), *turns], completions=())
+
+
 def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:
     # These import torch, which waits until the data has passed.
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
+    from upweight.planning.lengths import warn_of_cut_prompts
+    from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import generate_answers, sampling_params
     from upweight.rollout.generator import LocalGenerator
 
-    policy = build_policy(ModelSource.find(settings), settings, settings)
+    source = ModelSource.find(settings)
+    settings = with_prompt_defaults(settings, source, examples, samples=True)
+    policy = build_policy(source, settings, settings)
+    warn_of_cut_prompts(policy.codec, examples)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     for first in range(0, len(examples), _PROMPTS_AT_ONCE):
         chunk = examples[first : first + _PROMPTS_AT_ONCE]

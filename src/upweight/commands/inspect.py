@@ -21,8 +21,10 @@ from upweight.data.inspection import (
     Preferences,
     RewardSummary,
     Spread,
+    Stretch,
     Truncation,
 )
+from upweight.data.messages import message_text
 from upweight.data.reading.dataset import Dataset, read_dataset
 from upweight.data.records import Completion, Example, Prompt
 from upweight.data.scale import RewardScale
@@ -37,12 +39,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TokenLengths:
-    """Lengths before truncation, in the order of the examples and of their answers."""
+    """Lengths before truncation, in the order of the examples and of their answers, and the
+    first few sequences."""
 
     prompts: Sequence[int]
     completions: Sequence[int]
     max_prompt_tokens: int
     max_completion_tokens: int
+    sequences: Sequence[list[Stretch]] = ()
 
 
 def inspect(settings: InspectSettings) -> Inspection:
@@ -82,6 +86,7 @@ def describe(
         rewards=_rewards(dataset, sized),
         preferences=_preferences(sized),
         advantages=None if advantages is None or not len(advantages) else _advantages(advantages),
+        sequences=list(lengths.sequences) if lengths else [],
     )
     return inspection.model_copy(update={"notes": advise(inspection)})
 
@@ -99,7 +104,7 @@ def _first(example: Example) -> FirstExample:
     return FirstExample(
         prompt=prompt
         if isinstance(prompt, str)
-        else [{"role": m["role"], "content": m["content"]} for m in prompt],
+        else [{"role": m["role"], "content": message_text(m)} for m in prompt],
         answers=[
             FirstAnswer(text=answer.text, reward=answer.reward, rejected=answer.rejected)
             for answer in example.completions[:FIRST_ANSWERS]

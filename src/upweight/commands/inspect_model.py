@@ -1,14 +1,23 @@
 """The part of `inspect` that needs a tokenizer or a model."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
+from itertools import chain, groupby, islice
+
+from transformers import PreTrainedConfig
 
 from upweight.commands.inputs import rewards_for
 from upweight.commands.inspect import TokenLengths
+from upweight.data.inspection import Stretch
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits
-from upweight.data.tokenizing.codec import TextCodec
-from upweight.models.build import build_policy
+from upweight.data.tokenizing.codec import TextCodec, tokenize
+from upweight.data.tokenizing.prompts import IMAGE_MARK
+from upweight.data.tokenizing.sequences import TokenSequence, sequences_of
+from upweight.models.build import build_codec, build_policy
 from upweight.models.storage.source import ModelSource, explained, load_tokenizer
+from upweight.planning.prompts import with_prompt_defaults
 from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
 from upweight.settings.commands import InspectSettings
@@ -17,18 +26,19 @@ from upweight.settings.train import TrainSettings
 from upweight.sources.logs.answers import has_rewards
 from upweight.sources.logs.source import Logs
 
+SHOWN_SEQUENCES = 4
+
 
 def measure_with_model(
     dataset: Dataset, settings: InspectSettings
 ) -> tuple[TokenLengths, list[float] | None]:
     """Token counts and, given a model, the advantages that `train` would find by default."""
+    source = ModelSource.find(settings) if settings.model else _tokenizer_alone(settings)
+    examples = dataset.examples
+    samples = not any(example.completions for example in examples)
+    settings = with_prompt_defaults(settings, source, examples, samples=samples, chooses_chat=True)
     if not settings.model:
-        with explained(f"the tokenizer {settings.tokenizer!r}"):
-            tokenizer = load_tokenizer(
-                model_folder(settings.tokenizer or ""), trust_remote_code=settings.trust_remote_code
-            )
-        return _lengths(dataset, TextCodec(tokenizer, settings, encoder_decoder=False)), None
-    source = ModelSource.find(settings)
+        return _lengths(dataset, build_codec(None, source, settings)), None
     policy = build_policy(source, settings, settings)
     cache = Cache(settings.cache_dir)
     rewards = rewards_for(settings, dataset.examples, cache, settings.device)
@@ -41,6 +51,35 @@ def measure_with_model(
     return lengths, logs.weights(nullcontext(LocalGenerator(policy)))["train"]
 
 
+def _tokenizer_alone(settings: InspectSettings) -> ModelSource:
+    """As that of a causal model with no limit on its positions."""
+    name = model_folder(settings.tokenizer or "")
+    with explained(f"the tokenizer {settings.tokenizer!r}"):
+        tokenizer = load_tokenizer(name, trust_remote_code=settings.trust_remote_code)
+    return ModelSource(
+        name, None, PreTrainedConfig(), tokenizer, is_classifier=False, auto_class=None
+    )
+
+
 def _lengths(dataset: Dataset, codec: TextCodec) -> TokenLengths:
-    limits = codec.settings.max_prompt_tokens, codec.settings.max_completion_tokens
-    return TokenLengths(*codec.lengths(dataset.examples), *limits)
+    limits = codec.settings.prompt_limit, codec.settings.completion_limit
+    groups = tokenize(codec, dataset.examples[:SHOWN_SEQUENCES]).groups
+    first = islice(chain.from_iterable(map(sequences_of, groups)), SHOWN_SEQUENCES)
+    shown = [_stretches(codec, sequence) for sequence in first]
+    return TokenLengths(*codec.lengths(dataset.examples), *limits, shown)
+
+
+def _stretches(codec: TextCodec, sequence: TokenSequence) -> list[Stretch]:
+    def text(ids: Sequence[int]) -> str:
+        """With one mark for all the placeholders of an image."""
+        runs = groupby(ids, key=lambda token: min(token, 0))
+        decode = partial(codec.tokenizer.decode, clean_up_tokenization_spaces=False)
+        return "".join(IMAGE_MARK if image else decode(list(run)) for image, run in runs)
+
+    stretches, end, before = [], 0, ""
+    for trained, run in groupby(sequence.loss_mask):
+        end += len(list(run))
+        so_far = text(sequence.ids[:end])  # Decoded by itself, a stretch could lose a space.
+        stretches.append(Stretch(text=so_far[len(before) :], trained=trained))
+        before = so_far
+    return stretches

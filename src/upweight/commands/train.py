@@ -11,6 +11,7 @@ import yaml
 from upweight.commands.inputs import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.splits import Splits
+from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.methods.config import TrainConfig
 from upweight.planning.auto import as_chosen, with_method, with_sound_settings
@@ -78,4 +79,30 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     from upweight.commands.fit import check_runnable
 
     check_runnable(settings)
+    if settings.dry_run or not stand_in:  # An earlier stage's model will bring its own.
+        settings = _with_prompt_defaults(settings, splits, stand_in, is_auto=bool(reason))
     return with_sound_settings(settings, splits, reason, stand_in) if reason else settings, splits
+
+
+def _with_prompt_defaults(
+    settings: TrainConfig, splits: Splits, stand_in: str | None, is_auto: bool
+) -> TrainConfig:
+    from upweight.models.storage.source import ModelSource
+    from upweight.planning.prompts import (
+        are_chats,
+        as_trained,
+        with_prompt_defaults,
+        with_scorer_limits,
+    )
+
+    try:
+        source = ModelSource.find(settings.with_model(stand_in) if stand_in else settings)
+    except UserError:  # A dry run goes on without the model, and a real one says why it cannot.
+        return settings
+    examples = [*splits.train, *splits.val, *splits.test]
+    if settings.definition.source.trains_scorer:
+        return with_scorer_limits(settings, source, examples)
+    if settings.chat is None and not are_chats(examples):  # Held-out prompts may be plain text.
+        settings = as_trained(settings, splits.train)
+    samples = bool(settings.samples)
+    return with_prompt_defaults(settings, source, examples, samples=samples, chooses_chat=is_auto)

@@ -58,7 +58,11 @@ def _on_lengths(found: Inspection) -> Iterator[str]:
     if found.prompt_lengths.truncation is None:
         yield "Lengths are in words. To see what truncation will cut, give --model or --tokenizer."
     for lengths, loss, option in (
-        (found.prompt_lengths, "prompts lose their beginning", "--max-prompt-tokens"),
+        (
+            found.prompt_lengths,
+            "prompts lose their beginning or their oldest turns",
+            "--max-prompt-tokens",
+        ),
         (found.answer_lengths, "answers lose their end", "--max-completion-tokens"),
     ):
         if lengths and lengths.truncation and lengths.truncation.share_of_texts > NOTABLE_SHARE:

@@ -120,6 +120,13 @@ class FirstExample(_Section):
     other_columns: list[str]
 
 
+class Stretch(_Section):
+    """Neighbouring tokens of a sequence, as text."""
+
+    text: str
+    trained: bool
+
+
 class Inspection(_Section):
     """Everything that `upweight inspect` reports. `model_dump()` gives it as JSON values."""
 
@@ -136,4 +143,6 @@ class Inspection(_Section):
     rewards: RewardSummary | None
     preferences: Preferences | None
     advantages: Advantages | None
+    sequences: list[list[Stretch]] = []
+    """The first few, exactly as they are trained. They need a tokenizer."""
     notes: list[str] = []

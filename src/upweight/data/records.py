@@ -3,17 +3,27 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypedDict
+
+from upweight.data.messages import reasoning_field, trainable
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class Message(TypedDict):
+    """One turn. It keeps the data's other fields, such as reasoning, tool calls or a weight."""
+
     role: str
     content: str
 
 
 Prompt = str | list[Message]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+
 
 RewardKind = Literal["scores", "logits", "implied"]
 """What a file's rewards are. Implied ones stand only for the order of compared answers."""
@@ -53,6 +63,12 @@ class Completion:
     ranking: int | None = None
     """Answers that one row compared share this number, and are stored best first."""
     sentences: Sequence[Sentence] = ()
+    # The digests of stored runs are of the repr, so later fields stay out of it.
+    turns: Sequence[Message] = field(default=(), repr=False)
+    """The messages that follow the prompt, where there is more to them than `text`: reasoning,
+    tool calls or several turns. `text` then stands for the last of the assistant's."""
+    whole_conversation: bool = field(default=False, repr=False)
+    """The row gave it as the end of one conversation, so the earlier answers are its own too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +81,7 @@ class Example:
     """The other columns of the prompt's first row."""
     images: Sequence[Picture] = ()
     context: str = ""
-    """Tells equal prompts apart where --prompt-template fills them out with different columns."""
+    """Tells equal prompts apart where columns reach the model too, as a list of tools does."""
 
     @property
     def key(self) -> str:
@@ -82,10 +98,25 @@ class Example:
     def answers(self) -> list["Answer"]:
         """Each completion as a reward reads it."""
         gold = self.gold
-        return [
-            Answer(self.prompt, one.text, one.columns, gold, None, self.images, self.context)
-            for one in self.completions
-        ]
+        return [self.answer(one, gold) for one in self.completions]
+
+    def answer(self, one: Completion, gold: Sequence[str] = ()) -> "Answer":
+        """Its prompt is all that comes before the turn that the completion's text stands for."""
+        prompt, reasoning = self.prompt, ""
+        if one.turns:
+            last = trainable(one.turns)[-1]
+            prompt = [*as_messages(prompt), *one.turns[:last]] if last else prompt
+            reasoning = reasoning_field(one.turns[last])
+        return Answer(
+            prompt,
+            one.text,
+            one.columns,
+            gold,
+            None,
+            self.images,
+            self.context,
+            reasoning=reasoning,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +135,8 @@ class Answer:
     """Whether it was sampled, and cut off at the token limit."""
     thinking_opened: bool = False
     """Whether the chat template opened a thinking block, within which the text begins."""
+    reasoning: str = ""
+    """A logged answer's, where the data keeps it in a field beside the text."""
 
 
 class Group(NamedTuple):
@@ -113,6 +146,9 @@ class Group(NamedTuple):
     completions: Sequence[Sequence[int]]
     loss_masks: Sequence[Sequence[bool]] | None = None
     """False at a completion's tokens that are only context, such as a tool's. None trains all."""
+    restarts: Sequence[Sequence[int]] | None = None
+    """The places in each completion at which a new sequence begins, with its own context masked
+    out. An answer needs several where the chat template rewrites earlier turns."""
 
     @property
     def loss_mask(self) -> list[bool]:
@@ -124,8 +160,22 @@ class Group(NamedTuple):
     def select(self, *places: int) -> "Group":
         """The prompt with only these completions."""
         masks = self.loss_masks and [self.loss_masks[place] for place in places]
-        return Group(self.prompt, [self.completions[place] for place in places], masks)
+        restarts = self.restarts and [self.restarts[place] for place in places]
+        return Group(self.prompt, [self.completions[place] for place in places], masks, restarts)
 
     def split(self) -> list["Group"]:
         """One group for each completion."""
         return [self.select(place) for place in range(len(self.completions))]
+
+    def sequences(self) -> list["Group"]:
+        """Groups without restarts, as the model reads them. Trained tokens keep their order."""
+        if not self.restarts or not self.loss_masks:
+            return [self]
+        found = []
+        for ids, mask, places in zip(self.completions, self.loss_masks, self.restarts, strict=True):
+            if first := places[0] if places else len(ids):
+                found.append(Group(self.prompt, [ids[:first]], [mask[:first]]))
+            for start, end in pairwise([*places, len(ids)]):
+                answer = mask.index(True, start)
+                found.append(Group(ids[start:answer], [ids[answer:end]], [mask[answer:end]]))
+        return found

@@ -18,9 +18,10 @@ def distinct_tokens(same_prompt: Sequence[Group]) -> int:
 
 def share_prompts(groups: Sequence[Group]) -> list[Group]:
     """Merge adjacent groups that have the same prompt, and drop their loss masks."""
+    sequences = (sequence for group in groups for sequence in group.sequences())
     return [
         Group(prompt, [completion for group in same for completion in group.completions])
-        for prompt, same in groupby(groups, key=prompt_of)
+        for prompt, same in groupby(sequences, key=prompt_of)
     ]
 
 

@@ -144,6 +144,7 @@ def _build(
 def build_codec(
     model: Any, source: ModelSource, settings: PromptSettings, features: FeatureSource | None = None
 ) -> TextCodec:
+    """`model` may be None, where only tokens are wanted and no weights have been loaded."""
     settings = _within_context(settings, source)
     stop_ids = [*eos_ids(source.generation_config), *eos_ids(source.config)]
     if source.processor:
@@ -181,7 +182,7 @@ def _is_bidirectional(config: Any) -> bool:
 def _within_context(settings: PromptSettings, source: ModelSource) -> PromptSettings:
     """Lower the token limits until any prompt and answer fit the model's positions."""
     context = source.context
-    prompt, answer = settings.max_prompt_tokens, settings.max_completion_tokens
+    prompt, answer = settings.prompt_limit, settings.completion_limit
     if context is None:
         return settings
     if source.config.is_encoder_decoder:
@@ -189,7 +190,7 @@ def _within_context(settings: PromptSettings, source: ModelSource) -> PromptSett
     else:
         prompt = min(prompt, context - min(answer, context // 2))
         answer = min(answer, context - prompt)
-    if (prompt, answer) != (settings.max_prompt_tokens, settings.max_completion_tokens):
+    if (prompt, answer) != (settings.prompt_limit, settings.completion_limit):
         message = "The model takes %d positions: prompts are held to %d tokens, answers to %d."
         log.info(message, context, prompt, answer)
     return settings.model_copy(

@@ -103,7 +103,7 @@ class Policy:
         """The hidden state that predicts each token of the loss masks."""
         with self.hardware.autocast():
             states = self.engine.completion_states(share_prompts(groups))
-        mask = _loss_mask(groups)
+        mask = _loss_mask([sequence for group in groups for sequence in group.sequences()])
         return states if mask.all() else states.at(mask.nonzero()[:, 0])
 
     def score(
@@ -216,10 +216,16 @@ class Policy:
     def _checked(self, group: Group) -> Group:
         """A one-completion group, validated, and as lists even if it came as arrays or tensors."""
         prompt, completion = list(map(int, group.prompt)), list(map(int, group.completions[0]))
+        group = group._replace(prompt=prompt, completions=[completion])
+        for sequence in group.sequences():
+            self._require_readable(sequence.prompt, sequence.completions[0])
+        return group
+
+    def _require_readable(self, prompt: Ids, completion: Ids) -> None:
         config = self.model.config.get_text_config()
         if not prompt:
             raise UserError("A prompt needs at least one token, such as BOS.")
-        tokens = [token for token in prompt if token not in self.codec.pictures] + completion
+        tokens = [token for token in prompt if token not in self.codec.pictures] + [*completion]
         if min(tokens, default=0) < 0 or max(tokens, default=0) >= config.vocab_size:
             raise UserError(f"Token ids must lie between 0 and {config.vocab_size - 1}.")
         lengths = len(prompt), len(completion)
@@ -227,7 +233,6 @@ class Policy:
         limit = getattr(config, "max_position_embeddings", None) or positions
         if positions > limit and not hasattr(config, "rope_parameters"):  # RoPE has no limit.
             raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
-        return group._replace(prompt=prompt, completions=[completion])
 
 
 def by_completion(trained: Tensor, groups: Sequence[Group]) -> Tensor:

@@ -113,5 +113,5 @@ def _from_cache(stored: bytes | list[float]) -> Tensor:
 
 
 def _cache_key(model: str, row: Group) -> str:
-    masks = [] if all(mask := row.loss_mask) else [mask]
+    masks = [] if all(mask := row.loss_mask) else [mask, *filter(None, row.restarts or ())]
     return digest("logprobs", model, list(row.prompt), list(row.completions[0]), *masks)

@@ -31,7 +31,7 @@ def build_scorer(source: ModelSource, settings: TrainSettings, regression: bool)
     new_ids = add_tokens(source, settings.add_tokens)
     # Stored with the tokenizer, so that the reward later reads text as it was trained to.
     tokenizer.model_max_length = min(
-        settings.max_prompt_tokens + settings.max_completion_tokens,
+        settings.prompt_limit + settings.completion_limit,
         tokenizer.model_max_length,
         source.context or tokenizer.model_max_length,
     )

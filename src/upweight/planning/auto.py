@@ -18,6 +18,7 @@ from upweight.planning.reward_logits import with_logits, with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.settings.base import flag
+from upweight.settings.prompts import FITTED_KEYS
 from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import NEEDS_GOLD
 
@@ -72,7 +73,7 @@ def with_sound_settings(
 
 
 def as_chosen(settings: TrainConfig) -> TrainConfig:
-    """A run that has begun keeps how it built its model, and what auto chose for it."""
+    """A run that has begun keeps how it built its model and read its data, and what was chosen."""
     run, settings = Run.at(settings.out), with_stored_logits(settings)
     if not settings.resume or not on_first(lambda: run.begun):
         return settings
@@ -80,10 +81,10 @@ def as_chosen(settings: TrainConfig) -> TrainConfig:
     if "loading_version" not in stored.keys() & settings.model_fields_set:
         # A run that does not say began before there were two.
         settings = settings.model_copy(update={"loading_version": stored.get("loading_version", 1)})
-    if settings.method != "auto":
-        return settings
-    open_keys = (stored.keys() & _MAY_CHOOSE) - settings.changed()
-    return _amended(settings, {key: stored[key] for key in ("method", *open_keys)})
+    chosen = FITTED_KEYS | ({"method", *_MAY_CHOOSE} if settings.method == "auto" else set())
+    open_keys = (stored.keys() & chosen) - settings.changed()
+    open_keys |= {"data_version"} - settings.model_fields_set
+    return _amended(settings, {key: stored.get(key) for key in open_keys})
 
 
 def _amended(settings: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:

@@ -21,8 +21,9 @@ from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import unwrapped
 from upweight.planning import footprint
 from upweight.planning.footprint import Pass
+from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.skeleton import FP32, Skeleton
-from upweight.planning.workload import policy_items, sample_of, scorer_items
+from upweight.planning.workload import policy_items, sample_of, scorer_items, trains_on_logs
 from upweight.rollout.answers import sampling_params
 from upweight.sources.source import Workload
 
@@ -60,6 +61,9 @@ def describe_estimate(settings: TrainConfig, splits: Splits, stand_in: str | Non
         lines.append(f"Tokens and memory are not estimated. {error}")
     else:
         lines += _lines(estimate(settings, splits, workload, source), workload, settings)
+        if trains_on_logs(settings, splits):
+            codec = build_codec(None, source, settings)
+            lines += (f"Warning: {line}" for line in cut_answer_warnings(codec, splits.train))
     return "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
 
 
@@ -87,7 +91,7 @@ class _Sizer:
         return Skeleton.build(source, self._settings, self._hardware.dtype, shards, trains)
 
     def scorer(self, model: Skeleton, source: ModelSource) -> Estimate:
-        limit = self._settings.max_prompt_tokens + self._settings.max_completion_tokens
+        limit = self._settings.prompt_limit + self._settings.completion_limit
         items = scorer_items(self._sample, source.tokenizer, min(limit, source.context or limit))
 
         def shape(groups: Sequence[Group]) -> tuple[int, int]:

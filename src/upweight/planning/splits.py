@@ -79,7 +79,8 @@ def splits_digest(splits: Splits) -> str:
     for examples in (splits.train, splits.val, splits.test):
         contents.update(b"\0")
         for example in examples:
-            contents.update(ascii(example).encode())
+            turns = "".join(ascii(one.turns) for one in example.completions if one.turns)
+            contents.update((ascii(example) + turns).encode())
     return contents.hexdigest()
 
 

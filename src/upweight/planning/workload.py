@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from upweight.data.records import Answer, Example, Group
+from upweight.data.records import Example, Group
+from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.methods.config import TrainConfig
 from upweight.rewards.encoding import encode_answer
+from upweight.sources.logs.answers import is_scored
 from upweight.sources.source import Workload
 
 SAMPLED_ITEMS = 256
@@ -22,10 +25,16 @@ def sample_of(workload: Workload, train: Sequence[Example], seed: int) -> list[E
     ]
 
 
+def trains_on_logs(settings: TrainConfig, splits: Splits) -> bool:
+    """Whether a policy trains on the tokens of the data's own answers."""
+    samples_alone = settings.samples and not (settings.rounds and is_scored(splits))
+    return not samples_alone and not settings.definition.source.trains_scorer
+
+
 def policy_items(sample: Sequence[Example], codec: TextCodec, samples: int) -> list[list[Group]]:
     """Each item's groups. Answers that are yet to be sampled count as the longest allowed."""
-    groups = [codec.cut(group) for group in codec.uncut(sample)]
-    answer = [0] * codec.settings.max_completion_tokens
+    groups = [one.group for one in codec.encode(sample)]
+    answer = [0] * codec.settings.completion_limit
     return [[g] if g.completions else [Group(g.prompt, [answer])] * samples for g in groups]
 
 
@@ -33,7 +42,6 @@ def scorer_items(sample: Sequence[Example], tokenizer: Any, max_tokens: int) -> 
     """A reward model reads each answer with its own copy of the prompt."""
 
     def rows(example: Example) -> list[Sequence[int]]:
-        answers = (Answer(example.prompt, one.text) for one in example.completions)
-        return [encode_answer(tokenizer, answer, max_tokens)["input_ids"] for answer in answers]
+        return [encode_answer(tokenizer, one, max_tokens)["input_ids"] for one in example.answers]
 
     return [[Group((), rows(example))] for example in sample]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from upweight.data.records import Answer
-from upweight.rewards.texts import joined, messages, without_separators
+from upweight.data.records import Answer, as_messages
+from upweight.rewards.texts import joined, without_separators
 
 Encoded = dict[str, list[int]]
 """input_ids, and token_type_ids where the model uses them."""
@@ -24,7 +24,7 @@ def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens
     if not tokenizer.chat_template:
         return encode_text(tokenizer, joined(answer), max_tokens)
     reply = {"role": "assistant", "content": without_separators(answer.text)}
-    chat = tokenizer.apply_chat_template([*messages(answer.prompt), reply], tokenize=False)
+    chat = tokenizer.apply_chat_template([*as_messages(answer.prompt), reply], tokenize=False)
     return encode_text(tokenizer, chat, max_tokens, add_special_tokens=False)
 
 

@@ -60,7 +60,8 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
         text = answer.text, answer.token_ids, split_sentences(answer.text)
         # Only where the ids do not show them, so that the keys of release 0.1 stay valid.
         flags = answer.thinking_opened, answer.truncated and answer.token_ids is None
-        return digest(fingerprint, context, answer.gold, text, *(flags if any(flags) else ()))
+        added = [*(flags if any(flags) else ()), *filter(None, [answer.reasoning])]
+        return digest(fingerprint, context, answer.gold, text, *added)
 
     def score(answers: Sequence[Answer]) -> list[Any]:
         state = _StateCopy(trainer_state)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 
-from upweight.data.records import Answer, Message, Prompt
+from upweight.data.messages import message_text
+from upweight.data.records import Answer, as_messages
 from upweight.data.thinking import SplitAnswer, opens_thinking, split_thinking
 from upweight.data.tokenizing.prompts import fill, plain_text
 
@@ -37,11 +38,8 @@ def bare_answer(text: str) -> str:
 
 def thinking_and_answer(answer: Answer) -> SplitAnswer:
     by_prompt = isinstance(answer.prompt, str) and opens_thinking(answer.prompt)
-    return split_thinking(bare_answer(answer.text), answer.thinking_opened or by_prompt)
-
-
-def messages(prompt: Prompt) -> list[Message]:
-    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+    split = split_thinking(bare_answer(answer.text), answer.thinking_opened or by_prompt)
+    return split._replace(thinking=split.thinking or answer.reasoning)
 
 
 def joined(answer: Answer) -> str:
@@ -74,17 +72,20 @@ def _turns(answer: Answer, eos: str) -> str:
         knowledge = _KNOWLEDGE.match(answer.prompt)
         turns = re.split(_SEPARATOR, answer.prompt[knowledge.end() if knowledge else 0 :])
     else:
-        turns = [message["content"] for message in answer.prompt if message["role"] != "system"]
+        turns = [message_text(message) for message in answer.prompt if message["role"] != "system"]
     return "".join(turn.strip() + eos for turn in turns if turn.strip())
 
 
 def _marked_turns(answer: Answer, eos: str) -> str:
-    turns = [_MARKERS[m["role"]] + m["content"] + eos for m in messages(answer.prompt)]
+    turns = [
+        _MARKERS.get(turn["role"], _MARKERS["user"]) + message_text(turn) + eos
+        for turn in as_messages(answer.prompt)
+    ]
     return "".join(turns) + _MARKERS["assistant"]
 
 
 def _bare_prompt(answer: Answer, eos: str) -> str:
-    return _AFFIX.sub("", "\n".join(m["content"] for m in messages(answer.prompt))).strip()
+    return _AFFIX.sub("", "\n".join(m["content"] for m in as_messages(answer.prompt))).strip()
 
 
 def _gold(answer: Answer, eos: str) -> str:

@@ -51,7 +51,7 @@ def sampling_params(
     policy: Policy, settings: DecodingSettings, temperature: float, samples: int
 ) -> SamplingParams:
     return SamplingParams(
-        max_tokens=policy.codec.settings.max_completion_tokens,
+        max_tokens=policy.codec.settings.completion_limit,
         temperature=temperature,
         samples=samples,
         top_k=settings.top_k,

@@ -15,6 +15,7 @@ STAGE_KEYS = ("name", "command", "repeat")
 
 _SHIPPED = Path(__file__).parent.parent / "recipes"
 _PLACEHOLDER = re.compile(r"\$\{([\w|-]+)\}")
+_RUN_FILES = ("run.json", "train.log")
 _BUDGET = {"steps", "epochs"}
 
 
@@ -57,6 +58,8 @@ def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
     recipe = _settings(read_yaml(path), str(path))
+    if path.name == "config.yaml" and any(path.with_name(file).exists() for file in _RUN_FILES):
+        recipe.setdefault("data_version", 1)  # A run that does not say began before there were two.
     if "stages" in recipe:
         recipe["stages"] = _stages(recipe["stages"], path)
     if "extends" not in recipe:

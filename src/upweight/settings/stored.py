@@ -10,7 +10,9 @@ from upweight.settings.prompts import PromptSettings
 
 FORMAT_VERSION = 1
 _FILE = "upweight.json"
-_KEYS = {*PromptSettings.model_fields, "stop", "quantize", "double_quantize", "image_features"}
+_OF_ONE_RUN = {"data_version", "turns", "chat_template_date"}
+_KEYS = {"stop", "quantize", "double_quantize", "image_features"}
+_KEYS |= PromptSettings.model_fields.keys() - _OF_ONE_RUN
 
 
 def model_folder(name: str) -> str:

@@ -32,6 +32,7 @@ def keys_of(*groups: type[Settings]) -> set[str]:
 POLICY_KEYS = keys_of(DecodingSettings, MetricSettings) - {"seed"} | {
     *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples"),
     "router_aux_loss_coef",
+    *("chat_template_kwargs", "chat_template_date", "turns"),
 }
 """The settings that only a model which writes can take."""
 

@@ -16,12 +16,15 @@ from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.planning.layers import command_settings
 from upweight.rewards.catalog import check_rewards
+from upweight.run import Run
 from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
 from upweight.runtime.locks import LOCK, locked
 from upweight.runtime.processes import entered_by_first, first_only, on_first
 from upweight.runtime.versions import read_versioned
 from upweight.settings.base import Settings, anchored, flag
 from upweight.settings.commands import EvaluateSettings, SourceSettings
+from upweight.settings.prompts import FITTED_KEYS
+from upweight.settings.recipes import load_recipe
 from upweight.stages.plan import COMMANDS, Stage
 
 log = logging.getLogger(__name__)
@@ -82,11 +85,21 @@ def check_command(stage: Stage) -> None:
         require_unused(stage.out)
         return
     for key, value in _identity(settings).items():
-        if stored.get(key, value) != value:
+        is_unset = key in FITTED_KEYS and value is None
+        if stored.get(key, value) != value and not is_unset:
             raise UserError(
                 f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
                 f"is now {value!r}. Restore it, remove that stage, or choose another --out."
             )
+
+
+def began_with_version_1(stage: Stage) -> bool:
+    """Whether it did so unasked, which means before there was a choice of `data_version`."""
+    if "data_version" in stage.values or stage.command == "prepare":
+        return False
+    if stage.command == "train":
+        return stage.begun and load_recipe(Run(stage.out).config).get("data_version") == 1
+    return (stored := stored_record(stage)) is not None and stored.get("data_version", 1) == 1
 
 
 def _record_path(stage: Stage) -> Path:

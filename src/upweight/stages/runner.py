@@ -20,6 +20,7 @@ from upweight.run import Run
 from upweight.runtime.locks import require_unclaimed
 from upweight.runtime.processes import on_first, together
 from upweight.stages.commands import (
+    began_with_version_1,
     check_command,
     dry_run_command,
     run_command,
@@ -41,6 +42,8 @@ def train_stages(
 ) -> Run:
     """Run each stage in OUT/NAME, skipping finished ones and resuming a begun one."""
     stages = plan_stages(recipe, flags, changes)
+    if any(map(began_with_version_1, stages)):
+        stages = plan_stages({**recipe, "data_version": 1}, flags, changes)  # It ends as it began.
     common = {**recipe, **flags}
     with together(str(common.get("device", "auto"))):
         on_first(partial(_check_settings, stages))

@@ -1,5 +1,6 @@
 """Putting a policy to held-out prompts: its answers, their rewards, its KL and its perplexity."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ import torch
 
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokenizing.codec import tokenize
+from upweight.data.tokenizing.template import TemplateRefusal
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.evaluation.breakdown import categories_of
 from upweight.evaluation.records import Output, ScoredSentence
@@ -23,6 +25,8 @@ from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.rewards import RewardSettings
 
 UseReference = Callable[[], AbstractContextManager[Policy]]
+
+log = logging.getLogger(__name__)
 
 
 class EvaluatorSettings(MetricSettings, DecodingSettings, RewardSettings):
@@ -122,7 +126,11 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     """exp of the mean, over the data's own answers, of their mean token NLL."""
     gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
-    rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
+    try:
+        rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
+    except TemplateRefusal as error:  # These answers may be no part of the training.
+        log.warning("Perplexity is not measured. %s", error)
+        return {}
     scored = zip(policy.logprobs(rows), (sum(row.loss_mask) for row in rows), strict=True)
     means = [logprobs.sum().item() / tokens for logprobs, tokens in scored if tokens]
     return {"perplexity": math.exp(min(-fmean(means), 700))} if means else {}

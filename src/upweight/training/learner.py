@@ -185,7 +185,7 @@ class PolicyLearner:
             labels=by_completion("labels"),
             group_sizes=[len(group.completions) for group in groups],
             mismatched_kl=update.mismatched_kl,
-            max_tokens=self.policy.codec.settings.max_completion_tokens,
+            max_tokens=self.policy.codec.settings.completion_limit,
         )
 
 

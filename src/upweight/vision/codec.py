@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from upweight.data.images import open_picture
-from upweight.data.records import Example, Picture, Prompt
-from upweight.data.tokenizing.prompts import (
-    IMAGE_MARK,
-    ChatTemplate,
-    PartsTemplate,
-    with_image_marks,
-)
+from upweight.data.records import Example, Message, Picture, Prompt, as_messages
+from upweight.data.tokenizing.prompts import IMAGE_MARK, with_image_marks
+from upweight.data.tokenizing.template import ChatTemplate
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 from upweight.vision.image_tokens import ImageCodec, image_id, require_pixels
@@ -51,7 +47,7 @@ class VisionCodec(ImageCodec):
         )
         self.processor = processor
         self.placeholders = placeholders
-        self._room = context - settings.max_completion_tokens if context else None
+        self._room = context - settings.completion_limit if context else None
         spelt = tokenizer.convert_ids_to_tokens(list(placeholders))
         self._reserved = {processor.image_token, *filter(None, spelt)}
         self._controls = frozenset(tokenizer.added_tokens_decoder)
@@ -78,47 +74,56 @@ class VisionCodec(ImageCodec):
             ) from error
 
     def prompt_text(self, example: Example) -> str:
-        text = super().prompt_text(example)
-        return text.replace(IMAGE_MARK, self.processor.image_token)
+        text = super().prompt_text(example).replace(IMAGE_MARK, self.processor.image_token)
+        if (written := text.count(self.processor.image_token)) != len(example.images):
+            raise UserError(
+                f"The chat template wrote {written} images for a row with "
+                f"{len(example.images)}. Give a --chat-template that writes each turn's content."
+            )
+        return text
+
+    def is_chat(self, example: Example) -> bool:
+        """These models have only ever seen an image inside a user's turn."""
+        return super().is_chat(example) or bool(example.images and self.template.exists)
+
+    def messages(self, example: Example, answer: Sequence[Message] = ()) -> list[Message]:
+        if example.images and not answer:
+            self.prompt_text(example)  # refuses a template that leaves an image out
+        turns = as_messages(with_image_marks(list(answer), 0, self._reserved))
+        return super().messages(example, turns)
+
+    def encode_prompts(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
+        prompts = []
+        expanded = list(map(self._expanded, examples, texts))
+        for example, ids in zip(examples, self._encode(expanded), strict=True):
+            images = (
+                image_id(picture)
+                for picture in example.images
+                for _ in range(self._expansion(picture).placeholders)
+            )
+            ids = [next(images) if token == self.placeholders[0] else token for token in ids]
+            prompts.append(self._prompt_frame.around(ids) or [self._start])
+        return prompts
+
+    def can_continue(self, between: str) -> bool:
+        """The engines look for images only in a sequence's prompt."""
+        return IMAGE_MARK not in between and self.processor.image_token not in between
 
     def _template(self) -> ChatTemplate:
-        if self.settings.chat_template:
-            return super()._template()
-        return PartsTemplate(self.tokenizer)
+        is_own = self.tokenizer.chat_template and not self.settings.chat_template
+        return ChatTemplate(self.tokenizer, self.settings, parts=bool(is_own))
 
     def _prompt(self, example: Example) -> Prompt:
         return with_image_marks(super()._prompt(example), len(example.images), self._reserved)
 
-    def _is_chat(self, example: Example) -> bool:
-        """These models have only ever seen an image inside a user's turn."""
-        return super()._is_chat(example) or bool(example.images and self._chat)
-
     def _spaced(self, example: Example, text: str) -> str:
         return str(with_image_marks(super()._spaced(example, text), 0, self._reserved))
 
-    def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
-        self.meet(examples)
-        prompts = []
-        texts = [self._expanded(example) for example in examples]
-        for example, ids in zip(examples, self._encode(texts), strict=True):
-            images = [
-                image_id(picture)
-                for picture in example.images
-                for _ in range(self._expansion(picture).placeholders)
-            ]
-            fill = iter(images)
-            ids = [next(fill) if token == self.placeholders[0] else token for token in ids]
-            prompts.append(self._prompt_frame.around(ids) or [self._start])
-        return prompts
-
-    def _expanded(self, example: Example) -> str:
-        first, *rest = self.prompt_text(example).split(self.processor.image_token)
-        if len(rest) != len(example.images):
-            raise UserError(
-                f"The chat template wrote {len(rest)} images for a row with "
-                f"{len(example.images)}. Give a --chat-template that writes each turn's content."
-            )
-        pieces = zip(example.images, rest, strict=True)
+    def _expanded(self, example: Example, text: str) -> str:
+        """An early turn's prompt holds only the first of the example's images."""
+        token = self.processor.image_token
+        first, *rest = text.replace(IMAGE_MARK, token).split(token)
+        pieces = zip(example.images, rest, strict=False)
         return first + "".join(self._expansion(picture).text + text for picture, text in pieces)
 
     def _expansion(self, picture: Picture) -> _Expansion:
@@ -144,17 +149,17 @@ class VisionCodec(ImageCodec):
             log.info("An image takes %d tokens. --max-image-size can make it cheaper.", count)
         return _Expansion(text, count, frozenset(ids))
 
-    def _cut_prompt(self, ids: list[int]) -> list[int]:
+    def cut_prompt(self, ids: list[int]) -> list[int]:
         """Only text is cut, from its beginning. Images stay whole, with the tokens around them."""
         images = {token for token in ids if token < 0}
         if not images:
-            return super()._cut_prompt(ids)
+            return super().cut_prompt(ids)
         around = self._controls.union(images, *(self._by_id[image].tokens for image in images))
         runs = [list(run) for _, run in groupby(ids, key=around.__contains__)]
         is_kept = [is_image for run in runs for is_image in [min(run) < 0] * len(run)]
         is_kept[0] |= ids[0] == self.tokenizer.bos_token_id
         text = [place for place, kept in enumerate(is_kept) if not kept]
-        limit = self.settings.max_prompt_tokens
+        limit = self.settings.prompt_limit
         if self._room is not None:
             limit = min(limit, self._room - sum(is_kept))
         if limit < 1:

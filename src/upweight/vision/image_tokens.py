@@ -44,9 +44,9 @@ class ImageCodec(TextCodec):
 class FusionCodec(ImageCodec):
     """A fusion T5's prompts: the text, then one id for each image, which no limit counts."""
 
-    def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
-        texts = zip(super()._prompts(examples), examples, strict=True)
-        return [[*ids, *map(image_id, example.images)] for ids, example in texts]
+    def encode_prompts(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
+        prompts = zip(super().encode_prompts(examples, texts), examples, strict=True)
+        return [[*ids, *map(image_id, example.images)] for ids, example in prompts]
 
-    def _cut_prompt(self, ids: list[int]) -> list[int]:
-        return super()._cut_prompt([t for t in ids if t >= 0]) + [t for t in ids if t < 0]
+    def cut_prompt(self, ids: list[int]) -> list[int]:
+        return super().cut_prompt([t for t in ids if t >= 0]) + [t for t in ids if t < 0]

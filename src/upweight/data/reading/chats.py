@@ -28,18 +28,18 @@ def is_transcript(value: Any) -> bool:
 def read_prompt(value: Any) -> Prompt:
     if value is None:
         raise CellError("the prompt is null. Fill it in, or remove the row.")
-    return [_message(item) for item in value] if isinstance(value, list) else text(value)
+    return [read_message(item) for item in value] if isinstance(value, list) else text(value)
 
 
 def read_exchange(prompt: Prompt | None, value: Any) -> tuple[Prompt, str | None]:
-    """The full prompt and the answer, where `value` is text or ends a conversation."""
+    """The full prompt and the answer's text. Only `data_version: 1` reads messages here."""
     if isinstance(value, dict):
         value = [value]
     if prompt is None and is_transcript(value):
         return split_texts(value, value)[:2]
     if not is_chat(value):
         return prompt or "", None if value is None else text(value)
-    *context, last = messages = [_message(item) for item in value]
+    *context, last = messages = [read_message(item) for item in value]
     if prompt and messages[0]["role"] == "assistant":  # it continues the prompt
         opening = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
         context = [*opening, *context]
@@ -71,10 +71,8 @@ def split_texts(chosen: str, rejected: str) -> tuple[Prompt, str, str]:
     if is_transcript(shared):
         # An answer can hold the marker too, so look only where the two still agree.
         cut = shared.rindex(_ASSISTANT_TURN)
-        _, *parts = _TRANSCRIPT_TURN.split(shared[:cut])
-        turns = [_turn(*turn) for turn in zip(parts[::2], map(str.strip, parts[1::2]), strict=True)]
         start = cut + len(_ASSISTANT_TURN)
-        return turns, chosen[start:].strip(), rejected[start:].strip()
+        return transcript_turns(shared[:cut]), chosen[start:].strip(), rejected[start:].strip()
     cut = max(shared.rfind(" "), shared.rfind("\n"))
     if cut <= 0:
         raise CellError(
@@ -82,6 +80,11 @@ def split_texts(chosen: str, rejected: str) -> tuple[Prompt, str, str]:
             "for one. Name it with --prompt-column."
         )
     return shared[:cut], chosen[cut:], rejected[cut:]
+
+
+def transcript_turns(transcript: str) -> list[Message]:
+    _, *parts = _TRANSCRIPT_TURN.split(transcript)
+    return [_turn(*turn) for turn in zip(parts[::2], map(str.strip, parts[1::2]), strict=True)]
 
 
 def read_pro_prefix(value: Any) -> Prompt:
@@ -100,12 +103,16 @@ def read_pro_prefix(value: Any) -> Prompt:
     return messages[:-1] if messages[-1:] == [_turn("assistant", "")] else messages
 
 
-def _turn(speaker: str, content: str) -> Message:
+def standard_role(speaker: str) -> str:
     role = speaker.strip().lower()
-    return Message(role=_ROLES.get(role, role), content=content)
+    return _ROLES.get(role, role)
 
 
-def _message(item: Any) -> Message:
+def _turn(speaker: str, content: str) -> Message:
+    return Message(role=standard_role(speaker), content=content)
+
+
+def read_message(item: Any) -> Message:
     fields = dict(item) if isinstance(item, dict) else {}
     speaker = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(speaker, str) or not fields.keys() & {"content", "value", "tool_calls"}:

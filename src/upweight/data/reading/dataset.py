@@ -13,11 +13,12 @@ import xxhash
 
 from upweight.data.reading import sentence_column
 from upweight.data.reading.columns import NAMES, named, sparse_roles
+from upweight.data.reading.conversations import by_scored_turn
 from upweight.data.reading.layouts import SCORE_ROLES, DataLayout, recognise
 from upweight.data.reading.locations import Source, read_rows, source_folder
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.reading.pictures import PictureReader
-from upweight.data.reading.rows import Row, jsonable
+from upweight.data.reading.rows import CellError, Row, jsonable
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.tokenizing.prompts import template_columns
 from upweight.errors import UserError
@@ -48,7 +49,7 @@ class Dataset:
 
     @property
     def reward_kind(self) -> RewardKind:
-        if self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences")):
+        if self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards")):
             return "implied"
         return "logits" if self.layout == "pro" else "scores"
 
@@ -94,11 +95,16 @@ class ParsedRow:
     @property
     def answers(self) -> list[Answer]:
         """As logged, with no gold answer: each would be its own."""
-        example = self.example
-        return [
-            Answer(example.prompt, one.text, one.columns, images=example.images)
-            for one in example.completions
-        ]
+        return list(map(self.example.answer, self.example.completions))
+
+    def scored_turns(self) -> list[Example]:
+        """An example for each turn of the conversation that has a score of its own."""
+        if self._layout.name != "chat" or self._layout.data_version == 1:
+            return []
+        try:
+            return list(by_scored_turn(self.example, self._layout.score))
+        except CellError as error:
+            raise self._row.error(self._layout.columns["messages"], str(error)) from None
 
     def with_rewards(
         self,
@@ -145,6 +151,7 @@ def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -
     context = template_columns(template or "")  # They are part of the prompt.
     groups: dict[bytes, Example] = {}
     first_dropped: dict[str, str] = {}
+    turn_scores: dict[str, str] = {}
     rows = 0
     for record in _records(source, settings, split, dropped):
         layout = record._layout
@@ -155,10 +162,13 @@ def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -
             first_dropped.setdefault(drop_reason, record.where)
             continue
         rows += 1
-        # Hashed, since the keys themselves would be a second copy of every prompt.
-        key = xxhash.xxh3_128_digest(f"{example.key}{filled_in!a}".encode())
-        if (first := groups.setdefault(key, example)) is not example:
-            cast(list[Completion], first.completions).extend(example.completions)
+        if by_turn := record.scored_turns():
+            turn_scores = {"turn_rewards": layout.columns["messages"]}
+        for one in by_turn or [example]:
+            # Hashed, since the keys themselves would be a second copy of every prompt.
+            key = xxhash.xxh3_128_digest(f"{one.key}{filled_in!a}".encode())
+            if (first := groups.setdefault(key, one)) is not one:
+                cast(list[Completion], first.completions).extend(one.completions)
     if not groups:
         raise UserError(
             f"{source} has no usable row ({_counts(dropped)}). The columns read are "
@@ -169,7 +179,7 @@ def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -
             f"Left out {counted(dropped[reason], 'row')} with {reason}. The first: {where}."
         )
     examples = _with_contexts(groups) if context else list(groups.values())
-    return Dataset(examples, layout.name, layout.columns, rows, dict(dropped))
+    return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
 
 
 def stream(source: Source, settings: ReadSettings, split: str = "train") -> Iterator[ParsedRow]:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from types import ModuleType
 from typing import Any, TypeVar
 
-from upweight.data.reading import cells, chats, sentence_column
+from upweight.data.reading import cells, chats, conversations, sentence_column
 from upweight.data.reading.columns import IMAGE_ROLES, listing, plain
+from upweight.data.reading.conversations import Exchange, Reply
 from upweight.data.reading.layouts import SCORE_ROLES, DataLayout
 from upweight.data.reading.pictures import PictureReader, with_names
 from upweight.data.reading.rows import CellError, Row, quote, too_deep
@@ -45,23 +47,17 @@ class RowReader:
         except RecursionError:  # in a cell that holds JSON as text
             raise too_deep(self.row.where) from None
 
-    def exchange(self) -> tuple[Prompt | None, list[str | None]]:
+    def exchange(self) -> tuple[Prompt | None, list[Reply]]:
         """The prompt, which is None if the answers have different ones, and the answers."""
         prompt = self._prompt()
         if self.has("chosen"):
-            if prompt is None or self.read("chosen", chats.is_transcript):
-                chosen, rejected = (self.read(role, _if_text) for role in ("chosen", "rejected"))
-                if chosen is not None and rejected is not None:
-                    split = self.read("chosen", lambda _: chats.split_texts(chosen, rejected))
-                    return split[0], list(split[1:])
-            read = partial(chats.read_exchange, prompt)
-            exchanges = [self.read("chosen", read), self.read("rejected", read)]
+            exchanges = self._pair(prompt)
         else:
             role = "messages" if self.has("messages") else "completion"
             exchanges = self.read(role, partial(self._answers, prompt))
         if not exchanges:
             return prompt or "", []
-        prompts, texts = zip(*exchanges, strict=True)
+        prompts, texts = zip(*conversations.with_shared_prompt(exchanges), strict=True)
         agree = None in texts or prompts.count(prompts[0]) == len(prompts)
         return prompts[0] if agree else None, list(texts)
 
@@ -125,17 +121,32 @@ class RowReader:
             return None
         if self.layout.name in ("pro", "pro-scored"):
             return self.read("prompt", chats.read_pro_prefix)
-        prompt = self.read("prompt", chats.read_prompt)
+        prompt = self.read("prompt", self._chats.read_prompt)
         extra = self.read("input", _if_text)
         return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
 
-    def _answers(self, prompt: Prompt | None, value: Any) -> list[tuple[Prompt, str | None]]:
+    @property
+    def _chats(self) -> ModuleType:
+        return chats if self.layout.data_version == 1 else conversations
+
+    def _pair(self, prompt: Prompt | None) -> list[Exchange]:
+        sides = ("chosen", "rejected")
+        if prompt is None or self.read("chosen", chats.is_transcript):
+            chosen, rejected = (self.read(role, _if_text) for role in sides)
+            if chosen is not None and rejected is not None:
+                shared, *texts = self.read("chosen", lambda _: chats.split_texts(chosen, rejected))
+                if isinstance(shared, str) or self.layout.data_version == 1:
+                    return [(shared, text) for text in texts]
+                return [(shared, conversations.rest_of_transcript(str(text))) for text in texts]
+        return [self.read(role, partial(self._chats.read_exchange, prompt)) for role in sides]
+
+    def _answers(self, prompt: Prompt | None, value: Any) -> list[Exchange]:
         if self.layout.name in RANKED:
             value = cells.structure(value)
         if isinstance(value, dict) and "text" in value:  # SQuAD's answers
             value = value["text"]
         several = isinstance(value, list) and not chats.is_chat(value)
-        return [chats.read_exchange(prompt, item) for item in (value if several else [value])]
+        return [self._chats.read_exchange(prompt, item) for item in (value if several else [value])]
 
     def _named_scores(self, value: Any) -> Mapping[str, float]:
         if cells.is_unscored(value):

@@ -16,6 +16,7 @@ from upweight.data.reading.columns import (
     plain,
     sparse_roles,
 )
+from upweight.data.reading.conversations import has_answer
 from upweight.data.reading.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
@@ -33,6 +34,7 @@ class DataLayout:
     columns: dict[str, str]
     """The column for each role that the file has."""
     score: ScoreReader
+    data_version: int
 
     @property
     def has_scores(self) -> bool:
@@ -61,14 +63,15 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
-    return DataLayout(search.name(), columns, ScoreReader.fit(values, settings.decimal_mark))
+    score = ScoreReader.fit(values, settings.decimal_mark)
+    return DataLayout(search.name(), columns, score, settings.data_version)
 
 
 class _ColumnMatcher:
     """Assigns columns to roles, one role at a time."""
 
     def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
-        self._sample = sample
+        self._sample, self._data_version = sample, settings.data_version
         self._all = Row({key: None for row in sample for key in row.values}, sample[0].where)
         self.columns = flagged_columns(self._all, settings)
 
@@ -146,8 +149,22 @@ class _ColumnMatcher:
         """Use a column of whole conversations, unless prompt and answer have their own."""
         if not (self.candidates("prompt") and self.candidates("completion")):
             for column in self.candidates("messages")[:1]:
-                if any(map(_ends_in_answer, self.values(column))):
+                if any(map(self._is_answered, self.values(column))):
                     self.columns["messages"] = column
+
+    def _is_answered(self, conversation: Any) -> bool:
+        """One that ends with the user is a prompt, unless the row rates what was said before."""
+        with suppress(CellError):  # reported, with its line, when the row is read
+            if not _holds_its_prompt(conversation):
+                return False
+            if self._data_version == 1 or is_transcript(conversation):
+                return read_exchange(None, conversation)[1] is not None
+            rated = [
+                *filter(self.values, self.candidates("reward")),
+                *filter(self._holds_scores, self.candidates("maybe_reward")),
+            ]
+            return has_answer(conversation, at_end=not rated and "reward" not in self.columns)
+        return True
 
     def _find_prompt(self) -> None:
         if "prompt" in self.columns:
@@ -201,9 +218,3 @@ def _is_list(value: Any) -> bool:
 
 def _holds_its_prompt(answer: Any) -> bool:
     return is_transcript(answer) or (is_chat(answer) and len(answer) > 1)
-
-
-def _ends_in_answer(conversation: Any) -> bool:
-    with suppress(CellError):  # reported, with its line, when the row is read
-        return _holds_its_prompt(conversation) and read_exchange(None, conversation)[1] is not None
-    return True

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from upweight.data.reading import chats
+from upweight.data.reading import chats, conversations
 from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
 from upweight.data.reading.pictures import PictureReader
@@ -27,24 +27,37 @@ class Parsed(NamedTuple):
 
 def parse(row: Row, layout: DataLayout, number: int, pictures: PictureReader | None) -> Parsed:
     """Read a row. `number` becomes the id of its ranking, if it holds one."""
-    fields = RowReader(row, layout)
-    prompt, texts = fields.exchange()
+    parsed = _parse(RowReader(row, layout), number, pictures)
+    if layout.data_version == 1 or conversations.TEMPLATE_COLUMNS.isdisjoint(
+        parsed.example.columns
+    ):
+        return parsed
+    return parsed._replace(example=conversations.with_template_columns(parsed.example, row))
+
+
+def _parse(fields: RowReader, number: int, pictures: PictureReader | None) -> Parsed:
+    layout = fields.layout
+    prompt, replies = fields.exchange()
     columns = fields.other_columns()
     if prompt is None:
         return Parsed(Example("", [], columns), [], "answers to different prompts")
     prompt, image_parts = chats.take_images(prompt)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images else _blank(prompt)
-    if not texts or None in texts:
+    if not replies or None in replies:
         drop_reason = blank if layout.name == "prompts" else "no answer"
         return Parsed(Example(prompt, [], columns, images), [], drop_reason)
+    texts, turns = zip(*map(conversations.text_and_turns, replies), strict=True)
     components = fields.components(len(texts))
-    sentences = fields.sentences([text or "" for text in texts])
+    sentences = fields.sentences(list(texts))
     rewards = fields.rewards(components, sentences)
     rejected = fields.label() is False
+    whole = not fields.has("prompt") and layout.name not in RANKED
     completions = [
-        Completion(text or "", reward, rejected, _without_total(parts), columns, sentences=scored)
-        for text, reward, parts, scored in zip(texts, rewards, components, sentences, strict=True)
+        Completion(text, reward, rejected, _without_total(parts), columns, None, scored, own, whole)
+        for text, own, reward, parts, scored in zip(
+            texts, turns, rewards, components, sentences, strict=True
+        )
     ]
     positions = list(range(len(texts)))
     if layout.name == "ranked":

@@ -40,9 +40,30 @@ def sentence_lengths(
 ) -> list[int]:
     """How many of a logged answer's `ids` fall to each sentence, given where those end in `text`.
 
-    The last sentence takes the end token, and one past the token limit takes none.
+    The first sentence takes what comes before the text, such as reasoning or earlier turns. The
+    last takes the end token, and one past the token limit takes none.
     """
     # Decoding may not give the text back, so each offset makes the same round trip.
-    decoded = [len(codec.decode(codec.completion_ids(example, text[:end]))) for end in ends[:-1]]
-    reached = accumulate((place + 1 for place in last_tokens(codec.decode, ids, decoded)), max)
+    beginnings = [codec.decode(codec.completion_ids(example, text[:end])) for end in ends]
+    if codec.is_chat(example) and codec.settings.data_version > 1:
+        offsets = _found_in(codec.decode(ids), beginnings)
+    else:
+        offsets = list(map(len, beginnings))
+    reached = accumulate((place + 1 for place in last_tokens(codec.decode, ids, offsets[:-1])), max)
     return [stop - start for start, stop in pairwise([0, *reached, len(ids)])]
+
+
+def _found_in(whole: str, beginnings: Sequence[str]) -> list[int]:
+    """Where each sentence ends in a chat's decoded answer, which may hold more than its text.
+
+    The search runs backwards, since the text comes last. A sentence that was cut off ends it all.
+    """
+    if beginnings[-1].strip().startswith(whole.strip()):  # It holds nothing more, as is usual.
+        return [len(whole) - len(whole.lstrip()) + len(text.lstrip()) for text in beginnings]
+    sentences = [longer[len(shorter) :].strip() for shorter, longer in pairwise(["", *beginnings])]
+    offsets, start = [], len(whole)
+    for sentence in reversed(sentences):
+        found = whole.rfind(sentence, 0, start)
+        offsets.append(start if found < 0 else found + len(sentence))
+        start = start if found < 0 else found
+    return offsets[::-1]

@@ -1,19 +1,35 @@
 """Text to token ids and back. Training and generation share this one way, so they agree."""
 
 import logging
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from upweight.data.records import Example, Group, Picture, Prompt
+from upweight.data.messages import is_schema_list
+from upweight.data.records import (
+    Example,
+    Group,
+    Message,
+    Picture,
+    Prompt,
+    as_messages,
+)
+from upweight.data.tokenizing.chat_groups import ChatEncoder, Encoded
 from upweight.data.tokenizing.compact import GroupStore
-from upweight.data.tokenizing.prompts import ChatTemplate, plain_text, wrap
+from upweight.data.tokenizing.prompts import wrap
+from upweight.data.tokenizing.template import ChatTemplate
+from upweight.data.tokenizing.turns import TurnWriter
+from upweight.data.tokenizing.version_1 import around_answer
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
 _EXAMPLES_PER_CALL = 1024
 _ANCHORS = ("\n", "a")
+_LAST_TAG = re.compile(r"(<[^<>]+>|\[[^][]+\])\Z")
+_LONGEST_TAG = 64
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +68,23 @@ class TextCodec:
         self._eos = _end_of_text(tokenizer, stop_ids)
         self._start = self._eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self._has_warned = False
-        self._chat: ChatTemplate | None = None
-        self._answer_gap, self._end_of_turn = " ", self._eos
-        if settings.chat_template or tokenizer.chat_template:
-            self._chat = self._template()
-            self._answer_gap, after_answer = self._chat.around_answer()
-            self._end_of_turn = self._closing_token(after_answer)
-        self.stop_ids = frozenset({*stop_ids, self._eos, self._end_of_turn})
+        self._added = set(tokenizer.get_added_vocab())
+        self.template = self._template()
+        self._chats: ChatEncoder | None = None
+        self._answer_gap = ""
+        if settings.data_version == 1:
+            self._answer_gap, self.end_of_turn = around_answer(self.template, tokenizer, self._eos)
+        else:
+            declared = {*stop_ids, self._eos}
+            writer = TurnWriter(self.template, tokenizer, declared, self._eos, encoder_decoder)
+            self._chats = ChatEncoder(self, self.template, writer)
+            self.end_of_turn = writer.end_of_turn
+        self.stop_ids = frozenset({*stop_ids, self._eos, self.end_of_turn})
+        self.is_instruction_tuned = self.template.is_own and self.end_of_turn in {
+            *stop_ids,
+            self._eos,
+        }
+        """A base model may ship a chat template too, but does not stop where that ends a turn."""
 
         source = self._frame("text")
         target = self._frame("text_target") if encoder_decoder else _Frame([], [])
@@ -82,20 +108,43 @@ class TextCodec:
     def prompt_text(self, example: Example) -> str:
         """The prompt as the model reads it, before any cut."""
         prompt = self._prompt(example)
-        if isinstance(prompt, str):
-            if not self._is_chat(example):
-                return prompt
-            prompt = [{"role": "user", "content": prompt}]
-        return self._chat.render(prompt, example.columns) if self._chat else plain_text(prompt)
+        if isinstance(prompt, str) and not self.is_chat(example):
+            return prompt
+        variables = self.template.variables(example.columns)
+        return self.template.render(as_messages(prompt), variables, prompt=True)
 
     def prompt_ids(self, example: Example) -> list[int]:
-        return self._cut_prompt(self._prompts([example])[0])
+        return list(self.group(Example(example.prompt, (), example.columns, example.images)).prompt)
 
     def completion_ids(self, example: Example, text: str) -> list[int]:
-        return self._completions([(example, text)])[0][: self.settings.max_completion_tokens]
+        """An answer's ids as plain text, with nothing that a chat template would add to it."""
+        return self._completions([(example, text)])[0][: self.settings.completion_limit]
 
     def group(self, example: Example) -> Group:
-        return self.cut(self.uncut([example])[0])
+        return self.encode([example])[0].group
+
+    def uncut(self, examples: Sequence[Example]) -> list[Group]:
+        """The examples' groups, whatever their length."""
+        return [one.group for one in self.encode(examples, cut=False)]
+
+    def encode(self, examples: Sequence[Example], cut: bool = True) -> list[Encoded]:
+        """With `cut`, within the length limits. An answer that is cut has no end token."""
+        self.meet(examples)
+        if self._chats is None or not any(are_chats := list(map(self.is_chat, examples))):
+            return self._encode_plain(examples, cut)
+        marked = list(zip(examples, are_chats, strict=True))
+        chats = iter(self._chats.encode([example for example, is_chat in marked if is_chat], cut))
+        plain = iter(
+            self._encode_plain([example for example, is_chat in marked if not is_chat], cut)
+        )
+        return [next(chats if is_chat else plain) for is_chat in are_chats]
+
+    def is_chat(self, example: Example) -> bool:
+        """Whether the example goes through the chat template."""
+        if self.settings.chat or not isinstance(example.prompt, str):
+            return True
+        tools = example.columns.get("tools")
+        return bool(tools) and is_schema_list(tools) and self._chats is not None
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. A decoder's answer keeps its leading space, to follow its prompt."""
@@ -109,75 +158,97 @@ class TextCodec:
         return whole.removeprefix(start)
 
     def lengths(self, examples: Sequence[Example]) -> tuple[list[int], list[int]]:
-        """The token count of each prompt's text and of each completion, before any cut."""
+        """Each prompt's token count and each answer's, as the limits measure them, uncut."""
         prompts: list[int] = []
         completions: list[int] = []
-        for group in _in_batches(self, examples):
-            prompts.append(sum(token >= 0 for token in group.prompt))
-            completions += map(len, group.completions)
+        for one in _in_batches(self, examples, cut=False):
+            prompts.append(one.prompt_length)
+            completions += one.completion_lengths
         return prompts, completions
 
-    def uncut(self, examples: Sequence[Example]) -> list[Group]:
-        """The examples' groups, whatever their length."""
-        answers = [(example, one.text) for example in examples for one in example.completions]
-        completions = iter(self._completions(answers))
-        return [
-            Group(prompt, list(islice(completions, len(example.completions))))
-            for example, prompt in zip(examples, self._prompts(examples), strict=True)
-        ]
+    def messages(self, example: Example, answer: Sequence[Message] = ()) -> list[Message]:
+        """The prompt's turns as the chat template is to get them, and then the answer's."""
+        return [*as_messages(self._prompt(example)), *answer]
 
-    def cut(self, group: Group) -> Group:
-        """Apply the length limits. An answer that is cut did not end, so it has no end token."""
-        limit = self.settings.max_completion_tokens
-        return Group(self._cut_prompt(list(group.prompt)), [c[:limit] for c in group.completions])
+    def encode_prompts(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
+        prompts = []
+        for example, ids in zip(examples, self._encode(texts), strict=True):
+            # The tokenizer's own chat template writes BOS, if the model wants one.
+            if self.encoder_decoder or not (self.template.is_own and self.is_chat(example)):
+                ids = self._prompt_frame.around(ids)
+            prompts.append(ids or [self._start])
+        return prompts
 
-    def _cut_prompt(self, ids: list[int]) -> list[int]:
-        limit = self.settings.max_prompt_tokens
+    def encode_after(self, before: Sequence[str], texts: list[str]) -> list[list[int]]:
+        """Each text's ids as they are where it follows another, whose own ids never change."""
+        if self.encoder_decoder:
+            return self._targets(texts)
+        # Some tokenizers add a space after a control token, and some swallow one.
+        by_anchor: dict[str, list[int]] = defaultdict(list)
+        for place, text in enumerate(before):
+            tag = _LAST_TAG.search(text[-_LONGEST_TAG:])
+            by_anchor[tag[0] if tag and tag[0] in self._added else ""].append(place)
+        found: dict[int, list[int]] = {}
+        for anchor, places in by_anchor.items():
+            anchors = (anchor, *_ANCHORS) if anchor else _ANCHORS
+            encoded = self._encode_mid_text([texts[place] for place in places], anchors)
+            found.update(zip(places, encoded, strict=True))
+        return [found[place] for place in range(len(texts))]
+
+    def cut_prompt(self, ids: list[int]) -> list[int]:
+        """Plain text loses its beginning, but not its BOS."""
+        limit = self.settings.prompt_limit
         if len(ids) <= limit:
             return ids
         opening = self._prompt_frame.opening or [self.tokenizer.bos_token_id]
         kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
         return ids[:kept] + ids[kept - limit :]
 
+    def can_continue(self, between: str) -> bool:
+        """Whether this text can stand between two trained turns of one sequence."""
+        return not self.encoder_decoder
+
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.settings.chat_template)
+        return ChatTemplate(self.tokenizer, self.settings)
 
     def _prompt(self, example: Example) -> Prompt:
         if self.settings.prompt_template is None:
             return example.prompt
         return wrap(example, self.settings.prompt_template, self.tokenizer.decode(self._eos))
 
-    def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
-        self.meet(examples)
-        texts = [self.prompt_text(example) for example in examples]
-        prompts = []
-        for example, ids in zip(examples, self._encode(texts), strict=True):
-            # The tokenizer's own chat template writes BOS, if the model wants one.
-            own_template = self._chat and not self.settings.chat_template
-            if self.encoder_decoder or not (own_template and self._is_chat(example)):
-                ids = self._prompt_frame.around(ids)
-            prompts.append(ids or [self._start])
-        return prompts
+    def _encode_plain(self, examples: Sequence[Example], cut: bool) -> list[Encoded]:
+        prompts = self.encode_prompts(examples, [self.prompt_text(one) for one in examples])
+        answers = [(example, one.text) for example in examples for one in example.completions]
+        completions, limit = iter(self._completions(answers)), self.settings.completion_limit
+        encoded = []
+        for example, prompt in zip(examples, prompts, strict=True):
+            own = list(islice(completions, len(example.completions)))
+            group = Group(prompt, own)
+            if cut:
+                group = Group(self.cut_prompt(prompt), [ids[:limit] for ids in own])
+            length = sum(token >= 0 for token in prompt) if example.images else len(prompt)
+            encoded.append(
+                Encoded(group, length, [*map(len, own)], len(group.prompt) < len(prompt))
+            )
+        return encoded
 
     def _completions(self, answers: Sequence[tuple[Example, str]]) -> list[list[int]]:
         if self.encoder_decoder:
-            targets = self._encode([text for _, text in answers], "text_target")
-            return [self._target_frame.around(self._without_end(ids)) for ids in targets]
+            return self._targets([text for _, text in answers])
         bodies = self._encode_mid_text([self._spaced(*answer) for answer in answers])
-        ends = [
-            self._end_of_turn if self._is_chat(example) else self._eos for example, _ in answers
-        ]
+        ends = [self.end_of_turn if self.is_chat(example) else self._eos for example, _ in answers]
         return [[*self._without_end(ids), end] for ids, end in zip(bodies, ends, strict=True)]
 
-    def _is_chat(self, example: Example) -> bool:
-        return self.settings.chat or not isinstance(example.prompt, str)
+    def _targets(self, texts: list[str]) -> list[list[int]]:
+        targets = self._encode(texts, "text_target")
+        return [self._target_frame.around(self._without_end(ids)) for ids in targets]
 
     def _spaced(self, example: Example, text: str) -> str:
-        needs_gap = self._is_chat(example) and text[:1].strip()
+        needs_gap = self._answer_gap and self.is_chat(example) and text[:1].strip()
         return self._answer_gap + text if needs_gap else text
 
     def _without_end(self, ids: list[int]) -> list[int]:
-        while ids and ids[-1] in (self._eos, self._end_of_turn):
+        while ids and ids[-1] in (self._eos, self.end_of_turn):
             ids = ids[:-1]
         return ids
 
@@ -206,14 +277,6 @@ class TextCodec:
         start = framed.index(bare[0]) if bare else len(framed)
         return _Frame(framed[:start], framed[start + len(bare) :])
 
-    def _closing_token(self, after_answer: str) -> int:
-        """The control token that a chat template puts after an answer, or else EOS."""
-        [ids] = self._encode([after_answer.lstrip()])
-        controls = self.tokenizer.added_tokens_decoder.keys() - {self.tokenizer.unk_token_id}
-        # Sentencepiece may put a space first.
-        first = next((token for token in ids if self.tokenizer.decode(token).strip()), None)
-        return first if first is not None and first in controls else self._eos
-
 
 def _end_of_text(tokenizer: Any, stop_ids: Sequence[int]) -> int:
     for token in (tokenizer.eos_token_id, *stop_ids, tokenizer.sep_token_id):
@@ -235,15 +298,15 @@ class Tokenized:
 
 
 def tokenize(codec: TextCodec, examples: Sequence[Example]) -> Tokenized:
-    store, limit = GroupStore(), codec.settings.max_completion_tokens
+    store, limit = GroupStore(), codec.settings.completion_limit
     cut_prompts = cut_completions = 0
-    for group in _in_batches(codec, examples):
-        store.add(kept := codec.cut(group))
-        cut_prompts += len(kept.prompt) < len(group.prompt)
-        cut_completions += sum(len(ids) > limit for ids in group.completions)
+    for one in _in_batches(codec, examples, cut=True):
+        store.add(one.group)
+        cut_prompts += one.is_prompt_cut
+        cut_completions += sum(length > limit for length in one.completion_lengths)
     return Tokenized(store.groups, cut_prompts, cut_completions)
 
 
-def _in_batches(codec: TextCodec, examples: Sequence[Example]) -> Iterator[Group]:
+def _in_batches(codec: TextCodec, examples: Sequence[Example], cut: bool) -> Iterator[Encoded]:
     for start in range(0, len(examples), _EXAMPLES_PER_CALL):
-        yield from codec.uncut(examples[start : start + _EXAMPLES_PER_CALL])
+        yield from codec.encode(examples[start : start + _EXAMPLES_PER_CALL], cut)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, TypeVar
 
 from upweight.data.records import Group
@@ -43,8 +44,16 @@ class GroupStore:
         self._ids = array("i")
         self._text_starts = array("q", [0])  # in ids
         self._group_starts = array("q", [0])  # in texts
+        # Few groups have masks, and a mask has few runs, so only their lengths are kept.
+        self._masks: dict[int, tuple[tuple[int, ...], ...]] = {}
+        self._restarts: dict[int, tuple[tuple[int, ...], ...]] = {}
 
     def add(self, group: Group) -> None:
+        index = len(self._group_starts) - 1
+        if group.loss_masks:
+            self._masks[index] = tuple(map(_run_lengths, group.loss_masks))
+        if group.restarts:
+            self._restarts[index] = tuple(map(tuple, group.restarts))
         for text in (group.prompt, *group.completions):
             try:
                 self._ids.fromlist(list(text))
@@ -60,7 +69,22 @@ class GroupStore:
 
     def _group(self, index: int) -> Group:
         first, end = self._group_starts[index : index + 2]
-        return Group(self._text(first), OnDemand(range(first + 1, end), self._text))
+        completions = OnDemand(range(first + 1, end), self._text)
+        if not (runs := self._masks.get(index)):
+            return Group(self._text(first), completions)
+        masks = OnDemand(range(len(runs)), lambda place: _mask(runs[place]))
+        restarts = list(map(list, self._restarts.get(index, ()))) or None
+        return Group(self._text(first), completions, masks, restarts)
 
     def _text(self, index: int) -> list[int]:
         return self._ids[self._text_starts[index] : self._text_starts[index + 1]].tolist()
+
+
+def _run_lengths(mask: Sequence[bool]) -> tuple[int, ...]:
+    """Of trained tokens and of others in turn, beginning with trained ones."""
+    first, *rest = (len(list(run)) for _, run in groupby([True, *mask]))
+    return first - 1, *rest
+
+
+def _mask(run_lengths: Sequence[int]) -> list[bool]:
+    return [place % 2 == 0 for place, length in enumerate(run_lengths) for _ in range(length)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from upweight.runtime.cache import Cache
     from upweight.sources.logs.dataset import LogDataset
     from upweight.training.loader import Loader
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, config=CHECKED)
@@ -75,6 +78,8 @@ class Logs(Source):
         if settings.rounds:
             return
         require_answers(settings, splits)
+        if self.weight == "one" and is_scored(splits):
+            self._warn_of_bad_answers(settings, splits)
         if self.weight == "one" or settings.trains_on_reward:
             return
         if not has_rewards(splits.train):
@@ -180,6 +185,18 @@ class Logs(Source):
                 settings.part(BaselineSettings), splits, rewards, generates, settings.out
             )
         return LogDataset(policy.codec, splits, scaler, baseline, bool(settings.rounds))
+
+    def _warn_of_bad_answers(self, settings: TrainSettings, splits: Splits) -> None:
+        """Bad means in the lower half of the data's scale."""
+        scored = [one for e in splits.train for one in e.completions if one.reward is not None]
+        low, high = min(rewards := all_rewards(splits.train)), max(rewards)
+        imitated = [one.reward or 0 for one in scored if self.draw == "all" or not one.rejected]
+        if bad := sum(reward < (low + high) / 2 or high <= min(low, 0) for reward in imitated):
+            log.warning(
+                f"{settings.method} ignores scores, and imitates {bad:,} of {len(imitated):,} "
+                f"answers that are rated badly (the ratings run from {low:g} to {high:g}). "
+                "Leave --method out to learn from the scores, or remove those rows."
+            )
 
     def _shrinks(self, settings: TrainSettings) -> bool:
         """Whether the share of answers with a positive advantage scales the updates down."""

@@ -2,7 +2,6 @@
 
 import logging
 
-from upweight.data.records import Answer
 from upweight.data.splits import HeldOut, Splits
 from upweight.losses.records import LossFunction
 from upweight.rewards.encoding import encode_answer
@@ -47,8 +46,7 @@ class ScoreLoader(Loader):
         examples, tokenizer = self._examples[split], self.learner.tokenizer
         limit = tokenizer.model_max_length
         texts = [
-            [encode_answer(tokenizer, Answer(e.prompt, one.text), limit) for one in e.completions]
-            for e in examples
+            [encode_answer(tokenizer, answer, limit) for answer in e.answers] for e in examples
         ]
 
         def item(example: int, places: tuple[int, ...]) -> EncodedTexts:

@@ -1,0 +1,158 @@
+"""The prompt settings that were left unset, from the data and the model."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date
+from typing import Any, TypeVar
+
+from upweight.data.records import Example
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.data.tokenizing.prompts import plain_text
+from upweight.models.build import build_codec
+from upweight.models.storage.source import ModelSource
+from upweight.planning.lengths import Lengths, needed_tokens, spread_over, text_lengths
+from upweight.runtime.processes import on_first
+from upweight.settings.prompts import USUAL_COMPLETION_TOKENS, USUAL_PROMPT_TOKENS, PromptSettings
+
+Chosen = TypeVar("Chosen", bound=PromptSettings)
+
+# Room for an answer that the model is yet to write.
+_TEXT_TOKENS, _CHAT_TOKENS, _THINKING_TOKENS = 256, 512, 2048
+_HEADROOM, _STEP = 1.1, 64
+
+log = logging.getLogger(__name__)
+
+
+def with_prompt_defaults(
+    settings: Chosen,
+    source: ModelSource,
+    examples: Sequence[Example],
+    *,
+    samples: bool,
+    chooses_chat: bool = False,
+) -> Chosen:
+    """With `chat`, both length limits and any date settled.
+
+    `samples` says that the model writes answers of its own. With `chooses_chat`, an
+    instruction-tuned model gets plain prompts as chats, and without it the user is warned.
+    """
+    if settings.data_version == 1:
+        return _with_usual_limits(settings).model_copy(update={"chat": bool(settings.chat)})
+    with _without_template_warnings():
+        codec = _codec(source, settings)
+        if settings.chat is None:
+            settings = settings.model_copy(update={"chat": _is_chat(codec, examples, chooses_chat)})
+            codec = _codec(source, settings) if settings.chat else codec
+        if codec.template.writes_date and not settings.chat_template_date:
+            settings = settings.model_copy(update={"chat_template_date": on_first(date.today)})
+
+        def measure(some: Sequence[Example]) -> Lengths:
+            if not samples:
+                return codec.lengths(some)
+            # The data's answers only hint at the model's, and the template may refuse them.
+            prompts, _ = codec.lengths([replace(example, completions=()) for example in some])
+            answers = [one.text for example in some for one in example.completions]
+            return prompts, text_lengths(source.tokenizer, answers)
+
+        if settings.max_prompt_tokens and settings.max_completion_tokens:
+            return settings
+        room = _sampling_room(codec, examples) if samples else USUAL_COMPLETION_TOKENS
+        return _with_limits(settings, source, *needed_tokens(examples, measure), room)
+
+
+def with_scorer_limits(
+    settings: Chosen, source: ModelSource, examples: Sequence[Example]
+) -> Chosen:
+    """A reward model reads a prompt and its answer as one text, within the sum of the limits."""
+
+    def measure(some: Sequence[Example]) -> Lengths:
+        answers = [answer for example in some for answer in example.answers]
+        prompts = text_lengths(source.tokenizer, [plain_text(one.prompt) for one in answers])
+        return prompts, text_lengths(source.tokenizer, [one.text for one in answers])
+
+    if settings.data_version == 1:
+        return _with_usual_limits(settings)
+    needed = needed_tokens(examples, measure)
+    return _with_limits(settings, source, *needed, USUAL_COMPLETION_TOKENS)
+
+
+def are_chats(examples: Sequence[Example]) -> bool:
+    return not any(isinstance(example.prompt, str) for example in examples)
+
+
+def as_trained(settings: Chosen, train: Sequence[Example]) -> Chosen:
+    """The settings to ask the model with: one that was trained on chats is asked as a chat."""
+    is_chat = settings.data_version > 1 and are_chats(train)
+    return settings.model_copy(update={"chat": True}) if is_chat else settings
+
+
+def _with_usual_limits(settings: Chosen) -> Chosen:
+    prompt, answer = settings.prompt_limit, settings.completion_limit
+    return settings.model_copy(
+        update={"max_prompt_tokens": prompt, "max_completion_tokens": answer}
+    )
+
+
+def _with_limits(
+    settings: Chosen, source: ModelSource, prompts: int, answers: int, room: int
+) -> Chosen:
+    """What the data needs, and some to spare. Where positions are few, the spare goes first."""
+
+    def roomy(tokens: int) -> int:
+        return _STEP * math.ceil(_HEADROOM * tokens / _STEP)
+
+    prompt = settings.max_prompt_tokens or max(roomy(prompts), USUAL_PROMPT_TOKENS)
+    answer = settings.max_completion_tokens or max(roomy(answers), room)
+    if source.context and not source.config.is_encoder_decoder:
+        if not settings.max_prompt_tokens and answer > USUAL_COMPLETION_TOKENS:
+            prompt = min(prompt, max(prompts, source.context - answer, source.context // 4))
+        if not settings.max_completion_tokens:
+            answer = min(answer, max(answers, source.context - prompt, USUAL_COMPLETION_TOKENS))
+    return settings.model_copy(
+        update={"max_prompt_tokens": prompt, "max_completion_tokens": answer}
+    )
+
+
+def _codec(source: ModelSource, settings: PromptSettings) -> TextCodec:
+    """Only for measuring, so its limits are ones that any model takes without remark."""
+    least: dict[str, Any] = {"max_prompt_tokens": 1, "max_completion_tokens": 1}
+    return build_codec(None, source, settings.model_copy(update=least))
+
+
+@contextmanager
+def _without_template_warnings() -> Iterator[None]:
+    """The codec that does the real work gives them."""
+    logger = logging.getLogger("upweight.data.tokenizing")
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(logging.NOTSET)
+
+
+def _is_chat(codec: TextCodec, examples: Sequence[Example], chooses_chat: bool) -> bool:
+    if not codec.is_instruction_tuned or codec.encoder_decoder or all(map(codec.is_chat, examples)):
+        return False
+    end = codec.tokenizer.decode(codec.end_of_turn)
+    plain = (example for example in spread_over(examples) if not codec.is_chat(example))
+    if any(end in codec.prompt_text(example) for example in plain):
+        return False  # They have been laid out as chats already.
+    if chooses_chat:
+        log.info("Prompts go through the model's chat template. --no-chat sends them as they are.")
+    else:
+        log.warning(
+            "The model is instruction-tuned, but gets these prompts as plain text. "
+            "Give --chat to send them through its chat template, or --no-chat to keep them so."
+        )
+    return chooses_chat
+
+
+def _sampling_room(codec: TextCodec, examples: Sequence[Example]) -> int:
+    chats = list(filter(codec.is_chat, spread_over(examples)))
+    if not chats:
+        return _TEXT_TOKENS
+    thinks = any(codec.template.thinks(example.columns) for example in spread_over(chats, 8))
+    return _THINKING_TOKENS if thinks else _CHAT_TOKENS
