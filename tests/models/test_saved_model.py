@@ -101,6 +101,20 @@ def test_a_given_chat_template_is_saved_with_its_bos(tmp_path, lora_rank):
     assert transformers.GenerationConfig.from_pretrained(copied).eos_token_id == [0, END]
 
 
+def test_template_arguments_are_saved_as_defaults(tmp_path):
+    template = "{{ mood or 'no' }} " + TURNS
+    given = {"data": toy.write(tmp_path / "chats.jsonl", CHATS), **SHORT}
+    given |= {"model": base_model(tmp_path / "base", template=template)}
+    run = toy.train(tmp_path / "run", chat_template_kwargs={"mood": "fun"}, **given)
+    merged = exported(run, tmp_path / "merged")
+    words = transformers.AutoTokenizer.from_pretrained(merged)
+    assert (
+        words.chat_template == transformers.AutoTokenizer.from_pretrained(run.model).chat_template
+    )
+    assert words.apply_chat_template(QUESTION, tokenize=False) == "fun the film <end> "
+    assert words.apply_chat_template(QUESTION, tokenize=False, mood="dull").startswith("dull")
+
+
 def test_generation_settings_that_transformers_would_not_save_are_kept(tmp_path):
     folder = base_model(tmp_path / "base")
     Path(folder, "generation_config.json").write_text(json.dumps({"top_p": 0.5}))

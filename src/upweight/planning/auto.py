@@ -78,12 +78,9 @@ def as_chosen(settings: TrainConfig) -> TrainConfig:
     if not settings.resume or not on_first(lambda: run.begun):
         return settings
     stored = load_recipe(run.config)
-    if "loading_version" not in stored.keys() & settings.model_fields_set:
-        # A run that does not say began before there were two.
-        settings = settings.model_copy(update={"loading_version": stored.get("loading_version", 1)})
     chosen = FITTED_KEYS | ({"method", *_MAY_CHOOSE} if settings.method == "auto" else set())
     open_keys = (stored.keys() & chosen) - settings.changed()
-    open_keys |= {"data_version"} - settings.model_fields_set
+    open_keys |= {"data_version", "loading_version"} - settings.model_fields_set
     return _amended(settings, {key: stored.get(key) for key in open_keys})
 
 

@@ -59,7 +59,8 @@ def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
     recipe = _settings(read_yaml(path), str(path))
     if path.name == "config.yaml" and any(path.with_name(file).exists() for file in _RUN_FILES):
-        recipe.setdefault("data_version", 1)  # A run that does not say began before there were two.
+        # A run that does not say began before there were two.
+        recipe = {"data_version": 1, "loading_version": 1} | recipe
     if "stages" in recipe:
         recipe["stages"] = _stages(recipe["stages"], path)
     if "extends" not in recipe:

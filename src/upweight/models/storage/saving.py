@@ -65,14 +65,23 @@ def has_chat_setup(codec: TextCodec, generation: GenerationConfig) -> bool:
 
 
 def _chat_template(codec: TextCodec) -> Any:
-    """transformers adds no BOS to a chat, so the one that the codec adds is written in."""
-    tokenizer, template = codec.tokenizer, codec.settings.chat_template
+    """With all that upweight supplies written in: a BOS, and the arguments as defaults."""
+    tokenizer, settings = codec.tokenizer, codec.settings
+    template = settings.chat_template or tokenizer.chat_template
+    prefix = "".join(
+        f"{{% set {name} = {name} | default({value!r}) %}}"
+        for name, value in settings.chat_template_kwargs.items()
+        if name.isidentifier()
+    )
+    if isinstance(template, dict):
+        return {name: prefix + one.removeprefix(prefix) for name, one in template.items()}
     if not template:
-        return tokenizer.chat_template
+        return None
     adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    if adds_bos and "bos_token" not in template and tokenizer.bos_token not in template:
-        return "{{ bos_token }}" + template
-    return template
+    if adds_bos and not codec.template.is_own:  # transformers adds none to a chat.
+        writes_bos = "bos_token" in template or tokenizer.bos_token in template
+        prefix += "" if writes_bos else "{{ bos_token }}"
+    return prefix + template.removeprefix(prefix)
 
 
 def write_model_card(folder: Path, base: str, facts: Mapping[str, object], verdict: str) -> None:
