@@ -1,10 +1,12 @@
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
 import tiny
 from pytest import approx
 
+import upweight
 from upweight.engine.decode.sampler import Rollout
 from upweight.errors import UserError
 from upweight.judges.local import LocalBackend, expectation
@@ -75,3 +77,25 @@ def test_only_a_finished_correction_counts(t5, monkeypatch):
     asked = [Request("correction", "w1", "w2", [text]) for text in ("w3", "w4")]
     finished, cut = ask(backend(t5, 64), *asked)
     assert (finished.text, cut.failure) == ("good", "did not finish its correction")
+
+
+def test_template_arguments_reach_the_judge_and_key_its_cache(llama, tmp_path, spy):
+    folder, tokenizer = shutil.copytree(llama, tmp_path / "judge"), tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{{ topic }} {% for m in messages %}: {{ m.content }} <eos> {% endfor %}"
+        "{% if add_generation_prompt %}:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    (tmp_path / "a.jsonl").write_text('{"prompt": "w1", "completion": "w2"}')
+    calls = spy(Policy, "logprobs")
+    for topic in ("film", "plot"):
+        upweight.score(
+            tmp_path / "a.jsonl",
+            reward={"use": f"judge:hf:{folder}", "rubric": ASKED.rubric},
+            chat_template_kwargs=f"topic={topic}",
+            out=tmp_path / f"{topic}.jsonl",
+            cache_dir=tmp_path / "cache",
+            device="cpu",
+        )
+        [(prompt, _)] = calls[-1].args[1]
+        assert prompt[0] == tiny.VOCABULARY[topic]

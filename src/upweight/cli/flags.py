@@ -18,6 +18,7 @@ _TITLES = {
     "AdapterSettings": "Trained weights",
     "ReadSettings": "Reading data",
     "PromptSettings": "Prompts",
+    "TemplateSettings": "Prompts",
     "RewardSettings": "Rewards",
     "JudgeSettings": "Judges",
     "OptimizerSettings": "Optimizer",

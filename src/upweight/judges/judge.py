@@ -10,6 +10,7 @@ from upweight.judges.records import Backend, Deliver, Reply, Request
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.judges import JudgeSettings, JudgingCommand, backend_of
 from upweight.settings.model import ModelSettings
+from upweight.settings.prompts import TemplateSettings
 
 
 class Judge:
@@ -74,7 +75,7 @@ def open_backend(
     from upweight.judges.local import LocalBackend
 
     model = {"model": place, "device": device, "dtype": dtype, "parallel": "ddp"}  # never sharded
-    return LocalBackend(ModelSettings.parse(model), max_tokens)
+    return LocalBackend(ModelSettings.parse(model), max_tokens, settings.part(TemplateSettings))
 
 
 def command_judge(address: str, settings: JudgingCommand) -> Judge:

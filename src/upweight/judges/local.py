@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 
 from upweight.data.records import Completion, Example
+from upweight.data.thinking import split_thinking
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.judges.local_prompts import WORDING_VERSION, Prompter, TooLong, levels_of
@@ -17,7 +18,7 @@ from upweight.models.fingerprint import fingerprint
 from upweight.models.storage.source import ModelSource
 from upweight.runtime.cache import digest
 from upweight.settings.model import ModelSettings
-from upweight.settings.prompts import PromptSettings
+from upweight.settings.prompts import PromptSettings, TemplateSettings
 
 REQUESTS_AT_ONCE = 32
 USUAL_CONTEXT = 8192
@@ -29,15 +30,29 @@ Ids = Sequence[int]
 class LocalBackend:
     """Judges with a transformers model in this process."""
 
-    def __init__(self, settings: ModelSettings, max_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        max_tokens: int | None = None,
+        template: TemplateSettings | None = None,
+    ) -> None:
         source = ModelSource.find(settings)
-        prompts = PromptSettings(chat=not source.config.is_encoder_decoder)
+        prompts = PromptSettings(chat=not source.config.is_encoder_decoder, **dict(template or {}))
         self._policy = policy = build_policy(source, settings, prompts)
         usual = min(source.tokenizer.model_max_length, USUAL_CONTEXT)
         self._context = min(max_tokens or usual, source.context or sys.maxsize)
         self._prompter = Prompter(policy.codec, self._context)
         tokenizer = (policy.tokenizer.get_vocab(), policy.tokenizer.chat_template)
-        self.identity = digest(WORDING_VERSION, fingerprint(policy), tokenizer, self._context)
+        # What the template writes before any reply, such as an empty thinking block.
+        [[reply]] = (
+            one.completions for one in policy.codec.uncut([Example("?", [Completion("")])])
+        )
+        lead = policy.codec.decode(reply).strip()
+        self._label_room = LABEL_ROOM + (len(reply) if lead else 0)
+        # Only where there are any, so that the replies that release 0.1 cached stay valid.
+        extras = filter(None, (prompts.chat_template_kwargs, lead))
+        parts = (WORDING_VERSION, fingerprint(policy), tokenizer, self._context)
+        self.identity = digest(*parts, *extras)
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         while batch := list(islice(requests, REQUESTS_AT_ONCE)):
@@ -48,7 +63,9 @@ class LocalBackend:
                         room = self._room(request)
                         to_correct.append((request, self._prompter.prompts(request, room)[0]))
                     else:
-                        to_grade.append((request, self._prompter.prompts(request, LABEL_ROOM)))
+                        to_grade.append(
+                            (request, self._prompter.prompts(request, self._label_room))
+                        )
                 except TooLong as error:
                     deliver(request, Reply(failure=str(error)))
             self._grade(to_grade, deliver)
@@ -106,12 +123,13 @@ class LocalBackend:
             samples = self._policy.sample(prompts, [[0]] * len(batch), SamplingParams(room))
             for (request, prompt), [sample] in zip(batch, samples, strict=True):
                 failure = None
-                if not sample.stopped or len(sample.ids) > self._room(request):
+                _, text, unclosed = split_thinking(self._policy.codec.decode(sample.ids))
+                if unclosed or not sample.stopped or len(sample.ids) > self._room(request):
                     failure = "did not finish its correction"
                 elif self._policy.tokenizer.unk_token_id in sample.ids[:-1]:
                     failure = "could not spell its correction"
-                text = "" if failure else self._policy.codec.decode(sample.ids).strip()
-                deliver(request, Reply((), text, failure, len(prompt) + len(sample.ids)))
+                tokens = len(prompt) + len(sample.ids)
+                deliver(request, Reply((), "" if failure else text, failure, tokens))
 
 
 def expectation(labels: dict[tuple[int, ...], float], logprobs: Sequence[float]) -> float:

@@ -16,8 +16,9 @@ from pydantic import (
 
 from upweight.errors import UserError
 from upweight.runtime.text import read_text
-from upweight.settings.base import Data, JsonLinesFile, Location, Settings, anchored
+from upweight.settings.base import Data, JsonLinesFile, Location, anchored
 from upweight.settings.data import ReadSettings
+from upweight.settings.prompts import TemplateSettings
 
 KEY_VARIABLE = "UPWEIGHT_JUDGE_KEY"
 RUBRICS = ("quality", "ares", "pairwise", "correction")
@@ -79,7 +80,7 @@ JudgeAddress = Annotated[Location, AfterValidator(_checked)]
 RubricText = Annotated[Location, AfterValidator(_as_text)]
 
 
-class JudgeSettings(Settings):
+class JudgeSettings(TemplateSettings):
     """The limits on calls to a judge."""
 
     judge_model: str | None = None

@@ -46,7 +46,15 @@ def _from_json(text: str) -> Any:
 TemplateArguments = Annotated[dict[str, JsonValue], BeforeValidator(_as_mapping)]
 
 
-class PromptSettings(DataVersionSettings):
+class TemplateSettings(DataVersionSettings):
+    """What the policy's chat template and a local judge's both take."""
+
+    chat_template_kwargs: TemplateArguments = {}
+    """Arguments for the chat template, such as enable_thinking=false. A row's own column wins.
+    A local judge's template gets them too."""
+
+
+class PromptSettings(TemplateSettings):
     prompt_template: str | None = None
     """Wraps each prompt, as in 'Question: {prompt} Answer:'. Takes any {column}, and {eos}."""
     chat: bool | None = None
@@ -54,8 +62,6 @@ class PromptSettings(DataVersionSettings):
     for a model that was trained here on chats, and under auto for an instruction-tuned one."""
     chat_template: Location | None = None
     """A Jinja chat template, or a file that holds one, to use in place of the tokenizer's."""
-    chat_template_kwargs: TemplateArguments = {}
-    """Arguments for the chat template, such as enable_thinking=false. A row's own column wins."""
     chat_template_date: date | None = None
     """The date that a chat template writes, as YYYY-MM-DD. Default: the day that a run began."""
     turns: Literal["all", "last"] | None = None

@@ -20,6 +20,7 @@ from upweight.runtime.terminal import printable
 from upweight.runtime.versions import NewerFormatError, read_versioned
 from upweight.settings.base import flag
 from upweight.settings.judges import JudgeSettings
+from upweight.settings.prompts import TemplateSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.stored import has_stored_settings
 
@@ -29,7 +30,7 @@ FORMAT_VERSION = 1
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
     *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
-    *(JudgeSettings.model_fields.keys() - {"judge_model"}),
+    *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }
 
 log = logging.getLogger(__name__)
