@@ -167,7 +167,7 @@ def gradients(model, logprobs):
     """By name, of a sum in which every token has another weight."""
     flat = torch.cat(list(logprobs))
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    loss = (flat * torch.linspace(-1, 2, len(flat))).mean()
+    loss = (flat * torch.linspace(-1, 2, len(flat), device=flat.device)).mean()
     found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     return dict(zip(weights, found, strict=True))
 

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from upweight.errors import UserError
 from upweight.settings.optimizer import OptimizerSettings
-from upweight.training.optimizer import build_optimizer, check_optimizer, lr_factor
+from upweight.training.optimizer import build_optimizer, check_optimizer, lr_factor, page_again
 
 ADAMS = ["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"]
 EVERY = [
@@ -110,6 +110,22 @@ def test_adam_settings_reach_the_update(name):
 def test_settings_that_would_be_ignored_are_refused(options, complaint):
     with pytest.raises(UserError, match=complaint):
         check_optimizer(OptimizerSettings(**options))
+
+
+@pytest.mark.parametrize("name", ["paged_adamw", "paged_adamw_8bit"])
+def test_loaded_moments_go_back_into_the_optimizers_own_buffers(name, spy):
+    parameters = weights()
+    optimizer = build_optimizer(parameters, OptimizerSettings(optimizer=name), lr=0.1)
+    descend(parameters, optimizer, 3)
+
+    def moments():
+        return [state[key] for state in optimizer.state.values() for key in ("state1", "state2")]
+
+    before, buffers = moments(), spy(optimizer, "get_state_buffer")
+    optimizer.is_paged = optimizer._cpu_paged_warned = True  # as on a GPU
+    page_again(optimizer)
+    assert [id(call.result) for call in buffers] == list(map(id, moments()))
+    torch.testing.assert_close(moments(), before, rtol=0, atol=0)
 
 
 def test_missing_bitsandbytes_is_named_only_when_needed(monkeypatch):

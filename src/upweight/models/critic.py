@@ -14,11 +14,16 @@ from upweight.models.storage.source import explained
 from upweight.models.storage.tensor_files import read_torch_file
 from upweight.models.storage.weights import unwrapped
 from upweight.models.value_head import MARKER_FILE, ValueHead
+from upweight.settings.model import AdapterSettings, ModelSettings
+from upweight.settings.sources import CriticSettings
 from upweight.settings.stored import model_folder
-from upweight.settings.train import TrainSettings
 from upweight.vision.fusion import T5ForMultimodalGeneration, in_newer_layout
 
 CRITIC_FOLDER = "critic"
+
+
+class CriticModelSettings(CriticSettings, AdapterSettings, ModelSettings):
+    """Which critic to load, and how."""
 
 
 class Critic:
@@ -32,7 +37,7 @@ class Critic:
         self.head = head.to(backbone.hardware.device)
 
     @classmethod
-    def starting_from(cls, policy: Policy, settings: TrainSettings) -> "Critic":
+    def starting_from(cls, policy: Policy, settings: CriticModelSettings) -> "Critic":
         """A critic that was saved with the model it starts from is continued."""
         if settings.critic.endswith(".pth"):
             return cls._imported(policy, settings)
@@ -48,7 +53,7 @@ class Critic:
         return cls(backbone, backbone is policy, head)
 
     @classmethod
-    def _imported(cls, policy: Policy, settings: TrainSettings) -> "Critic":
+    def _imported(cls, policy: Policy, settings: CriticModelSettings) -> "Critic":
         """ARES's value_function.pth. All its weights train, since an adapter would have no base."""
         remedy = "Give --critic the value_function.pth that ARES saved with this model."
         with explained(f"the critic {settings.critic}", remedy):

@@ -64,8 +64,9 @@ class Hardware:
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     try:
+        # With this process's own index: transformers loads in threads, whose current device is 0.
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"--device {name} is not available here. Try auto or cpu.") from error

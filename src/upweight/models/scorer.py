@@ -12,7 +12,8 @@ from upweight.models.hardware import Hardware
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens, load_weights
-from upweight.settings.train import TrainSettings
+from upweight.settings.model import AdapterSettings, ModelSettings
+from upweight.settings.prompts import PromptSettings
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Scorer:
     hardware: Hardware
 
 
-def build_scorer(source: ModelSource, settings: TrainSettings, regression: bool) -> Scorer:
+class ScorerSettings(PromptSettings, AdapterSettings, ModelSettings):
+    """Which model to load as a reward model, and how much text it reads."""
+
+
+def build_scorer(source: ModelSource, settings: ScorerSettings, regression: bool) -> Scorer:
     require_trainable(source, settings)
     hardware = Hardware.choose(settings)
     tokenizer = source.tokenizer

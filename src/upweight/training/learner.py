@@ -20,7 +20,7 @@ from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.adapters import trainable
 from upweight.models.build import build_auxiliary, build_policy
-from upweight.models.critic import Critic
+from upweight.models.critic import Critic, CriticModelSettings
 from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_policy
@@ -86,11 +86,10 @@ class PolicyLearner:
         if separate:
             with reference.active():  # Some methods would first need it after training.
                 pass
-        critic = Critic.starting_from(policy, settings) if with_critic else None
-        forward = replace(
-            ForwardOptions(temperature, exact_kl, bool(settings.entropy_weight)),
-            router_aux_loss_coef=settings.router_aux_loss_coef,
-        )
+        critic_settings = settings.part(CriticModelSettings)
+        critic = Critic.starting_from(policy, critic_settings) if with_critic else None
+        entropy = bool(settings.entropy_weight)
+        forward = ForwardOptions(temperature, exact_kl, entropy, settings.router_aux_loss_coef)
         return cls(policy, reference, forward, critic)
 
     def parameters(self) -> dict[str, Parameter]:
@@ -166,15 +165,14 @@ class PolicyLearner:
         old_values, returns, values = by_token("values"), by_token("returns"), None
         if scores.values is not None and old_values is not None and returns is not None:
             values = Values(scores.values, old_values, returns)
+        # Until the first update, any gap to the sampler's log-probs is only rounding, which in
+        # bf16 would add up to a clipped ratio over a long completion.
+        old = scores.logprobs.detach() if update.on_policy or sampled is None else sampled
         return Batch(
             logprobs=scores.logprobs,
             mask=mask,
             advantages=mask.float() if advantages is None else advantages,
-            # Until the first update, any gap to the sampler's log-probs is only rounding, which
-            # in bf16 would add up to a clipped ratio over a long completion.
-            old_logprobs=scores.logprobs.detach()
-            if update.on_policy or sampled is None
-            else sampled,
+            old_logprobs=old,
             sampled_logprobs=sampled,
             reference_logprobs=by_token("reference_logprobs"),
             kl=scores.kl,

@@ -23,7 +23,7 @@ from upweight.training.gradient import accumulate
 from upweight.training.interrupts import deferred_interrupts
 from upweight.training.loader import Loader, Update
 from upweight.training.metrics_log import MetricsLog
-from upweight.training.optimizer import build_optimizer, lr_factor
+from upweight.training.optimizer import build_optimizer, lr_factor, page_again
 from upweight.training.weights import TrainedWeights
 
 _SKIPPED_STREAK_LIMIT = 10
@@ -227,6 +227,7 @@ class Loop:
         self._logged_rows = saved["logged_rows"]
         self.load_weights(state.global_step)
         self._weights.load_state(self._optimizer, saved["optimizer"])
+        page_again(self._optimizer)
         self._scaler.load_state_dict(saved["scaler"])
         self.loader.load_state(saved["loader"])
         self.rewards.load_state(saved["rewards"])

@@ -101,6 +101,14 @@ def _bitsandbytes_adamw(
     return optimizer
 
 
+def page_again(optimizer: Any) -> None:
+    """bitsandbytes loads a paged optimizer's moments as ordinary tensors, which never page."""
+    if getattr(optimizer, "is_paged", False):
+        for weight, state in optimizer.state.items():
+            for key in ("state1", "state2"):
+                state[key] = optimizer.get_state_buffer(weight, state[key].dtype).copy_(state[key])
+
+
 def _unshare_codebooks(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """All 8-bit states point to the same two codebooks, which safetensors refuses to store."""
     saved["state"] = {

@@ -63,12 +63,12 @@ class ScoredTexts(Source):
         rewards: Rewards,
         cache: Cache,
     ) -> Loader:
-        from upweight.models.scorer import build_scorer
+        from upweight.models.scorer import ScorerSettings, build_scorer
         from upweight.sources.scores.learner import ScorerLearner
         from upweight.sources.scores.loader import ScoreLoader
 
         regression = _regresses(settings.reward_loss, splits)
-        learner = ScorerLearner(build_scorer(model, settings, regression))
+        learner = ScorerLearner(build_scorer(model, settings.part(ScorerSettings), regression))
         return ScoreLoader(learner, schedule_for(settings), splits, regression)
 
 
