@@ -221,3 +221,14 @@ def test_the_sequence_is_the_templates_text_and_the_mask_the_assistants_tokens(p
         reasoning = draws.choice([None, "field", "inline"])
         shape = draws.randint(1, 3), draws.random() < 0.5, reasoning, draws.random() < 0.5
         check(codec, *conversation(draws, *shape))
+
+
+def test_the_mask_is_trls_assistant_mask_but_for_the_line_break_after_a_turn():
+    codec = codec_for(TEMPLATES[0].with_name("smollm2_training.jinja"))
+    messages, _ = conversation(random.Random(0), 3, system=False, reasoning=None, calls=False)
+    example = Example(messages[:-1], [Completion(messages[-1]["content"], whole_conversation=True)])
+    [(ids, mask)] = chatting.sequences(codec, [example])
+    theirs = codec.tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+    assert ids == theirs["input_ids"][:-1]
+    marked = chatting.marked(codec.tokenizer, theirs["input_ids"], theirs["assistant_masks"])
+    assert chatting.marked(codec.tokenizer, ids, mask) + "\n" == marked.replace("\n»", "»\n")

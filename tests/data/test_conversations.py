@@ -9,6 +9,7 @@ import pytest
 from chatting import PLAIN, THINKING, WITH_TOOLS, assistant, user
 
 import upweight
+from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
 from upweight.data.tokenizing.alignment import sentence_lengths
 from upweight.data.tokenizing.codec import tokenize
@@ -152,7 +153,18 @@ def test_turns_with_scores_of_their_own_are_each_trained_once(turns):
 )
 def test_tools_calls_and_results_reach_the_model_however_they_are_spelt(row):
     assert trained([row], WITH_TOOLS) == [USES_MAP]
-    assert upweight.read([row])[0].columns["tools"] == TOOLS
+    columns = upweight.read([row])[0].columns
+    assert template_inputs(columns) == {"tools": TOOLS}
+    assert columns == row  # as rewards get them
+
+
+def test_a_scored_turn_counts_where_every_conversation_ends_with_the_user():
+    assert trained(chat(user("a"), assistant("b", rating=5, loss=0.3), user("Thanks"))) == [FIRST]
+
+
+def test_a_column_of_other_functions_is_only_a_column():
+    rows = [{"prompt": "a", "completion": "b", "functions": "{ return 1; }"}]
+    assert trained(rows) == ["a«b<eos>»"]
 
 
 def test_a_call_is_an_answer_and_rewards_read_it():
@@ -178,7 +190,7 @@ def test_a_tables_nulls_for_other_tools_are_not_trained(tmp_path):
     rows[1]["tools"] = [{"type": "function", "function": clock}]
     datasets.Dataset.from_list(rows).to_parquet(path := tmp_path / "calls.parquet")
     assert trained(path, WITH_TOOLS)[0] == f"{ASKS}«{CALLS}»"
-    assert upweight.read(path)[0].columns["tools"] == TOOLS
+    assert template_inputs(upweight.read(path)[0].columns) == {"tools": TOOLS}
 
 
 @pytest.mark.parametrize(
@@ -203,6 +215,7 @@ def test_each_row_is_rendered_with_its_own_columns():
     ("rows", "template", "complaint"),
     [
         (chat(*TWO, tools=TOOLS), PLAIN, "cannot write a list of tools"),
+        (chat(*TWO, tools=[MAP]), PLAIN, "cannot write a list of tools"),
         (chat(user("a"), tools=TOOLS), PLAIN, "cannot write a list of tools"),
         (chat(user("a"), assistant(tool_calls=[call()])), PLAIN, "cannot write tool calls"),
         (chat(user("a"), assistant(tool_calls=[call()])), None, "cannot write tool calls"),
@@ -314,8 +327,28 @@ def test_a_lone_turn_loses_its_first_words_and_generation_reads_the_same():
     assert chatting.trained(codec, examples) == [expected]
     assert codec.prompt_ids(example) == codec.group(example).prompt
     assert tokenize(codec, examples).cut_prompts == 1
-    with pytest.raises(UserError, match="Raise --max-prompt-tokens"):
-        chatting.codec(max_prompt_tokens=8).group(example)
+
+
+def test_a_limit_too_low_for_the_system_prompt_counts_only_the_rest(caplog):
+    codec = chatting.codec(max_prompt_tokens=5)
+    examples = upweight.read(chat(*LONG[:5], rating=1))
+    assert chatting.trained(codec, examples) == [
+        "<system>S<end>\n<user>three<end>\n<assistant>«b<end>»"
+    ]
+    assert "They are never cut" in caplog.text
+    codec.prompt_room = 8
+    with pytest.raises(UserError, match="more than the 8 positions"):
+        codec.group(examples[0])
+
+
+def test_a_refusal_quotes_the_conversation():
+    with pytest.raises(UserError, match="The conversation begins 'Where is Oslo"):
+        trained(chat(*TWO) + chat(user("Where is Oslo?"), assistant(tool_calls=[call()])))
+
+
+def test_an_answer_that_a_template_skips_still_ends():
+    template = PLAIN.replace("messages", "messages if m.content")
+    assert trained(chat(user("a"), assistant("")), template) == [FIRST.replace("«b", "«")]
 
 
 def test_old_calls_go_before_the_task_that_they_serve():

@@ -157,6 +157,7 @@ def build_codec(
             stop_ids=stop_ids,
         )
     options = {"encoder_decoder": source.config.is_encoder_decoder, "stop_ids": stop_ids}
+    options["context"] = source.context
     if isinstance(model, T5ForMultimodalGeneration):
         check = features.check if features else refuse_without_features
         return FusionCodec(source.tokenizer, settings, check=check, **options)

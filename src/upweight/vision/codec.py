@@ -42,12 +42,10 @@ class VisionCodec(ImageCodec):
     ) -> None:
         """`placeholders` are the model's: for images first, then any for video and sound."""
         tokenizer = processor.tokenizer
-        super().__init__(
-            tokenizer, settings, encoder_decoder=False, stop_ids=stop_ids, check=require_pixels
-        )
+        options = {"encoder_decoder": False, "stop_ids": stop_ids, "context": context}
+        super().__init__(tokenizer, settings, check=require_pixels, **options)
         self.processor = processor
         self.placeholders = placeholders
-        self._room = context - settings.completion_limit if context else None
         spelt = tokenizer.convert_ids_to_tokens(list(placeholders))
         self._reserved = {processor.image_token, *filter(None, spelt)}
         self._controls = frozenset(tokenizer.added_tokens_decoder)
@@ -159,13 +157,11 @@ class VisionCodec(ImageCodec):
         is_kept = [is_image for run in runs for is_image in [min(run) < 0] * len(run)]
         is_kept[0] |= ids[0] == self.tokenizer.bos_token_id
         text = [place for place, kept in enumerate(is_kept) if not kept]
-        limit = self.settings.prompt_limit
-        if self._room is not None:
-            limit = min(limit, self._room - sum(is_kept))
+        limit = min(self.settings.prompt_limit, self.prompt_room - sum(is_kept))
         if limit < 1:
             raise UserError(
-                f"A row's images take {sum(is_kept)} of the {self._room} positions that the model "
-                "has for a prompt. Lower --max-image-size or --max-completion-tokens, "
+                f"A row's images take {sum(is_kept)} of the {self.prompt_room} positions that the "
+                "model has for a prompt. Lower --max-image-size or --max-completion-tokens, "
                 "or give fewer images."
             )
         dropped = set(text[:-limit])

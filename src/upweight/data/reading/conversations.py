@@ -9,21 +9,18 @@ import xxhash
 
 from upweight.data.messages import is_schema_list, message_text, trainable
 from upweight.data.reading import chats
-from upweight.data.reading.cells import ScoreReader, is_unscored, structure, verdict
+from upweight.data.reading.cells import ScoreReader, is_unscored, verdict
 from upweight.data.reading.rows import CellError, Row, quote
-from upweight.data.reading.tool_use import read_tools, with_tool_use, without_undeclared_nulls
+from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
+from upweight.data.reading.tool_use import with_tool_use, without_undeclared_nulls
 from upweight.data.records import Completion, Example, Message, Prompt, as_messages
 
 Reply = str | list[Message] | None
 """An answer: text, the messages that follow the prompt, or none at all."""
 Exchange = tuple[Prompt, Reply]
 
-TEMPLATE_COLUMNS = frozenset(
-    {"tools", "functions", "documents", "chat_template_kwargs", "enable_thinking"}
-)
-"""They reach the model through its chat template, so they are part of a prompt's identity."""
-
-_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_WEIGHTS = ("weight", "loss_weight")
+_SWITCHES = ("train", "training", "loss")  # These mean a weight only as true or false.
 _SCORES = ("reward", "score", "rating")
 _PLAIN = ({"role", "content"}, {"from", "value"})
 
@@ -34,10 +31,11 @@ def read_messages(value: list[Any]) -> list[Message]:
     return [_weighted(chats.read_message(item)) for item in with_tool_use([*map(_named, value)])]
 
 
-def has_answer(value: Any, at_end: bool) -> bool:
-    """Whether the assistant speaks in this conversation: last, or else anywhere."""
-    roles = [message["role"] for message in read_messages(value)]
-    return "assistant" in (roles[-1:] if at_end else roles)
+def has_answer(value: Any, is_rated: bool) -> bool:
+    """Whether a conversation ends with the assistant, or has an earlier answer with a score."""
+    messages = read_messages(value)
+    answers = (message for message in messages if message["role"] == "assistant")
+    return any(is_rated or one is messages[-1] or _own_score(one) is not None for one in answers)
 
 
 def read_prompt(value: Any) -> Prompt:
@@ -69,7 +67,7 @@ def rest_of_transcript(answer: str) -> Reply:
 
 def with_shared_prompt(exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
     """Conversations that part at an earlier answer have what comes before it as their prompt."""
-    if all(prompt == exchanges[0][0] for prompt, _ in exchanges[1:]):
+    if len(exchanges) == 1 or all(prompt == exchanges[0][0] for prompt, _ in exchanges):
         return exchanges
     whole = [[*as_messages(p), *reply] for p, reply in exchanges if isinstance(reply, list)]
     if len(whole) < len(exchanges):
@@ -91,32 +89,27 @@ def text_and_turns(reply: Reply) -> tuple[str, Sequence[Message]]:
 
 
 def with_template_columns(example: Example, row: Row) -> Example:
-    """Tools and template arguments as a template takes them, also where a table holds text."""
-    read = {}
+    """With a context that tells it from the same prompt with other tools or template arguments."""
     for name in sorted(TEMPLATE_COLUMNS.intersection(example.columns)):
         try:
-            read[name] = _template_value(name, example.columns[name])
+            template_value(name, example.columns[name])
         except CellError as error:
             raise row.error(name, str(error)) from None
-    if is_schema_list(functions := read.get("functions")) and not read.get("tools"):
-        read["tools"] = functions  # OpenAI's older name
-    columns = {**example.columns, **read}
-    tools = read["tools"] if is_schema_list(read.get("tools")) else []
+    given = template_inputs(example.columns)
+    tools = given["tools"] if is_schema_list(given.get("tools")) else []
 
     def cleaned(messages: Sequence[Message]) -> list[Message]:
         return [without_undeclared_nulls(message, tools) for message in messages]
 
     def answer(one: Completion) -> Completion:
         text, turns = text_and_turns(cleaned(one.turns) if one.turns else one.text)
-        return replace(one, text=text, turns=turns, columns=columns)
+        return replace(one, text=text, turns=turns)
 
-    given = {name: value for name, value in read.items() if value not in (None, "", [], {})}
     spelt = json.dumps(given, sort_keys=True, default=str)
     return replace(
         example,
         prompt=example.prompt if isinstance(example.prompt, str) else cleaned(example.prompt),
         completions=list(map(answer, example.completions)),
-        columns=columns,
         context=xxhash.xxh3_128_hexdigest(spelt.encode()) if given else "",
     )
 
@@ -168,7 +161,8 @@ def _named(item: Any) -> dict[str, Any]:
 
 def _weighted(message: Any) -> Message:
     """Only a weight of 0 is kept, so that spelling out the default makes no other prompt."""
-    for name in message.keys() & _WEIGHTS:
+    switches = (name for name in _SWITCHES if isinstance(message.get(name), bool))
+    for name in [*message.keys() & _WEIGHTS, *switches]:
         weight = message.pop(name)
         if message["role"] == "assistant" and verdict(weight) is None:
             raise CellError(
@@ -184,16 +178,6 @@ def _checked(prompt: list[Message], reply: list[Message]) -> Exchange:
     if any("images" in message for message in reply):
         raise CellError("the answer holds an image, and only a prompt can. Remove it.")
     return prompt, reply
-
-
-def _template_value(name: str, value: Any) -> Any:
-    if name in ("tools", "functions"):
-        return read_tools(value)
-    if name != "chat_template_kwargs" or is_unscored(value):
-        return value
-    if not isinstance(arguments := structure(value), dict):
-        raise CellError(f'expected a mapping such as {{"a": false}}, not {quote(value)}.')
-    return {key: item for key, item in arguments.items() if item is not None}
 
 
 def _own_score(message: Mapping[str, Any]) -> Any:

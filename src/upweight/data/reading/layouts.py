@@ -163,7 +163,7 @@ class _ColumnMatcher:
                 *filter(self.values, self.candidates("reward")),
                 *filter(self._holds_scores, self.candidates("maybe_reward")),
             ]
-            return has_answer(conversation, at_end=not rated and "reward" not in self.columns)
+            return has_answer(conversation, is_rated=bool(rated) or "reward" in self.columns)
         return True
 
     def _find_prompt(self) -> None:

@@ -9,6 +9,7 @@ from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.rows import Row
+from upweight.data.reading.template_columns import TEMPLATE_COLUMNS
 from upweight.data.records import Completion, Example, Prompt
 
 NO_PROMPT = "no prompt"
@@ -28,9 +29,7 @@ class Parsed(NamedTuple):
 def parse(row: Row, layout: DataLayout, number: int, pictures: PictureReader | None) -> Parsed:
     """Read a row. `number` becomes the id of its ranking, if it holds one."""
     parsed = _parse(RowReader(row, layout), number, pictures)
-    if layout.data_version == 1 or conversations.TEMPLATE_COLUMNS.isdisjoint(
-        parsed.example.columns
-    ):
+    if layout.data_version == 1 or TEMPLATE_COLUMNS.isdisjoint(parsed.example.columns):
         return parsed
     return parsed._replace(example=conversations.with_template_columns(parsed.example, row))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from upweight.data.messages import trainable
 from upweight.data.records import Completion, Example, Group, Message
 from upweight.data.tokenizing.coverage import Coverage
-from upweight.data.tokenizing.shortening import shortened
+from upweight.data.tokenizing.shortening import barest, shortened
 from upweight.data.tokenizing.template import ChatTemplate, Messages, TemplateRefusal, Variables
 from upweight.data.tokenizing.turns import Turn, TurnWriter
 from upweight.errors import UserError
@@ -31,6 +31,7 @@ class Encoder(Protocol):
 
     settings: PromptSettings
     tokenizer: Any
+    prompt_room: int
 
     def messages(self, example: Example, answer: Sequence[Message] = ()) -> list[Message]: ...
 
@@ -109,23 +110,26 @@ class ChatEncoder:
         )
 
     def _turns(self, conversation: _Conversation) -> list[Turn]:
-        messages, variables, turns = conversation.messages, conversation.variables, []
+        messages, turns = conversation.messages, []
         for place in conversation.trained:
-            history = messages[:place]
-            answer = messages[place] if place < len(messages) else None
             try:
-                if answer:
-                    turn = self._writer.write(history, answer, variables)
-                else:
-                    turn = Turn(self._template.render(history, variables, prompt=True))
-            except TemplateRefusal:
-                is_greeting = all(message["role"] != "user" for message in history)
-                if is_greeting and place != conversation.trained[-1]:
-                    continue  # No model could be asked for it, so it is only context.
-                raise
-            self._coverage.require(history, answer, variables)
-            turns.append(turn)
+                turns.append(self._turn(messages, place, conversation.variables))
+            except TemplateRefusal as error:
+                asked = [turn["content"] for turn in messages[:place] if turn["role"] == "user"]
+                if asked or place == conversation.trained[-1]:
+                    where = f" The conversation begins {asked[0][:60]!r}." if asked else ""
+                    raise TemplateRefusal(f"{error}{where}") from error
+                # It is a greeting that no model could be asked for, and so only context.
         return turns
+
+    def _turn(self, messages: Messages, place: int, variables: Variables) -> Turn:
+        history, answer = messages[:place], messages[place] if place < len(messages) else None
+        if answer:
+            turn = self._writer.write(history, answer, variables)
+        else:
+            turn = Turn(self._template.render(history, variables, prompt=True))
+        self._coverage.require(history, answer, variables)
+        return turn
 
     def _sequences(self, conversations: Sequence[_Conversation]) -> list[list[_Sequence]]:
         """All texts go to the tokenizer together, which is several times as fast."""
@@ -219,26 +223,32 @@ class ChatEncoder:
         return [sequence for [sequence] in self._sequences(alone)]
 
     def _shortened(self, conversation: _Conversation, trained: list[int]) -> _Conversation:
-        example, messages, variables = (
-            conversation.example,
-            conversation.messages,
-            conversation.variables,
-        )
-
-        def fits(history: Messages) -> bool:
-            text = self._template.render(history, variables, prompt=True)
-            return self._fits(self._encoder.encode_prompts([example], [text])[0])
-
+        example, messages = conversation.example, conversation.messages
         *earlier, last = trained
-        if (history := shortened(messages[:last], fits)) is None:
+
+        def ids(history: Messages) -> list[int]:
+            text = self._template.render(history, conversation.variables, prompt=True)
+            return self._encoder.encode_prompts([example], [text])[0]
+
+        history = shortened(messages[:last], lambda some: self._fits(ids(some)))
+        if history is None:
+            limit = self._encoder.settings.prompt_limit
+            self._template.warn(
+                f"A system prompt, tools and role headers alone take more than {limit} tokens. "
+                "They are never cut, so there --max-prompt-tokens counts only the rest."
+            )
+            room = min(len(ids(barest(messages[:last]))) + limit, self._encoder.prompt_room)
+            history = shortened(messages[:last], lambda some: len(ids(some)) <= room)
+        if history is None:
             raise UserError(
-                f"A prompt cannot be cut to {self._encoder.settings.prompt_limit} tokens: its "
-                "system prompt, tools and role headers alone take more. Raise --max-prompt-tokens."
+                "A system prompt, tools and role headers alone take more than the "
+                f"{self._encoder.prompt_room} positions that the model has for a prompt. Shorten "
+                "them, lower --max-completion-tokens, or choose a model with more positions."
             )
         wanted = {id(messages[place]) for place in earlier}
         kept = [place for place, message in enumerate(history) if place and id(message) in wanted]
         whole = [*history, *messages[last : last + 1]]
-        return _Conversation(example, whole, [*kept, len(history)], variables)
+        return _Conversation(example, whole, [*kept, len(history)], conversation.variables)
 
 
 def _group(prompt: list[int], answers: Sequence[Sequence[_Sequence]], limit: int) -> Group:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from upweight.data.messages import is_schema_list
+from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import (
     Example,
     Group,
@@ -57,7 +59,11 @@ class TextCodec:
         *,
         encoder_decoder: bool,
         stop_ids: Sequence[int] = (),
+        context: int | None = None,
     ) -> None:
+        """`context` is the number of positions that the model takes, if it has a limit."""
+        answer = 0 if encoder_decoder else settings.completion_limit
+        self.prompt_room = context - answer if context else sys.maxsize
         self.tokenizer = tokenizer
         self.processor = tokenizer
         """What is saved with the model."""
@@ -143,14 +149,15 @@ class TextCodec:
         """Whether the example goes through the chat template."""
         if self.settings.chat or not isinstance(example.prompt, str):
             return True
-        tools = example.columns.get("tools")
-        return bool(tools) and is_schema_list(tools) and self._chats is not None
+        if not example.columns or self._chats is None:
+            return False
+        return is_schema_list(template_inputs(example.columns).get("tools"))
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. A decoder's answer keeps its leading space, to follow its prompt."""
         # Sentencepiece drops the space that starts a text, so decode after a word.
         context = [] if self.encoder_decoder else self._word
-        shown = [token for token in map(int, ids) if token not in self._hidden]
+        shown = [token for token in map(int, ids) if token >= 0 and token not in self._hidden]
         whole, start = (
             self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
             for tokens in (context + shown, context)

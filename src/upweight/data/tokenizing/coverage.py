@@ -57,9 +57,9 @@ class _Markers:
         return marked
 
     def tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "function" not in tool:  # one that the template itself defines
-            return tool
-        return {**tool, "function": {**tool["function"], "name": self._new("a list of tools")}}
+        if "function" in tool:
+            return {**tool, "function": self.tool(tool["function"])}
+        return {**tool, "name": self._new("a list of tools")} if "name" in tool else tool
 
     def missing_from(self, text: str) -> list[str]:
         return [what for marker, what in self._meanings.items() if what and marker not in text]

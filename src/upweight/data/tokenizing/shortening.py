@@ -20,8 +20,7 @@ def shortened(messages: Messages, fits: Callable[[Messages], bool]) -> Messages 
     droppable = _droppable(messages)
 
     def without(count: int) -> Messages:
-        dropped = {place for places in droppable[:count] for place in places}
-        return [message for place, message in enumerate(messages) if place not in dropped]
+        return _without(messages, droppable[:count])
 
     count = bisect_left(range(len(droppable) + 1), True, key=lambda count: fits(without(count)))
     if count <= len(droppable):
@@ -34,6 +33,16 @@ def shortened(messages: Messages, fits: Callable[[Messages], bool]) -> Messages 
     lengths = range(1, max(len(message["content"]) for message in rest))
     longest = bisect_left(lengths, True, key=lambda characters: not fits(ends(characters)))
     return ends(longest) if longest else None
+
+
+def barest(messages: Messages) -> Messages:
+    """The least that `shortened` can leave."""
+    return [_end_of(message, 1) for message in _without(messages, _droppable(messages))]
+
+
+def _without(messages: Messages, units: list[list[int]]) -> Messages:
+    dropped = {place for places in units for place in places}
+    return [message for place, message in enumerate(messages) if place not in dropped]
 
 
 def _droppable(messages: Messages) -> list[list[int]]:

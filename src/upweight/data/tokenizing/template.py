@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from upweight.data.messages import THINK_END, THINK_START, is_schema_list, split_reasoning
+from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.tokenizing.prompts import IMAGE_MARK
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
@@ -88,23 +89,27 @@ class ChatTemplate:
 
     def variables(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a row's columns that the template names, and its template arguments."""
-        variables = {
-            name: value
-            for name, value in columns.items()
-            if name in self._words and name not in self._reserved
-        }
+        own: Mapping[str, Any] = {}
+        if self._settings.data_version > 1:
+            given = template_inputs(columns)
+            own = given.pop("chat_template_kwargs", {})
+            if "function" not in self._words and columns.get("tools"):
+                # This template was written for tools in the data's own form.
+                given |= {"tools": columns["tools"]} if is_schema_list(columns["tools"]) else {}
+            columns = {k: v for k, v in columns.items() if k not in TEMPLATE_COLUMNS} | given
+        named = (name for name in columns if name in self._words and name not in self._reserved)
+        variables = {name: columns[name] for name in named}
         for name in columns.keys() & {"tools", "documents"}:
+            variables.pop(name, None)
             if is_schema_list(columns[name]):
                 variables[name] = columns[name]
-            elif variables.pop(name, None):
+            elif columns[name]:
                 self.warn(f"The column {name!r} is no list of JSON objects, so it is not used.")
-        if self._settings.data_version == 1:
-            return variables | self._arguments(self._settings.chat_template_kwargs)
         if variables.get("documents") and "documents" not in self._words:
             self.warn("The chat template writes no documents, so the model never sees that column.")
-        variables = {name: value for name, value in variables.items() if value not in (None, [])}
-        own = self._arguments(columns.get("chat_template_kwargs") or {})
-        return self._arguments(self._settings.chat_template_kwargs) | variables | own
+        return (
+            self._arguments(self._settings.chat_template_kwargs) | variables | self._arguments(own)
+        )
 
     def render(self, messages: Messages, variables: Variables, *, prompt: bool) -> str:
         """A `prompt` goes on to where the assistant is to speak."""

@@ -25,7 +25,6 @@ from upweight.data.tokenizing.template import (
 _PLACE = "UPWEIGHT_PLACE"
 _INLINE_ADVICE = "move it into the content, between <think> and </think>"
 _PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
-_OPEN_TAG = re.compile(r"<(\w+)>\s*\Z")
 
 
 class Turn(NamedTuple):
@@ -78,16 +77,13 @@ class TurnWriter:
         else:
             # Where a turn runs until the next one's header, a model stops by writing that header.
             self.end_of_turn = self._stop_that_begins(further.removeprefix(self._trailer), eos)
-            called, answered = (
-                template.probe(QUESTION, CALL),
-                template.probe(QUESTION, CALL, RESULT),
-            )
-            self._end_of_call = self._stop_that_begins(
-                answered.removeprefix(called), self.end_of_turn
-            )
+            called = template.probe(QUESTION, CALL)
+            result = template.probe(QUESTION, CALL, RESULT).removeprefix(called)
+            self._end_of_call = self._stop_that_begins(result, self.end_of_turn)
             is_next_header = prompt.endswith(QUESTION["content"] + self._trailer)
             self._ending = "" if is_next_header else self._trailer.rstrip()
-        self._ends = [self._controls[t] for t in {eos, self.end_of_turn} & self._controls.keys()]
+        ends = {eos, self.end_of_turn, *stop_ids} & self._controls.keys()
+        self._ends = tuple(self._controls[token] for token in ends)
 
     def write(self, history: Messages, message: Mapping[str, Any], variables: Variables) -> Turn:
         context = self._template.render(history, variables, prompt=True)
@@ -103,8 +99,8 @@ class TurnWriter:
         else:
             reply, opener = self._after(context, history, message, variables)
         reasoning, content = split_reasoning(message)
-        open_tag = _OPEN_TAG.search(context) if opener.strip() else None
-        if reasoning and not open_tag and (opener.strip() or context.rstrip().endswith(THINK_END)):
+        is_open = context.rstrip().endswith(THINK_START)
+        if reasoning and not is_open and (opener.strip() or context.rstrip().endswith(THINK_END)):
             raise TemplateRefusal(
                 "An answer has reasoning, but the chat template's prompt turns thinking off. Turn "
                 "it on, as with --chat-template-kwargs enable_thinking=true, or remove it."
@@ -115,10 +111,10 @@ class TurnWriter:
             # The template strips reasoning, which the model nonetheless has to write.
             bare = {k: v for k, v in message.items() if k not in REASONING_FIELDS}
             reply, _ = self._after(context, history, bare | {"content": content}, variables)
-            start = "" if context.rstrip().endswith(THINK_START) else f"{THINK_START}\n"
+            start = "" if is_open else f"{THINK_START}\n"
             reply = f"{start}{reasoning}\n{THINK_END}\n\n{reply.removeprefix(THINK_END).lstrip()}"
-        elif open_tag and (closing := f"</{open_tag[1]}>") not in reply:
-            reply = f"\n{closing}\n\n{reply.lstrip()}"
+        elif is_open and opener.strip() and THINK_END not in reply:
+            reply = f"\n{THINK_END}\n\n{reply.lstrip()}"
         return self._ended(context, reply, message)
 
     def _after(
@@ -144,15 +140,12 @@ class TurnWriter:
         is_spaced = not content[:1].strip() and "tool_calls" not in message
         if is_spaced and reply.startswith(self._gap + content):
             reply = reply.removeprefix(self._gap)  # A sampled answer brings its own space.
-        if reply.endswith(self._trailer):
-            reply = reply.removesuffix(self._trailer) + self._ending
-        else:
-            reply = reply.rstrip()
-        if self._writes_end:
+        is_usual, is_call = reply.endswith(self._trailer), "tool_calls" in message
+        reply = reply.removesuffix(self._trailer) + self._ending if is_usual else reply.rstrip()
+        # A call may end in a way of its own, but an answer that did not end would teach no stop.
+        if self._writes_end and (is_usual or is_call or reply.endswith(self._ends)):
             return Turn(context, reply)
-        return Turn(
-            context, reply, self._end_of_call if "tool_calls" in message else self.end_of_turn
-        )
+        return Turn(context, reply, self._end_of_call if is_call else self.end_of_turn)
 
     def _without_end(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """A log may have kept the end token, which the template is about to write again."""
