@@ -118,7 +118,7 @@ def read(data: Data, *, split: str = "train", **settings: Any) -> list[Example]:
     from upweight.data.reading.dataset import read_dataset
 
     with _by_name({"data": data}) as named:
-        return read_dataset(named["data"], ReadSettings.parse(settings), split).examples
+        return read_dataset(named["data"], ReadSettings.parse(settings), split, asks=True).examples
 
 
 def tokenize(data: Data, **settings: Any) -> list[TokenSequence]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.tokenizing.prompts import wrap
@@ -30,14 +31,14 @@ def require_columns(
 ) -> None:
     """Refuse data that lacks a column of --prompt-template, --knowledge-column or --breakdown."""
     for column in breakdown if examples else ():
-        if not any(column in example.columns for example in examples):
+        if not any(has_column(example.columns, column) for example in examples):
             known = ", ".join(examples[0].columns) or "none"
             raise UserError(f"--breakdown: there is no column {column!r}. Columns: {known}.")
     if template:
         for example in examples:
             wrap(example, template, eos="")
     if knowledge and examples:
-        if any(isinstance(example.columns.get(knowledge), str) for example in examples):
+        if any(isinstance(lookup(example.columns, knowledge), str) for example in examples):
             return
         known = ", ".join(examples[0].columns) or "none"
         raise UserError(

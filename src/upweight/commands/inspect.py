@@ -50,7 +50,7 @@ class TokenLengths:
 
 
 def inspect(settings: InspectSettings) -> Inspection:
-    dataset = read_dataset(settings.data, settings)
+    dataset = read_dataset(settings.data, settings, asks=not settings.reward)
     if settings.reward and not settings.model:
         log.info("Without --model, no reward is called: only the data's own scores are shown.")
     if not (settings.model or settings.tokenizer):

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from upweight.data.reading.locations import MANIFEST
 from upweight.errors import UserError
 from upweight.runtime.files import Place, created, require_unused
 from upweight.runtime.terminal import counted
@@ -18,7 +19,6 @@ from upweight.tasks.splitting import Prepared, split_rows
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST = "prepared.yaml"
 
 
 def prepare(task: str, source: Place, out: Place, **options: Any) -> Path:

@@ -66,7 +66,8 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     """Read the data and settle auto, refusing all that can be refused without loading a model."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
-    dataset, reason = read_dataset(settings.data, settings), None
+    goes_by_scores = settings.method == "auto" and not settings.reward
+    dataset, reason = read_dataset(settings.data, settings, asks=goes_by_scores), None
     if settings.method == "auto":
         settings, reason = with_method(settings, dataset)
     source = settings.definition.source

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from upweight.data.lookup import lookup
 from upweight.evaluation.intervals import mean_interval, paired_gain
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output, prompt_scores
@@ -11,7 +12,7 @@ from upweight.evaluation.summary import Category
 
 def categories_of(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, list[str]]:
     """A list puts a row in several categories, and an empty cell in none."""
-    cells = {column: row.get(column) for column in columns}
+    cells = {column: lookup(row, column) for column in columns}
     listed = {key: cell if isinstance(cell, list) else [cell] for key, cell in cells.items()}
     return {
         column: [str(value) for value in values if value not in (None, "")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from upweight.data.lookup import has_column, lookup
 from upweight.data.records import Answer
 from upweight.data.tokenizing.prompts import plain_text
 from upweight.errors import UserError
@@ -23,14 +24,14 @@ def request_about(
 def _reference(answer: Answer, column: str | None) -> list[str]:
     if column == "none":
         return []
-    if column and column not in answer.columns:
+    if column and not has_column(answer.columns, column):
         known = ", ".join(answer.columns) or "none"
         raise UserError(
             f"The judge's reference answer is to come from the column {column!r}, which a row "
             f"lacks. Give it to every row, as null where there is none. That row has: {known}."
         )
     if column or "gold" in answer.columns:
-        found = answer.columns[column or "gold"]
+        found = lookup(answer.columns, column or "gold")
     else:
         # A logged answer must not be shown as its own reference.
         is_logged = answer.token_ids is None and answer.text in answer.gold

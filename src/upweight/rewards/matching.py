@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from itertools import filterfalse
 
+from upweight.data.lookup import has_column, lookup
 from upweight.data.records import Answer
 from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
@@ -117,7 +118,9 @@ def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
     def score(answers: Sequence[Answer]) -> list[float | Failure]:
         # Data with no right answers is a mistake. A few rows without one are only failures.
         nonlocal source_seen
-        source_seen |= any(spec.column in a.columns if spec.column else a.gold for a in answers)
+        source_seen |= any(
+            has_column(a.columns, spec.column) if spec.column else a.gold for a in answers
+        )
         if not source_seen:
             lack = f"the data has no column {spec.column!r}" if spec.column else "there are none"
             raise UserError(
@@ -132,7 +135,7 @@ def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
 def _golds(answer: Answer, column: str | None) -> Sequence[str]:
     if column is None:
         return answer.gold
-    value = answer.columns.get(column)
+    value = lookup(answer.columns, column)
     if isinstance(value, Mapping):  # SQuAD's {"text": [...], "answer_start": [...]}
         value = value["text"]
     values = value if isinstance(value, list | tuple) else [value]

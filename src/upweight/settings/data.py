@@ -18,15 +18,21 @@ class ReadSettings(DataVersionSettings):
     """Which columns to read, and how the file is written."""
 
     prompt_column: str | None = None
-    """The column that holds the prompt, where its name is not a usual one."""
+    """The prompt's column, where its name is not a usual one. Dots reach into nested fields."""
     completion_column: str | None = None
     """The column that holds the answer."""
     reward_column: str | None = None
-    """The column that holds the score."""
+    """The column that holds the score. `none` reads the answers without one."""
     chosen_column: str | None = None
     """The column that holds the better answer of a pair."""
     rejected_column: str | None = None
     """The column that holds the worse answer of a pair."""
+    system_column: str | None = None
+    """The column that holds the system prompt. `none` leaves it out."""
+    history_column: str | None = None
+    """The column that holds the turns before the prompt. `none` leaves them out."""
+    context_column: str | None = None
+    """The column that holds a passage to put before the prompt. `none` leaves it out."""
     image_column: str | None = None
     """The column that holds a prompt's images. `none` reads the text alone."""
     encoding: str | None = None

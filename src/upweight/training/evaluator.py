@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from upweight.data.lookup import lookup
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokenizing.codec import tokenize
 from upweight.data.tokenizing.template import TemplateRefusal
@@ -88,7 +89,7 @@ class Evaluator:
                 score.total,
                 score.components,
                 gold=answer.gold,
-                knowledge=answer.columns.get(column) if column else None,
+                knowledge=lookup(answer.columns, column) if column else None,
                 categories=categories_of(answer.columns, self.settings.breakdown),
                 sentences=self._sentences(score),
                 images=tuple(answer.images),

@@ -137,7 +137,13 @@ def _is_image(part: Any) -> bool:
 def _content(content: Any) -> str:
     if not isinstance(content, list):
         return "" if content is None else text(content)
-    for part in content:
-        if not isinstance(part, dict) or part.get("text") is None:
-            raise CellError(f"only text and images can be read from a message, not {quote(part)}.")
-    return "".join(text(part["text"]) for part in content)
+    return "".join(map(_part_text, content))
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, dict):
+        keys = ("text", "value", "content") if part.get("type") == "text" else ("text",)
+        for key in keys:
+            if part.get(key) is not None:
+                return text(part[key])
+    raise CellError(f"only text and images can be read from a message, not {quote(part)}.")

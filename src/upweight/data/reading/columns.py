@@ -4,8 +4,10 @@ import difflib
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from upweight.data.reading import sentence_column
+from upweight.data.reading.cells import is_unscored
 from upweight.data.reading.rows import Row, quote
 from upweight.errors import UserError
 from upweight.settings.base import flag
@@ -39,19 +41,66 @@ _NAMES = {
 NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 """Each role's usual names. Where a file has several, the earliest here wins."""
 
+SAMPLE_ROWS = 1000
+"""How many rows decide the layout."""
+
+# These are apart from NAMES since `data_version: 1` does not know them.
+CONTEXT_NAMES = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt"),
+    "history": (
+        "history",
+        "chat_history",
+        "conversation_history",
+        "dialogue_history",
+        "dialog_history",
+    ),
+    "context": ("context", "contexts", "passage", "passages"),
+}
+RANKS = ("rank", "ranks", "ranking", "rankings")
+MORE_REWARDS = ("overall_score", "overall_rating", "kto_tag")
+_SCORE_WORD = re.compile(
+    r"(^|[_.])(scores?|ratings?|rewards?|rank(s|ings?)?|grades?|stars|points|(up|down)?votes|likes"
+    r"|helpful(ness)?|harmless(ness)?|correct(ness)?|coherence|quality|accuracy|relevance|fluency"
+    r"|honesty|truthfulness|factuality|faithfulness|safety|toxicity|satisfaction|csat|overall"
+    r"|preferences?|preferred|winner|best|chosen|approved|accepted|passed|success)"
+    r"(?!_(answer|option|choice|letter|solution)s?$)(\d|$|[_.])"  # correct_answer is no score
+)
+
 _ANSWER_ROLES = "messages chosen rejected chosen_reward rejected_reward reward components sentences"
 ABOUT_ANSWERS = [*(name for role in _ANSWER_ROLES.split() for name in NAMES[role]), "label"]
+ABOUT_ANSWERS += [*RANKS, *MORE_REWARDS]
 """Columns that describe the old answer, and so are not copied to the row of a new one."""
 
 IMAGE_ROLES = ("image", "images", "image_id")
 
-_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image")
+_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image", *CONTEXT_NAMES)
+_OPTIONAL = ("reward", "image", *CONTEXT_NAMES)
 
 
 @lru_cache(maxsize=4096)  # asked again for every row
 def plain(name: str) -> str:
     """A name without the differences of case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").lower())
+
+
+def looks_like_scores(name: str) -> bool:
+    words = plain(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))
+    return bool(_SCORE_WORD.search(words)) or words in (
+        *NAMES["reward"],
+        *NAMES["maybe_reward"],
+        *MORE_REWARDS,
+        "labels",
+    )
+
+
+def all_columns(sample: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in sample for name in row.values))
+
+
+def values_of(sample: Iterable[Row], column: str) -> list[Any]:
+    """Those that are not empty."""
+    found = (row.values.get(column) for row in sample)
+    return [value for value in found if not is_unscored(value)]
 
 
 def sparse_roles(settings: ReadSettings) -> list[str]:
@@ -66,14 +115,14 @@ def sparse_roles(settings: ReadSettings) -> list[str]:
 
 def known_names(settings: ReadSettings) -> frozenset[str]:
     """Every name by which a header can be recognised."""
-    given = map(plain, _given(settings).values())
+    given = map(plain, given_columns(settings).values())
     return frozenset(name for names in NAMES.values() for name in names).union(given)
 
 
 def flagged_columns(row: Row, settings: ReadSettings) -> dict[str, str]:
     """The columns that the user named, by role."""
     columns = {}
-    for role, name in _given(settings).items():
+    for role, name in given_columns(settings).items():
         found = [name] if name in row.values else named(row.values, [plain(name)])
         if not found:
             close = difflib.get_close_matches(name, row.values, n=1)
@@ -97,8 +146,11 @@ def listing(row: Row) -> str:
     return f"The columns are {names}." if names else "The row is empty."
 
 
-def _given(settings: ReadSettings) -> dict[str, str]:
+def given_columns(settings: ReadSettings) -> dict[str, str]:
+    """The names that the user gave, by role."""
     names = {role: getattr(settings, f"{role}_column") for role in _FLAGGED}
-    if names["image"] == "none":
-        del names["image"]
-    return {role: name for role, name in names.items() if name is not None}
+    return {
+        role: name
+        for role, name in names.items()
+        if name is not None and (name != "none" or role not in _OPTIONAL)
+    }

@@ -12,13 +12,23 @@ from typing import Any, cast
 import xxhash
 
 from upweight.data.reading import sentence_column
-from upweight.data.reading.columns import NAMES, named, sparse_roles
+from upweight.data.reading.columns import (
+    MORE_REWARDS,
+    NAMES,
+    RANKS,
+    SAMPLE_ROWS,
+    named,
+    sparse_roles,
+)
+from upweight.data.reading.context_columns import context_roles
 from upweight.data.reading.conversations import by_scored_turn
-from upweight.data.reading.layouts import SCORE_ROLES, DataLayout, recognise
-from upweight.data.reading.locations import Source, read_rows, source_folder
+from upweight.data.reading.conversions.apply import converted
+from upweight.data.reading.layouts import DataLayout, has_scores, recognise
+from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.rows import CellError, Row, jsonable
+from upweight.data.reading.score_columns import two_names
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.tokenizing.prompts import template_columns
 from upweight.errors import UserError
@@ -28,9 +38,6 @@ from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
 
 log = logging.getLogger(__name__)
-
-SAMPLE_ROWS = 1000
-"""How many rows decide the layout."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Dataset:
 
     @property
     def reward_kind(self) -> RewardKind:
-        if self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards")):
+        if not has_scores(self.layout, self.columns):
             return "implied"
         return "logits" if self.layout == "pro" else "scores"
 
@@ -144,8 +151,13 @@ def _gc_paused() -> Iterator[None]:
 
 
 @_gc_paused()
-def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -> Dataset:
-    """Read a file, a folder's split or a hub data set's split, and group its rows by prompt."""
+def read_dataset(
+    source: Source, settings: ReadSettings, split: str = "train", asks: bool = False
+) -> Dataset:
+    """Read a file, a folder's split or a hub data set's split, and group its rows by prompt.
+
+    If it `asks`, scores of which none is known for the reward are an error, and else a warning.
+    """
     dropped: Counter[str] = Counter()
     template = settings.prompt_template if isinstance(settings, PromptSettings) else None
     context = template_columns(template or "")  # They are part of the prompt.
@@ -153,7 +165,7 @@ def read_dataset(source: Source, settings: ReadSettings, split: str = "train") -
     first_dropped: dict[str, str] = {}
     turn_scores: dict[str, str] = {}
     rows = 0
-    for record in _records(source, settings, split, dropped):
+    for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
         example, drop_reason = record.example, record._parsed.drop_reason
         filled_in = [example.columns.get(column) for column in context]
@@ -201,16 +213,29 @@ def _with_contexts(groups: Mapping[bytes, Example]) -> list[Example]:
 
 
 def _records(
-    source: Source, settings: ReadSettings, split: str, dropped: Counter[str]
+    source: Source,
+    settings: ReadSettings,
+    split: str,
+    dropped: Counter[str],
+    asks: bool | None = None,
 ) -> Iterator[ParsedRow]:
     """Each of several files has its own column names and image folder, but all hold one kind."""
     numbers, kinds = count(), set()
     for one in as_list(source):
-        rows = read_rows(one, split, settings, dropped)
+        rows, reading = converted(read_rows(one, split, settings, dropped), settings, dropped)
         sample = list(islice(rows, SAMPLE_ROWS))
         if not sample:
-            raise UserError(f"{one} is empty: it has no rows of data. Check how it was exported.")
-        layout = recognise(sample, settings)
+            left_out = f" Left out: {_counts(dropped)}." if dropped else ""
+            raise UserError(
+                f"{one} is empty: it has no rows of data.{left_out} Check how it was exported."
+            )
+        layout = recognise(sample, reading)
+        folder = source_folder(one, split)
+        # `stream` serves commands that read no scores, and `prepare` names its own.
+        if layout.question and asks is not None and not (folder / MANIFEST).is_file():
+            if asks:
+                raise UserError(layout.question)
+            log.warning(layout.question)
         kinds.add(f"the {layout.name} layout with{'out' * (not layout.has_scores)} scores")
         if len(kinds) > 1:
             raise UserError(
@@ -218,19 +243,28 @@ def _records(
                 "Give files of one kind."
             )
         text_alone = settings.image_column == "none"
-        pictures = None if text_alone else PictureReader(source_folder(one, split))
-        rest = _check_late_columns(rows, sample, layout, sparse_roles(settings))
+        pictures = None if text_alone else PictureReader(folder)
+        rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
             yield ParsedRow(row, parse(row, layout, number, pictures), layout, pictures)
 
 
 def _check_late_columns(
-    rows: Iterator[Row], sample: list[Row], layout: DataLayout, sparse: Sequence[str]
+    rows: Iterator[Row], sample: list[Row], layout: DataLayout, settings: ReadSettings
 ) -> Iterator[Row]:
-    """Refuse answer or score columns that first appear after the sample. Add `sparse` ones."""
+    """Refuse answer or score columns that first appear after the sample. Add sparse ones."""
     seen = {column for row in sample for column in row.values}
-    watched = () if "reward" in layout.columns else NAMES["reward"]
-    watched += NAMES["completion"] if layout.name == "prompts" else ()
+    sparse: dict[str, Sequence[str]] = {role: NAMES[role] for role in sparse_roles(settings)}
+    rewards, reward = (
+        () if settings.reward_column else NAMES["reward"],
+        layout.columns.get("reward"),
+    )
+    if settings.data_version > 1:
+        sparse |= context_roles(settings)
+        rewards += (*MORE_REWARDS, *RANKS, "label") if rewards and layout.name != "prompts" else ()
+    watched = (() if reward else rewards) + (
+        NAMES["completion"] if layout.name == "prompts" else ()
+    )
     for row in rows:
         if new := row.values.keys() - seen:
             for column in named(new, watched):
@@ -239,8 +273,11 @@ def _check_late_columns(
                     f"none of the first {SAMPLE_ROWS:,} rows has this column. "
                     "Add it to the first row, as null if there is no value.",
                 )
-            for role in sparse:
-                for column in named(new, NAMES[role]):
+            if reward and reward not in row.values and settings.data_version > 1:
+                for column in named(new, rewards):
+                    raise two_names(row, reward, column)
+            for role, names in sparse.items():
+                for column in named(new, names):
                     layout.columns.setdefault(role, column)
             seen |= new
         yield row

@@ -8,17 +8,19 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from upweight.data.reading import cells, chats, conversations, sentence_column
-from upweight.data.reading.columns import IMAGE_ROLES, listing, plain
+from upweight.data.reading.columns import CONTEXT_NAMES, IMAGE_ROLES, NAMES, listing, plain
+from upweight.data.reading.context_columns import with_context, with_history, with_system
 from upweight.data.reading.conversations import Exchange, Reply
 from upweight.data.reading.layouts import SCORE_ROLES, DataLayout
 from upweight.data.reading.pictures import PictureReader, with_names
 from upweight.data.reading.rows import CellError, Row, quote, too_deep
-from upweight.data.records import Picture, Prompt, Sentence
+from upweight.data.reading.score_columns import rank_rewards
+from upweight.data.records import Message, Picture, Prompt, Sentence, as_messages
 
 Value = TypeVar("Value")
 
 RANKED = ("pairs", "pro", "pro-scored", "ranked")
-_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input")
+_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input", "rank", *CONTEXT_NAMES)
 _NOT_PASSED_ON = ("prompt", "reward", "components", "sentences", "image", "images")
 EMPTY: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
 
@@ -61,6 +63,17 @@ class RowReader:
         agree = None in texts or prompts.count(prompts[0]) == len(prompts)
         return prompts[0] if agree else None, list(texts)
 
+    def with_context(self, prompt: Prompt) -> Prompt:
+        """The prompt with the row's passage, history and system prompt."""
+        if self.layout.columns.keys().isdisjoint(CONTEXT_NAMES):
+            return prompt
+        prompt = self.read("context", partial(with_context, prompt))
+        if isinstance(prompt, str) and not prompt.strip():
+            return prompt  # so that the row is left out
+        prompt = self.read("history", partial(with_history, prompt))
+        prompt = self.read("system", partial(with_system, prompt))
+        return as_messages(prompt) if self.layout.as_chat else prompt
+
     def images(self, pictures: PictureReader, parts: list[Any]) -> tuple[Picture, ...]:
         """From the row's columns, or from the `parts` of its messages."""
         if not parts and self.layout.columns.keys().isdisjoint(IMAGE_ROLES):
@@ -92,6 +105,10 @@ class RowReader:
         if self.has("reward"):
             shared = self.layout.name not in RANKED
             return self.read("reward", lambda v: [*map(score, _one_each(v, count, shared))])
+        if self.has("rank"):
+            listed = self.layout.name in RANKED
+            ranks = self.read("rank", lambda v: [*map(score, _one_each(v, count, not listed))])
+            return rank_rewards(ranks) if listed else [rank and -rank for rank in ranks]
         if self.has("chosen_reward"):
             return [self.read("chosen_reward", score), self.read("rejected_reward", score)]
         if any(components):
@@ -122,6 +139,8 @@ class RowReader:
         if self.layout.name in ("pro", "pro-scored"):
             return self.read("prompt", chats.read_pro_prefix)
         prompt = self.read("prompt", self._chats.read_prompt)
+        if not isinstance(prompt, str) and self._replaces_last_answer(prompt):
+            return prompt[:-1]
         extra = self.read("input", _if_text)
         return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
 
@@ -139,6 +158,12 @@ class RowReader:
                     return [(shared, text) for text in texts]
                 return [(shared, conversations.rest_of_transcript(str(text))) for text in texts]
         return [self.read(role, partial(self._chats.read_exchange, prompt)) for role in sides]
+
+    def _replaces_last_answer(self, prompt: list[Message]) -> bool:
+        """Whether the prompt is a whole conversation, whose answer another column gives anew."""
+        if self.layout.data_version == 1 or not prompt or prompt[-1]["role"] != "assistant":
+            return False
+        return self.has("completion") and plain(self.layout.columns["prompt"]) in NAMES["messages"]
 
     def _answers(self, prompt: Prompt | None, value: Any) -> list[Exchange]:
         if self.layout.name in RANKED:

@@ -1,29 +1,35 @@
 """Recognising how a file's rows hold prompts, answers and scores."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from upweight.data.reading.cells import ScoreReader, is_unscored, structure, verdict
+from upweight.data.reading.cells import ScoreReader, structure, verdict
 from upweight.data.reading.chats import is_chat, is_transcript, read_exchange
 from upweight.data.reading.columns import (
+    CONTEXT_NAMES,
     NAMES,
+    all_columns,
     flagged_columns,
     listing,
     named,
     plain,
     sparse_roles,
+    values_of,
 )
+from upweight.data.reading.context_columns import find_context, holds_identifiers, is_earlier_talk
 from upweight.data.reading.conversations import has_answer
 from upweight.data.reading.rows import CellError, Row
+from upweight.data.reading.score_columns import SCORE_ROLES, other_scores, with_more_scores
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 
 log = logging.getLogger(__name__)
 
-SCORE_ROLES = ("reward", "chosen_reward", "rejected_reward", "label", "components")
+_QUESTIONS = ("instruction", "question", "query", "input", "problem", "user_message", "message")
+_OFTEN_IDS = ("user", "request", "source", "document", "article", "context", "history")
 
 
 @dataclass(frozen=True)
@@ -35,18 +41,30 @@ class DataLayout:
     """The column for each role that the file has."""
     score: ScoreReader
     data_version: int
+    as_chat: bool = False
+    """Some prompts gain a system prompt or a history, so all are to be conversations."""
+    question: str | None = None
+    """What to ask the user, if columns look like scores and none is known for the reward."""
 
     @property
     def has_scores(self) -> bool:
-        return not self.columns.keys().isdisjoint((*SCORE_ROLES, "sentences"))
+        return has_scores(self.name, self.columns)
+
+
+def has_scores(layout: str, columns: Mapping[str, str]) -> bool:
+    """Ranks within a row only give its order. Those of separate rows stand in for scores."""
+    ranks = () if layout == "ranked" else ("rank",)
+    return not columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards", *ranks))
 
 
 def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     """The layout of a file that begins with these rows."""
     search = _ColumnMatcher(sample, settings)
     search.find_texts()
-    if search.columns.keys() & {"completion", "chosen", "messages"}:
-        search.find_scores()
+    has_answers = search.columns.keys() & {"completion", "chosen", "messages"}
+    if has_answers:
+        if settings.reward_column != "none":
+            search.find_scores()
     elif "reward" in search.columns:
         raise UserError(
             f"{sample[0].where}: no column has a usual name for the answer that is scored. "
@@ -60,11 +78,20 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     search.take("metadata")
     for role in sparse_roles(settings):
         search.take(role)
+    question = None
+    if settings.data_version > 1:
+        search.columns = find_context(sample, search.columns, settings) | search.columns
+        if has_answers and not settings.reward_column:
+            question = other_scores(sample, search.columns)
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
     score = ScoreReader.fit(values, settings.decimal_mark)
-    return DataLayout(search.name(), columns, score, settings.data_version)
+    systems, histories = (
+        search.values(columns[r]) if r in columns else [] for r in ("system", "history")
+    )
+    as_chat = bool(systems) or any(map(_is_list, histories))
+    return DataLayout(search.name(), columns, score, settings.data_version, as_chat, question)
 
 
 class _ColumnMatcher:
@@ -72,12 +99,12 @@ class _ColumnMatcher:
 
     def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
         self._sample, self._data_version = sample, settings.data_version
-        self._all = Row({key: None for row in sample for key in row.values}, sample[0].where)
+        self._all = Row(dict.fromkeys(all_columns(sample)), sample[0].where)
+        self._finds_history = settings.data_version > 1 and not settings.history_column
         self.columns = flagged_columns(self._all, settings)
 
     def values(self, column: str) -> list[Any]:
-        found = (row.values.get(column) for row in self._sample)
-        return [value for value in found if not is_unscored(value)]
+        return values_of(self._sample, column)
 
     def candidates(self, role: str) -> list[str]:
         return named([c for c in self._all.values if c not in self.columns.values()], NAMES[role])
@@ -90,6 +117,8 @@ class _ColumnMatcher:
         flagged = set(self.columns)
         if "completion" not in flagged or flagged & {"chosen", "rejected"}:
             self._find_pair(required=bool(flagged & {"chosen", "rejected"}))
+        if self._finds_history and "prompt" not in flagged:
+            self._find_history()
         if "chosen" not in self.columns and not flagged & {"prompt", "completion"}:
             self._find_conversation()
         if "messages" in self.columns:
@@ -97,10 +126,22 @@ class _ColumnMatcher:
         if "chosen" not in self.columns:
             self.take("completion")
         self._find_prompt()
+        is_whole = self._name("prompt") in NAMES["messages"] and "completion" in self.columns
+        if is_whole and self._ends_with_answer(self.columns["prompt"]):
+            log.warning(
+                f"{self._all.where}: the answers are those in {self.columns['completion']!r}, "
+                f"in place of those that end {self.columns['prompt']!r}."
+            )
         if "prompt" not in flagged and self._name("prompt") == "instruction":
             self.take("input")  # Alpaca and Dolly keep a part of the prompt there
 
     def find_scores(self) -> None:
+        self._find_usual_scores()
+        if self._data_version > 1 and not self.candidates("sentences"):
+            listed = "completion" in self.columns and self._holds_lists("completion")
+            self.columns = with_more_scores(self._sample, self.columns, listed)
+
+    def _find_usual_scores(self) -> None:
         self.take("components")
         if "chosen" in self.columns:
             self._find_pair_scores()
@@ -117,7 +158,7 @@ class _ColumnMatcher:
             found = [c for c in self.candidates("maybe_reward") if self._holds_scores(c)]
         if found:
             self.columns["reward"] = found[0]
-        if len(found) > 1 and plain(found[0]) != "reward":
+        if len(found) > 1 and plain(found[0]) != "reward" and self._data_version == 1:
             log.warning(f"Of the columns {found}, the first is the reward. See --reward-column.")
 
     def name(self) -> str:
@@ -145,12 +186,36 @@ class _ColumnMatcher:
             if "completion" in self.columns:
                 raise UserError("Give --completion-column or the columns of a pair, not both.")
 
+    def _find_history(self) -> None:
+        """A conversation beside a question and its answer may be what was said before them."""
+        questions = named(self.candidates("prompt"), _QUESTIONS)
+        answers = [
+            self.columns.get("chosen") or self.columns.get("completion"),
+            *self.candidates("completion"),
+        ]
+        answer = next(filter(None, answers), None)
+        for column in self.candidates("messages")[:1] if questions and answer else ():
+            if self._ends_with_answer(column) and is_earlier_talk(
+                self._sample, column, [questions[0], str(answer)]
+            ):
+                self.columns["history"] = column
+
     def _find_conversation(self) -> None:
         """Use a column of whole conversations, unless prompt and answer have their own."""
-        if not (self.candidates("prompt") and self.candidates("completion")):
-            for column in self.candidates("messages")[:1]:
-                if any(map(self._is_answered, self.values(column))):
-                    self.columns["messages"] = column
+        prompts = self.candidates("prompt")
+        for column in self.candidates("messages")[:1]:
+            if not (prompts and self.candidates("completion")):
+                is_whole = any(map(self._is_answered, self.values(column)))
+            else:  # It would be preferred as the prompt, with the answer in it.
+                is_whole = plain(prompts[0]) != "prompt" and self._ends_with_answer(column)
+            if is_whole:
+                self.columns["messages"] = column
+
+    def _ends_with_answer(self, column: str) -> bool:
+        with suppress(CellError):  # reported, with its line, when the row is read
+            conversations = filter(is_chat, self.values(column) if self._data_version > 1 else [])
+            return any(has_answer(value, at_end=True) for value in conversations)
+        return False
 
     def _is_answered(self, conversation: Any) -> bool:
         """One that ends with the user is a prompt, unless the row rates what was said before."""
@@ -171,6 +236,8 @@ class _ColumnMatcher:
             return
         answers = self.columns.get("chosen") or self.columns.get("completion") or ""
         found = [*self.candidates("prompt"), *self.candidates("messages")]
+        if self._data_version > 1:
+            found = self._likely_prompts(found)
         if chats := [c for c in found if any(map(is_chat, self.values(c)))]:
             found = found if plain(found[0]) == "prompt" else chats
         if any(map(_holds_its_prompt, self.values(answers))):
@@ -179,6 +246,19 @@ class _ColumnMatcher:
             raise self._missing("the prompt", "--prompt-column")
         if found:
             self.columns["prompt"] = found[0]
+
+    def _likely_prompts(self, found: list[str]) -> list[str]:
+        """Less the names of speakers or sources, and the context of another column's question."""
+        if (
+            named(found, ["user_message", "message", "text"])
+            and self._name("completion") != "assistant"
+        ):
+            found = [column for column in found if plain(column) != "user"]
+        ids = [c for c in named(found, _OFTEN_IDS) if holds_identifiers(self.values(c))]
+        found = [column for column in found if column not in ids] or found
+        context = named(found, [*CONTEXT_NAMES["history"], *CONTEXT_NAMES["context"]])
+        has_question = named(found, [*_QUESTIONS, "user", "request"])
+        return [column for column in found if column not in context or not has_question]
 
     def _find_pair_scores(self) -> None:
         for column in named(self._all.values, ["reward", "rewards"]):

@@ -16,6 +16,8 @@ from upweight.settings.data import ReadSettings
 
 Source = str | Path | Sequence[str | Path]
 
+MANIFEST = "prepared.yaml"
+"""Marks a folder that `prepare` wrote."""
 TABLE_KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx")
 
 _ALIASES = {
@@ -48,7 +50,7 @@ def read_rows(
         matches = _matching(available, named_split or split)
         if len(matches) != 1:
             raise _no_single_split(name, named_split or split, matches or available)
-        yield from read_hub(name, matches[0])
+        yield from read_hub(name, matches[0], settings.data_version)
 
 
 def source_folder(source: str | Path, split: str) -> Path:

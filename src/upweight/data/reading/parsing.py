@@ -7,7 +7,7 @@ from typing import NamedTuple
 from upweight.data.reading import chats, conversations
 from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
-from upweight.data.reading.pictures import PictureReader
+from upweight.data.reading.pictures import PictureReader, require_no_media
 from upweight.data.reading.rows import Row
 from upweight.data.reading.template_columns import TEMPLATE_COLUMNS
 from upweight.data.records import Completion, Example, Prompt
@@ -40,7 +40,9 @@ def _parse(fields: RowReader, number: int, pictures: PictureReader | None) -> Pa
     columns = fields.other_columns()
     if prompt is None:
         return Parsed(Example("", [], columns), [], "answers to different prompts")
-    prompt, image_parts = chats.take_images(prompt)
+    prompt, image_parts = chats.take_images(fields.with_context(prompt))
+    if pictures and layout.data_version > 1:
+        require_no_media(fields.row)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images else _blank(prompt)
     if not replies or None in replies:

@@ -13,12 +13,18 @@ import xxhash
 
 from upweight.data.images import read_image_file, require_whole
 from upweight.data.reading import cells
-from upweight.data.reading.rows import CellError, quote
+from upweight.data.reading.rows import CellError, Row, quote
 from upweight.data.records import Picture
 
-_SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url", "images")
+_SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url", "images", "value")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=(/9j/|iVBORw0K)[^.]{60})")  # bare: JPEG or PNG
+_MEDIA = {
+    spelling(kind + ending)
+    for kind in ("video", "audio")
+    for ending in ("", "s", "_path", "_paths", "_file", "_url")
+    for spelling in (str.lower, str.capitalize)
+}
 _IGNORE = "To read the text alone, give --image-column none."
 
 
@@ -103,6 +109,17 @@ class PictureReader:
             f"there is no image file {quote(name)}. Paths start from {self._folder}. "
             f"Mend the path, or empty the cell. {_IGNORE}"
         )
+
+
+def require_no_media(row: Row) -> None:
+    """Without its video or sound, a row would teach answers to a question that was never seen."""
+    if _MEDIA.isdisjoint(row.values):
+        return
+    for column in sorted(_MEDIA.intersection(row.values)):
+        value = row.values[column]
+        is_file = isinstance(value, str) and re.search(r"\.\w{2,4}\W*$|://|;base64,", value)
+        if is_file or (isinstance(value, list | dict | bytes) and value):
+            raise row.error(column, f"video and audio cannot be read, only images. {_IGNORE}")
 
 
 def _sources(cell: Any) -> list[str | bytes]:

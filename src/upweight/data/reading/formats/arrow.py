@@ -1,8 +1,9 @@
 """Parquet files, and data sets from the hub or `save_to_disk`, a batch at a time."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,13 +11,16 @@ from upweight.data.reading.rows import Row, check_limits
 from upweight.errors import UserError
 
 BATCH_ROWS = 1024
+_JSON = "extension<arrow.json>"
 
 
-def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
+def read_parquet(file: BinaryIO, name: str, data_version: int) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        yield from _rows(pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name)
+        yield from _rows(
+            pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name, data_version
+        )
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is damaged ({error}). Export it again.") from error
 
@@ -42,10 +46,10 @@ def hub_splits(name: str) -> list[str]:
         return list(datasets.get_dataset_split_names(*arguments))
 
 
-def read_hub(name: str, split: str) -> Iterator[Row]:
+def read_hub(name: str, split: str, data_version: int = 2) -> Iterator[Row]:
     with _hub(name) as (datasets, arguments):
         table = datasets.load_dataset(*arguments, split=split)
-    return _rows(table.with_format("arrow").iter(BATCH_ROWS), f"{name}:{split}")
+    return _rows(table.with_format("arrow").iter(BATCH_ROWS), f"{name}:{split}", data_version)
 
 
 @contextmanager
@@ -63,8 +67,27 @@ def _hub(name: str) -> Iterator[tuple[Any, list[str]]]:
         ) from error
 
 
-def _rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    for number, values in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
-        row = Row(values, f"{name}, row {number}")
-        check_limits(row)
-        yield row
+def _rows(batches: Iterable[Any], name: str, data_version: int = 2) -> Iterator[Row]:
+    numbers = count(1)
+    for batch in batches:
+        fields = [field for field in batch.schema if data_version > 1 and _JSON in str(field.type)]
+        for values in batch.to_pylist():
+            row = Row(values, f"{name}, row {next(numbers)}")
+            for field in fields:
+                try:
+                    values[field.name] = _decoded(values[field.name], field.type)
+                except (ValueError, RecursionError):
+                    raise row.error(field.name, "this is not valid JSON. Mend it.") from None
+            check_limits(row)
+            yield row
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """Arrow holds the values of its JSON type, which is `datasets.Json`, as text."""
+    if value is None or _JSON not in str(kind):
+        return value
+    if isinstance(value, dict):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        return [_decoded(item, kind.field(0).type) for item in value]
+    return json.loads(value) if isinstance(value, str) else value

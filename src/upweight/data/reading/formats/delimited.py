@@ -11,9 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from upweight.data.reading.columns import known_names
 from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
 from upweight.data.reading.rows import MAX_RECORD_CHARS, Row, too_large
 from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
+
+_SCORES = [re.compile(kind, re.IGNORECASE) for kind in (r" *[-+]?[0-9.,]+", "true|false|yes|no")]
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,8 @@ class _Dialect:
     separator: str
     spaced: bool = False
     quoted: bool = True
+    wary: bool = False
+    """Whether to refuse quotes that seem to pair up across rows."""
 
     def lines(self) -> Iterator[Line]:
         reader = csv.reader(
@@ -40,11 +46,14 @@ class _Dialect:
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
             strict=True,
         )
-        where = f"{self.path}, line 1"
+        where, start = f"{self.path}, line 1", 1
         try:
             for cells in reader:
+                if reader.line_num > start and self.wary and self._joins_rows(cells):
+                    raise csv.Error(f"they join it to line {reader.line_num}")
                 yield Line(where, cells)
-                where = f"{self.path}, line {reader.line_num + 1}"
+                start = reader.line_num + 1
+                where = f"{self.path}, line {start}"
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(where) from None
@@ -60,6 +69,24 @@ class _Dialect:
             lines.extend(islice(self.lines(), HEADER_SEARCH_ROWS))
         return lines
 
+    def _joins_rows(self, cells: list[str]) -> bool:
+        """Whether each line of this record would be a whole row by itself."""
+        lines = self.separator.join(cells).split("\n")
+        rows = [line.split(self.separator) for line in lines if line]
+        if (
+            len(rows) < 2
+            or len(cells) < 2
+            or any(len(row) != len(cells) or not row[0] for row in rows)
+        ):
+            return False
+        # Prose has commas of its own, so there it also takes a column of scores.
+        scored = (
+            all(map(kind.fullmatch, column))
+            for column in zip(*rows, strict=True)
+            for kind in _SCORES
+        )
+        return self.separator == "\t" or any(scored)
+
     def _text_lines(self) -> Iterator[str]:
         self.file.seek(0)
         for number, text in enumerate(
@@ -71,17 +98,18 @@ class _Dialect:
 
 
 def read_delimited(
-    file: TextIO, path: Path, known: frozenset[str], dropped: Counter[str]
+    file: TextIO, path: Path, settings: ReadSettings, dropped: Counter[str]
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     separators = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
+    known = known_names(settings)
     dialects = [_Dialect(file, path, separator) for separator in separators]
     dialect = max(dialects, key=lambda dialect: find_header(dialect.top(), known)[:2])
-    dialect = replace(dialect, spaced=_is_spaced(dialect, known))
+    dialect = replace(dialect, spaced=_is_spaced(dialect, known), wary=settings.data_version > 1)
     if dialect.separator == "\t" and not _quotes_pair_up(dialect):
         log.warning(f"The double quotes in {path} do not enclose cells, so they are read as text.")
         dialect = replace(dialect, quoted=False)
-    return read_table(dialect.lines(), known, dropped)
+    return read_table(dialect.lines(), settings, dropped)
 
 
 def _is_spaced(dialect: _Dialect, known: frozenset[str]) -> bool:

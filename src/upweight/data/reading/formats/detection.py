@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from upweight.data.reading.columns import known_names
 from upweight.data.reading.formats.arrow import read_parquet
 from upweight.data.reading.formats.delimited import read_delimited
 from upweight.data.reading.formats.json_rows import read_json
@@ -15,7 +14,7 @@ from upweight.errors import UserError
 from upweight.runtime.text import open_bytes, open_text
 from upweight.settings.data import ReadSettings
 
-_JSON = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
+_JSON = re.compile(r'[\s\ufeff]*(\[\s*){0,2}\{\s*"')
 _UNREAD = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as .xlsx or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
@@ -35,11 +34,11 @@ def read_file(
             if start.startswith(signature):
                 raise UserError(f"{path} is {advice}.")
         if start.startswith(b"PK\x03\x04"):
-            yield from read_workbook(path, sheet, known_names(settings), dropped)
+            yield from read_workbook(path, sheet, settings, dropped)
         elif sheet is not None:
             raise UserError(f"{path} is one file, with no splits. Leave out ':{sheet}'.")
         elif start.startswith(b"PAR1"):
-            yield from read_parquet(file, str(path))
+            yield from read_parquet(file, str(path), settings.data_version)
         else:
             yield from _read_text(path, settings, dropped)
 
@@ -49,6 +48,8 @@ def _read_text(path: Path, settings: ReadSettings, dropped: Counter[str]) -> Ite
     with open_text(path, settings.encoding) as file:
         if named_json or _JSON.match(file.read(4096)):
             file.seek(0)
-            yield from read_json(file, str(path))
+            yield from read_json(
+                file, str(path), bare_chats=settings.data_version > 1 and not settings.prompt_column
+            )
         else:
-            yield from read_delimited(file, path, known_names(settings), dropped)
+            yield from read_delimited(file, path, settings, dropped)

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
-from upweight.data.reading.columns import named
+from upweight.data.reading.columns import NAMES, named
 from upweight.data.reading.rows import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
@@ -20,28 +21,55 @@ from upweight.runtime.text import CHUNK
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # joined files have a byte-order mark in the middle
 _DECODER = json.JSONDecoder()
+_CHAT_IDS = ("conversation_id", "chat_id", "thread_id", "session_id", "dialogue_id")
 _WRAPPERS = ("data", "rows", "records", "examples", "items")
 
 
-def read_json(file: TextIO, name: str) -> Iterator[Row]:
+def read_json(file: TextIO, name: str, bare_chats: bool) -> Iterator[Row]:
+    """With `bare_chats`, an array of chat messages is one row, whose column is `messages`."""
     cursor = _Cursor(file, name)
     while cursor.peek():
         if cursor.skip("["):
-            yield from _array(cursor)
+            yield from _array(cursor, bare_chats)
         else:
             row = cursor.row()
             only = cursor.rows == 1 and not cursor.peek()
             yield from _unwrap(row, name) if only else [row]
 
 
-def _array(cursor: "_Cursor") -> Iterator[Row]:
+def _array(cursor: "_Cursor", bare_chats: bool, is_inner: bool = False) -> Iterator[Row]:
+    where, items = cursor.where, _items(cursor, bare_chats and not is_inner)
+    first = list(islice(items, 1))
+    if not (bare_chats and first and _is_message(first[0].values)):
+        yield from chain(first, items)
+        return
+    messages = [item.values for item in chain(first, items)]
+    for key in named(messages[0], _CHAT_IDS):
+        if any(message.get(key) != messages[0][key] for message in messages):
+            raise UserError(
+                f"{where}: these messages are of several conversations, going by {key!r}. "
+                "Give each conversation an array or a row of its own."
+            )
+    check_limits(row := Row({"messages": messages}, where))
+    yield row
+
+
+def _is_message(values: dict[str, Any]) -> bool:
+    has_turn = values.keys() >= {"role", "content"} or values.keys() >= {"from", "value"}
+    return has_turn and not named(values, [*NAMES["prompt"], *NAMES["messages"]])
+
+
+def _items(cursor: "_Cursor", may_nest: bool) -> Iterator[Row]:
     while not cursor.skip("]"):
         if not cursor.peek():
             raise UserError(
                 f"{cursor.where}: the JSON array has no closing ]. "
                 "The file may have been cut short, so export it again."
             )
-        yield cursor.row()
+        if may_nest and cursor.skip("["):
+            yield from _array(cursor, bare_chats=True, is_inner=True)
+        else:
+            yield cursor.row()
 
 
 def _unwrap(row: Row, name: str) -> list[Row]:

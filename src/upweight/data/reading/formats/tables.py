@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from upweight.data.reading.cells import structure
-from upweight.data.reading.columns import plain
+from upweight.data.reading.columns import known_names, plain
 from upweight.data.reading.rows import (
     MAX_RECORD_CHARS,
     CellError,
@@ -18,11 +18,17 @@ from upweight.data.reading.rows import (
     too_large,
 )
 from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
 
 HEADER_SEARCH_ROWS = 30
 
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
+_AGGREGATE = re.compile(
+    r"\s*((grand|sub|overall)[ -]?)?(totals?|sum|average|avg|mean|median|count|overall"
+    r"|min(imum)?|max(imum)?|std|stdev)\.?( (score|rating|reward)s?)?:?\s*",
+    re.IGNORECASE,
+)
 
 
 class Line(NamedTuple):
@@ -57,14 +63,14 @@ def find_header(top: Sequence[Line], known: frozenset[str]) -> Header:
 
 
 def read_table(
-    lines: Iterator[Line], known: frozenset[str], dropped: Counter[str], ragged: bool = False
+    lines: Iterator[Line], settings: ReadSettings, dropped: Counter[str], ragged: bool = False
 ) -> Iterator[Row]:
     """The rows below the header. `ragged` formats leave out a row's last cells when empty."""
     filled = _without_empty(lines, dropped)
     top = list(islice(filled, HEADER_SEARCH_ROWS))
     if not top:
         return
-    position = find_header(top, known).position
+    position = find_header(top, known_names(settings)).position
     dropped.update(["above the header"] * position)
     header = top[position]
     names = _names(header)
@@ -73,7 +79,9 @@ def read_table(
         assert line is not None
         if line.cells == header.cells:
             dropped["repeated header"] += 1
-        elif following is None and _is_total(line.cells):
+        elif (following is None and _is_total(line.cells, _TOTAL)) or (
+            settings.data_version > 1 and _is_subtotal(line.cells)
+        ):
             dropped["totals"] += 1
         else:
             if not ragged:
@@ -97,10 +105,19 @@ def _names(header: Line) -> list[str]:
     return names
 
 
-def _is_total(cells: list[str]) -> bool:
+def _is_subtotal(cells: list[str]) -> bool:
+    """A name such as Average beside a number, with no answer, in any place below the header."""
+    return (
+        bool(_AGGREGATE.fullmatch(cells[0]))
+        and _is_total(cells, _AGGREGATE)
+        and any(map(str.isdigit, "".join(cells)))
+    )
+
+
+def _is_total(cells: list[str], names: re.Pattern[str]) -> bool:
     first, *others = (cell.strip() for cell in cells)
     only_figures = not any(character.isalpha() for cell in others for character in cell)
-    return bool(_TOTAL.fullmatch(first)) and "" in others and only_figures
+    return bool(names.fullmatch(first)) and "" in others and only_figures
 
 
 def _check_width(line: Line, least: int, most: int) -> None:

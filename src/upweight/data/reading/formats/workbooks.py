@@ -10,16 +10,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from upweight.data.reading.columns import known_names
 from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
 from upweight.data.reading.rows import Row
 from upweight.errors import UserError
+from upweight.settings.data import ReadSettings
 
 MAX_UNPACKED_BYTES = 2_000_000_000
 
 
 def read_workbook(
-    path: Path, sheet: str | None, known: frozenset[str], dropped: Counter[str]
+    path: Path, sheet: str | None, settings: ReadSettings, dropped: Counter[str]
 ) -> Iterator[Row]:
+    known = known_names(settings)
     try:
         _check_size(path)
         with closing(_open(path, True)) as results, closing(_open(path, False)) as formulas:
@@ -32,7 +35,7 @@ def read_workbook(
                 for page in results.worksheets
             }
             title = _choose(path, sheet, {title: fit.known for title, fit in fits.items()})
-            yield from read_table(lines(title), known, dropped, ragged=True)
+            yield from read_table(lines(title), settings, dropped, ragged=True)
     except UserError:
         raise
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:

@@ -1,0 +1,172 @@
+"""Columns beside the prompt that belong in it: a system prompt, a history or a passage."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from upweight.data.reading.cells import is_unscored, structure, text
+from upweight.data.reading.chats import is_chat
+from upweight.data.reading.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
+from upweight.data.reading.conversations import read_messages
+from upweight.data.reading.rows import CellError, Row, quote
+from upweight.data.records import Message, Prompt, as_messages
+from upweight.data.tokenizing.prompts import template_columns
+from upweight.settings.data import ReadSettings
+
+_MAY_BELONG = (
+    *("instruction", "instructions", "question", "input", "inputs", "document", "article"),
+    *("story", "paragraph", "background", "choices", "options"),
+    *(name for names in CONTEXT_NAMES.values() for name in names),
+    *NAMES["messages"],
+)
+_IDENTIFIER = re.compile(r"[\w.@:/-]+", re.ASCII)
+
+log = logging.getLogger(__name__)
+
+
+def holds_identifiers(values: Sequence[Any]) -> bool:
+    """Whether these are names or ids, such as u123 or gpt-4, and not text for a model to read."""
+    return bool(values) and all(_IDENTIFIER.fullmatch(str(value)) for value in values)
+
+
+def is_earlier_talk(sample: Sequence[Row], conversation: str, exchange: Sequence[str]) -> bool:
+    """Whether most rows' conversations hold neither the question nor the answer of `exchange`."""
+    apart = (all(_adds_text([row], name, [conversation]) for name in exchange) for row in sample)
+    return sum(apart) * 2 > len(sample)
+
+
+def context_roles(settings: ReadSettings) -> dict[str, list[str]]:
+    """The usual names of each role that no flag names, less those that a template uses."""
+    free = [role for role in CONTEXT_NAMES if getattr(settings, f"{role}_column") is None]
+    placed = _placed_by_templates(settings)
+    return {role: [n for n in CONTEXT_NAMES[role] if n not in placed] for role in free}
+
+
+def find_context(
+    sample: Sequence[Row], columns: Mapping[str, str], settings: ReadSettings
+) -> dict[str, str]:
+    """The column for each of these roles, among those that `columns` leaves free."""
+    placed = _placed_by_templates(settings)
+    free = [c for c in all_columns(sample) if c not in columns.values() and c not in placed]
+    found = {}
+    for role, names in context_roles(settings).items():
+        usable = (c for c in named(free, names) if _fits(role, values_of(sample, c)))
+        if (role == "system" or "prompt" in columns) and (column := next(usable, None)):
+            found[role] = column
+    refused = [
+        n
+        for role, names in CONTEXT_NAMES.items()
+        for n in names
+        if getattr(settings, f"{role}_column")
+    ]
+    for column in named(free, [name for name in _MAY_BELONG if name not in refused]):
+        if column not in found.values() and _adds_text(sample, column, [*columns.values()]):
+            log.warning(
+                f"{sample[0].where}: the column {column!r} is not part of the prompt. If the model "
+                f"should see it, name it in --prompt-template as {{{column}}}, or with "
+                "--system-column, --history-column or --context-column."
+            )
+    return found
+
+
+def with_context(prompt: Prompt, value: Any) -> Prompt:
+    """The passage goes before the last question, unless the prompt holds it already."""
+    if is_chat(value):
+        return with_history(prompt, value)
+    passages = [] if is_unscored(value) else value if isinstance(value, list) else [value]
+    turns = as_messages(prompt)
+    new = [
+        one for one in map(text, passages) if not any(one.strip() in t["content"] for t in turns)
+    ]
+    if not new:
+        return prompt
+    if isinstance(prompt, str):
+        return "\n\n".join(filter(None, [*new, prompt]))
+    last = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None:
+        raise CellError("the prompt has no user turn to put this in. Give --context-column none.")
+    joined: Any = {**turns[last], "content": "\n\n".join([*new, turns[last]["content"]])}
+    return [*turns[:last], joined, *turns[last + 1 :]]
+
+
+def with_history(prompt: Prompt, value: Any) -> Prompt:
+    """Earlier turns go after any system prompt, unless the prompt begins with them already."""
+    with suppress(CellError):  # text that only begins like a list
+        value = structure(value)
+    if not isinstance(value, list):
+        return with_context(prompt, value)
+    earlier, turns = _history_turns(value), as_messages(prompt)
+    system = turns[:1] if turns and turns[0]["role"] == "system" else []
+    turns = turns[len(system) :]
+    if earlier and earlier[0]["role"] == "system":
+        system, earlier = system or earlier[:1], earlier[1:]
+    if turns[: len(earlier)] == earlier:
+        return [*system, *turns] if earlier or system else prompt
+    # Some logs end the history with the question itself.
+    return [*system, *earlier, *(turns if earlier[-len(turns) :] != turns else [])]
+
+
+def with_system(prompt: Prompt, value: Any) -> Prompt:
+    if is_unscored(value):
+        return prompt
+    system, turns = text(value), as_messages(prompt)
+    if not turns or turns[0]["role"] != "system":
+        return [Message(role="system", content=system), *turns]
+    if system.strip() not in turns[0]["content"]:
+        raise CellError(
+            "the messages begin with another system prompt. Remove one, or give "
+            "--system-column none."
+        )
+    return prompt
+
+
+def _history_turns(history: list[Any]) -> list[Message]:
+    """From messages, from pairs of a question and its answer, or from texts in turn."""
+    texts: list[Any] = []
+    for item in history:
+        if isinstance(item, dict) and item.keys() & {"role", "from"}:
+            return read_messages(history)
+        if isinstance(item, dict):
+            sides = [named(item, NAMES["prompt"]), named(item, [*NAMES["completion"], "bot"])]
+            item = [item[names[0]] for names in sides if names]
+        if isinstance(item, list) and len(item) != 2:
+            raise CellError(f"expected a question and its answer, not {quote(item)}.")
+        texts += item if isinstance(item, list) else [item]
+    roles = (("user", "assistant")[(len(texts) - place) % 2] for place in range(len(texts)))
+    return [Message(role=role, content=text(one)) for role, one in zip(roles, texts, strict=True)]
+
+
+def _fits(role: str, values: Sequence[Any]) -> bool:
+    """A `system` may also be the name of the model that answered, and a `context` any record."""
+    if role == "system":
+        return all(isinstance(value, str) for value in values) and not holds_identifiers(values)
+    try:
+        for value in values:
+            (with_history if role == "history" else with_context)("", value)
+    except CellError:
+        return False
+    return not any(isinstance(value, int | float) for value in values)
+
+
+def _placed_by_templates(settings: ReadSettings) -> list[str]:
+    prompt, chat = (getattr(settings, f"{kind}_template", None) for kind in ("prompt", "chat"))
+    return [*template_columns(prompt or ""), *re.findall(r"\{\{-?\s*(\w+)", chat or "")]
+
+
+def _adds_text(sample: Sequence[Row], column: str, read: Sequence[str]) -> bool:
+    for row in sample:
+        known = "\n".join(_texts([row.values.get(name) for name in read]))
+        if any(one.strip() not in known for one in _texts(row.values.get(column))):
+            return True
+    return False
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in ("role", "from")]
+    if isinstance(value, list):
+        yield from (one for item in value for one in _texts(item))
+    elif isinstance(value, str):
+        yield value

@@ -1,0 +1,1 @@
+"""Rows as other tools and well-known data sets write them, converted to the usual columns."""

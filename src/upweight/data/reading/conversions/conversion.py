@@ -1,0 +1,24 @@
+"""What a converter is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Values = dict[str, Any]
+Converted = Iterable[Values | str]
+"""The rows that one row becomes. A string is the reason for leaving one out."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How to convert each row of a file."""
+
+    name: str
+    """What the file holds, as in "Label Studio tasks"."""
+    convert: Callable[[Values], Converted]
+    uses: str = ""
+    """The column of verdicts that it uses up, which --reward-column may have named."""
+
+
+def without(values: Values, *names: str) -> Values:
+    return {name: value for name, value in values.items() if name not in names}

@@ -1,0 +1,112 @@
+"""The exports of annotation tools and chat servers, and data sets with a nesting of their own."""
+
+import re
+from collections.abc import Sequence
+
+from upweight.data.lookup import has_column, lookup
+from upweight.data.reading.cells import structure
+from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
+from upweight.data.reading.rows import Row
+from upweight.settings.data import ReadSettings
+
+_HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(User|Assistant)\n")
+
+
+def find_export(sample: Sequence[Row], settings: ReadSettings) -> Conversion | None:
+    for columns, conversion in _KNOWN.items():
+        may_fit = (row.values for row in sample if columns[0].partition(".")[0] in row.values)
+        if any(all(has_column(values, name) for name in columns) for values in may_fit):
+            return conversion
+    return None
+
+
+def _openai_preference(row: Values) -> Converted:
+    given = structure(row["input"])
+    pair = {"chosen": row["preferred_output"], "rejected": row["non_preferred_output"]}
+    others = without(row, "input", "preferred_output", "non_preferred_output")
+    yield others | without(given, "messages") | {"prompt": given["messages"], **pair}
+
+
+def _label_studio(task: Values) -> Converted:
+    """A row for each annotation, with a column for each of its controls."""
+    annotations = [one for one in task["annotations"] or [] if not one.get("was_cancelled")]
+    results = [one["result"] for one in annotations if one["result"]]
+    if not results:
+        yield "no annotation"
+    for controls in results:
+        row = without(task, "annotations", "data") | task["data"]
+        kinds = [control["type"] for control in controls]
+        for kind, control in zip(kinds, controls, strict=True):
+            value = control.get("value", {})
+            value = value.get({"pairwise": "selected", "textarea": "text"}.get(kind, kind), value)
+            usual = {"pairwise": "winner", "rating": "rating"} if kinds.count(kind) == 1 else {}
+            name = usual.get(kind) or control.get("from_name", kind)
+            row[name] = value[0] if isinstance(value, list) and len(value) == 1 else value
+        yield row
+
+
+def _open_webui(feedback: Values) -> Converted:
+    """A chat is a tree of messages. The rated one's ancestors are its conversation."""
+    tree = lookup(feedback, "snapshot.chat.chat.history.messages") or {}
+    key, branch = lookup(feedback, "meta.message_id"), {}
+    while key in tree and key not in branch:
+        branch[key] = {"role": tree[key]["role"], "content": tree[key]["content"]}
+        if any(file.get("type") == "image" for file in tree[key].get("files") or []):
+            branch[key]["images"] = [f["url"] for f in tree[key]["files"] if f["type"] == "image"]
+        key = tree[key].get("parentId")
+    if not branch or key is not None:
+        yield "no snapshot of the chat"
+        return
+    row = {"messages": [*reversed(branch.values())], "rating": feedback["data"].get("rating")}
+    system = lookup(feedback, "snapshot.chat.chat.params.system")
+    yield without(feedback, "snapshot") | row | ({"system": system} if system else {})
+
+
+def _summary_prompt(info: Values) -> str:
+    return "\n\n".join(
+        filter(None, [info.get("title"), info.get("post") or info["article"], "TL;DR:"])
+    )
+
+
+def _compared_summaries(row: Values) -> Converted:
+    texts, choice = [one["text"] for one in structure(row["summaries"])], int(row["choice"])
+    pair = {"chosen": texts[choice], "rejected": texts[1 - choice]}
+    yield without(row, "summaries", "choice") | {
+        "prompt": _summary_prompt(structure(row["info"])),
+        **pair,
+    }
+
+
+def _rated_summary(row: Values) -> Converted:
+    summary, prompt = structure(row["summary"]), _summary_prompt(structure(row["info"]))
+    scores = without(summary["axes"], "overall") | {"rating": summary["axes"]["overall"]}
+    yield without(row, "summary") | {"prompt": prompt, "completion": summary["text"], **scores}
+
+
+def _helpsteer(row: Values) -> Converted:
+    """HelpSteer 2 marks the earlier turns within the prompt's text."""
+    parts = _HELPSTEER_TURN.split(row["prompt"]) if isinstance(row.get("prompt"), str) else []
+    if len(parts) > 1:
+        turns = zip(["user", *parts[1::2]], parts[::2], strict=True)
+        row = row | {"prompt": [{"role": who.lower(), "content": text} for who, text in turns]}
+    yield row
+
+
+def _stack_exchange(row: Values) -> Converted:
+    pair = {"chosen": row["response_j"], "rejected": row["response_k"]}
+    yield without(row, "response_j", "response_k") | pair
+
+
+_KNOWN = {
+    ("preferred_output", "non_preferred_output", "input.messages"): Conversion(
+        "OpenAI preference pairs", _openai_preference
+    ),
+    ("annotations.result", "data"): Conversion("Label Studio tasks", _label_studio),
+    ("snapshot", "meta.message_id", "data.rating"): Conversion("Open WebUI feedback", _open_webui),
+    ("summaries.text", "choice", "info"): Conversion("compared summaries", _compared_summaries),
+    ("summary.axes.overall", "info"): Conversion("rated summaries", _rated_summary),
+    ("helpfulness", "verbosity", "prompt"): Conversion("HelpSteer ratings", _helpsteer),
+    ("preference_strength", "prompt"): Conversion("HelpSteer preferences", _helpsteer),
+    ("response_j", "response_k"): Conversion("pairs with response_j chosen", _stack_exchange),
+}
+"""By the columns that mark each."""

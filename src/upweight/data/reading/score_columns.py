@@ -1,0 +1,134 @@
+"""Ranks, lists of labels and other columns that rate answers under no usual name for a reward."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from upweight.data.reading.cells import ScoreReader, is_unscored, structure
+from upweight.data.reading.columns import (
+    MORE_REWARDS,
+    NAMES,
+    RANKS,
+    all_columns,
+    looks_like_scores,
+    named,
+    plain,
+    values_of,
+)
+from upweight.data.reading.rows import CellError, Row
+from upweight.errors import UserError
+
+SCORE_ROLES = ("reward", "chosen_reward", "rejected_reward", "label", "components")
+_RATING = (*SCORE_ROLES, "sentences", "rank")
+
+log = logging.getLogger(__name__)
+
+
+def with_more_scores(
+    sample: Sequence[Row], columns: Mapping[str, str], listed: bool
+) -> dict[str, str]:
+    """`columns`, with a rank or a reward that the usual names missed. `listed`: so are answers."""
+    found = dict(columns)
+    if re.search(r"(^|[_.])rank(s|ings?)?($|_)", plain(found.get("reward", ""))):
+        found["rank"] = found.pop("reward")
+    if "chosen" in found or found.keys() & _RATING:
+        return found
+    free = [name for name in _score_like(sample, found) if not listed or _holds_lists(sample, name)]
+    labels = ("labels", *NAMES["maybe_reward"]) if listed else ()
+    if rewards := named(free, [*MORE_REWARDS, *labels]):
+        found["reward"] = rewards[0]
+    elif (ranks := named(free, RANKS)) and (
+        listed or _tells_answers_apart(sample, ranks[0], found)
+    ):
+        found["rank"] = ranks[0]
+    return found
+
+
+def other_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> str | None:
+    """Warn of scores that are not read. If the answers have no others, return the question."""
+    others = [] if "components" in columns else _unread(sample, columns)  # as `score` leaves them
+    if "reward" in columns and "components" not in columns and "chosen" not in columns:
+        _require_one_name(
+            sample, columns["reward"], [*others, *filter(None, [columns.get("label")])]
+        )
+    elif "label" in columns:
+        _require_one_name(sample, columns["label"], others)
+    if not others:
+        return None
+    where = sample[0].where
+    if "chosen" in columns:
+        log.warning(f"{where}: the scores in {others} are not read. The pair's order counts.")
+    elif used := next((columns[role] for role in _RATING if role in columns), None):
+        log.warning(
+            f"{where}: the scores are those in {used!r}, not {others}. See --reward-column."
+        )
+    else:
+        return (
+            f"{where}: which of the columns {others} is the reward? Name it with --reward-column, "
+            "or give --reward-column none to read the answers without scores."
+        )
+    return None
+
+
+def rank_rewards(ranks: Sequence[float | None]) -> list[float | None]:
+    """From 1 for the best of a row's answers to 0 for the worst."""
+    given = [rank for rank in ranks if rank is not None]
+    best, worst = min(given, default=0), max(given, default=0)
+    return [None if rank is None else 1 - (rank - best) / (worst - best or 1) for rank in ranks]
+
+
+def two_names(row: Row, usual: str, other: str) -> UserError:
+    return row.error(
+        other,
+        f"other rows have their score in {usual!r}. Give it one name in all rows if it is on one "
+        "scale, or name the column to read with --reward-column.",
+    )
+
+
+def _require_one_name(sample: Sequence[Row], used: str, others: Sequence[str]) -> None:
+    """A column that only stands in where `used` is empty is the same score by another name."""
+    for other in others:
+        rows = [row for row in sample if not is_unscored(row.values.get(other))]
+        if rows and all(is_unscored(row.values.get(used)) for row in rows):
+            raise two_names(rows[0], used, other)
+
+
+def _unread(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
+    return [name for name in _score_like(sample, columns) if plain(name) != "labels"]  # often ids
+
+
+def _score_like(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
+    """The free columns that both their names and their values mark as scores."""
+    free = (name for name in all_columns(sample) if name not in columns.values())
+    names = filter(looks_like_scores, free)
+    return [name for name in names if _are_scores(values_of(sample, name))]
+
+
+def _are_scores(values: Sequence[Any]) -> bool:
+    readable = 0
+    for value in values:
+        with suppress(CellError):
+            items = listed if isinstance(listed := structure(value), list) else [value]
+            readable += any(ScoreReader("point")(item) is not None for item in items)
+    return readable * 2 > len(values)
+
+
+def _holds_lists(sample: Sequence[Row], column: str) -> bool:
+    return any(str(value).lstrip().startswith("[") for value in values_of(sample, column))
+
+
+def _tells_answers_apart(sample: Sequence[Row], column: str, columns: Mapping[str, str]) -> bool:
+    """Otherwise it may rank the prompts."""
+    seen = defaultdict(set)
+    for row in sample:
+        conversation = row.values.get(columns.get("messages", ""))
+        prompt = (
+            conversation[:-1]
+            if isinstance(conversation, list)
+            else row.values.get(columns.get("prompt", ""))
+        )
+        seen[str(prompt)].add(str(row.values.get(column)))
+    return any(len(ranks) > 1 for ranks in seen.values())
