@@ -214,7 +214,7 @@ class _ColumnMatcher:
     def _ends_with_answer(self, column: str) -> bool:
         with suppress(CellError):  # reported, with its line, when the row is read
             conversations = filter(is_chat, self.values(column) if self._data_version > 1 else [])
-            return any(has_answer(value, at_end=True) for value in conversations)
+            return any(has_answer(value, is_rated=False) for value in conversations)
         return False
 
     def _is_answered(self, conversation: Any) -> bool:
