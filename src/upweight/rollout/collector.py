@@ -39,16 +39,19 @@ class Collector:
         params: SamplingParams,
         seed: int,
     ) -> None:
-        self._generator, self._rewards, self._seed = generator, rewards, seed
+        self.generator, self._rewards, self._seed = generator, rewards, seed
         self.policy, self.examples = generator.policy, examples
         # Training needs samples from the policy's own distribution.
         self.params = replace(params, beams=1, repetition_penalty=1.0)
 
     def sample(self, rows: Sequence[int], number: int) -> list[list[Rollout]]:
-        """`number` counts the rollouts or rounds from 1, and keys their draws."""
+        """`number` counts the rollouts or rounds from 1, and keys their draws.
+
+        The caller syncs the generator first. With a server, this may then run while the policy
+        trains, so it must reach the model only through `generator.generate`.
+        """
         prompts = [KeyedPrompt(self._prompt(row), (self._seed, number, row, 1)) for row in rows]
-        self._generator.sync_weights()
-        return self._generator.generate(prompts, self.params)
+        return self.generator.generate(prompts, self.params)
 
     def score(
         self, rows: Sequence[int], sampled: Sequence[Sequence[Rollout]]

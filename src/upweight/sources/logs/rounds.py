@@ -63,6 +63,7 @@ class Rounds:
         rows = [
             order[place % count] for place in range(self.begun * self._size, number * self._size)
         ]
+        self._collector.generator.sync_weights()
         scored = self._collector.score(rows, self._collector.sample(rows, number))
         fresh = [
             Sampled(number, one.row, one.generated, one.score.total, one.score.sentence_rewards)

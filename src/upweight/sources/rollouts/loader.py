@@ -121,6 +121,7 @@ class RolloutLoader(Loader):
     def _collect(self, number: int) -> list[ScoredRollout]:
         size = self._settings.rollout_size or self.schedule.budget.batch_size
         rows = shuffled_batch(len(self._collector.examples), size, self.schedule.seed, number)
+        self._collector.generator.sync_weights()
         if number != self._rollouts:
             return self._collector.score(rows, self._collector.sample(rows, number + 1))
         self._unscored = self._unscored or self._collector.sample(rows, number + 1)
