@@ -1,6 +1,6 @@
 """The fast engine for causal models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -32,14 +32,14 @@ class CausalEngine:
         return CompletionStates(hidden[row.logit_indices], LMHead.of(self.collator, self._dtype))
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
-        row = self._pack_prompts(prompts)
+        row = self.pack_prompts(prompts)
         return list(self._forward(row.ids, row.positions, row).split(list(map(len, prompts))))
 
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.params.samples
         head = LMHead.of(self.collator, self._dtype)
-        row = self._pack_prompts(sampler.prompts)
+        row = self.pack_prompts(sampler.prompts)
         cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
         ends = torch.tensor(lengths).cumsum(0) - 1
         hidden = self._forward(row.ids, row.positions, cache.prefill)[
@@ -54,11 +54,17 @@ class CausalEngine:
                     tokens[unfinished][None], cache.advance(unfinished)[None], cache
                 )
 
-    def _pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
+    def pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
         return PackedRow([Group(prompt, ()) for prompt in prompts], self.collator.model.device)
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
-        backbone, inputs = self.collator.backbone, self.collator.packed(ids)
+        return self.run(self.collator.packed(ids), positions, attention)
+
+    def run(
+        self, inputs: Mapping[str, Tensor], positions: Tensor, attention: PackedAttention
+    ) -> Tensor:
+        """A packed row's last hidden states."""
+        backbone = self.collator.backbone
         with attention_as(PACKED, backbone.config):
             output = backbone(
                 **inputs, position_ids=positions, use_cache=False, packed_attention=attention

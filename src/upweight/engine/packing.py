@@ -1,6 +1,5 @@
 """Groups laid out in one row without padding, each prompt once."""
 
-import logging
 from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import accumulate
@@ -14,8 +13,6 @@ from upweight.engine.kernels import varlen
 from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend, prefers_matmul
 
 _QUERY_BLOCK = 192
-
-log = logging.getLogger(__name__)
 
 
 class PackedRow:
@@ -122,12 +119,5 @@ def _kernel_agrees(
     shapes = ((count, row.ids.shape[1], size) for count in (queries, keys, keys))
     inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
     layer = AttentionParams(0, size**-0.5, 4 if has_window else None, None)
-    try:
-        expected = row.looped_attention(layer, *inputs)
-        if torch.allclose(row.varlen_attention(layer, *inputs), expected, atol=0.05):
-            return True
-        problem = "it gives other numbers"
-    except (RuntimeError, ValueError) as error:
-        problem = str(error)
-    log.info("Not using the variable-length attention kernel, which is faster: %s", problem)
-    return False
+    expected = row.looped_attention(layer, *inputs)
+    return varlen.agrees(lambda: row.varlen_attention(layer, *inputs), expected)

@@ -11,8 +11,11 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from upweight.data.records import Completion, Example
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.engine.base import Engine
+from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
+from upweight.engine.decode.static import StaticDecoder
 from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
@@ -138,7 +141,19 @@ def _build(
         collator = FusionCollator(inner, codec, features)
     router_loss = bool(examples and training and training.router_aux_loss_coef)
     engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
-    return Policy(model, codec, engine, hardware)
+    return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
+
+
+def _static_decoder(
+    engine: Engine, hardware: Hardware, settings: ModelSettings
+) -> StaticDecoder | None:
+    is_asked = settings.engine == "static"
+    if isinstance(engine, CausalEngine) and not hardware.sharded:
+        is_chosen = is_asked or hardware.device.type == "cuda"
+        return StaticDecoder(engine, hardware.dtype) if is_chosen else None
+    if is_asked:
+        log.info("Decoding as usual: --engine static needs an unsharded causal model that packs.")
+    return None
 
 
 def build_codec(

@@ -72,6 +72,14 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"--device {name} is not available here. Try auto or cpu.") from error
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """What CUDA has free, with what torch holds unused. None for any other device."""
+    if device.type != "cuda":
+        return None
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
 def asks_for_shards(settings: ModelSettings) -> bool:
     by_launcher = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     asked = by_launcher if settings.parallel == "auto" else settings.parallel == "fsdp"

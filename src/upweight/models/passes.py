@@ -29,6 +29,7 @@ def in_batches(
     key: Callable[[Item], Hashable],
     cost: Callable[[list[Item]], float],
     in_step: bool = False,
+    shrink: Callable[[], bool] = lambda: False,
 ) -> list[Result]:
     """A result for each item. Each process computes its share, cut into batches by `plan`.
 
@@ -44,7 +45,7 @@ def in_batches(
                 if missing := [index for index in batch if index not in found]:
                     found.update(zip(missing, compute([own[i] for i in missing]), strict=True))
 
-        within_memory(hardware, lambda: plan(own), compute_missing)
+        within_memory(hardware, lambda: plan(own), compute_missing, shrink)
         return [found[index] for index in range(len(own))]
 
     def compute_in_step(own: list[Item]) -> list[Result]:
@@ -60,9 +61,15 @@ def in_batches(
 
 
 def within_memory(
-    hardware: Hardware, plan: Callable[[], Batches], work: Callable[[Batches], Result]
+    hardware: Hardware,
+    plan: Callable[[], Batches],
+    work: Callable[[Batches], Result],
+    shrink: Callable[[], bool] = lambda: False,
 ) -> Result:
-    """`work(plan())`. Whenever memory runs out it starts again, with half the tokens a pass."""
+    """`work(plan())`. Whenever memory runs out it starts again, with half the tokens a pass.
+
+    Work that has a budget of its own cuts that in `shrink`, which returns whether it could.
+    """
     batches = plan()
     while True:
         try:
@@ -76,7 +83,7 @@ def within_memory(
                     f"--resume --micro-batch-tokens {max(hardware.micro_batch_tokens // 2, 1)}."
                 ) from error
         gc.collect()  # Not in the handler, where the traceback still holds the pass's tensors.
-        batches = _halved(hardware, plan, batches)
+        batches = plan() if shrink() else _halved(hardware, plan, batches)
 
 
 def _halved(hardware: Hardware, plan: Callable[[], Batches], failed: Batches) -> Batches:

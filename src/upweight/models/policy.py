@@ -15,18 +15,15 @@ from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
 from upweight.engine.decode.beams import beam_search
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
+from upweight.engine.decode.static import StaticDecoder
 from upweight.engine.logprobs import token_scores
-from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.errors import UserError
+from upweight.models.decoding import DecodingBudget
 from upweight.models.hardware import Hardware
 from upweight.models.passes import in_batches
-from upweight.models.storage.weights import unwrapped
 from upweight.runtime import processes
 from upweight.runtime.shards import shard
 
-# Decoding keeps only keys and values, so far more tokens fit than in a training pass.
-_DECODING_TOKENS_FACTOR = 8
-_MAX_DECODING_ROWS = 256
 _STATES_AT_ONCE = 256
 
 Result = TypeVar("Result")
@@ -47,11 +44,20 @@ class Scores:
 class Policy:
     """A model with its tokenizer and engine, which scores and samples groups of token ids."""
 
-    def __init__(self, model: Any, codec: TextCodec, engine: Engine, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        model: Any,
+        codec: TextCodec,
+        engine: Engine,
+        hardware: Hardware,
+        static: StaticDecoder | None = None,
+    ) -> None:
         self.model = model
         self.codec = codec
         self.engine = engine
         self.hardware = hardware
+        self.static = static
+        self._budget = DecodingBudget(engine)
         if hardware.sharded:
             shard(model, hardware.device)
 
@@ -168,6 +174,7 @@ class Policy:
             plan=lambda own: self.decoding_batches([prompts[index] for index in own], params),
             key=int,
             cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
+            shrink=lambda: self._budget.halve(self.hardware, self._is_static(prompts, params)),
         )
 
     def text(self, ids: Ids, stop: Sequence[str]) -> str:
@@ -188,7 +195,11 @@ class Policy:
             return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
         sampler = Sampler(prompts, keys, params, has_ended, is_causal, value_head)
-        self.engine.decode(sampler)
+        if self.static and self.static.serves(prompts, params):
+            limits = self._budget.static_limits(max(map(len, prompts)), params, self.hardware)
+            self.static.decode(sampler, self.codec.stop_ids, limits)
+        else:
+            self.engine.decode(sampler)
         return sampler.rollouts
 
     def _has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
@@ -198,20 +209,12 @@ class Policy:
         return any(string in text for string in stop)
 
     def decoding_batches(self, prompts: Sequence[Ids], params: SamplingParams) -> list[list[int]]:
-        rows = params.samples * params.beams
-        shares_prompt = params.beams == 1 and not isinstance(self.engine, PlainEngine)
-        copies = 1 if shares_prompt else rows
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        unpadded = breaks_with_left_padding(unwrapped(self.model))
-        batches = []
-        while order:
-            longest = len(prompts[order[0]])
-            tokens = copies * longest + rows * params.max_tokens
-            fitting = _DECODING_TOKENS_FACTOR * self.hardware.micro_batch_tokens // tokens
-            size = max(1, min(fitting, _MAX_DECODING_ROWS // rows))
-            batches.append([i for i in order[:size] if not unpadded or len(prompts[i]) == longest])
-            del order[: len(batches[-1])]
-        return batches
+        return self._budget.batches(
+            prompts, params, self.hardware, self._is_static(prompts, params)
+        )
+
+    def _is_static(self, prompts: Sequence[Ids], params: SamplingParams) -> bool:
+        return self.static is not None and self.static.serves(prompts, params)
 
     def _checked(self, group: Group) -> Group:
         """A one-completion group, validated, and as lists even if it came as arrays or tensors."""

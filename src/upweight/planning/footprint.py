@@ -1,6 +1,5 @@
 """The bytes that each part of a run takes in one process."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,6 +11,7 @@ from upweight.engine.batching import share_prompts
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.head import LMHead
 from upweight.engine.plain import PlainEngine
+from upweight.models.decoding import cache_bytes
 from upweight.models.policy import Policy
 from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton
@@ -83,13 +83,9 @@ def decoding_bytes(
 ) -> float:
     """Keys and values, with the pass over the prompts or a step's logits."""
     config = policy.model.config.get_text_config(decoder=True)
-    heads = getattr(config, "num_key_value_heads", None)
-    width = _width(skeleton)
-    if heads:
-        width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
     is_seq2seq = policy.codec.encoder_decoder
     blocks = max(len(skeleton.blocks), 1)
-    per_token = 2 * width * skeleton.dtype.itemsize * math.ceil(blocks / (1 + is_seq2seq))
+    per_token = cache_bytes(policy.model, skeleton.dtype)
     in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
     rows = decoding.samples * decoding.beams
     shared = not (is_seq2seq or decoding.beams > 1 or isinstance(policy.engine, PlainEngine))

@@ -34,8 +34,8 @@ class ModelSettings(LoadingVersion):
     """The precision of matrix products. auto: bfloat16 where the hardware has it."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
-    engine: Literal["auto", "plain"] = "auto"
-    """plain turns every fast path off."""
+    engine: Literal["auto", "static", "plain"] = "auto"
+    """static decodes with fixed shapes, as auto does on CUDA. plain turns every fast path off."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens per forward pass. Changes memory and speed, never the result."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"

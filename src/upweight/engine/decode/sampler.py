@@ -57,10 +57,10 @@ class Sampler:
         self.params = params
         self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
         self.active = list(range(len(self.rollouts)))
-        self._has_ended = has_ended
+        self.has_ended = has_ended
         self._is_causal = is_causal
-        self._value_head = value_head
-        self._uniforms = np.stack(
+        self.value_head = value_head
+        self.uniforms = np.stack(
             [
                 np.random.default_rng([*key, sample]).random(params.max_tokens, np.float32)
                 for key in keys
@@ -70,16 +70,9 @@ class Sampler:
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
-        logits = logits.float()
-        temperature = self.params.temperature or 1.0
-        log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        probabilities = log_softmax.exp()
-        tokens = self._choose(logits, probabilities)
-        logprobs = log_softmax.gather(1, tokens[:, None])[:, 0].tolist()
-        entropies = (-log_softmax.mul_(probabilities).nansum(-1)).tolist()
-        values = (
-            self._value_head(hidden).tolist() if self._value_head and hidden is not None else []
-        )
+        tokens, *scores = choose(logits, self.params, self._draw, self._penalized)
+        logprobs, entropies = (score.tolist() for score in scores)
+        values = self.value_head(hidden).tolist() if self.value_head and hidden is not None else []
 
         unfinished = []
         for index, token in enumerate(tokens.tolist()):
@@ -88,42 +81,61 @@ class Sampler:
             row.logprobs.append(logprobs[index])
             row.entropies.append(entropies[index])
             row.values += values[index : index + 1]
-            row.stopped = self._has_ended(row.ids)
+            row.stopped = self.has_ended(row.ids)
             if not row.stopped and len(row.ids) < self.params.max_tokens:
                 unfinished.append(index)
         self.active = [self.active[index] for index in unfinished]
         return tokens, torch.tensor(unfinished, dtype=torch.long, device=tokens.device)
 
-    def _choose(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        params = self.params
-        if params.repetition_penalty != 1:
-            logits = penalized(logits.log_softmax(-1), self._seen(), params.repetition_penalty)
-            probabilities = (logits / (params.temperature or 1.0)).softmax(-1)
-        if params.temperature == 0:
-            return logits.argmax(-1)
-        if params.top_k is None and params.top_p is None:
-            return self._draw(probabilities)
-        vocabulary = probabilities.shape[1]
-        top, tokens = probabilities.topk(min(params.top_k or vocabulary, vocabulary))
-        if params.top_p is not None:
-            mass_before = top.cumsum(-1) - top
-            top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
-        return tokens.gather(1, self._draw(top)[:, None])[:, 0]
-
     def _draw(self, weights: Tensor) -> Tensor:
         position = len(self.rollouts[self.active[0]].ids)
-        uniforms = torch.from_numpy(self._uniforms[self.active, position]).to(weights.device)
+        uniforms = torch.from_numpy(self.uniforms[self.active, position]).to(weights.device)
         cumulative = weights.cumsum(-1)
-        total = cumulative[:, -1:]
-        # Rounding could carry the point up to the total, past the last possible token.
-        point = torch.minimum(uniforms[:, None] * total, total * (1 - 2**-23))
-        return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp_max(len(weights.T) - 1)
+        return first_above(cumulative, uniforms[:, None] * cumulative[:, -1:])[:, 0]
+
+    def _penalized(self, logprobs: Tensor) -> Tensor:
+        return penalized(logprobs, self._seen(), self.params.repetition_penalty)
 
     def _seen(self) -> Iterator[list[int]]:
         """The tokens that the decoder has read, for each active row."""
         for row in self.active:
             prompt = self.prompts[row // self.params.samples] if self._is_causal else ()
             yield [*prompt, *self.rollouts[row].ids]
+
+
+def choose(
+    logits: Tensor,
+    params: SamplingParams,
+    draw: Callable[[Tensor], Tensor],
+    penalize: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's token, its log-prob and the entropy. `draw` picks a column by its weight."""
+    logits, temperature = logits.float(), params.temperature or 1.0
+    log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    weights = probabilities = log_softmax.exp()
+    if params.repetition_penalty != 1:
+        logits = penalize(logits.log_softmax(-1))
+        weights = (logits / temperature).softmax(-1)
+    if params.temperature == 0:
+        tokens = logits.argmax(-1)
+    elif params.top_k is None and params.top_p is None:
+        tokens = draw(weights)
+    else:
+        vocabulary = weights.shape[1]
+        top, candidates = weights.topk(min(params.top_k or vocabulary, vocabulary))
+        if params.top_p is not None:
+            mass_before = top.cumsum(-1) - top
+            top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
+        tokens = candidates.gather(1, draw(top)[:, None])[:, 0]
+    logprobs = log_softmax.gather(1, tokens[:, None])[:, 0]
+    return tokens, logprobs, -log_softmax.mul_(probabilities).nansum(-1)
+
+
+def first_above(cumulative: Tensor, point: Tensor) -> Tensor:
+    """[rows, 1]: the first column of each row that exceeds the row's point."""
+    # Rounding could carry the point up to the total, past the last possible token.
+    point = torch.minimum(point, cumulative[:, -1:] * (1 - 2**-23))
+    return torch.searchsorted(cumulative, point, right=True).clamp_max(cumulative.shape[1] - 1)
 
 
 def penalized(logprobs: Tensor, seen: Iterable[Sequence[int]], penalty: float) -> Tensor:

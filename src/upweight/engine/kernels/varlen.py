@@ -1,6 +1,7 @@
 """A packed row's attention in one call of torch's variable-length flash kernel, on CUDA."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import AttentionParams
+
+log = logging.getLogger(__name__)
 
 
 def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
@@ -20,6 +23,18 @@ def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
         and size <= 256
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
+
+
+def agrees(kernel: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Whether a call of the kernel gives its plain twin's result. If not, this says why."""
+    try:
+        if torch.allclose(kernel(), expected, atol=0.05):
+            return True
+        problem = "it gives other numbers"
+    except (RuntimeError, ValueError) as error:
+        problem = str(error)
+    log.info("Not using the variable-length attention kernel, which is faster: %s", problem)
+    return False
 
 
 class VarlenAttention:

@@ -1,0 +1,103 @@
+"""A step captured as a CUDA graph, so that all its operators start with one launch."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], None]
+Capture = Callable[[Step, torch.device], Step]
+"""Records a step, and returns what replays it. It may run the step once meanwhile."""
+
+_CHECKED_STEPS = 2  # The second shows whether a value was frozen into the graph.
+
+log = logging.getLogger(__name__)
+
+
+class CheckedCapture:
+    """Captures steps, and compares each graph with its step. After one fault it captures none."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self.has_failed = False
+
+    def __call__(self, step: Step, state: Sequence[Tensor]) -> Step:
+        """The graph's replay, or else `step`. The `state` that they change is left as it was."""
+        if self.has_failed:
+            return step
+        expected = _trial(step, state)
+        try:
+            with _restored(state):
+                replay = self._capture(step, state[0].device)
+            if all(map(_agree, _trial(replay, state), expected)):
+                return replay
+            problem = "it gives other numbers"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            problem = str(error).partition("\n")[0]
+        self.has_failed = True
+        log.info("Decoding without a CUDA graph, which would be faster: %s", problem)
+        return step
+
+
+def capture_on_cuda(step: Step, device: torch.device) -> Step:
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    torch.cuda.synchronize(device)
+    try:
+        # `graph` alone would stay on its stream after a failed capture.
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            with _refusing_waits():
+                step()
+            # Other threads, such as NCCL's watchdog, may go on using the device.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                step()
+    finally:
+        torch.cuda.synchronize(device)
+    return graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, because cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """A wait for the device is a plain error here. During a capture it would be CUDA's."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+def _trial(step: Step, state: Sequence[Tensor]) -> list[Tensor]:
+    """The state as it would be some steps on. What they cache is cached again before it is read."""
+    with _restored(state):
+        for _ in range(_CHECKED_STEPS):
+            step()
+        return [tensor.clone() for tensor in state]
+
+
+@contextmanager
+def _restored(state: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.clone() for tensor in state]
+    try:
+        yield
+    finally:
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    return torch.allclose(actual, expected, rtol=0, atol=1e-3, equal_nan=True)

@@ -1,0 +1,131 @@
+"""Linear layers that read one input, such as q_proj, k_proj and v_proj, run as one matmul.
+
+A decoding step has few rows, so calling a matmul costs as much as computing it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from upweight.engine.kernels.linear import LoraLinear
+
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
+
+
+class JoinedWeights(NamedTuple):
+    """Several layers' weights. LoRA stays unmerged, since merging could round it away."""
+
+    weight: Tensor
+    """The lora_A matrices are stacked under the base weights, so one matmul serves both."""
+    lora_B: Tensor | None
+    bias: Tensor | None
+    widths: list[int]
+
+
+class JoinedLinear:
+    """Several layers as one. Their weights are copied at the first call."""
+
+    def __init__(self, linears: Sequence[LoraLinear]) -> None:
+        self._linears, self._dtype = linears, linears[0].dtype
+        self._input: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        """One layer's output. The first layer to be called with `x` computes them all."""
+        if x is not self._input or index not in self._outputs:
+            joined = self._compute(x.to(self._dtype).flatten(0, -2)).view(*x.shape[:-1], -1)
+            self._outputs = dict(enumerate(joined.split_with_sizes(self._weights.widths, dim=-1)))
+        output = self._outputs.pop(index)
+        self._input = x if self._outputs else None
+        return output
+
+    def _compute(self, x: Tensor) -> Tensor:
+        weight, lora_B, bias, _ = self._weights
+        output = linear(x, weight)
+        if lora_B is not None:
+            base, low_rank = output.split_with_sizes(lora_B.shape, dim=1)
+            output = torch.addmm(base, low_rank, lora_B.T)
+        return output if bias is None else output.add_(bias)
+
+    @cached_property
+    def _weights(self) -> JoinedWeights:
+        return self._join()
+
+    def _join(self) -> JoinedWeights:
+        weights = [one.weight for one in self._linears]
+        lora_As = [one.lora_A for one in self._linears if one.lora_A is not None]
+        lora_Bs, biases = [], []
+        for one, weight in zip(self._linears, weights, strict=True):
+            empty = weight.new_zeros(len(weight), 0)
+            lora_Bs.append(empty if one.lora_B is None else one.scale * one.lora_B)
+            biases.append(empty.sum(1) if one.base.bias is None else one.base.bias)
+        has_bias = any(one.base.bias is not None for one in self._linears)
+        return JoinedWeights(
+            torch.cat([part.to(self._dtype) for part in weights + lora_As]),
+            torch.block_diag(*lora_Bs).to(self._dtype) if lora_As else None,
+            torch.cat(biases) if has_bias else None,
+            list(map(len, weights)),
+        )
+
+
+@contextmanager
+def joined_linears(
+    model: nn.Module,
+    dtype: torch.dtype,
+    max_bytes: int,
+    join: Callable[[Sequence[LoraLinear]], JoinedLinear | None] = JoinedLinear,
+) -> Iterator[None]:
+    """Within this context no weight may change, and nothing gets a gradient.
+
+    Layers whose copies do not fit in `max_bytes`, or that `join` declines, run as usual.
+    """
+    with ExitStack() as stack:
+        for layers in _linears_by_input(model, dtype):
+            max_bytes -= _bytes(layers)
+            if max_bytes >= 0 and (joined := join(list(layers.values()))):
+                for index, layer in enumerate(layers):
+                    stack.enter_context(overridden(layer, "forward", partial(joined.output, index)))
+        yield
+
+
+def joined_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+    """What copies of all the linear layers take."""
+    return sum(map(_bytes, _linears_by_input(model, dtype)))
+
+
+@contextmanager
+def overridden(layer: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    previous = vars(layer).get(method)
+    setattr(layer, method, replacement)
+    try:
+        yield
+    finally:
+        delattr(layer, method)
+        if previous:
+            setattr(layer, method, previous)
+
+
+def _bytes(layers: dict[nn.Module, LoraLinear]) -> int:
+    return sum(
+        one.dtype.itemsize * getattr(one.base.weight, "quant_state", one.base.weight).shape.numel()
+        for one in layers.values()
+    )
+
+
+def _linears_by_input(
+    module: nn.Module, dtype: torch.dtype
+) -> Iterator[dict[nn.Module, LoraLinear]]:
+    """Every linear layer, grouped with those that read the same input."""
+    groups: dict[object, dict[nn.Module, LoraLinear]] = {}
+    for name, child in module.named_children():
+        if found := LoraLinear.of(child, dtype):
+            key = next((names for names in _SAME_INPUT if name in names), name)
+            groups.setdefault(key, {})[child] = found
+        else:
+            yield from _linears_by_input(child, dtype)
+    yield from groups.values()
