@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import inputs
-from rows import OURS, ROWS, candidates
+from rows import BASELINE, OURS, ROWS, candidates
 from runner import Store, Workers
 from work import Result, Task
 
@@ -24,12 +24,16 @@ class Figures:
 
 @dataclass
 class Bench:
+    """Runs the rows as the command line asked, and stores each result."""
+
     model: str
     seq2seq_model: str
     data: str | None
     dtype: str
     size: float
     settings: dict[str, dict[str, Any]]
+    alone: bool
+    baseline: str
     steps: Collection[str]
     out: Path
     store: Store
@@ -39,9 +43,10 @@ class Bench:
     def figures(self, name: str, runs: int) -> list[Figures]:
         """The peer's and then upweight's, after running whatever is asked for and not stored."""
         row = ROWS[name]
-        tasks = [self.task(name, side) for side in row.sides]
+        peer = BASELINE if self.baseline else None if self.alone else row.peer
+        tasks = [self.task(name, side) for side in (peer, OURS) if side]
         counted = [replace(task, mode="count") for task in tasks]
-        if "count" in self.steps and row.peer and not row.cold:
+        if "count" in self.steps and peer and not row.cold:
             for task in counted:
                 self._ensure(name, task, 1)
         if "time" in self.steps:
@@ -55,12 +60,12 @@ class Bench:
 
     def task(self, name: str, side: str) -> Task:
         row = ROWS[name]
-        if side in (OURS, "plain"):
+        if side in (OURS, BASELINE, "plain"):
             settings = self.settings.get(side, {})
         elif name in self.settings:
             settings = self.settings[name]
-        elif name != row.method:
-            settings = self.task(row.method, side).settings
+        elif row.settings_of:
+            settings = self.task(row.settings_of, side).settings
         else:
             settings = self._search(name, side)
         return self._task(name, side, settings)
@@ -69,16 +74,17 @@ class Bench:
         row = ROWS[name]
         model = inputs.local(self.seq2seq_model if row.model == "seq2seq" else self.model)
         batch = row.batch if row.cold else max(1, round(row.batch * self.size))
-        pairs = inputs.choose_pairs(model, self.data, batch * row.batches)
+        pairs = inputs.choose_pairs(model, self.data, batch * row.batches, row.longest_prompt)
         if row.model == "shallow":
             model = inputs.shallow(model, row.vocabulary, self.out / "models")
         work = row.updates, row.samples, row.lora, row.nf4
-        return Task(side, row.method, model, row.dtype or self.dtype, pairs, batch, *work, settings)
+        task = Task(side, row.method, model, row.dtype or self.dtype, pairs, batch, *work, settings)
+        return replace(task, checkout=self.baseline) if side == BASELINE else task
 
     def _search(self, name: str, side: str) -> dict[str, Any]:
         """The peer's fastest settings, on the row's own text but a shallow model."""
         task = self._task(name, side, {})
-        if not (rounds := candidates(name, task.batch * task.samples)):
+        if not (rounds := candidates(task.method, task.batch * task.samples)):
             return {}
         model = inputs.shallow(task.model, None, self.out / "models")
 

@@ -54,11 +54,14 @@ def weight_count(model: str) -> int:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
 
 
-def choose_pairs(model: str, data: str | None, count: int) -> list[Pair]:
+def choose_pairs(model: str, data: str | None, count: int, longest_prompt: int) -> list[Pair]:
     """At even quantiles of length, so that even a few stand for the whole file."""
-    pool = _pairs_by_length(model, data)
+    pool = [p for p in _pairs_by_length(model, data) if len(p.prompt_ids) <= longest_prompt]
     if len(pool) < count:
-        sys.exit(f"{count} different prompts are needed, and there are {len(pool)}. Lower --size.")
+        sys.exit(
+            f"{count} different prompts of at most {longest_prompt} tokens are needed, "
+            f"and there are {len(pool)}. Lower --size."
+        )
     pairs = [pool[(2 * place + 1) * len(pool) // (2 * count)] for place in range(count)]
     random.Random(0).shuffle(pairs)
     return pairs

@@ -1,17 +1,17 @@
-"""upweight's side, through its public functions."""
+"""upweight's side, through its public functions. A baseline's older code runs it too."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import peft  # noqa: F401 (imported once by the worker, and not by each run)
 import work
 from meter import Meter
 from work import Pair, Task
 
 import upweight
-import upweight.commands.fit  # Imported once by the worker, and not by each run.
 from upweight.models.policy import Policy
 from upweight.training.order import shuffled_batch
 
@@ -37,9 +37,15 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 def run(task: Task, meter: Meter, folder: Path) -> None:
-    def never_ends(*_: object) -> bool:
-        meter.sampled_tokens += 1
-        return False
+    sample, asked = Policy.sample, {tuple(pair.prompt_ids) for pair in task.pairs}
+
+    def never_ends(policy: Policy, prompts: Sequence[Any], *args: Any, **options: Any) -> Any:
+        if not asked.issuperset(map(tuple, prompts)):
+            raise RuntimeError("upweight's prompts are not the tokens that its peer gets.")
+        with patch.object(policy.codec, "stop_ids", frozenset()):
+            groups = sample(policy, prompts, *args, **options)
+        meter.sampled_tokens += sum(len(answer.ids) for group in groups for answer in group)
+        return groups
 
     data = folder / "data.jsonl"
     data.write_text("".join(json.dumps(_row(task.method, p)) + "\n" for p in _unshuffled(task)))
@@ -47,11 +53,12 @@ def run(task: Task, meter: Meter, folder: Path) -> None:
         "model": task.model,
         "data": data,
         "dtype": task.dtype,
+        "chat": False,  # The prompts have been through the template.
         "engine": "plain" if task.side == "plain" else "auto",
         "max_prompt_tokens": work.PROMPT_TOKENS,
         "max_completion_tokens": work.SAMPLED_TOKENS if task.sampled_tokens else work.ANSWER_TOKENS,
     }
-    with patch.object(Policy, "_has_ended", never_ends):
+    with patch.object(Policy, "sample", never_ends):
         if task.method == "sample":
             options = {"out": folder / "answers.jsonl", "samples": task.samples, "temperature": 1}
             upweight.generate(**common | options | task.settings)

@@ -3,20 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from work import ONLINE
+from work import ONLINE, PROMPT_TOKENS
 
-OURS = "upweight"
+OURS, BASELINE = "upweight", "baseline"
 PEERS = {
     "trl": "TRL",
     "trl_ppo": "TRL's last PPO",
     "published": "The published loop",
     "generate": "`generate`",
     "plain": "Our plain engine",
+    BASELINE: "The baseline",
 }
 
 
 @dataclass(frozen=True)
 class Row:
+    """A piece of work, and the peer to time beside upweight on it."""
+
     title: str
     method: str
     peer: str | None
@@ -24,7 +27,8 @@ class Row:
     """Answers or pairs in an update, or prompts in a rollout, at `--size 1`."""
     updates: int = 2
     samples: int = 1
-    target: float | None = None
+    longest_prompt: int = PROMPT_TOKENS
+    """In tokens. Examples with longer ones are not chosen."""
     lora: bool = True
     nf4: bool = False
     dtype: str | None = None
@@ -32,10 +36,8 @@ class Row:
     vocabulary: int | None = None
     cold: bool = False
     """Timed from the start of a new Python process."""
-
-    @property
-    def sides(self) -> list[str]:
-        return [self.peer, OURS] if self.peer else [OURS]
+    settings_of: str | None = None
+    """The row whose peer's settings it takes, in place of a search of its own."""
 
     @property
     def batches(self) -> int:
@@ -44,19 +46,22 @@ class Row:
 
 
 _SFT = Row("Supervised", "sft", "trl", 8)
+_VARIANT = replace(_SFT, batch=4, settings_of="sft")
+_GRPO = Row("GRPO, long prompts", "grpo", "trl", 4, 1, samples=8)
 _ALONE = replace(_SFT, peer=None, updates=1, batch=4, model="shallow")
 ROWS = {
-    "sft": replace(_SFT, target=3.5),
-    "a_lol": Row("A-LoL, reference included", "a_lol", "published", 8, target=5),
-    "dpo": Row("DPO, reference included", "dpo", "trl", 4, target=5),
-    "grpo": Row("GRPO, sampling and update", "grpo", "trl", 4, 1, samples=8, target=10),
-    "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 8, target=5),
-    "sample": Row("Sampling", "sample", "generate", 4, 0, samples=8, target=6),
-    "t5": Row("PPO, encoder-decoder", "ppo", "plain", 4, samples=4, target=2, model="seq2seq"),
-    "full": replace(_SFT, title="Supervised, all weights", batch=4, lora=False),
-    "nf4": replace(_SFT, title="Supervised, NF4", batch=4, nf4=True),
-    "fp32": replace(_SFT, title="Supervised, fp32", batch=4, dtype="float32"),
-    "startup": replace(_SFT, title="Start to first update", batch=1, updates=1, cold=True),
+    "sft": _SFT,
+    "a_lol": Row("A-LoL, reference included", "a_lol", "published", 8),
+    "dpo": Row("DPO, reference included", "dpo", "trl", 4),
+    "grpo": _GRPO,
+    "grpo_short": replace(_GRPO, title="GRPO, short prompts", batch=2, longest_prompt=64),
+    "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 8),
+    "sample": Row("Sampling", "sample", "generate", 4, 0, samples=8),
+    "t5": Row("PPO, encoder-decoder", "ppo", "plain", 4, samples=4, model="seq2seq"),
+    "full": replace(_VARIANT, title="Supervised, all weights", lora=False),
+    "nf4": replace(_VARIANT, title="Supervised, NF4", nf4=True),
+    "fp32": replace(_VARIANT, title="Supervised, fp32", dtype="float32"),
+    "startup": replace(_VARIANT, title="Start to first update", batch=1, updates=1, cold=True),
     **{f"vocabulary_{n}k": replace(_ALONE, vocabulary=1000 * n) for n in (50, 100, 150)},
     **{f"tokens_{n}x": replace(_ALONE, batch=2 * n) for n in (1, 2, 4, 8)},
 }

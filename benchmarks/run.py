@@ -38,6 +38,8 @@ def main(
     runs: int = 3,
     steps: Annotated[Sequence[Step], Several] = ("search", "count", "time"),
     settings: str = "{}",
+    alone: bool = False,
+    baseline: Path | None = None,
     redo: Annotated[Sequence[str], Several] = (),
     profile: Literal["operators", "shapes"] | None = None,
     out: Path = Path("runs/bench"),
@@ -45,8 +47,8 @@ def main(
     """Run what is not yet stored in --out, and print the tables.
 
     Args:
-        rows: Any of sft, a_lol, dpo, grpo, ppo, sample, t5, full, nf4, fp32, startup, vocabulary
-            and tokens. Default: all.
+        rows: Any of sft, a_lol, dpo, grpo, grpo_short, ppo, sample, t5, full, nf4, fp32, startup,
+            vocabulary and tokens. Default: all.
         model: A causal language model: a hub id or a folder.
         seq2seq_model: The model of the t5 row.
         data: Any file that upweight reads. Default: made-up text.
@@ -56,12 +58,16 @@ def main(
         steps: search finds each peer's fastest settings; count counts FLOPs, and may share the
             machine; time takes the timings; none only prints.
         settings: JSON. Under a row's name, its peer's settings, in place of the search. Under
-            upweight or plain, more keywords for that side.
+            upweight, baseline or plain, more keywords for that side.
+        alone: Time only upweight's side.
+        baseline: Another checkout of upweight, to time in place of the peers.
         redo: Sides whose stored results on these rows are dropped, such as upweight and plain.
         profile: Only profile upweight's side, by operator or also by the shapes of its inputs.
         out: The folder of results.
     """
     names = _named(rows)
+    if baseline and not (baseline / "src" / "upweight").is_dir():
+        sys.exit(f"{baseline} is no checkout of upweight. `git worktree add` makes one.")
     dtype = str(Hardware.choose(ModelSettings(model=model, dtype=dtype)).dtype).split(".")[1]
     if dtype == "float32" and not rows:
         names.remove("fp32")
@@ -70,7 +76,8 @@ def main(
     store.forget(names, redo)
     with closing(Workers(out.resolve() / "workers.log")) as workers:
         given = model, seq2seq_model, data, dtype, size, json.loads(settings)
-        bench = Bench(*given, steps, out, store, workers)
+        checkout = str(baseline.resolve()) if baseline else ""
+        bench = Bench(*given, alone, checkout, steps, out, store, workers)
         if profile:
             for name in names:
                 result = workers.run(replace(bench.task(name, OURS), mode=profile))
@@ -90,7 +97,9 @@ def main(
 
 def _named(rows: Sequence[str]) -> list[str]:
     def matching(word: str) -> list[str]:
-        if found := [name for name in ROWS if name == word or name.startswith(f"{word}_")]:
+        if word in ROWS:
+            return [word]
+        if found := [name for name in ROWS if name.startswith(f"{word}_")]:
             return found
         sys.exit(f"Unknown row {word!r}. Choose from {', '.join(ROWS)}.")
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rows import OURS
+from rows import BASELINE, OURS
 from work import Result, Task
 
 from upweight.runtime.cache import digest
@@ -20,7 +20,7 @@ from upweight.runtime.files import write_text
 
 FORMAT_VERSION = 1
 _HERE = Path(__file__).resolve().parent
-_MODULES = {OURS: "ours", "plain": "ours", "published": "published"} | {
+_MODULES = {OURS: "ours", BASELINE: "ours", "plain": "ours", "published": "published"} | {
     side: f"peer_{side}" for side in ("trl", "trl_ppo", "generate")
 }
 _PACKAGES = {"peer_trl": "trl-1.20.0", "peer_trl_ppo": "trl-1.12.0"}
@@ -28,6 +28,8 @@ _QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE"
 
 
 class Workers:
+    """A process for each side, which has imported it and waits for tasks."""
+
     def __init__(self, log: Path) -> None:
         self._log = log
         self._running: dict[str, subprocess.Popen[str]] = {}
@@ -35,14 +37,14 @@ class Workers:
     def run(self, task: Task, limit: float = 0, cold: bool = False) -> Result:
         module = _MODULES[task.side]
         began = time.time()
-        worker = (None if cold else self._running.get(module)) or self._start(module)
+        worker = (None if cold else self._running.get(task.side)) or self._start(task)
         with tempfile.TemporaryDirectory(dir=self._log.parent) as folder:
             Path(folder, "task.json").write_text(json.dumps(asdict(task)))
             print(json.dumps([folder, limit, cold]), file=worker.stdin, flush=True)
             self._await_reply(worker, module)
             result = Result(**json.loads(Path(folder, "result.json").read_text()))
         if not cold:
-            self._running[module] = worker
+            self._running[task.side] = worker
             return result
         _stop(worker)
         return replace(result, seconds=result.ended_at - began)
@@ -51,9 +53,11 @@ class Workers:
         for worker in self._running.values():
             _stop(worker)
 
-    def _start(self, module: str) -> subprocess.Popen[str]:
-        environment = os.environ | _QUIET
-        if module in _PACKAGES:
+    def _start(self, task: Task) -> subprocess.Popen[str]:
+        module, environment = _MODULES[task.side], os.environ | _QUIET
+        if task.checkout:
+            environment["PYTHONPATH"] = str(Path(task.checkout, "src"))
+        elif module in _PACKAGES:
             environment["PYTHONPATH"] = str(_HERE.parent / ".venv-peers" / _PACKAGES[module])
         with self._log.open("a") as log:
             worker = subprocess.Popen(

@@ -4,7 +4,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import median
+from statistics import fmean, median
 
 import inputs
 import torch
@@ -21,12 +21,11 @@ def report(rows: Mapping[str, Sequence[Figures]], rate: Rate) -> str:
     paired = {name: sides for name, sides in rows.items() if len(sides) == 2}
     warm = {name: sides for name, sides in paired.items() if not ROWS[name].cold}
     alone = {name: sides[0] for name, sides in rows.items() if len(sides) == 1 and sides[0].runs}
-    won = {name: peer.task.settings for name, (peer, _) in warm.items()}
+    won = {name: peer.task.settings for name, (peer, _) in warm.items() if not peer.task.checkout}
     uncounted = {s.count.note for sides in warm.values() for s in sides if s.count and s.count.note}
     parts = [
         _table(
-            "Work | Peer | Peer's time | upweight's | Times faster | Target | "
-            "Peer's memory | upweight's",
+            "Work | Peer | Peer's time | upweight's | Times faster | Peer's memory | upweight's",
             (_times(name, *sides) for name, sides in paired.items()),
         ),
         _table(
@@ -35,12 +34,16 @@ def report(rows: Mapping[str, Sequence[Figures]], rate: Rate) -> str:
             (_flops(name, sides, rate) for name, sides in warm.items()),
         ),
         _table(
+            "Work | Time | Peak memory | Losses",
+            (_own(name, side) for name, side in alone.items() if ROWS[name].peer),
+        ),
+        _table(
             "Vocabulary | Peak memory | Without the model's weights",
             (_memory(name, side) for name, side in alone.items() if ROWS[name].vocabulary),
         ),
         _table(
             "Tokens in an update | Time | Tokens a second",
-            (_growth(side) for name, side in alone.items() if not ROWS[name].vocabulary),
+            (_growth(side) for name, side in alone.items() if name.startswith("tokens_")),
         ),
         f"The peers' settings: `--settings '{json.dumps(won)}'`" if won else "",
         f"These operators' FLOPs are missing: {', '.join(uncounted)}." if uncounted else "",
@@ -69,15 +72,17 @@ def _table(header: str, rows: Iterable[Sequence[str]]) -> str:
 
 
 def _times(name: str, peer: Figures, ours: Figures) -> list[str]:
-    row = ROWS[name]
     return [
-        f"{row.title}: {_amount(ours.task)}",
-        PEERS[row.peer],
+        _work(name, ours.task),
+        PEERS[peer.task.side],
         *map(_spread, (peer, ours)),
         f"{_seconds(peer) / _seconds(ours):.1f}" if peer.runs and ours.runs else _UNKNOWN,
-        f"{row.target:g}" if row.target else "",
-        *(f"{_peak(side) / 1e9:.2f} GB" if side.runs else _UNKNOWN for side in (peer, ours)),
+        *map(_gigabytes, (peer, ours)),
     ]
+
+
+def _own(name: str, side: Figures) -> list[str]:
+    return [_work(name, side.task), _spread(side), _gigabytes(side), _losses(side)]
 
 
 def _flops(name: str, sides: Sequence[Figures], rate: Rate) -> list[str]:
@@ -86,13 +91,8 @@ def _flops(name: str, sides: Sequence[Figures], rate: Rate) -> list[str]:
             return _UNKNOWN
         return f"{side.count.flops / _seconds(side) / limit:.0%}"
 
-    def losses(side: Figures) -> str:
-        if side.task.method in ONLINE:
-            return "own samples"
-        return ", ".join(f"{loss:.5g}" for loss in side.runs[-1].losses) if side.runs else _UNKNOWN
-
     counts = (f"{side.count.flops / 1e9:,.0f}" if side.count else _UNKNOWN for side in sides)
-    return [ROWS[name].title, *counts, *map(share, sides), *map(losses, sides)]
+    return [ROWS[name].title, *counts, *map(share, sides), *map(_losses, sides)]
 
 
 def _memory(name: str, side: Figures) -> list[str]:
@@ -106,13 +106,28 @@ def _growth(side: Figures) -> list[str]:
     return [f"{tokens:,}", _spread(side), f"{tokens / _seconds(side):,.0f}"]
 
 
+def _work(name: str, task: Task) -> str:
+    return f"{ROWS[name].title}: {_amount(task)}"
+
+
 def _amount(task: Task) -> str:
     if task.method in ONLINE:
-        return f"{task.batch} prompts × {task.samples} × {SAMPLED_TOKENS} tokens"
+        length = fmean(len(pair.prompt_ids) for pair in task.pairs)
+        return f"{task.batch} prompts of {length:,.0f} tokens × {task.samples} × {SAMPLED_TOKENS}"
     tokens = sum(pair.tokens for pair in task.pairs)
     if task.method == "dpo":
         tokens += sum(len(pair.rejected_ids) for pair in task.pairs)
     return f"{task.updates} × {task.batch} examples, {tokens:,} tokens"
+
+
+def _losses(side: Figures) -> str:
+    if side.task.method in ONLINE:
+        return "own samples"
+    return ", ".join(f"{loss:.5g}" for loss in side.runs[-1].losses) if side.runs else _UNKNOWN
+
+
+def _gigabytes(side: Figures) -> str:
+    return f"{_peak(side) / 1e9:.2f} GB" if side.runs else _UNKNOWN
 
 
 def _spread(side: Figures) -> str:

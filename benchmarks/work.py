@@ -47,6 +47,8 @@ class Task:
     nf4: bool
     settings: dict[str, Any]
     mode: Mode = "time"
+    checkout: str = ""
+    """The upweight to run, if not the installed one."""
 
     @property
     def batches(self) -> list[Sequence[Pair]]:
