@@ -18,21 +18,24 @@ lint: .venv/ready
 study: .venv/ready
 	$(BIN)/python -m study "$(SST2)" "$(IWSLT)"
 
-# Each peer lies over .venv, so that both sides have the same torch and transformers.
-TRL := .venv-peers/trl-1.20.0
+# .venv has TRL. The other peers lie over it, so that all sides have one torch and transformers.
 TRL_WITH_PPO := .venv-peers/trl-1.12.0
 
-peers: $(TRL)/ready $(TRL_WITH_PPO)/ready
+peers: $(TRL_WITH_PPO)/ready .venv-peers/liger/ready
 
 # Options for benchmarks/run.py go in BENCH, as in: make bench BENCH="dpo --runs 1"
 bench: export HF_HUB_DISABLE_TELEMETRY = 1
 bench: peers
-	PYTHONPATH=benchmarks:$(TRL) $(BIN)/pytest -q benchmarks --ignore benchmarks/test_ppo_agreement.py
+	PYTHONPATH=benchmarks $(BIN)/pytest -q benchmarks --ignore benchmarks/test_ppo_agreement.py
 	PYTHONPATH=benchmarks:$(TRL_WITH_PPO) $(BIN)/pytest -q benchmarks/test_ppo_agreement.py
 	$(BIN)/python benchmarks/run.py $(BENCH)
 
 .venv-peers/trl-%/ready: | .venv/ready
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) trl==$*
+	touch $@
+
+.venv-peers/liger/ready: | .venv/ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) liger-kernel==0.8.7
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

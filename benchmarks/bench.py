@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import inputs
-from rows import BASELINE, OURS, ROWS, candidates
+from rows import BASELINE, OURS, ROWS, SHAPES, candidates, first_settings
 from runner import Store, Workers
 from work import Result, Task
 
@@ -46,7 +46,7 @@ class Bench:
         peer = BASELINE if self.baseline else None if self.alone else row.peer
         tasks = [self.task(name, side) for side in (peer, OURS) if side]
         counted = [replace(task, mode="count") for task in tasks]
-        if "count" in self.steps and peer and not row.cold:
+        if "count" in self.steps and peer and not (row.cold or row.warmup):
             for task in counted:
                 self._ensure(name, task, 1)
         if "time" in self.steps:
@@ -74,19 +74,25 @@ class Bench:
         row = ROWS[name]
         model = inputs.local(self.seq2seq_model if row.model == "seq2seq" else self.model)
         batch = row.batch if row.cold else max(1, round(row.batch * self.size))
-        pairs = inputs.choose_pairs(model, self.data, batch * row.batches, row.longest_prompt)
+        if row.model in SHAPES:
+            pairs = inputs.full_pairs(model, batch * row.batches, row.lengths)
+            model = inputs.shaped(model, SHAPES[row.model], self.out / "models")
+        else:
+            pairs = inputs.choose_pairs(model, self.data, batch * row.batches, row.longest_prompt)
         if row.model == "shallow":
             model = inputs.shallow(model, row.vocabulary, self.out / "models")
-        work = row.updates, row.samples, row.lora, row.nf4
+        work = row.updates, row.samples, row.lora, row.nf4, row.lengths, row.warmup
         task = Task(side, row.method, model, row.dtype or self.dtype, pairs, batch, *work, settings)
         return replace(task, checkout=self.baseline) if side == BASELINE else task
 
     def _search(self, name: str, side: str) -> dict[str, Any]:
-        """The peer's fastest settings, on the row's own text but a shallow model."""
-        task = self._task(name, side, {})
-        if not (rounds := candidates(task.method, task.batch * task.samples)):
+        """The peer's fastest settings, on the row's own text."""
+        row, task = ROWS[name], self._task(name, side, {})
+        if not (rounds := candidates(row, task.batch * task.samples)):
             return {}
-        model = inputs.shallow(task.model, None, self.out / "models")
+        model = task.model  # On a GPU memory limits the settings, so the whole model must run.
+        if row.model not in SHAPES:
+            model = inputs.shallow(model, None, self.out / "models")
 
         def seconds(settings: dict[str, Any], limit: float) -> float:
             trial = replace(task, model=model, settings=settings, mode="search")
@@ -95,7 +101,8 @@ class Bench:
             timed = [result.seconds for result in self.store.results(trial) if not result.error]
             return min(timed, default=math.inf)
 
-        best, least = {}, seconds({}, 0)
+        best = first_settings(row)
+        least = seconds(best, 0)
         for changes in rounds if least < math.inf else []:
             for settings in [best | change for change in changes]:
                 if (taken := seconds(settings, least)) < least:

@@ -2,15 +2,16 @@
 
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
-import work
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from work import Pair
+from meter import DEVICE
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from work import Lengths, Pair
 
 import upweight
 from upweight import Completion, Example
@@ -34,17 +35,31 @@ def local(model: str) -> str:
 
 def shallow(model: str, vocabulary: int | None, folder: Path) -> str:
     """A random model with a sixth of the layers: the same shapes for a part of the time."""
-    path = folder.resolve() / digest(model, vocabulary)[:16]
+    config = AutoConfig.from_pretrained(model)
+    config.num_hidden_layers = max(1, config.num_hidden_layers // _SHALLOWER)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    config.vocab_size = max(vocabulary or 0, config.vocab_size)
+    return _random_model(config, model, folder)
+
+
+def shaped(model: str, shape: Mapping[str, Any], folder: Path) -> str:
+    """A random Llama of these sizes, with the model's tokenizer."""
+    own = AutoConfig.from_pretrained(model)
+    ends = {"bos_token_id": own.bos_token_id, "eos_token_id": own.eos_token_id}
+    config = LlamaConfig(**shape, **ends, max_position_embeddings=8192, dtype="bfloat16")
+    return _random_model(config, model, folder)
+
+
+def _random_model(config: Any, tokenizer: str, folder: Path) -> str:
+    path = folder.resolve() / digest(tokenizer, config.to_json_string())[:16]
     if not path.exists():
-        config = AutoConfig.from_pretrained(model)
-        config.num_hidden_layers = max(1, config.num_hidden_layers // _SHALLOWER)
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: config.num_hidden_layers]
-        config.vocab_size = max(vocabulary or 0, config.vocab_size)
         unfinished = path.with_suffix(".part")
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config).save_pretrained(unfinished)
-        AutoTokenizer.from_pretrained(model).save_pretrained(unfinished)
+        with torch.device(DEVICE):
+            AutoModelForCausalLM.from_config(config).save_pretrained(unfinished)
+        torch.cuda.empty_cache()  # The workers need all of it.
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(unfinished)
         unfinished.rename(path)
     return str(path)
 
@@ -54,8 +69,9 @@ def weight_count(model: str) -> int:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
 
 
-def choose_pairs(model: str, data: str | None, count: int, longest_prompt: int) -> list[Pair]:
+def choose_pairs(model: str, data: str | None, count: int, longest: int | None) -> list[Pair]:
     """At even quantiles of length, so that even a few stand for the whole file."""
+    longest_prompt = longest or Lengths().prompt
     pool = [p for p in _pairs_by_length(model, data) if len(p.prompt_ids) <= longest_prompt]
     if len(pool) < count:
         sys.exit(
@@ -68,23 +84,40 @@ def choose_pairs(model: str, data: str | None, count: int, longest_prompt: int) 
 
 
 @cache
+def full_pairs(model: str, count: int, lengths: Lengths) -> list[Pair]:
+    """Made-up text, of between half and all of the lengths."""
+    draw = random.Random(0)
+
+    def words(most: int) -> str:
+        return " ".join(draw.choices(_WORDS, k=draw.randint(most // 2, most)))
+
+    examples = [
+        Example(words(lengths.prompt), [Completion(words(lengths.answer)) for _ in range(2)])
+        for _ in range(count)
+    ]
+    return _pairs(model, examples, lengths)
+
+
+@cache
 def _pairs_by_length(model: str, data: str | None) -> list[Pair]:
+    return sorted(_pairs(model, _examples(data), Lengths()), key=lambda pair: pair.tokens)
+
+
+def _pairs(model: str, examples: Sequence[Example], lengths: Lengths) -> list[Pair]:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    limits = PromptSettings(
-        max_prompt_tokens=work.PROMPT_TOKENS, max_completion_tokens=work.ANSWER_TOKENS
-    )
+    limits = PromptSettings(max_prompt_tokens=lengths.prompt, max_completion_tokens=lengths.answer)
     seq2seq = AutoConfig.from_pretrained(model).is_encoder_decoder
     codec = TextCodec(tokenizer, limits, encoder_decoder=seq2seq)
     draw = random.Random(0)
     pairs = {}
-    for example in _examples(data):
+    for example in examples:
         prompt, answers, *_ = codec.group(example)
         # Without its last token, an answer has room for the EOS that is appended to it.
         texts = [tokenizer.decode(ids) for ids in (prompt, *(ids[:-1] for ids in answers))]
         if all(text.strip() for text in texts) and texts[1] != texts[2]:
             prompt, answers, *_ = codec.group(Example(texts[0], list(map(Completion, texts[1:]))))
             pairs[texts[0]] = Pair(*texts, list(prompt), *map(list, answers), draw.uniform(0.1, 1))
-    return sorted(pairs.values(), key=lambda pair: pair.tokens)
+    return list(pairs.values())
 
 
 @cache

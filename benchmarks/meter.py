@@ -1,7 +1,8 @@
 """Watches any side through torch's own hooks, so that all are measured by one rule.
 
 The clock runs from the first forward pass to the last optimizer step. Loading, tokenizing and
-saving fall outside it; a reference pass falls inside, wherever a side makes it.
+saving fall outside it; a reference pass falls inside, wherever a side makes it. A row with
+warm-up updates starts the clock after them, so that compiling falls outside it too.
 """
 
 import resource
@@ -34,6 +35,8 @@ def now() -> float:
 
 
 class Meter:
+    """Times one run, and checks that it did the work that was asked."""
+
     def __init__(self, task: Task, on_start: Callable[[], object]) -> None:
         self._task = task
         self._on_start = on_start
@@ -67,8 +70,8 @@ class Meter:
 
         def start(*_: object) -> None:
             first_pass.remove()
-            self._on_start()
-            self._began = now()
+            if not self._task.warmup:
+                self._start()
 
         with (
             register_module_forward_pre_hook(start) as first_pass,
@@ -77,7 +80,13 @@ class Meter:
         ):
             yield
 
+    def _start(self) -> None:
+        self._on_start()
+        self._began = now()
+
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if len(self._losses) == self._task.warmup:
+            self._start()
         self._losses.append([])
         if len(self._losses) > self._task.updates:
             weights = (weight for group in optimizer.param_groups for weight in group["params"])

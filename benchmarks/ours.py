@@ -55,8 +55,10 @@ def run(task: Task, meter: Meter, folder: Path) -> None:
         "dtype": task.dtype,
         "chat": False,  # The prompts have been through the template.
         "engine": "plain" if task.side == "plain" else "auto",
-        "max_prompt_tokens": work.PROMPT_TOKENS,
-        "max_completion_tokens": work.SAMPLED_TOKENS if task.sampled_tokens else work.ANSWER_TOKENS,
+        "max_prompt_tokens": task.lengths.prompt,
+        "max_completion_tokens": task.lengths.sampled
+        if task.sampled_tokens
+        else task.lengths.answer,
     }
     with patch.object(Policy, "sample", never_ends):
         if task.method == "sample":
@@ -79,7 +81,8 @@ def _training(task: Task) -> dict[str, Any]:
         "lora_alpha": work.LORA_ALPHA if task.lora else None,
         "quantize": "nf4" if task.nf4 else "none",
     }
-    rollout = {"samples": task.samples, "rollout_size": task.batch, "rollout_epochs": task.updates}
+    epochs = task.updates - task.warmup
+    rollout = {"samples": task.samples, "rollout_size": task.batch, "rollout_epochs": epochs}
     return options | rollout | {"reward": work.id_reward} if task.sampled_tokens else options
 
 

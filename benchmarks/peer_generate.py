@@ -4,7 +4,6 @@ from pathlib import Path
 
 import peers
 import torch
-import work
 from meter import DEVICE, Meter
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -16,7 +15,7 @@ def run(task: Task, meter: Meter, _: Path) -> None:
     sampling = GenerationConfig(
         do_sample=True,
         top_k=0,
-        max_new_tokens=work.SAMPLED_TOKENS,
+        max_new_tokens=task.lengths.sampled,
         num_return_sequences=task.samples,
         eos_token_id=peers.NO_TOKEN,
         pad_token_id=0,

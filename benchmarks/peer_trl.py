@@ -19,10 +19,11 @@ class _TokenizedDPOTrainer(DPOTrainer):
 
 def run(task: Task, meter: Meter, folder: Path) -> None:
     model = peers.load(task)
-    parts = {
-        "model": peers.adapted(model) if task.lora else model,
-        "processing_class": AutoTokenizer.from_pretrained(task.model),
-    }
+    train(peers.adapted(model) if task.lora else model, task, meter, folder)
+
+
+def train(model: Any, task: Task, meter: Meter, folder: Path) -> None:
+    parts = {"model": model, "processing_class": AutoTokenizer.from_pretrained(task.model)}
     arguments = {"max_steps": task.updates} | peers.trainer_arguments(task, folder)
     {"sft": _sft, "dpo": _dpo, "grpo": _grpo}[task.method](task, meter, parts, arguments).train()
 
@@ -60,7 +61,7 @@ def _grpo(task: Task, meter: Meter, parts: dict[str, Any], arguments: dict[str, 
         arguments["transformers_continuous_batching_config"] = peers.continuous_batching(task)
     config = GRPOConfig(
         num_generations=task.samples,
-        max_completion_length=work.SAMPLED_TOKENS,
+        max_completion_length=task.lengths.sampled,
         generation_kwargs={"eos_token_id": peers.NO_TOKEN},
         loss_type="dapo",
         beta=0.0,

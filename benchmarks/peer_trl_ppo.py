@@ -55,13 +55,13 @@ def run(task: Task, meter: Meter, folder: Path) -> None:
     def count(answers: Tensor) -> None:
         meter.sampled_tokens += answers.numel()
 
-    config = ppo_config(task.updates, work.SAMPLED_TOKENS, **peers.trainer_arguments(task, folder))
+    config = ppo_config(task.updates, task.lengths.sampled, **peers.trainer_arguments(task, folder))
     ppo_trainer(
         config,
         AutoTokenizer.from_pretrained(task.model),
         peers.adapted(peers.load(task)),
         Critic(peers.adapted(peers.load(task, AutoModel))),
-        FunctionReward(work.SAMPLED_TOKENS, count),
+        FunctionReward(task.lengths.sampled, count),
         [pair.prompt_ids for pair in task.pairs for _ in range(task.samples)],
     ).train()
 

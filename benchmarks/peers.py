@@ -68,7 +68,7 @@ def trainer_arguments(task: Task, folder: Path) -> dict[str, Any]:
 
 def continuous_batching(task: Task) -> dict[str, Any]:
     """A cache that just holds the work. The default would take half the machine's memory."""
-    lengths = (len(pair.prompt_ids) + work.SAMPLED_TOKENS for pair in task.pairs)
+    lengths = (len(pair.prompt_ids) + task.lengths.sampled for pair in task.pairs)
     pages = task.samples * sum(length // _PAGE_TOKENS + 1 for length in lengths)
     return {
         "max_batch_tokens": task.settings["continuous_batching"],

@@ -1,19 +1,36 @@
 """The benchmark's rows, and the settings to try for each peer."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import product
+from typing import Any
 
-from work import ONLINE, PROMPT_TOKENS
+from work import ONLINE, Lengths
 
 OURS, BASELINE = "upweight", "baseline"
 PEERS = {
     "trl": "TRL",
+    "liger": "TRL with Liger",
+    "continuous": "TRL with Liger and continuous batching",
+    "unsloth": "Unsloth",
     "trl_ppo": "TRL's last PPO",
     "published": "The published loop",
     "generate": "`generate`",
     "plain": "Our plain engine",
     BASELINE: "The baseline",
 }
+SHAPES = {
+    "1.5b": {
+        **{"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28},
+        **{"num_attention_heads": 12, "num_key_value_heads": 2},
+        **{"vocab_size": 151936, "tie_word_embeddings": True},
+    },
+    "8b": {
+        **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+        **{"num_attention_heads": 32, "num_key_value_heads": 8},
+        **{"vocab_size": 128256, "tie_word_embeddings": False},
+    },
+}
+"""Random Llamas with the sizes of Qwen2.5-1.5B and Llama 3 8B."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +44,15 @@ class Row:
     """Answers or pairs in an update, or prompts in a rollout, at `--size 1`."""
     updates: int = 2
     samples: int = 1
-    longest_prompt: int = PROMPT_TOKENS
+    warmup: int = 0
+    lengths: Lengths = Lengths()  # noqa: RUF009 (it is immutable)
+    longest_prompt: int | None = None
     """In tokens. Examples with longer ones are not chosen."""
     lora: bool = True
     nf4: bool = False
     dtype: str | None = None
-    model: Literal["causal", "seq2seq", "shallow"] = "causal"
+    model: str = "causal"
+    """Or seq2seq, shallow, or one of `SHAPES`, which runs on made-up text of the full lengths."""
     vocabulary: int | None = None
     cold: bool = False
     """Timed from the start of a new Python process."""
@@ -66,14 +86,43 @@ ROWS = {
     **{f"tokens_{n}x": replace(_ALONE, batch=2 * n) for n in (1, 2, 4, 8)},
 }
 
+_LONG = {"completions": Lengths(256, 2048, 1024), "prompts": Lengths(4096, 256, 256)}
+_ON_A_GPU = [
+    *(Row("Supervised", "sft", peer, 16, 4) for peer in ("liger", "unsloth")),
+    Row("DPO", "dpo", "liger", 8, 4),
+    *(Row("GRPO", "grpo", peer, 8, 2, samples=8) for peer in ("liger", "continuous")),
+]
+ROWS |= {
+    f"gpu_{shape}_{row.method}_{long}_{row.peer}": replace(
+        row,
+        title=f"{row.title}, {shape.upper()}, long {long}",
+        warmup=1,
+        lengths=_LONG[long],
+        model=shape,
+    )
+    for shape, row, long in product(SHAPES, _ON_A_GPU, _LONG)
+}
 
-def candidates(method: str, answers: int) -> list[list[dict[str, Any]]]:
+
+def first_settings(row: Row) -> dict[str, Any]:
+    """Where the search for the peer's settings starts. At a GPU's sizes that must fit in memory."""
+    if row.model not in SHAPES:
+        return {}
+    continuous = {"continuous_batching": 8192} if row.peer == "continuous" else {}
+    liger = {} if row.peer == "unsloth" else {"use_liger_kernel": True}
+    return {"gradient_checkpointing": True} | liger | continuous
+
+
+def candidates(row: Row, answers: int) -> list[list[dict[str, Any]]]:
     """Rounds of changes to a peer's settings, each tried on the winner of the round before.
 
     The start is one of an update's `answers` a pass, SDPA attention and one call of `generate`.
     """
     sizes = sorted({size for size in (2, 4, 16, answers) if size > 1 and answers % size == 0})
     wider = [{"micro_batch": size} for size in sizes]
+    if row.model in SHAPES:
+        precomputed = [{"precompute_ref_log_probs": True}] * (row.method == "dpo")
+        return [[{"gradient_checkpointing": False}], wider, precomputed]
     continuous = [{"continuous_batching": tokens} for tokens in (256, 1024)]
     eager = [{"attention": "eager"}]
     return {
@@ -85,4 +134,4 @@ def candidates(method: str, answers: int) -> list[list[dict[str, Any]]]:
             [{"prompts_at_once": 1}, {"cache_implementation": "static"}, *continuous],
             eager,
         ],
-    }.get(method, [])
+    }.get(row.method, [])

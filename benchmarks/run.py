@@ -17,8 +17,8 @@ import table
 import torch
 from bench import Bench
 from meter import ON_GPU
-from rows import OURS, ROWS
-from runner import Store, Workers
+from rows import OURS, ROWS, SHAPES
+from runner import PACKAGES, Store, Workers
 
 from upweight import UserError
 from upweight.models.hardware import Hardware
@@ -48,7 +48,8 @@ def main(
 
     Args:
         rows: Any of sft, a_lol, dpo, grpo, grpo_short, ppo, sample, t5, full, nf4, fp32, startup,
-            vocabulary and tokens. Default: all.
+            vocabulary and tokens; and gpu, or a part of it such as gpu_1.5b or gpu_8b_grpo.
+            Default: all that can run here.
         model: A causal language model: a hub id or a folder.
         seq2seq_model: The model of the t5 row.
         data: Any file that upweight reads. Default: made-up text.
@@ -103,7 +104,15 @@ def _named(rows: Sequence[str]) -> list[str]:
             return found
         sys.exit(f"Unknown row {word!r}. Choose from {', '.join(ROWS)}.")
 
-    return [name for word in rows for name in matching(word)] or list(ROWS)
+    here = [name for name, row in ROWS.items() if ON_GPU or row.model not in SHAPES]
+    names = [name for word in rows for name in matching(word)] or here
+    if PACKAGES["unsloth"].exists():
+        return names
+    if any(ROWS[name].peer == "unsloth" for name in names):
+        print(
+            f"Unsloth is not in {PACKAGES['unsloth']}, so its rows are left out.", file=sys.stderr
+        )
+    return [name for name in names if ROWS[name].peer != "unsloth"]
 
 
 def _machine() -> str:

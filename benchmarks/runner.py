@@ -20,11 +20,24 @@ from upweight.runtime.files import write_text
 
 FORMAT_VERSION = 1
 _HERE = Path(__file__).resolve().parent
-_MODULES = {OURS: "ours", BASELINE: "ours", "plain": "ours", "published": "published"} | {
-    side: f"peer_{side}" for side in ("trl", "trl_ppo", "generate")
+_MODULES = {
+    **dict.fromkeys((OURS, BASELINE, "plain"), "ours"),
+    **dict.fromkeys(("trl", "liger", "continuous"), "peer_trl"),
+    **{side: f"peer_{side}" for side in ("trl_ppo", "generate", "unsloth")},
+    "published": "published",
 }
-_PACKAGES = {"peer_trl": "trl-1.20.0", "peer_trl_ppo": "trl-1.12.0"}
-_QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+PACKAGES = {
+    side: _HERE.parent / ".venv-peers" / folder
+    for side, folder in (
+        *(("liger", "liger"), ("continuous", "liger")),
+        *(("trl_ppo", "trl-1.12.0"), ("unsloth", "unsloth")),
+    )
+}
+"""What a side imports in place of, or beside, the packages of the environment."""
+_QUIET = dict.fromkeys(
+    ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "UNSLOTH_DISABLE_STATISTICS", "TQDM_DISABLE"),
+    "1",
+)
 
 
 class Workers:
@@ -57,8 +70,8 @@ class Workers:
         module, environment = _MODULES[task.side], os.environ | _QUIET
         if task.checkout:
             environment["PYTHONPATH"] = str(Path(task.checkout, "src"))
-        elif module in _PACKAGES:
-            environment["PYTHONPATH"] = str(_HERE.parent / ".venv-peers" / _PACKAGES[module])
+        elif task.side in PACKAGES:
+            environment["PYTHONPATH"] = str(PACKAGES[task.side])
         with self._log.open("a") as log:
             worker = subprocess.Popen(
                 [sys.executable, _HERE / "worker.py", module],

@@ -10,7 +10,7 @@ import inputs
 import torch
 from bench import Figures
 from rows import PEERS, ROWS
-from work import ONLINE, SAMPLED_TOKENS, Task
+from work import ONLINE, Task
 
 Rate = Callable[[str], float | None]
 _LOSS_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
@@ -31,7 +31,7 @@ def report(rows: Mapping[str, Sequence[Figures]], rate: Rate) -> str:
         _table(
             "Work | Peer's GFLOP | upweight's | Peer's share of the matmul rate | upweight's | "
             "Peer's losses | upweight's",
-            (_flops(name, sides, rate) for name, sides in warm.items()),
+            (_flops(name, sides, rate) for name, sides in warm.items() if sides[1].count),
         ),
         _table(
             "Work | Time | Peak memory | Losses",
@@ -113,11 +113,13 @@ def _work(name: str, task: Task) -> str:
 def _amount(task: Task) -> str:
     if task.method in ONLINE:
         length = fmean(len(pair.prompt_ids) for pair in task.pairs)
-        return f"{task.batch} prompts of {length:,.0f} tokens × {task.samples} × {SAMPLED_TOKENS}"
-    tokens = sum(pair.tokens for pair in task.pairs)
+        answers = f"{task.samples} × {task.lengths.sampled:,}"
+        return f"{task.batch} prompts of {length:,.0f} tokens × {answers}"
+    timed = task.pairs[task.warmup * task.batch :]
+    tokens = sum(pair.tokens for pair in timed)
     if task.method == "dpo":
-        tokens += sum(len(pair.rejected_ids) for pair in task.pairs)
-    return f"{task.updates} × {task.batch} examples, {tokens:,} tokens"
+        tokens += sum(len(pair.rejected_ids) for pair in timed)
+    return f"{task.updates - task.warmup} × {task.batch} examples, {tokens:,} tokens"
 
 
 def _losses(side: Figures) -> str:

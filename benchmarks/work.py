@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-PROMPT_TOKENS, ANSWER_TOKENS, SAMPLED_TOKENS = 640, 128, 64
 LORA_RANK, LORA_ALPHA = 16, 32
 A_LOL_CLIP, DPO_BETA = 0.9, 0.1
 PPO_CLIP, PPO_KL_WEIGHT, PPO_VALUE_WEIGHT, PPO_LAMBDA = 0.2, 0.05, 0.1, 0.95
@@ -12,6 +11,14 @@ ONLINE = ("grpo", "ppo", "sample")
 
 Mode = Literal["time", "search", "count", "operators", "shapes"]
 """The last two are profiles."""
+
+
+class Lengths(NamedTuple):
+    """The most tokens in a prompt and in a given answer, and the tokens in a sampled one."""
+
+    prompt: int = 640
+    answer: int = 128
+    sampled: int = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,9 @@ class Task:
     samples: int
     lora: bool
     nf4: bool
+    lengths: Lengths
+    warmup: int
+    """How many of the updates come before the clock starts."""
     settings: dict[str, Any]
     mode: Mode = "time"
     checkout: str = ""
@@ -61,11 +71,14 @@ class Task:
     @property
     def sampled_tokens(self) -> int:
         """No side may end an answer early, so all sample this many."""
-        return self.batch * self.samples * SAMPLED_TOKENS if self.method in ONLINE else 0
+        rollouts = 1 + self.warmup if self.method in ONLINE else 0
+        return rollouts * self.batch * self.samples * self.lengths.sampled
 
 
 @dataclass(frozen=True)
 class Result:
+    """What was measured in one run."""
+
     seconds: float = 0.0
     peak_bytes: int = 0
     losses: list[float] = field(default_factory=list)

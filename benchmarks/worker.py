@@ -20,7 +20,7 @@ from pathlib import Path
 import flops
 import torch
 from meter import ON_GPU, Meter
-from work import Pair, Result, Task
+from work import Lengths, Pair, Result, Task
 
 Side = Callable[[Task, Meter, Path], None]
 
@@ -49,11 +49,13 @@ def serve(module: str) -> None:
 
 def _run(side: Side, folder: Path, limit: float) -> None:
     fields = json.loads((folder / "task.json").read_text())
-    task = Task(**fields | {"pairs": [Pair(**pair) for pair in fields["pairs"]]})
+    pairs, lengths = [Pair(**pair) for pair in fields["pairs"]], Lengths(*fields["lengths"])
+    task = Task(**fields | {"pairs": pairs, "lengths": lengths})
     try:
         _store(_measure(side, task, folder, limit), folder)
-    except Exception:
-        _store(Result(error=traceback.format_exc()), folder)
+    except Exception as error:
+        loses = task.mode == "search" and isinstance(error, torch.OutOfMemoryError)
+        _store(Result(error="slower" if loses else traceback.format_exc()), folder)
 
 
 def _measure(side: Side, task: Task, folder: Path, limit: float) -> Result:
