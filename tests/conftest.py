@@ -1,6 +1,7 @@
 """Tiny models and toy data, made once for all tests. Nothing may write into them."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -30,6 +31,18 @@ def _data(rows):
 
 gpt2, llama, t5 = map(_model, ("gpt2", "llama", "t5"))
 toy_prompts, toy_logs, toy_pairs = map(_data, (toy.prompts, toy.logs, toy.pairs))
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """`kernels(**fields)` changes what every device gets, for this test."""
+    from upweight.engine.kernels.devices import KERNELS
+
+    def change(**fields):
+        for device, usual in KERNELS.items():
+            monkeypatch.setitem(KERNELS, device, replace(usual, **fields))
+
+    return change
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine import logprobs, packing
+from upweight.engine import packing
 from upweight.engine.decode import prepacked, shared_cache
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.kernels import matmul, varlen
@@ -29,9 +29,9 @@ def outcome(policy):
 
 
 @pytest.fixture
-def any_size(monkeypatch):
+def any_size(monkeypatch, kernels):
     monkeypatch.setattr(matmul, "_MIN_WEIGHTS", 0)
-    monkeypatch.setattr(logprobs, "_CACHED_LOGITS", 3 * len(tiny.VOCABULARY))
+    kernels(softmax_logits=3 * len(tiny.VOCABULARY))
     monkeypatch.setattr(shared_cache, "_MIN_GROWTH", 4)
 
 

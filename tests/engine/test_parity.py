@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from upweight.engine import head, packing
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL, FAST_SEQ2SEQ
-from upweight.engine.kernels import attention
+from upweight.engine.kernels.devices import KERNELS
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 
@@ -109,22 +109,24 @@ def test_what_the_fast_engine_cannot_serve_gets_a_notice(tmp_path, caplog, optio
 
 def test_rows_longer_than_the_query_block_and_the_product_limit(tmp_path):
     folder = tiny.save(tmp_path, "qwen2", max_position_embeddings=2048)  # one layer has a window
-    lengths = attention._CPU_MATMUL_KEYS + 6, packing._QUERY_BLOCK + 9
+    lengths = KERNELS["cpu"].matmul_attention_keys + 6, packing._QUERY_BLOCK + 9
     assert_parity(folder, LORA, tiny.groups(lengths))
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2"])
 @pytest.mark.parametrize("product_keys", [0, 1024], ids=["as_on_a_gpu", "as_on_a_cpu"])
-def test_both_attention_kernels_in_small_blocks(tmp_path, monkeypatch, architecture, product_keys):
+def test_both_attention_kernels_in_small_blocks(
+    tmp_path, monkeypatch, kernels, architecture, product_keys
+):
     """Without products, a CPU takes every branch that an accelerator does."""
-    monkeypatch.setattr(attention, "_CPU_MATMUL_KEYS", product_keys)
+    kernels(matmul_attention_keys=product_keys)
     monkeypatch.setattr(packing, "_QUERY_BLOCK", 4)
     assert_parity(tiny.save(tmp_path, architecture), LORA)
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 4 * len(tiny.VOCABULARY))
+def small_chunks(kernels):
+    kernels(chunk_logits=4 * len(tiny.VOCABULARY))
 
 
 @pytest.mark.parametrize(
@@ -135,9 +137,9 @@ def test_several_head_chunks_at_a_temperature(tmp_path, small_chunks, architectu
 
 
 @pytest.mark.parametrize("train", [LORA, FULL], ids=["lora", "full"])
-def test_no_logits_wait_for_the_backward_pass(tmp_path, monkeypatch, train):
+def test_no_logits_wait_for_the_backward_pass(tmp_path, monkeypatch, kernels, train):
     policy = tiny.policy(tiny.save(tmp_path, vocab_size=97), train)
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 4 * 97)
+    kernels(chunk_logits=4 * 97)
     chunks, kept, logits = [], [], head.LMHead.__call__
     monkeypatch.setattr(head.LMHead, "__call__", lambda h, x: chunks.append(len(x)) or logits(h, x))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):

@@ -10,9 +10,11 @@ from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.collator import Collator
 from upweight.engine.kernels.allocator import reuse_freed_memory
+from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.feed_forward import fuse_feed_forward
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.kernels.norm import fuse_norms
+from upweight.engine.kernels.rotary import fuse_rotary
 from upweight.engine.plain import PlainEngine, text_decoder
 from upweight.engine.seq2seq import Seq2SeqEngine
 from upweight.errors import UserError
@@ -45,7 +47,8 @@ def choose_engine(
     fuse_lora(model, dtype)
     fuse_feed_forward(model, dtype)
     fuse_norms(model)
-    if model.device.type == "cpu":
+    fuse_rotary(model)
+    if kernels_for(model.device).is_host:
         reuse_freed_memory()
     if reason := _why_not_fast(model):
         log.info("Using the plain engine, which is slower: %s.", reason)

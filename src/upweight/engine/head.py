@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from upweight.engine.collator import Collator
+from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.matmul import fast_linear
-
-_CHUNK_LOGITS = {"cpu": 2**23}
-_ACCELERATOR_CHUNK_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class LMHead:
 
     @property
     def chunk_tokens(self) -> int:
-        budget = _CHUNK_LOGITS.get(self.weight.device.type, _ACCELERATOR_CHUNK_LOGITS)
+        budget = kernels_for(self.weight.device).chunk_logits
         return max(1, budget // len(self.weight))
 
     @property

@@ -8,11 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 from upweight.engine.base import CompletionStates
 from upweight.engine.head import LMHead
+from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.kernels.fusion import Fusion, fuses
 from upweight.engine.kernels.matmul import fast_linear
 from upweight.losses.kl import exact_entropy, exact_kl
-
-_CACHED_LOGITS = 2**19
-"""This many logits fit in a CPU's cache, where they stay through the steps of a softmax."""
 
 
 class TokenScores(NamedTuple):
@@ -34,6 +33,12 @@ def token_scores(
     """No more than one chunk of logits is alive at a time, in either pass."""
 
     def score(span: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if isinstance(head, LMHead) and fuses(targets) and not (reference or entropy):
+            return (
+                _Logprobs.apply(head(states.hidden[span]), targets[span], temperature),
+                None,
+                None,
+            )
         log_softmax = _log_softmax(states, span, temperature)
         kl = _kl(log_softmax, _log_softmax(reference, span, temperature)) if reference else None
         logprobs = log_softmax.gather(1, targets[span, None])[:, 0]
@@ -72,6 +77,53 @@ def _normalized(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
+def _in_place(
+    logits: Tensor, targets: Tensor, temperature: float, needs_gradient: bool
+) -> tuple[Tensor, ...]:
+    """The targets' log-probs and, if needed, softmax minus one-hot, written over the logits."""
+    size, logprobs = max(1, kernels_for(logits.device).softmax_logits // logits.shape[1]), []
+    for rows, chosen in zip(logits.split(size), targets[:, None].split(size), strict=True):
+        log_softmax = _normalized(rows, temperature)
+        logprobs.append(log_softmax.gather(1, chosen))
+        if needs_gradient:
+            # expm1 stays exact where the target is nearly certain.
+            rows.copy_(log_softmax.exp_().scatter_(1, chosen, logprobs[-1].expm1()))
+    joined = torch.cat(logprobs)[:, 0]
+    return (joined, logits) if needs_gradient else (joined,)
+
+
+def _pointwise(
+    logits: Tensor, targets: Tensor, temperature: float, needs_gradient: bool
+) -> tuple[Tensor, ...]:
+    """The same without indexing, so that a compiler need never store the logits in fp32."""
+    log_softmax = _normalized(logits, temperature)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    logprobs = log_softmax.where(is_target, 0).sum(-1)
+    if not needs_gradient:
+        return (logprobs,)
+    return logprobs, log_softmax.expm1().where(is_target, log_softmax.exp()).to(logits.dtype)
+
+
+_target_logprobs = Fusion("log-softmax", _in_place, _pointwise)
+
+
+class _Logprobs(torch.autograd.Function):
+    """The targets' log-probs from a trained head's logits, which may be overwritten."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logprobs, gradient = _target_logprobs(logits.detach(), targets, temperature, True)
+        ctx.save_for_backward(gradient)
+        ctx.temperature = temperature
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = ctx.saved_tensors
+        factor = (grad_outputs[0] / -ctx.temperature).to(gradient.dtype)
+        return gradient * factor[:, None], None, None
+
+
 class _FrozenHeadLogprobs(torch.autograd.Function):
     """Log-probs under a frozen head. Saves each token's gradient in place of its logits."""
 
@@ -79,18 +131,12 @@ class _FrozenHeadLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, targets: Tensor, head: LMHead, temperature: float
     ) -> Tensor:
-        logits, logprobs = head(hidden), []
-        size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-        for rows, chosen in zip(logits.split(size), targets[:, None].split(size), strict=True):
-            log_softmax = _normalized(rows, temperature)
-            logprobs.append(log_softmax.gather(1, chosen))
-            if ctx.needs_input_grad[0]:
-                # Softmax minus one-hot. expm1 stays exact where the target is nearly certain.
-                rows.copy_(log_softmax.exp_().scatter_(1, chosen, logprobs[-1].expm1()))
-        if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(fast_linear(logits.to(head.weight.dtype), head.weight.T))
+        needs_gradient = ctx.needs_input_grad[0]
+        logprobs, *gradient = _target_logprobs(head(hidden), targets, temperature, needs_gradient)
+        if needs_gradient:
+            ctx.save_for_backward(fast_linear(gradient[0].to(head.weight.dtype), head.weight.T))
             ctx.factor = -head.scale / temperature
-        return torch.cat(logprobs)[:, 0]
+        return logprobs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from upweight.data.records import Group
 from upweight.engine.kernels import varlen
 from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend, prefers_matmul
+from upweight.engine.transfer import upload
 
 _QUERY_BLOCK = 192
 
@@ -40,10 +41,10 @@ class PackedRow:
             self._spans.append(
                 [len(prompt), *(len(completion) for completion in inputs if completion)]
             )
-        self.ids = torch.tensor([ids], device=device)
-        self.positions = torch.tensor([positions], device=device)
-        # For each completion token, the position whose hidden state predicts it.
-        self.logit_indices = torch.tensor(logit_indices, dtype=torch.long, device=device)
+        lists = [ids], [positions], logit_indices
+        on_host = [torch.tensor(values, dtype=torch.long) for values in lists]
+        # For each completion token, `logit_indices` has the position whose state predicts it.
+        self.ids, self.positions, self.logit_indices = upload(on_host, device)
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

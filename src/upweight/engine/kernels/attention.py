@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-PACKED = "upweight"
+from upweight.engine.kernels.devices import kernels_for
 
-# On a CPU, batched matmuls beat the flash kernel until the score matrix grows large.
-_CPU_MATMUL_KEYS = 1024
+PACKED = "upweight"
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def attend(
     """
     if layer.softcap is not None:
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
-    elif query.dim() == 4 and key.is_cpu and query.shape[2] * key.shape[2] <= _CPU_MATMUL_KEYS**2:
+    elif query.dim() == 4 and query.shape[2] * key.shape[2] <= _matmul_keys(key) ** 2:
         scores = (query * layer.scale @ key.mT).add_(mask)
     elif query.dim() == 4:
         return scaled_dot_product_attention(query, key, value, mask.to(query), scale=layer.scale)
@@ -55,7 +54,11 @@ def attend(
 
 
 def prefers_matmul(key: Tensor) -> bool:
-    return key.device.type == "cpu" and key.shape[1] <= _CPU_MATMUL_KEYS
+    return key.shape[1] <= _matmul_keys(key)
+
+
+def _matmul_keys(key: Tensor) -> int:
+    return kernels_for(key.device).matmul_attention_keys
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -70,14 +70,28 @@ class LoraLinear:
         self, grad_output: Tensor, x: Tensor, low_rank: Tensor | None, needs_grad_x: bool = True
     ) -> tuple[Any, Tensor | None, Tensor | None]:
         """The gradients of x, lora_A and lora_B."""
-        grad_x = grad_A = grad_B = None
-        if self.lora_A is not None and self.lora_B is not None and low_rank is not None:
+        grad_x, grad_low_rank = self.input_gradients(grad_output, needs_grad_x)
+        return grad_x, *self.adapter_gradients(grad_output, grad_low_rank, x, low_rank)
+
+    def input_gradients(
+        self, grad_output: Tensor, needs_grad_x: bool = True
+    ) -> tuple[Any, Tensor | None]:
+        """The half of `backward` that does not read x: the gradients of x and of lora_A(x)."""
+        grad_x = grad_low_rank = None
+        if self.lora_A is not None and self.lora_B is not None:
             grad_low_rank = (grad_output @ self.lora_B.to(self.dtype)).mul_(self.scale)
-            grad_A, grad_B = grad_low_rank.T @ x, (low_rank.T @ grad_output).T
             grad_x = grad_low_rank @ self.lora_A.to(self.dtype) if needs_grad_x else None
         if needs_grad_x:
             grad_x = fast_linear(grad_output, self.weight.T, grad_x)
-        return grad_x, grad_A, grad_B
+        return grad_x, grad_low_rank
+
+    @staticmethod
+    def adapter_gradients(
+        grad_output: Tensor, grad_low_rank: Tensor | None, x: Tensor, low_rank: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if grad_low_rank is None or low_rank is None:
+            return None, None
+        return grad_low_rank.T @ x, (low_rank.T @ grad_output).T
 
 
 def _is_ordinary(layer: Any) -> bool:

@@ -5,6 +5,8 @@ import platform
 import torch
 from torch import Tensor
 
+from upweight.engine.kernels.devices import kernels_for
+
 # Below this, setting up oneDNN for a new shape costs more than it saves.
 _MIN_WEIGHTS = 2**16
 _FEW_ROWS = 64
@@ -27,7 +29,7 @@ def _beats_mkl(x: Tensor, weight: Tensor) -> bool:
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    return _HAS_ONEDNN and weight.device.type == "cpu" and weight.numel() >= _MIN_WEIGHTS
+    return _HAS_ONEDNN and kernels_for(weight.device).onednn and weight.numel() >= _MIN_WEIGHTS
 
 
 def can_prepack(dtype: torch.dtype) -> bool:

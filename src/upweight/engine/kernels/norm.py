@@ -1,4 +1,4 @@
-"""RMSNorm as one autograd function, which keeps no fp32 copy of its input."""
+"""RMSNorm as torch's fused kernel, or as one autograd function that keeps no fp32 copy."""
 
 from functools import partial
 from typing import Any
@@ -7,26 +7,50 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
+from upweight.engine.kernels.fusion import Fusion
+
 # These compute weight * x / sqrt(mean(x²) + epsilon). Gemma's and OLMo's differ.
 _STANDARD_NORMS = {
     *("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"),
     *("SmolLM3RMSNorm", "T5LayerNorm"),
 }
+# These scale by 1 + weight, in fp32.
+_GEMMA_NORMS = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"}
 
 
 def fuse_norms(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer).__name__ in _STANDARD_NORMS:
+        if type(layer).__name__ in _STANDARD_NORMS | _GEMMA_NORMS:
             layer.forward = partial(_forward, layer)
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
+    return _normalize(x, layer)
+
+
+def _fused(x: Tensor, layer: Any) -> Tensor:
+    weight = layer.weight
+    # On CUDA, autocast would run the kernel in fp32 and return that.
+    with torch.autocast(x.device.type, enabled=False):
+        if type(layer).__name__ in _GEMMA_NORMS:
+            return rms_norm(x.float(), weight.shape, 1 + weight.float(), layer.eps).to(x.dtype)
+        if x.dtype != weight.dtype:
+            return rms_norm(x, weight.shape, None, layer.variance_epsilon) * weight
+        return rms_norm(x, weight.shape, weight, layer.variance_epsilon)
+
+
+def _unfused(x: Tensor, layer: Any) -> Tensor:
+    if type(layer).__name__ in _GEMMA_NORMS:
+        return type(layer).forward(layer, x)
     # In float16 the backward pass could overflow.
     if layer.weight.requires_grad or x.dtype != layer.weight.dtype or x.dtype == torch.float16:
         return type(layer).forward(layer, x)
     if not torch.is_grad_enabled():
         return rms_norm(x, layer.weight.shape, layer.weight, layer.variance_epsilon)
     return _RMSNorm.apply(x, layer.weight, layer.variance_epsilon)
+
+
+_normalize = Fusion("norm", _unfused, _fused, compiles=False)
 
 
 class _RMSNorm(torch.autograd.Function):

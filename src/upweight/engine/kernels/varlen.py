@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import AttentionParams
+from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.transfer import upload
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +18,7 @@ log = logging.getLogger(__name__)
 def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
     size = query.shape[2]
     return (
-        query.is_cuda
+        kernels_for(query.device).flash_attention
         and query.dtype in (torch.bfloat16, torch.float16)
         and layer.softcap is None
         and size % 8 == 0
@@ -51,10 +53,12 @@ class VarlenAttention:
                 queries.append(length)
                 keys.append([*prompt, *range(start, start + length)])
                 prompt, start = prompt or keys[-1], start + length
-        self._key_indices = torch.tensor([index for seen in keys for index in seen], device=device)
+        indices = torch.tensor([index for seen in keys for index in seen])
         key_lengths = list(map(len, keys))
         self._max_seqlens = max(queries), max(key_lengths)
-        self._cu_seqlens = _offsets(queries, device), _offsets(key_lengths, device)
+        on_host = indices, _offsets(queries), _offsets(key_lengths)
+        self._key_indices, cu_queries, cu_keys = upload(on_host, device)
+        self._cu_seqlens = cu_queries, cu_keys
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The kernel aligns a sequence's last query with its last key.
@@ -72,5 +76,5 @@ class VarlenAttention:
         return output.transpose(0, 1)
 
 
-def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, device=device)
+def _offsets(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32)
