@@ -5,7 +5,8 @@ Tensors are [completions, tokens]. "Old" is as it was when the completions were 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from upweight.losses.batch import Batch, Values
 from upweight.losses.kl import grpo_kl
@@ -14,6 +15,23 @@ from upweight.losses.records import Loss, Mean
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Loss])
+
+_advantage_weighted: list[object] = []
+
+
+def advantage_weighted(loss: Function) -> Function:
+    """Marks a loss that, but for `regularized`, is zero with its gradient where advantages are.
+
+    The mark is on this very function, and no loss that wraps it inherits it.
+    """
+    _advantage_weighted.append(loss)
+    return loss
+
+
+def is_advantage_weighted(loss: object) -> bool:
+    return loss in _advantage_weighted
 
 
 def token_clipped_loss(batch: Batch, bounds: tuple[float, float]) -> Loss:

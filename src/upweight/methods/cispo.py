@@ -6,6 +6,7 @@ loss = -clamp(π / π_old) · A · log π,  with no gradient through the ratio
 from upweight.losses.batch import Batch
 from upweight.losses.numerics import bounded_exp, masked
 from upweight.losses.policy_gradient import (
+    advantage_weighted,
     old_log_ratios,
     regularized,
 )
@@ -15,6 +16,7 @@ from upweight.settings.losses import PolicyGradientSettings
 from upweight.sources.rollouts.source import Rollouts
 
 
+@advantage_weighted
 def cispo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
     """Summed over tokens."""
     ratios = bounded_exp(old_log_ratios(batch)).detach()

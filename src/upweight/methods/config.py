@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import create_model
 
 from upweight.errors import UserError
+from upweight.losses.policy_gradient import is_advantage_weighted
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.methods.method import Method
 from upweight.methods.registry import find_method, refused_keys, registered
@@ -62,6 +63,10 @@ class TrainConfig(TrainSettings):
     def definition(self) -> Method:
         assert self._method, "auto has yet to choose"
         return self._method
+
+    @property
+    def is_advantage_weighted(self) -> bool:
+        return is_advantage_weighted(self.definition.loss)
 
     def loss_settings(self) -> Settings:
         kind = self.definition.settings

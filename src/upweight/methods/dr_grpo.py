@@ -5,6 +5,7 @@ loss is divided by the length limit, and not by lengths that the policy itself c
 """
 
 from upweight.losses.batch import Batch
+from upweight.losses.policy_gradient import advantage_weighted
 from upweight.losses.records import Loss
 from upweight.methods.grpo import grpo_loss
 from upweight.methods.method import Method
@@ -12,6 +13,7 @@ from upweight.settings.losses import PolicyGradientSettings
 from upweight.sources.rollouts.source import Rollouts
 
 
+@advantage_weighted
 def dr_grpo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
     """Summed over completions."""
     by_token = grpo_loss(batch, settings)

@@ -2,6 +2,7 @@
 
 from upweight.losses.batch import Batch
 from upweight.losses.policy_gradient import (
+    advantage_weighted,
     regularized,
     token_clipped_loss,
 )
@@ -11,6 +12,7 @@ from upweight.settings.losses import PolicyGradientSettings
 from upweight.sources.rollouts.source import Rollouts
 
 
+@advantage_weighted
 def grpo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
     """Summed over tokens."""
     loss = token_clipped_loss(batch, settings.ratio_bounds)

@@ -5,6 +5,7 @@ Such a mean stays far nearer to 1 than a single token's ratio, and so the clip i
 
 from upweight.losses.batch import Batch
 from upweight.losses.policy_gradient import (
+    advantage_weighted,
     old_log_ratios,
     regularized,
     sequence_clipped_loss,
@@ -15,6 +16,7 @@ from upweight.settings.losses import PolicyGradientSettings
 from upweight.sources.rollouts.source import Rollouts
 
 
+@advantage_weighted
 def gspo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
     """Summed over completions."""
     loss = sequence_clipped_loss(batch, batch.mean(old_log_ratios(batch)), settings.ratio_bounds)

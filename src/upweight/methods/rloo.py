@@ -2,6 +2,7 @@
 
 from upweight.losses.batch import Batch
 from upweight.losses.policy_gradient import (
+    advantage_weighted,
     old_log_ratios,
     regularized,
     sequence_clipped_loss,
@@ -12,6 +13,7 @@ from upweight.settings.losses import PolicyGradientSettings
 from upweight.sources.rollouts.source import Rollouts
 
 
+@advantage_weighted
 def rloo_loss(batch: Batch, settings: PolicyGradientSettings) -> Loss:
     """Summed over completions. The KL penalty is already in the advantages."""
     loss = sequence_clipped_loss(batch, batch.sum(old_log_ratios(batch)), settings.ratio_bounds)

@@ -6,9 +6,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from upweight.data.records import Group
+from upweight.engine.layout import TokenLayout
 from upweight.models.adapters import trainable
 from upweight.models.build import build_auxiliary
-from upweight.models.policy import Policy, by_completion
+from upweight.models.policy import Policy
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import explained
 from upweight.models.storage.tensor_files import read_torch_file
@@ -81,7 +82,8 @@ class Critic:
 
     def values(self, groups: Sequence[Group]) -> Tensor:
         """[completions, tokens], from a forward pass of its own."""
-        return by_completion(self.head(self.backbone.states(groups).hidden), groups)
+        layout = TokenLayout(groups, self.backbone.hardware.device)
+        return layout.by_completion(self.head(self.backbone.states(groups).hidden))
 
 
 def _width(backbone: Policy) -> int:

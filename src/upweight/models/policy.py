@@ -16,6 +16,7 @@ from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, 
 from upweight.engine.decode.beams import beam_search
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.decode.static import StaticDecoder
+from upweight.engine.layout import TokenLayout, trained_places
 from upweight.engine.logprobs import token_scores
 from upweight.errors import UserError
 from upweight.models.decoding import DecodingBudget
@@ -72,12 +73,16 @@ class Policy:
 
         Tokens outside a group's loss masks are not scored, and get 0.
         """
+        return [row.to(self.hardware.device) for row in self.host_logprobs(groups, temperature)]
+
+    def host_logprobs(
+        self, groups: Sequence[Group | tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
+    ) -> list[Tensor]:
+        """The same on the CPU, after one read of the device for each micro-batch."""
         if temperature <= 0:
             raise UserError(f"Log-probs need a temperature above 0, not {temperature}.")
         singles = [self._checked(one) for group in groups for one in Group(*group).split()]
-        logprobs = [
-            torch.zeros(len(g.completions[0]), device=self.hardware.device) for g in singles
-        ]
+        logprobs = [torch.zeros(len(group.completions[0])) for group in singles]
         filled = [index for index, group in enumerate(singles) if any(group.loss_mask)]
 
         def rows(batch: list[Group]) -> list[Tensor]:
@@ -85,7 +90,7 @@ class Policy:
             return [row[: len(group.completions[0])].clone() for row, group in padded]
 
         for index, row in zip(filled, self.map([singles[i] for i in filled], rows), strict=True):
-            logprobs[index] = row.to(self.hardware.device)
+            logprobs[index] = row
         return logprobs
 
     def map(
@@ -109,8 +114,8 @@ class Policy:
         """The hidden state that predicts each token of the loss masks."""
         with self.hardware.autocast():
             states = self.engine.completion_states(share_prompts(groups))
-        mask = _loss_mask([sequence for group in groups for sequence in group.sequences()])
-        return states if mask.all() else states.at(mask.nonzero()[:, 0])
+        places = trained_places(groups, states.hidden.device)
+        return states if places is None else states.at(places)
 
     def score(
         self,
@@ -121,14 +126,13 @@ class Policy:
         entropy: bool = False,
     ) -> Scores:
         """One forward pass. With the reference's states, also each position's exact KL."""
-        ids = torch.tensor([t for group in groups for ids in group.completions for t in ids])
-        targets = ids[_loss_mask(groups)].to(self.model.device)
+        layout = TokenLayout(groups, self.model.device)
         states = self.states(groups)
-        scores = token_scores(states, targets, temperature, reference, entropy)
-        rows = partial(by_completion, groups=groups)
+        scores = token_scores(states, layout.targets, temperature, reference, entropy)
+        rows = layout.by_completion
         return Scores(
             logprobs=rows(scores.logprobs),
-            mask=rows(torch.ones_like(targets, dtype=torch.bool)),
+            mask=layout.mask,
             kl=None if scores.kl is None else rows(scores.kl),
             entropy=None if scores.entropy is None else rows(scores.entropy),
             values=rows(value_head(states.hidden)) if value_head else None,
@@ -238,18 +242,7 @@ class Policy:
             raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
 
 
-def by_completion(trained: Tensor, groups: Sequence[Group]) -> Tensor:
-    """A value for each token of the loss masks, as [completions, tokens] with zeros elsewhere."""
-    mask = padded(_loss_mask(groups), groups)
-    indices = mask.flatten().nonzero()[:, 0].to(trained.device)
-    return trained.new_zeros(mask.numel()).index_copy(0, indices, trained).view(mask.shape)
-
-
 def padded(flat: Tensor, groups: Sequence[Group]) -> Tensor:
     """A value for each completion token, end to end, as [completions, tokens] padded with zeros."""
     lengths = [len(ids) for group in groups for ids in group.completions]
     return pad_sequence(list(flat.split(lengths)), batch_first=True)
-
-
-def _loss_mask(groups: Sequence[Group]) -> Tensor:
-    return torch.tensor([one for group in groups for one in group.loss_mask], dtype=torch.bool)

@@ -87,7 +87,7 @@ class Reference:
                 stored = cache.fetch(
                     rows[start : start + _CACHED_AT_ONCE],
                     key=partial(_cache_key, model),
-                    compute=lambda missing: [*map(_to_bytes, reference.logprobs(missing))],
+                    compute=lambda missing: [*map(_to_bytes, reference.host_logprobs(missing))],
                 )
                 logprobs += map(_from_cache, stored)
                 advance(len(stored))
@@ -104,7 +104,7 @@ class Reference:
 
 
 def _to_bytes(logprobs: Tensor) -> bytes:
-    return logprobs.float().cpu().numpy().astype("<f4").tobytes()
+    return logprobs.numpy().astype("<f4").tobytes()
 
 
 def _from_cache(stored: bytes | list[float]) -> Tensor:

@@ -58,6 +58,11 @@ class TrainSettings(
         return bool(self.reward or self.metrics)
 
     @property
+    def is_advantage_weighted(self) -> bool:
+        """Whether the method's loss is marked so. A user's own is not."""
+        return False
+
+    @property
     def judge_ledgers(self) -> Path:
         return Path(self.out, "judges").expanduser()
 

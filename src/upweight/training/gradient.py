@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -22,10 +23,7 @@ def accumulate(
     seed: int,
 ) -> dict[str, float]:
     """Leave the update's scaled gradient in `weights`. Returns its loss and the loss's metrics."""
-    items, hardware = update.items, learner.hardware
-    if processes.count() > 1:
-        shares = processes.divide([item.group for item in items], prompt_of, distinct_tokens)
-        items = [items[index] for index in shares[processes.rank()]]
+    items, hardware = _own_items(update.items), learner.hardware
 
     def passes(batches: Batches, fillers: int = 0) -> dict[str, Mean]:
         torch.manual_seed(hash((seed, processes.rank())))  # for dropout
@@ -53,7 +51,32 @@ def accumulate(
     else:
         by_process = processes.each(lambda: within_memory(hardware, plan, passes))
     weights.sum_gradients()
-    return _pooled(by_process)
+    return _pooled([*by_process, *_skipped_metrics(learner, update, loss_function)])
+
+
+def _own_items(items: Sequence[Any]) -> Sequence[Any]:
+    if processes.count() == 1:
+        return items
+    shares = processes.divide([item.group for item in items], prompt_of, distinct_tokens)
+    return [items[index] for index in shares[processes.rank()]]
+
+
+@torch.no_grad()
+def _skipped_metrics(
+    learner: Learner, update: Update, loss_function: LossFunction
+) -> list[dict[str, Mean]]:
+    """Of each process's share of the skipped items."""
+    if not update.skipped:
+        return []
+    items, hardware = _own_items(update.skipped), learner.hardware
+
+    def passes(batches: Batches) -> dict[str, Mean]:
+        chosen = ([items[index] for index in batch] for batch in batches)
+        losses = (learner.loss(batch, update, loss_function) for batch in chosen)
+        return _read(sum(losses, Loss(torch.zeros((), device=hardware.device))))
+
+    plan = partial(learner.micro_batches, [item.group for item in items])
+    return processes.each(lambda: within_memory(hardware, plan, passes))
 
 
 def _read(loss: Loss) -> dict[str, Mean]:

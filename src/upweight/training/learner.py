@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from upweight.data.records import Example, Group
 from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec, tokenize
+from upweight.engine.transfer import upload
 from upweight.losses.batch import Batch, Values
 from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction, Mean
@@ -34,6 +35,11 @@ from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.experience import Experience
 from upweight.training.loader import Update
+
+_BY_TOKEN = (
+    *("advantages", "sampled_logprobs", "reference_logprobs"),
+    *("values", "returns", "sentences"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +106,8 @@ class PolicyLearner:
 
     def loss(self, items: Sequence[Experience], update: Update, loss: LossFunction) -> Loss:
         groups, reference_states = [item.group for item in items], None
+        if update.skipped and update.on_policy and not torch.is_grad_enabled():
+            return self._loss_as_sampled(items, update, loss)
         if self._forward.exact_kl:
             with self.reference.active() as reference:
                 reference_states = reference.states(groups)
@@ -128,9 +136,9 @@ class PolicyLearner:
     def held_out_batch(self, update: Update) -> Batch:
         """All its items at once, from passes without gradients."""
         groups = [item.group for item in update.items]
-        logprobs = padded(torch.cat(self.policy.logprobs(groups)), groups)
-        mask = padded(torch.cat([item.mask for item in update.items]), groups)
-        return self._collate(update.items, Scores(logprobs, mask.to(logprobs.device)), update)
+        logprobs = padded(torch.cat(self.policy.host_logprobs(groups)), groups)
+        scores = Scores(*upload([logprobs, _mask(update.items)], self.hardware.device))
+        return self._collate(update.items, scores, update)
 
     @contextmanager
     def reference_generator(self) -> Iterator[Generator]:
@@ -150,19 +158,21 @@ class PolicyLearner:
         if self.critic:
             self.critic.save(folder)
 
+    def _loss_as_sampled(
+        self, items: Sequence[Experience], update: Update, loss: LossFunction
+    ) -> Loss:
+        """With the weights that sampled the items, their log-probs need no forward pass."""
+        logprobs = padded(torch.cat([i.sampled_logprobs for i in items]), [i.group for i in items])
+        scores = Scores(*upload([logprobs, _mask(items)], self.hardware.device))
+        found = loss(batch := self._collate(items, scores, update))
+        # No gap to the sampler has been measured, so none is reported.
+        return replace(found, metrics={**found.metrics, **sampling_metrics(batch, on_policy=False)})
+
     def _collate(self, items: Sequence[Experience], scores: Scores, update: Update) -> Batch:
         groups, mask = [item.group for item in items], scores.mask
-
-        def by_completion(name: str) -> Tensor | None:
-            parts = [getattr(item, name) for item in items]
-            return torch.cat(parts).to(mask.device) if all(map(len, parts)) else None
-
-        def by_token(name: str) -> Tensor | None:
-            flat = by_completion(name)
-            return None if flat is None else padded(flat, groups).where(mask, 0)
-
-        advantages, sampled = by_token("advantages"), by_token("sampled_logprobs")
-        old_values, returns, values = by_token("values"), by_token("returns"), None
+        known = _columns(items, mask.device)
+        advantages, sampled = known.get("advantages"), known.get("sampled_logprobs")
+        old_values, returns, values = known.get("values"), known.get("returns"), None
         if scores.values is not None and old_values is not None and returns is not None:
             values = Values(scores.values, old_values, returns)
         # Until the first update, any gap to the sampler's log-probs is only rounding, which in
@@ -174,17 +184,33 @@ class PolicyLearner:
             advantages=mask.float() if advantages is None else advantages,
             old_logprobs=old,
             sampled_logprobs=sampled,
-            reference_logprobs=by_token("reference_logprobs"),
+            reference_logprobs=known.get("reference_logprobs"),
             kl=scores.kl,
             entropy=scores.entropy,
             values=values,
-            sentences=by_token("sentences"),
-            rewards=by_completion("rewards"),
-            labels=by_completion("labels"),
+            sentences=known.get("sentences"),
+            rewards=known.get("rewards"),
+            labels=known.get("labels"),
             group_sizes=[len(group.completions) for group in groups],
             mismatched_kl=update.mismatched_kl,
             max_tokens=self.policy.codec.settings.completion_limit,
         )
+
+
+def _columns(items: Sequence[Experience], device: torch.device) -> dict[str, Tensor]:
+    """The fields that every item knows, in a `Batch`'s shapes and copied together."""
+    groups, mask = [item.group for item in items], _mask(items)
+    known = {}
+    for name in (*_BY_TOKEN, "rewards", "labels"):
+        parts = [getattr(item, name) for item in items]
+        if all(map(len, parts)):
+            flat = torch.cat(parts)
+            known[name] = padded(flat, groups).where(mask, 0) if name in _BY_TOKEN else flat
+    return dict(zip(known, upload(list(known.values()), device), strict=True))
+
+
+def _mask(items: Sequence[Experience]) -> Tensor:
+    return padded(torch.cat([item.mask for item in items]), [item.group for item in items])
 
 
 def tokenized(codec: TextCodec, examples: Sequence[Example], announce: bool) -> Sequence[Group]:

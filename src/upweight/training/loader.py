@@ -31,10 +31,12 @@ class Update:
     on_policy: bool = True
     """Whether the weights are still those that sampled the items."""
     mismatched_kl: float = 0.0
+    skipped: Sequence[Any] = ()
+    """Items whose loss and gradient are zero. They count only in the divisors and the metrics."""
 
     @cached_property
     def tokens(self) -> int:
-        return sum(sum(item.group.loss_mask) for item in self.items)
+        return sum(sum(item.group.loss_mask) for item in (*self.items, *self.skipped))
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ class Learner(Protocol):
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]: ...
 
     def loss(self, items: Sequence[Any], update: Update, loss: LossFunction) -> Loss:
-        """One forward pass over some of the update's items, and the method's loss on it."""
+        """One forward pass over some of the update's items, and the method's loss on it.
+
+        Skipped items come without gradients, and need no pass if their metrics are known without.
+        """
 
     def pinned_steps(self) -> set[int]:
         """Steps whose saved weights are still needed."""

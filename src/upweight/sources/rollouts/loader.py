@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import compress, groupby
+from operator import not_
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
 from upweight.engine.decode.sampler import Rollout
 from upweight.errors import UserError
@@ -45,7 +47,10 @@ class RolloutLoader(Loader):
         estimator: Estimator,
         settings: RolloutLoaderSettings,
         with_reference: bool,
+        may_skip: bool = False,
     ) -> None:
+        """With `may_skip`, a completion without an advantage is known to have no gradient."""
+        self._may_skip = may_skip
         self.learner, self.schedule, self._collector = learner, schedule, collector
         self._estimator, self._settings, self._with_reference = estimator, settings, with_reference
         self._rollouts = 0
@@ -64,7 +69,12 @@ class RolloutLoader(Loader):
         drawn = [one for index in self._queue.pop(0) for one in self._groups[index]]
         items = [one for one in drawn if one.stopped or not self._settings.mask_truncated]
         metrics["rollout"] = self._rollouts
-        return Update(self._estimator.for_update(items), len(drawn), metrics, on_policy=is_new)
+        items, skipped = self._estimator.for_update(items), list[Experience]()
+        # Once the weights have moved, skipped items need forward passes for their ratios, and
+        # sharded processes could not make those apart.
+        if self._may_skip and items and (is_new or not self.learner.hardware.sharded):
+            items, skipped = _by_advantage(items)
+        return Update(items, len(drawn), metrics, on_policy=is_new, skipped=skipped)
 
     def after_update(self, metrics: Mapping[str, float]) -> None:
         if metrics.get("approx_kl", 0.0) > (self._settings.target_kl or math.inf):
@@ -150,10 +160,8 @@ class RolloutLoader(Loader):
         measured = groups if self._with_reference else groups[:1]
         with self.learner.reference.active() as reference:
             wanted = [one.group for group in measured for one in group]
-            rows = iter(reference.logprobs(wanted, self._settings.temperature))
-        measured = [
-            [replace(one, reference_logprobs=next(rows).cpu()) for one in g] for g in measured
-        ]
+            rows = iter(reference.host_logprobs(wanted, self._settings.temperature))
+        measured = [[replace(one, reference_logprobs=next(rows)) for one in g] for g in measured]
         kl = fmean(one.kl.sum().item() for group in measured for one in group)
         return measured if self._with_reference else groups, kl
 
@@ -164,6 +172,13 @@ class RolloutLoader(Loader):
         return [
             o[start : start + size].tolist() for o in orders for start in range(0, len(o), size)
         ]
+
+
+def _by_advantage(items: list[Experience]) -> tuple[list[Experience], list[Experience]]:
+    """Those with an advantage, and those without. One always stays, to measure `sampling_gap`."""
+    trained = torch.stack([one.advantages.any() for one in items]).tolist()
+    trained[0] |= not any(trained)
+    return [*compress(items, trained)], [*compress(items, map(not_, trained))]
 
 
 def _varies(group: list[Experience]) -> bool:

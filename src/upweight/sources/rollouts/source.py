@@ -95,6 +95,7 @@ class Rollouts(Source):
             estimator = advantages.GroupRelative(
                 settings.scale_rewards, leave_one_out, kl_weight * leave_one_out
             )
+        other_terms = kl_weight or settings.entropy_weight or settings.router_aux_loss_coef
         return RolloutLoader(
             learner,
             schedule_for(settings),
@@ -102,4 +103,5 @@ class Rollouts(Source):
             estimator,
             settings.part(RolloutLoaderSettings),
             with_reference=self.reference or bool(kl_weight),
+            may_skip=settings.is_advantage_weighted and not (with_critic or other_terms),
         )
