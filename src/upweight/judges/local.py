@@ -51,7 +51,8 @@ class LocalBackend:
         self._label_room = LABEL_ROOM + (len(reply) if lead else 0)
         # Only where there are any, so that the replies that release 0.1 cached stay valid.
         extras = filter(None, (prompts.chat_template_kwargs, lead))
-        parts = (WORDING_VERSION, fingerprint(policy), tokenizer, self._context)
+        # From the bytes, once: stored judgements and half-scored files are keyed on this.
+        parts = (WORDING_VERSION, fingerprint(policy, from_bytes=True), tokenizer, self._context)
         self.identity = digest(*parts, *extras)
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:

@@ -1,24 +1,43 @@
 """Digests of exactly what a model computes, for cache keys."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
 from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from torch.nn.functional import pad
 
+from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.lora import is_idle
+from upweight.engine.transfer import bytes_of
 from upweight.models.policy import Policy
 from upweight.runtime.cache import digest
-from upweight.runtime.shards import whole
+from upweight.runtime.shards import is_sharded, whole
 
 _DESCRIPTIVE = {"_name_or_path", "transformers_version"}
+_CHUNK_BYTES = 2**25
+# Odd, with well-spread bits, and within int64.
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
+
+Checksums = dict[str, tuple[tuple[int, ...], Tensor]]
+"""By a frozen weight's name: which tensor and version it was, and its checksum."""
+
+_frozen: WeakKeyDictionary[Policy, Checksums] = WeakKeyDictionary()
 
 
-def fingerprint(policy: Policy) -> str:
-    """Changes with any weight, the configuration, the precision, the device or the engine."""
+def fingerprint(policy: Policy, from_bytes: bool = False) -> str:
+    """Changes with any weight, the configuration, the precision, the device or the engine.
+
+    An accelerator digests its weights itself, unless `from_bytes` has them copied to the host.
+    """
+    on_device = partial(_device_digest, _frozen.setdefault(policy, {}))
+    from_bytes |= kernels_for(policy.hardware.device).is_host
     return digest(
-        model_digest(policy.model),
+        model_digest(policy.model, of_weights=None if from_bytes else on_device),
         policy.hardware.device.type,
         policy.hardware.dtype,
         type(policy.engine).__name__,
@@ -26,7 +45,11 @@ def fingerprint(policy: Policy) -> str:
     )
 
 
-def model_digest(model: Any, without: tuple[str, ...] = ()) -> str:
+def model_digest(
+    model: Any,
+    without: tuple[str, ...] = (),
+    of_weights: Callable[[Mapping[str, Tensor]], str] | None = None,
+) -> str:
     """Of the configuration, and of the weights whose names start with none of `without`."""
     adapters = {
         name: layer
@@ -34,17 +57,50 @@ def model_digest(model: Any, without: tuple[str, ...] = ()) -> str:
         if isinstance(layer, LoraLayer) and not f"{name}.".startswith(without)
     }
     # While B is zero A does not count, so runs of any seed and rank share their results.
-    idle = tuple(f"{name}.lora_" for name, layer in adapters.items() if is_idle(layer))
-    stored = {k: v for k, v in model.state_dict().items() if not k.startswith(idle + without)}
+    idle = {name for name, layer in adapters.items() if is_idle(layer)}
+    left_out = (*(f"{name}.lora_" for name in idle), *without)
+    weights = model.state_dict(keep_vars=True)
+    stored = {name: one for name, one in weights.items() if not name.startswith(left_out)}
     config = {k: v for k, v in model.config.to_dict().items() if k not in _DESCRIPTIVE}
     # LoRA's scale is in neither the weights nor the model's configuration.
-    scales = [layer.scaling for layer in adapters.values() if not is_idle(layer)]
-    return digest(weights_digest(stored), config, scales)
+    scales = [layer.scaling for name, layer in adapters.items() if name not in idle]
+    return digest((of_weights or weights_digest)(stored), config, scales)
 
 
-def weights_digest(tensors: Mapping[str, torch.Tensor]) -> str:
+def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     contents = xxhash.xxh3_128()
     for name, tensor in tensors.items():
         contents.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         contents.update(whole(tensor.detach()).cpu().reshape(-1).view(torch.uint8).numpy().data)
     return contents.hexdigest()
+
+
+def _device_digest(frozen: Checksums, tensors: Mapping[str, Tensor]) -> str:
+    """Only checksums leave the device, and a frozen weight's is computed once."""
+    sums = []
+    for name, tensor in tensors.items():
+        # Optimizers and the reference change trained weights without raising their version.
+        if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter):
+            sums.append(_checksum(tensor))
+            continue
+        version = id(tensor), tensor._version, 0 if is_sharded(tensor) else tensor.data_ptr()
+        if name not in frozen or frozen[name][0] != version:
+            frozen[name] = version, _checksum(tensor)
+        sums.append(frozen[name][1])
+    kinds = [f"{name} {tensor.dtype} {tensor.shape}" for name, tensor in tensors.items()]
+    return digest(kinds, torch.cat([one.to(sums[0].device) for one in sums]).tolist())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """64 bits for each chunk: the sum of its words, each scrambled together with its place.
+
+    Integers wrap around and add alike in any order, so every device gives the same.
+    """
+    sums = []
+    for chunk in bytes_of(whole(tensor.detach())).split(_CHUNK_BYTES):
+        words = pad(chunk, (0, -len(chunk) % 8)).view(torch.int64)
+        mixed = torch.arange(len(words), device=words.device).mul_(_MULTIPLIERS[0]).add_(words)
+        for multiplier in _MULTIPLIERS:
+            mixed.bitwise_xor_((mixed >> 32).bitwise_and_(2**32 - 1)).mul_(multiplier)
+        sums.append(mixed.sum())
+    return torch.stack(sums)
