@@ -19,6 +19,7 @@ from upweight.models.storage.saving import write_model_card
 from upweight.models.storage.signature import signature
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
+from upweight.planning.micro_batch import with_micro_batch
 from upweight.planning.prompts import as_trained
 from upweight.planning.splits import overlap_warnings, splits_digest
 from upweight.planning.workload import trains_on_logs
@@ -114,8 +115,11 @@ def _build(
     source, state = settings.definition.source, TrainerState()
     cache = Cache(settings.cache_dir or run.path / "cache")
     rewards = rewards_for(settings, splits.train, cache, settings.device, state)
+    sized = with_micro_batch(settings, splits)
+    if sized is not settings:
+        log.info("Free memory allows --micro-batch-tokens %d.", sized.micro_batch_tokens)
     torch.manual_seed(settings.seed)
-    loader, loss = source.open(settings, model, splits, rewards, cache), settings.loss_function()
+    loader, loss = source.open(sized, model, splits, rewards, cache), settings.loss_function()
     learner, evaluator = loader.learner, None
     weights = sum(parameter.numel() for parameter in learner.parameters().values())
     log.info(f"Training {weights:,} weights of {settings.model} on {learner.hardware}.")

@@ -52,9 +52,10 @@ def _train(
         settings, splits = checked(settings, stand_in)
     if settings.dry_run:
         from upweight.planning.estimate import describe_estimate
+        from upweight.planning.micro_batch import with_micro_batch
 
         log.info("\n%s", yaml.safe_dump(settings.resolved(), sort_keys=False).rstrip())
-        log.info("\n%s", describe_estimate(settings, splits, stand_in))
+        log.info("\n%s", describe_estimate(with_micro_batch(settings, splits), splits, stand_in))
         return run
     from upweight.commands.fit import fit
 

@@ -25,7 +25,7 @@ class Hardware:
     dtype: torch.dtype
     """Of frozen weights and matmuls. Trained weights are always fp32."""
     micro_batch_tokens: int
-    """Halved when memory runs out."""
+    """Training on CUDA sizes it by free memory. Halved when memory runs out."""
     sharded: bool = False
 
     @classmethod

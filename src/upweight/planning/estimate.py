@@ -28,6 +28,7 @@ from upweight.rollout.answers import sampling_params
 from upweight.sources.source import Workload
 
 Items = Sequence[Sequence[Group]]
+TRAINING = "gradients and activations"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Estimate:
     """Bytes that each process holds throughout."""
     passing: dict[str, float]
     """Bytes that it needs for a while, never at the same time."""
+    micro_batch_tokens: int
+    """In the largest training pass."""
+    activations: float
+    """That pass's bytes."""
 
     @property
     def peak(self) -> float:
@@ -107,10 +112,10 @@ class _Sizer:
             for batch in micro_batches(groups, cost, self._hardware.micro_batch_tokens)
         )
         largest = Pass.of_scorer(model, *shape(max(batches, key=cost)))
-        training = {"gradients and activations": self._training(model, largest)}
-        return Estimate(
-            model.model.num_parameters(), self._tokens(items), self._own_parts(model), training
-        )
+        training = {TRAINING: self._training(model, largest)}
+        weights, held = model.model.num_parameters(), self._own_parts(model)
+        activations = largest.activations(model)
+        return Estimate(weights, self._tokens(items), held, training, largest.tokens, activations)
 
     def policy(self, model: Skeleton, source: ModelSource) -> Estimate:
         settings, splits = self._settings, self._splits
@@ -127,14 +132,16 @@ class _Sizer:
         )
         largest = Pass.of_policy(model, policy, max(batches, key=engine.cost))
         held = self._own_parts(model) | {"reference": self._reference(model)}
-        training = self._training(model, largest)
+        training, activations = self._training(model, largest), largest.activations(model)
         if settings.critic != "shared":
             critic = (
                 model if settings.critic == "separate" else self._auxiliary(settings.critic, True)
             )
             held["critic"] = sum(self._own_parts(critic).values())
             scale = critic.model.num_parameters() / model.model.num_parameters()
-            training += self._training(critic, Pass(largest.tokens, scale * largest.saved))
+            its_pass = Pass(largest.tokens, scale * largest.saved)
+            training += self._training(critic, its_pass)
+            activations += its_pass.activations(critic)
 
         prompts = [item[0].prompt for item in items]
         prefill = Pass.of_policy(model, policy, [Group(max(prompts, key=len), [[0]])])
@@ -148,7 +155,7 @@ class _Sizer:
         rollout = min(settings.rollout_size or len(splits.train), len(splits.train))
         rollout *= bool(settings.samples)
         passing = {
-            "gradients and activations": training,
+            TRAINING: training,
             "decoding": max(
                 decoding(judged, settings.eval_samples), decoding(rollout, settings.samples or 1)
             ),
@@ -156,7 +163,8 @@ class _Sizer:
         if self._workload.fits_baseline and self._hardware.device.type == "cpu":
             fitted = min(settings.value_prompts, len(splits.train))
             passing["the baseline's states"] = footprint.baseline_bytes(model, prompts, fitted)
-        return Estimate(model.model.num_parameters(), self._tokens(items), held, passing)
+        weights = model.model.num_parameters()
+        return Estimate(weights, self._tokens(items), held, passing, largest.tokens, activations)
 
     def _own_parts(self, model: Skeleton) -> dict[str, float]:
         return {

@@ -1,15 +1,21 @@
 """The bytes that each part of a run takes in one process."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from upweight.data.records import Group
 from upweight.engine.batching import share_prompts
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.head import LMHead
+from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.plain import PlainEngine
 from upweight.models.decoding import cache_bytes
 from upweight.models.policy import Policy
@@ -36,7 +42,11 @@ class Pass:
         groups = share_prompts(groups)
         tokens = policy.engine.cost(groups)
         text_alone = [group._replace(prompt=[0] * len(group.prompt)) for group in groups]
-        saved = skeleton.saved_bytes(lambda: policy.engine.completion_states(text_alone), tokens)
+        has_flash = kernels_for(policy.hardware.device).flash_attention
+        with _FlashAttention() if has_flash and skeleton.dtype.itemsize == 2 else nullcontext():
+            saved = skeleton.saved_bytes(
+                partial(policy.engine.completion_states, text_alone), tokens
+            )
         head = unwrapped(policy.model).get_output_embeddings().weight
         rows = tokens
         if not isinstance(policy.engine, PlainEngine):
@@ -63,6 +73,15 @@ class Pass:
             inputs = self.tokens * _width(skeleton) * skeleton.dtype.itemsize
             saved = saved / blocks + inputs * blocks
         return saved + max(working, self.logits) + skeleton.gathered_bytes
+
+
+class _FlashAttention(TorchFunctionMode):
+    """On the meta device attention saves its whole score matrix, which a flash kernel does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention:
+            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args[:3])[0]
+        return func(*args, **kwargs or {})
 
 
 def optimizer_bytes(settings: OptimizerSettings) -> float:

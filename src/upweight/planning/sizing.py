@@ -18,7 +18,7 @@ _STUDY_LR, _STUDY_UPDATES = 1e-3, 32
 _SMALL_MODEL = 5e8
 """Weights. The study says nothing of larger models, which keep the usual learning rate."""
 _ROUND_PROMPTS = {"cpu": 64, "accelerator": 512}
-_USABLE_MEMORY = 0.8
+USABLE_MEMORY = 0.8
 """The rest is for what the estimate leaves out, such as a reward model."""
 
 
@@ -32,12 +32,12 @@ def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
 
     def estimated() -> Estimate:
-        with _quietly():
+        with quietly():
             return estimate(settings.model_copy(update=changes), splits, workload, source)
 
     try:
         source = ModelSource.find(settings)
-        found, room = estimated(), _USABLE_MEMORY * hardware.memory
+        found, room = estimated(), USABLE_MEMORY * hardware.memory
     except UserError:  # Whatever is wrong with the model, loading it will say.
         return changes, str(hardware)
     grounds = f"a {workload.updates:,}-update run of {found.weights:,} weights on {hardware}"
@@ -54,7 +54,7 @@ def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The run itself will say the same."""
     logger = logging.getLogger("upweight")
     level = logger.level
