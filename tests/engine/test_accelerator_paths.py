@@ -8,6 +8,7 @@ import tiny
 import torch
 from torch._dynamo import register_backend
 
+from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.kernels.devices import Kernels
 from upweight.engine.kernels.fusion import Fusion
 from upweight.engine.transfer import upload
@@ -54,6 +55,17 @@ def test_fused_kernels_give_the_plain_engines_numbers(
     assert "Not using" not in caplog.text
     marks = {"cat": True, "_backward": architecture != "phi3", "expm1": True}
     assert {mark: any(mark in graph for graph in graph_runs) for mark in marks} == marks
+
+
+def test_the_static_decoder_draws_the_same_through_fused_kernels(llama, like_cuda, caplog):
+    prompts, keys, drawn = [group.prompt for group in GROUPS], [[0], [1]], []
+    for engine in ("static", "plain"):
+        policy = tiny.policy(llama, {"lora_rank": 2}, engine=engine)
+        tiny.nudge(policy.model)
+        groups = policy.sample(prompts, keys, SamplingParams(max_tokens=6, samples=2))
+        drawn.append([list(one.ids) for group in groups for one in group])
+    assert drawn[0] == drawn[1]
+    assert graph_runs and "Not using" not in caplog.text
 
 
 def broken(_):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from torch.overrides import TorchFunctionMode
+from reads import Reads
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -74,18 +74,6 @@ class Operators(TorchDispatchMode):
         with cls() as operators:
             step()
         return operators.calls
-
-
-class Reads(TorchFunctionMode):
-    """Counts the calls that would make the host wait for a device."""
-
-    NAMES = ("item", "tolist", "numpy", "cpu", "nonzero", "unique", "equal", "allclose")
-    NAMES += ("__bool__", "__int__", "__float__", "__index__", "__contains__")
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += getattr(function, "__name__", "") in self.NAMES
-        return function(*args, **kwargs or {})
 
 
 def record(step, _):
@@ -212,7 +200,7 @@ def test_values_are_read_at_most_once_in_four_steps(tmp_path, architecture, spy)
     params = replace(WARM, max_tokens=32, top_p=0.95, stop=["no no no"])
     with Reads() as reads:
         samples(policy, params, lambda hidden: hidden[:, 0])
-    assert 0 < reads.count <= 0.25 * len(steps)
+    assert 0 < reads.counts.total() <= 0.25 * len(steps)
 
 
 def second_step(policy, params=WARM):

@@ -1,6 +1,5 @@
 """What an update costs: its reads of the device, the items it skips, and its micro-batch."""
 
-from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
@@ -8,7 +7,7 @@ from functools import wraps
 import pytest
 import torch
 import toy
-from torch.overrides import TorchFunctionMode
+from reads import Reads
 
 from upweight.methods.config import TrainConfig
 from upweight.methods.grpo import GRPO, grpo_loss
@@ -18,29 +17,6 @@ from upweight.sources.rollouts.loader import RolloutLoader
 from upweight.training.learner import PolicyLearner
 
 ALONE = {"val": "none", "test": "none"}
-_READS = {
-    *("item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"),
-    *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"),
-}
-
-
-class Reads(TorchFunctionMode):
-    """Counts the calls that would make the host wait for a device."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        name = getattr(func, "__name__", "")
-        if name in _READS or (name in ("__getitem__", "__setitem__") and _has_mask(args[1])):
-            self.counts[name] += 1
-        return func(*args, **kwargs or {})
-
-
-def _has_mask(index):
-    parts = index if isinstance(index, tuple) else [index]
-    return any(isinstance(part, torch.Tensor) and part.dtype == torch.bool for part in parts)
 
 
 def varies_for_some(prompts, completions):
@@ -72,7 +48,7 @@ def test_an_update_reads_the_device_at_most_six_times(
         else:
             reads.__exit__(None, None, None)
 
-    given |= {"micro_batch_tokens": 24, "callbacks": [around_the_second_update]}
+    given |= {"engine": "static", "micro_batch_tokens": 24, "callbacks": [around_the_second_update]}
     toy.train(tmp_path / "run", **given)
     assert len(passes) > 6
     assert 0 < reads.counts.total() <= 6, reads.counts

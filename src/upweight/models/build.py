@@ -16,6 +16,7 @@ from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
 from upweight.engine.decode.static import StaticDecoder
+from upweight.engine.kernels.devices import kernels_for
 from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
@@ -149,7 +150,7 @@ def _static_decoder(
 ) -> StaticDecoder | None:
     is_asked = settings.engine == "static"
     if isinstance(engine, CausalEngine) and not hardware.sharded:
-        is_chosen = is_asked or hardware.device.type == "cuda"
+        is_chosen = is_asked or kernels_for(hardware.device).graphs
         return StaticDecoder(engine, hardware.dtype) if is_chosen else None
     if is_asked:
         log.info("Decoding as usual: --engine static needs an unsharded causal model that packs.")

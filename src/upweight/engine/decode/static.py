@@ -21,6 +21,7 @@ from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.decode.step import STEPS_PER_LOOK, DecodeStep
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PackedAttention
+from upweight.engine.kernels.devices import kernels_for
 
 _FEWEST_SLOTS = 8
 """A step of fewer rows is no faster, and each new count costs a capture."""
@@ -42,7 +43,7 @@ class StaticDecoder:
     def __init__(self, engine: CausalEngine, dtype: torch.dtype) -> None:
         self._engine, self._dtype = engine, dtype
         self._device = engine.collator.model.device
-        self.capture = CheckedCapture(capture_on_cuda) if self._device.type == "cuda" else None
+        self.capture = CheckedCapture(capture_on_cuda) if kernels_for(self._device).graphs else None
 
     def serves(self, prompts: Sequence[Ids], params: SamplingParams) -> bool:
         packs_images = self._engine.collator.model.config.model_type in FAST_VISION

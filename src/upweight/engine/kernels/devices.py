@@ -18,6 +18,8 @@ class Kernels:
     """Whether packed rows may attend in one call of the variable-length kernel."""
     compiler: str | None = None
     """The `torch.compile` backend that fuses pointwise steps. None leaves them unfused."""
+    graphs: bool = False
+    """Whether decoding has fixed shapes by default, and replays its step as a CUDA graph."""
     pinned_memory: bool = False
     """Whether the host can copy to it without waiting."""
     chunk_logits: int = 2**26
@@ -34,7 +36,7 @@ KERNELS = {
         chunk_logits=2**23,
         softmax_logits=2**19,
     ),
-    "cuda": Kernels(flash_attention=True, compiler="inductor", pinned_memory=True),
+    "cuda": Kernels(flash_attention=True, compiler="inductor", graphs=True, pinned_memory=True),
 }
 _OTHER = Kernels()
 
