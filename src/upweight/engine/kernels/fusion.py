@@ -61,7 +61,7 @@ class Fusion:
             return self._fused(*args)
         backend = kernels_for(args[0].device).compiler
         if backend not in self._compiled:
-            self._compiled[backend] = torch.compile(
+            self._compiled[backend] = torch.compile(  # type: ignore[call-overload]
                 self._fused, backend=backend, fullgraph=True, recompile_limit=_RECOMPILE_LIMIT
             )
         return self._compiled[backend](*_detached(args))
@@ -86,7 +86,7 @@ class Fusion:
 def _kind(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
         return argument.dtype
-    return argument if isinstance(argument, bool | str) else type(argument)
+    return argument if isinstance(argument, bool | str) else type(argument).__name__
 
 
 def _detached(args: Sequence[Any]) -> list[Any]:

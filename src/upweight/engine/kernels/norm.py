@@ -16,11 +16,12 @@ _STANDARD_NORMS = {
 }
 # These scale by 1 + weight, in fp32.
 _GEMMA_NORMS = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"}
+_NORMS = _STANDARD_NORMS | _GEMMA_NORMS
 
 
 def fuse_norms(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer).__name__ in _STANDARD_NORMS | _GEMMA_NORMS:
+        if type(layer).__name__ in _NORMS:
             layer.forward = partial(_forward, layer)
 
 
