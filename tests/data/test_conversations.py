@@ -180,6 +180,25 @@ def test_a_plain_prompt_with_tools_is_a_chat():
     assert trained(rows, WITH_TOOLS) == [f"{ASKS}«b<end>»"]
 
 
+@pytest.mark.parametrize("template", [PLAIN, WITH_TOOLS])
+def test_tools_that_the_prompt_spells_out_are_not_written_again(template):
+    listed = json.dumps([MAP])
+    rows = chat({"role": "system", "content": listed}, *TWO[:2], tools=listed)
+    assert trained(rows, template) == [f"<system>{listed}<end>\n{FIRST}"]
+    rows = [{"prompt": "a", "completion": "b", "tools": listed}]
+    assert trained(rows, template, prompt_template="{tools} {prompt}") == [f"{listed} a«b<eos>»"]
+
+
+@pytest.mark.parametrize("asked", ['Use "map", which finds', 'Why {"name": "map"}?'])
+def test_tools_that_the_prompt_only_mentions_are_written(asked):
+    rows = chat(user(asked), assistant("b"), tools=[MAP | {"description": "finds"}])
+    assert trained(rows, WITH_TOOLS) == [f"[map]<user>{asked}<end>\n<assistant>«b<end>»"]
+
+
+def test_prose_in_a_tools_column_is_only_a_column():
+    assert trained([{"prompt": "a", "completion": "b", "tools": "[old] saw"}]) == ["a«b<eos>»"]
+
+
 def test_a_tables_nulls_for_other_tools_are_not_trained(tmp_path):
     clock = {
         "name": "clock",

@@ -99,14 +99,14 @@ class ChatEncoder:
             answer = one.turns or [Message(role="assistant", content=one.text)]
             messages = self._encoder.messages(example, answer)
             trained = trained_turns(messages, len(prompt), one, self._encoder.settings.turns)
-            variables = self._template.variables(one.columns or example.columns)
+            variables = self._template.variables(one.columns or example.columns, prompt)
             found.append(_Conversation(example, messages, trained, variables))
         return found or [self._asked(example)]
 
     def _asked(self, example: Example) -> _Conversation:
         prompt = self._encoder.messages(example)
         return _Conversation(
-            example, prompt, [len(prompt)], self._template.variables(example.columns)
+            example, prompt, [len(prompt)], self._template.variables(example.columns, prompt)
         )
 
     def _turns(self, conversation: _Conversation) -> list[Turn]:

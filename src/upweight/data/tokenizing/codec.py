@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from upweight.data.messages import is_schema_list
-from upweight.data.reading.template_columns import template_inputs
+from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.records import (
     Example,
     Group,
@@ -116,7 +116,7 @@ class TextCodec:
         prompt = self._prompt(example)
         if isinstance(prompt, str) and not self.is_chat(example):
             return prompt
-        variables = self.template.variables(example.columns)
+        variables = self.template.variables(example.columns, prompt)
         return self.template.render(as_messages(prompt), variables, prompt=True)
 
     def prompt_ids(self, example: Example) -> list[int]:
@@ -149,9 +149,9 @@ class TextCodec:
         """Whether the example goes through the chat template."""
         if self.settings.chat or not isinstance(example.prompt, str):
             return True
-        if not example.columns or self._chats is None:
+        if TEMPLATE_COLUMNS.isdisjoint(example.columns) or self._chats is None:
             return False
-        return is_schema_list(template_inputs(example.columns).get("tools"))
+        return is_schema_list(template_inputs(example.columns, self._prompt(example)).get("tools"))
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. A decoder's answer keeps its leading space, to follow its prompt."""

@@ -13,6 +13,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from upweight.data.messages import THINK_END, THINK_START, is_schema_list, split_reasoning
 from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
+from upweight.data.records import Prompt
 from upweight.data.tokenizing.prompts import IMAGE_MARK
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
@@ -87,11 +88,11 @@ class ChatTemplate:
         has_reasoning = whole.startswith(prompt) and thought["reasoning_content"] in whole
         return has_reasoning or prompt.rstrip().endswith(THINK_START)
 
-    def variables(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+    def variables(self, columns: Mapping[str, Any], prompt: Prompt = "") -> dict[str, Any]:
         """Those of a row's columns that the template names, and its template arguments."""
         own: Mapping[str, Any] = {}
         if self._settings.data_version > 1:
-            given = template_inputs(columns)
+            given = template_inputs(columns, prompt)
             own = given.pop("chat_template_kwargs", {})
             if "function" not in self._words and columns.get("tools"):
                 # This template was written for tools in the data's own form.
