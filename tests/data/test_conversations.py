@@ -292,6 +292,24 @@ def test_a_block_that_the_prompt_opens_is_closed_and_stripped_reasoning_is_train
     ]
 
 
+def test_inline_reasoning_goes_where_a_template_with_other_markers_keeps_it():
+    template = PLAIN.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+    rows = chat(user("a"), assistant("<think>r</think>b"))
+    assert trained(rows, template) == ["<user>|a<end>\n<assistant>«r|b<end>»"]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (THINKING, "<think>«So»"),
+        (THINKING.replace("<assistant><think>", "<assistant>"), "«<think>So»"),
+    ],
+)
+def test_an_answer_cut_off_in_its_thinking_gets_no_second_block_and_no_end(template, expected):
+    rows = chat(user("a"), assistant("<think>So"))
+    assert trained(rows, template) == [f"<user>a<end>\n<assistant>{expected}"]
+
+
 def test_a_rows_template_arguments_win_over_the_setting():
     rows = chat(*TWO[:2]) + chat(*TWO[:2], chat_template_kwargs={"quick": False})
     assert trained(rows, THINKING, chat_template_kwargs="quick=true") == [

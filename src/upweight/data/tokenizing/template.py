@@ -24,6 +24,7 @@ Variables = Mapping[str, Any]
 # Probes: what a template does with these short conversations tells how it is to be used.
 QUESTION = {"role": "user", "content": "UPWEIGHT_QUESTION"}
 ANSWER = {"role": "assistant", "content": "UPWEIGHT_ANSWER"}
+_THOUGHT = {**ANSWER, "reasoning_content": "UPWEIGHT_IDEA"}
 _FUNCTION = {"name": "f", "arguments": {"UPWEIGHT_KEY": "a"}}
 CALL = {
     "role": "assistant",
@@ -76,16 +77,13 @@ class ChatTemplate:
 
     def thinks(self, columns: Mapping[str, Any]) -> bool:
         """Whether the model is expected to reason before it answers a row with these columns."""
-        variables, thought = (
-            self.variables(columns),
-            {**ANSWER, "reasoning_content": "UPWEIGHT_IDEA"},
-        )
+        variables = self.variables(columns)
         try:
             prompt = self.render([QUESTION], variables, prompt=True)
-            whole = self.render([QUESTION, thought], variables, prompt=False)
+            whole = self.render([QUESTION, _THOUGHT], variables, prompt=False)
         except TemplateRefusal:
             return False
-        has_reasoning = whole.startswith(prompt) and thought["reasoning_content"] in whole
+        has_reasoning = whole.startswith(prompt) and _THOUGHT["reasoning_content"] in whole
         return has_reasoning or prompt.rstrip().endswith(THINK_START)
 
     def variables(self, columns: Mapping[str, Any], prompt: Prompt = "") -> dict[str, Any]:
@@ -164,7 +162,11 @@ class ChatTemplate:
 
     @cached_property
     def _takes_reasoning_as_field(self) -> bool:
-        """Whether the template writes a thinking block of its own, beside one in the content."""
+        """Whether it writes reasoning in its own way, or beside a block in the content."""
+        if not self.knows_think_tags and _THOUGHT["reasoning_content"] in self._as_it_is(
+            QUESTION, _THOUGHT
+        ):
+            return True
         inline = {**ANSWER, "content": f"{THINK_START}a{THINK_END}b"}
         return (
             self._as_it_is(QUESTION, inline).partition(QUESTION["content"])[2].count(THINK_END) > 1

@@ -25,6 +25,7 @@ from upweight.data.tokenizing.template import (
 _PLACE = "UPWEIGHT_PLACE"
 _INLINE_ADVICE = "move it into the content, between <think> and </think>"
 _PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
+_UNFINISHED = re.compile(rf"\s*{THINK_START}\s*(?!.*{THINK_END})(\S.*)", re.DOTALL)
 
 
 class Turn(NamedTuple):
@@ -94,6 +95,10 @@ class TurnWriter:
             return Turn(context, message["content"])
         if self._channel and self._channel in message["content"]:  # as the model itself wrote it
             return self._ended(context, message["content"] + self._trailer, message)
+        if (thought := _UNFINISHED.match(message["content"])) and self._template.knows_think_tags:
+            # It was cut off while it thought, so it has no answer and no end.
+            is_open = context.rstrip().endswith(THINK_START)
+            return Turn(context, thought[1] if is_open else message["content"])
         if not self._writes_answers:
             reply, opener = message["content"], ""
         else:
