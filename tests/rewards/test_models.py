@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import chatting
 import peft
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModel
 from transformers import AutoModelForSequenceClassification as Classifier
 
+import upweight
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards import runner
@@ -51,6 +53,24 @@ def test_the_default_reading_cuts_the_prompts_beginning():
     answer = Answer("the film was", "very good")
     assert encode_answer(tokenizer, answer, 9)["input_ids"] == ids("the film was very good")
     assert encode_answer(tokenizer, answer, 3)["input_ids"] == ids("was very good")
+
+
+@pytest.mark.parametrize(
+    ("template", "listed", "called"),
+    [
+        (chatting.WITH_TOOLS, "[map]", "map{}"),
+        (chatting.PLAIN, "", '{"name": "map", "arguments": {}}'),
+    ],
+)
+def test_a_reward_model_reads_the_tools_and_the_earlier_calls(template, listed, called):
+    call = chatting.assistant(tool_calls=[{"name": "map"}])
+    turns = [chatting.user("a"), call, {"role": "tool", "content": "3"}, chatting.assistant("b")]
+    [example] = upweight.read([{"messages": turns, "tools": '[{"name": "map"}]'}])
+    tokenizer = chatting.characters(template)
+    text = tokenizer.decode(encode_answer(tokenizer, example.answers[0], 999)["input_ids"])
+    assert (
+        text == f"{listed}<user>a<end>\n<assistant>{called}<end>\n<tool>3<end>\n<assistant>b<end>\n"
+    )
 
 
 def test_special_tokens_appear_once_and_survive_a_cut():

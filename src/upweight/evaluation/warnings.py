@@ -90,7 +90,7 @@ def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> 
         paid = f"{rewarded:,} of the {cut:,} cut-off answers were still rewarded (above 0). "
         yield (
             f"{TRUNCATION_TOPIC}: {share:.0%} reach the token limit before they end. "
-            f"{paid if cut else ''}Raise --max-completion-tokens, unless that is intended."
+            f"{paid if rewarded else ''}Raise --max-completion-tokens, unless that is intended."
         )
 
 

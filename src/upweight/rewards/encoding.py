@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from upweight.data.messages import is_schema_list, message_text
+from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Answer, as_messages
 from upweight.rewards.texts import joined, without_separators
 
@@ -24,7 +26,14 @@ def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens
     if not tokenizer.chat_template:
         return encode_text(tokenizer, joined(answer), max_tokens)
     reply = {"role": "assistant", "content": without_separators(answer.text)}
-    chat = tokenizer.apply_chat_template([*as_messages(answer.prompt), reply], tokenize=False)
+    turns: list[Any] = [*as_messages(answer.prompt), reply]
+    if "tool_calls" not in str(tokenizer.chat_template):  # It would write an empty turn.
+        turns = [{**turn, "content": message_text(turn)} for turn in turns]
+    # Only a row whose tools were read as such has a context.
+    tools = template_inputs(answer.columns, answer.prompt).get("tools") if answer.context else None
+    chat = tokenizer.apply_chat_template(
+        turns, tools=tools if is_schema_list(tools) else None, tokenize=False
+    )
     return encode_text(tokenizer, chat, max_tokens, add_special_tokens=False)
 
 
