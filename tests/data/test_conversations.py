@@ -310,6 +310,13 @@ def test_an_answer_cut_off_in_its_thinking_gets_no_second_block_and_no_end(templ
     assert trained(rows, template) == [f"<user>a<end>\n<assistant>{expected}"]
 
 
+def test_a_developer_turn_is_the_system_prompt_where_the_template_would_drop_it():
+    rows = chat({"role": "developer", "content": "s"}, user("a"), assistant("b"))
+    choosy = PLAIN.replace("in messages", "in messages if m.role != 'developer'")
+    assert trained(rows, choosy) == ["<system>s<end>\n<user>a<end>\n<assistant>«b<end>»"]
+    assert trained(rows, PLAIN) == ["<developer>s<end>\n<user>a<end>\n<assistant>«b<end>»"]
+
+
 def test_a_rows_template_arguments_win_over_the_setting():
     rows = chat(*TWO[:2]) + chat(*TWO[:2], chat_template_kwargs={"quick": False})
     assert trained(rows, THINKING, chat_template_kwargs="quick=true") == [

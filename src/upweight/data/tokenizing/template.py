@@ -136,6 +136,8 @@ class ChatTemplate:
         return dict(given)
 
     def _adapted(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if message["role"] == "developer" and not self._writes_developer:
+            message = {**message, "role": "system"}  # OpenAI's newer name for the same
         if "tool_calls" in message and self._takes_arguments_as_text:
             message = _with_arguments_as_text(message)
         is_inline = message["role"] == "assistant" and THINK_END in message["content"]
@@ -153,6 +155,11 @@ class ChatTemplate:
             not writes_answer(QUESTION, ANSWER)
             and writes_answer(*map(_in_parts, [QUESTION, ANSWER]))
         )
+
+    @cached_property
+    def _writes_developer(self) -> bool:
+        instruction = {"role": "developer", "content": "UPWEIGHT_INSTRUCTION"}
+        return instruction["content"] in self._as_it_is(instruction, QUESTION, ANSWER)
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
