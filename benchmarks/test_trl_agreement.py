@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import chatting
 import pytest
 import tiny
 import torch
@@ -60,6 +61,45 @@ def test_supervised(tmp_path):
     scores = policy.score(groups)
     ours = loss_of("nll", batch(scores.logprobs, scores.mask)).total
     assert_same(ours / scores.mask.sum(), policy, theirs, trainer.model)
+
+
+def test_every_assistant_turn_of_a_conversation(tmp_path):
+    """From the messages on, so that each side finds the assistant's tokens in its own way."""
+    marked = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}{% generation %}"
+        "{{ m.content }}<end>{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}"
+        "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    folder = chatting.save(tmp_path / "model")
+    talks = [["a knot?", "a hitch", "more", "a bend"], ["hi", "hello", "a", "b", "bye", "so long"]]
+    speakers = [chatting.user, chatting.assistant]
+    rows = [{"messages": [speakers[n % 2](text) for n, text in enumerate(talk)]} for talk in talks]
+    trainer = SFTTrainer(
+        folder,
+        SFTConfig(str(tmp_path), assistant_only_loss=True, **PLAIN),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=chatting.characters(marked),
+    )
+    inputs = trainer.data_collator(list(trainer.train_dataset))
+    tokens = (inputs["labels"] != -100).sum().item()
+    theirs = trainer.compute_loss(trainer.model, inputs).item()
+
+    logged = []
+    upweight.train(
+        method="sft",
+        model=folder,
+        data=[row | {"reward": 1} for row in rows],
+        turns="all",
+        val="none",
+        batch_size=2,
+        steps=1,
+        dtype="float32",
+        device="cpu",
+        callbacks=[logged.append],
+        out=tmp_path / "run",
+    )
+    # Ours is a mean over the conversations, and TRL's over their trained tokens.
+    assert logged[0]["loss"] * len(rows) / tokens == pytest.approx(theirs, rel=1e-4)
 
 
 @pytest.mark.parametrize(("method", "loss_type"), [("dpo", "sigmoid"), ("ipo", "ipo")])
