@@ -62,6 +62,8 @@ def annotated(data, *controls):
 LAYOUTS = {
     "system": (QA | {"System Prompt": "Be terse."}, [system("Be terse."), *Q], A),
     "system beside chat": ({"system": "s s", "messages": [*Q, bot("a")]}, [system("s s"), *Q], A),
+    "system in parts": (QA | {"system": [{"text": "Be terse."}]}, [system("Be terse."), *Q], A),
+    "system of one word": (QA | {"system": "Rhyme."}, [system("Rhyme."), *Q], A),
     "history of pairs": (QA | {"history": [["x", "y"]]}, DIALOGUE, A),
     "history of messages": (QA | {"history": DIALOGUE[:2]}, DIALOGUE, A),
     "history with the question": (QA | {"history": DIALOGUE}, DIALOGUE, A),
@@ -170,6 +172,31 @@ LAYOUTS = {
         Q,
         PAIR,
     ),
+    "rejected beside an answer": (QA | {"rejected_response": "b"}, "q", PAIR),
+    "rejected beside a chat": ({"messages": [*Q, bot("a")], "rejected_response": "b"}, Q, PAIR),
+    "rejected chat": ({"messages": [*Q, bot("a")], "rejected_messages": [*Q, bot("b")]}, Q, PAIR),
+    "chat under any name": ({"id": 1, "dialog": [*Q, bot("a")]}, Q, A),
+    "cohere": ({"messages": [turn("User")("q"), turn("Chatbot")("a")]}, Q, A),
+    "gemini": (
+        {
+            "systemInstruction": {"parts": [{"text": "s"}]},
+            "contents": [{"parts": [{"text": "q"}]}, {"role": "model", "parts": [{"text": "a"}]}],
+        },
+        [system("s"), *Q],
+        A,
+    ),
+    "exchanges": (
+        {"conversation": [{"input": "x", "output": "y"}, {"input": "q", "output": "a"}]},
+        DIALOGUE,
+        A,
+    ),
+    "distilabel": ({"instruction": "q", "generations": ["b", "a"], "ratings": [0, 1]}, "q", PAIR),
+    "webgpt": (
+        {"question": {"full_text": "q"}, "answer_0": "b", "answer_1": "a"}
+        | {"score_0": 0, "score_1": 1},
+        "q",
+        PAIR,
+    ),
     "label studio pair": (
         annotated(
             {"prompt": "q", "answer1": "a", "answer2": "b"},
@@ -243,6 +270,9 @@ def test_a_named_answer_replaces_the_conversations_own(read, caplog):
         {"choices": ["red", "blue"]},
         {"context": {"title": ["It rains."]}},
         {"rating": 1, "toxicity": 0.5},
+        {"reasoning_content": "Hm."},
+        {"tool_calls": [{"name": "map"}]},
+        {"rejected": True},
         {"chosen": "a", "rejected": "b", "rm_score": 2},
         {"response_1": "c", "response_2": "d"},
     ],
@@ -261,6 +291,29 @@ def test_scores_without_a_usual_name_are_asked_about(write, read, caplog):
     assert read(row, reward_column="quality") == [("q", [("a", 2)])]
     assert read(row, reward_column="none") == [("q", A)]
     assert not caplog.text
+
+
+def test_nested_scores_are_asked_about(read):
+    row = QA | {"metadata": {"id": 7, "rating": 2}}
+    with pytest.raises(UserError, match=r"\['metadata.rating'\] is the reward"):
+        read(row)
+    assert read(row, reward_column="metadata.rating") == [("q", [("a", 2)])]
+
+
+def test_trees_of_messages(read):
+    columns = ("message_id", "parent_id", "role", "text", "rank", "deleted")
+    messages = [
+        ("1", None, "prompter", "x", None, False),
+        ("2", "1", "assistant", "y", 1, False),
+        ("3", "2", "prompter", "q", None, False),
+        ("4", "3", "assistant", "a", None, False),
+        ("5", "1", "assistant", "z", 0, False),
+        ("6", "1", "assistant", "spam", None, True),
+    ]
+    rows = [dict(zip(columns, message, strict=True)) for message in messages]
+    assert read(*rows) == [([user("x")], [("y", -1), ("z", 0)]), (DIALOGUE, A)]
+    with pytest.raises(UserError, match="line 1: it answers the message '1'"):
+        read(*rows[1:])
 
 
 def test_ranks_of_separate_rows(write, read):
@@ -317,6 +370,8 @@ def test_quotes_that_pair_up_across_rows(read_text):
 def test_rows_of_totals_anywhere(read_text):
     text = "prompt,completion,reward\nq,a,1\nSubtotal,,1\nSum,a,2\nMean score:,,1.5\nCount,,2\n"
     assert read_text("a.csv", text) == [("q", [("a", 1)]), ("Sum", [("a", 2)])]
+    numbered = "id,prompt,completion,reward\n1,q,a,1\n,Total,,1\n,Average,,1\n"
+    assert read_text("a.csv", numbered) == [("q", [("a", 1)])]
 
 
 def test_the_json_feature_is_decoded(tmp_path):

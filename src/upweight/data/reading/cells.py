@@ -83,7 +83,8 @@ class ScoreReader:
         elif isinstance(value, int | float | Decimal):
             number = value if isinstance(value, float) else float(Decimal(value))
         else:
-            raise CellError(f"expected one score, not {quote(value)}.")
+            advice = " Name one with --reward-column COLUMN.KEY." * isinstance(value, dict)
+            raise CellError(f"expected one score, not {quote(value)}.{advice}")
         if not math.isfinite(number):
             raise CellError(
                 f"the score is {quote(value)}, which is not a finite number. "

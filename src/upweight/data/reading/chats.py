@@ -125,7 +125,7 @@ def read_message(item: Any) -> Message:
         content = [part for part in content if not _is_image(part)]
     # Chat templates may use the other fields, such as a name or tool calls.
     others = {key: value for key, value in fields.items() if value not in (None, [])}
-    return cast(Message, {**_turn(speaker, _content(content)), **others})
+    return cast(Message, {**_turn(speaker, content_text(content)), **others})
 
 
 def _is_image(part: Any) -> bool:
@@ -134,7 +134,8 @@ def _is_image(part: Any) -> bool:
     return part.get("type") in _IMAGE_PARTS or (not part.get("type") and bool(part.get("image")))
 
 
-def _content(content: Any) -> str:
+def content_text(content: Any) -> str:
+    """Of a text, or of a list of parts that hold one each."""
     if not isinstance(content, list):
         return "" if content is None else text(content)
     return "".join(map(_part_text, content))

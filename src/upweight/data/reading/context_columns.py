@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from upweight.data.messages import REASONING_FIELDS
 from upweight.data.reading.cells import is_unscored, structure, text
-from upweight.data.reading.chats import is_chat
+from upweight.data.reading.chats import content_text, is_chat
 from upweight.data.reading.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
 from upweight.data.reading.conversations import read_messages
 from upweight.data.reading.rows import CellError, Row, quote
@@ -21,7 +22,11 @@ _MAY_BELONG = (
     *(name for names in CONTEXT_NAMES.values() for name in names),
     *NAMES["messages"],
 )
-_IDENTIFIER = re.compile(r"[\w.@:/-]+", re.ASCII)
+_OF_THE_ANSWER = (
+    *REASONING_FIELDS,
+    *("thought", "thoughts", "cot", "complex_cot", "chain_of_thought", "tool_calls"),
+)
+_IDENTIFIER = re.compile(r"[\w.@:/-]+(?<![.:])", re.ASCII)
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +76,17 @@ def find_context(
     return found
 
 
+def warn_of_answer_parts(sample: Sequence[Row], columns: Mapping[str, str]) -> None:
+    """A column of reasoning may be the model's or a rater's, so it is not trained unasked."""
+    for column in named(all_columns(sample), _OF_THE_ANSWER):
+        if column not in columns.values() and _adds_text(sample, column, [*columns.values()]):
+            log.warning(
+                f"{sample[0].where}: the column {column!r} is not part of the answer. To train it, "
+                "write the answer as an assistant's message, with 'reasoning_content' or "
+                "'tool_calls' beside its 'content'."
+            )
+
+
 def with_context(prompt: Prompt, value: Any) -> Prompt:
     """The passage goes before the last question, unless the prompt holds it already."""
     if is_chat(value):
@@ -109,9 +125,9 @@ def with_history(prompt: Prompt, value: Any) -> Prompt:
 
 
 def with_system(prompt: Prompt, value: Any) -> Prompt:
-    if is_unscored(value):
+    if is_unscored(value) or value == []:
         return prompt
-    system, turns = text(value), as_messages(prompt)
+    system, turns = content_text(value), as_messages(prompt)
     if not turns or turns[0]["role"] != "system":
         return [Message(role="system", content=system), *turns]
     if system.strip() not in turns[0]["content"]:
@@ -140,11 +156,12 @@ def _history_turns(history: list[Any]) -> list[Message]:
 
 def _fits(role: str, values: Sequence[Any]) -> bool:
     """A `system` may also be the name of the model that answered, and a `context` any record."""
-    if role == "system":
-        return all(isinstance(value, str) for value in values) and not holds_identifiers(values)
+    if role == "system" and holds_identifiers(values):
+        return False
+    join = {"system": with_system, "history": with_history, "context": with_context}[role]
     try:
         for value in values:
-            (with_history if role == "history" else with_context)("", value)
+            join("", value)
     except CellError:
         return False
     return not any(isinstance(value, int | float) for value in values)

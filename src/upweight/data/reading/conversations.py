@@ -22,6 +22,7 @@ Exchange = tuple[Prompt, Reply]
 _WEIGHTS = ("weight", "loss_weight")
 _SWITCHES = ("train", "training", "loss")  # These mean a weight only as true or false.
 _SCORES = ("reward", "score", "rating")
+_MORE_ROLES = {"chatbot": "assistant", "chatgpt": "assistant"}  # unknown to `data_version: 1`
 _PLAIN = ({"role", "content"}, {"from", "value"})
 
 
@@ -156,7 +157,8 @@ def _named(item: Any) -> dict[str, Any]:
     if not isinstance(speaker, str) or said.isdisjoint(item):
         raise CellError(f"a chat message needs a 'role' and a 'content', unlike {quote(item)}.")
     content = fields.pop("content" if "content" in fields else "value", None)
-    return {"role": chats.standard_role(speaker), "content": content, **fields}
+    role = chats.standard_role(speaker)
+    return {"role": _MORE_ROLES.get(role, role), "content": content, **fields}
 
 
 def _weighted(message: Any) -> Message:

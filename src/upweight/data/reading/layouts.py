@@ -19,7 +19,12 @@ from upweight.data.reading.columns import (
     sparse_roles,
     values_of,
 )
-from upweight.data.reading.context_columns import find_context, holds_identifiers, is_earlier_talk
+from upweight.data.reading.context_columns import (
+    find_context,
+    holds_identifiers,
+    is_earlier_talk,
+    warn_of_answer_parts,
+)
 from upweight.data.reading.conversations import has_answer
 from upweight.data.reading.rows import CellError, Row
 from upweight.data.reading.score_columns import SCORE_ROLES, other_scores, with_more_scores
@@ -81,6 +86,8 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     question = None
     if settings.data_version > 1:
         search.columns = find_context(sample, search.columns, settings) | search.columns
+        if has_answers:
+            warn_of_answer_parts(sample, search.columns)
         if has_answers and not settings.reward_column:
             question = other_scores(sample, search.columns)
     roles = dict.fromkeys([*NAMES, *search.columns])

@@ -56,6 +56,8 @@ def other_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> str | Non
         )
     elif "label" in columns:
         _require_one_name(sample, columns["label"], others)
+    if columns.keys().isdisjoint((*_RATING, "chosen")):
+        others += _nested_scores(sample, columns)
     if not others:
         return None
     where = sample[0].where
@@ -98,6 +100,18 @@ def _require_one_name(sample: Sequence[Row], used: str, others: Sequence[str]) -
 
 def _unread(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
     return [name for name in _score_like(sample, columns) if plain(name) != "labels"]  # often ids
+
+
+def _nested_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
+    """Those within a column of mappings, such as `metadata.rating`."""
+    read = {column for role, column in columns.items() if role != "metadata"}
+    found = defaultdict(list)
+    for row in sample:
+        for column, cell in row.values.items():
+            for key, value in cell.items() if isinstance(cell, dict) and column not in read else ():
+                if looks_like_scores(f"{column}.{key}") and not is_unscored(value):
+                    found[f"{column}.{key}"].append(value)
+    return [name for name, values in found.items() if _are_scores(values)]
 
 
 def _score_like(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:

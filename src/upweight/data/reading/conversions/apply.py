@@ -9,11 +9,22 @@ from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.columns import SAMPLE_ROWS, given_columns
 from upweight.data.reading.conversions.conversion import Conversion
 from upweight.data.reading.conversions.exports import find_export
+from upweight.data.reading.conversions.message_trees import find_message_trees
 from upweight.data.reading.conversions.nested_answers import find_nested_answers
+from upweight.data.reading.conversions.other_names import find_rejected_alone, find_unnamed_chat
 from upweight.data.reading.conversions.side_by_side import find_side_by_side
 from upweight.data.reading.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
+
+_FINDERS = (
+    find_export,
+    find_message_trees,
+    find_unnamed_chat,
+    find_side_by_side,
+    find_rejected_alone,
+    find_nested_answers,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +38,7 @@ def converted(
         rows = (_with_dotted(row, dotted) for row in rows)
     if settings.data_version == 1 or given.keys() & {"completion", "chosen", "rejected"}:
         return rows, settings
-    for find in (find_export, find_side_by_side, find_nested_answers):
+    for find in _FINDERS:
         sample = list(islice(rows, SAMPLE_ROWS))
         rows = chain(sample, rows)
         if sample and (conversion := find(sample, settings)):

@@ -22,3 +22,7 @@ class Conversion:
 
 def without(values: Values, *names: str) -> Values:
     return {name: value for name, value in values.items() if name not in names}
+
+
+def renamed(old: str, new: str) -> Callable[[Values], Converted]:
+    return lambda row: [without(row, old) | {new: row[old]}]

@@ -97,6 +97,30 @@ def _stack_exchange(row: Values) -> Converted:
     yield without(row, "response_j", "response_k") | pair
 
 
+def _webgpt(row: Values) -> Converted:
+    yield row | {"question": structure(row["question"])["full_text"]}
+
+
+def _gemini(row: Values) -> Converted:
+    names = ("systemInstruction", "system_instruction")
+    turns = [structure(row[name]) | {"role": "system"} for name in names if row.get(name)]
+    turns += structure(row["contents"])
+    messages = [{"role": turn.get("role") or "user", "content": turn["parts"]} for turn in turns]
+    yield without(row, "contents", *names) | {"messages": messages}
+
+
+def _exchanges(row: Values) -> Converted:
+    """XTuner's and Capybara's conversations hold an object for each question and its answer."""
+    speakers = {"system": "system", "input": "user", "output": "assistant"}
+    messages = [
+        {"role": role, "content": exchange[key]}
+        for exchange in structure(row["conversation"])
+        for key, role in speakers.items()
+        if exchange.get(key)
+    ]
+    yield row | {"conversation": messages}
+
+
 _KNOWN = {
     ("preferred_output", "non_preferred_output", "input.messages"): Conversion(
         "OpenAI preference pairs", _openai_preference
@@ -107,6 +131,9 @@ _KNOWN = {
     ("summary.axes.overall", "info"): Conversion("rated summaries", _rated_summary),
     ("helpfulness", "verbosity", "prompt"): Conversion("HelpSteer ratings", _helpsteer),
     ("preference_strength", "prompt"): Conversion("HelpSteer preferences", _helpsteer),
+    ("question.full_text", "answer_0", "answer_1"): Conversion("WebGPT comparisons", _webgpt),
+    ("contents.parts",): Conversion("Gemini conversations", _gemini),
+    ("conversation.input", "conversation.output"): Conversion("exchanges of a chat", _exchanges),
     ("response_j", "response_k"): Conversion("pairs with response_j chosen", _stack_exchange),
 }
 """By the columns that mark each."""

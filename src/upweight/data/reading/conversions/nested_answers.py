@@ -7,8 +7,21 @@ from typing import Any
 
 from upweight.data.reading.cells import structure
 from upweight.data.reading.chats import is_chat, is_transcript, split_texts
-from upweight.data.reading.columns import NAMES, all_columns, looks_like_scores, named, values_of
-from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
+from upweight.data.reading.columns import (
+    NAMES,
+    RANKS,
+    all_columns,
+    looks_like_scores,
+    named,
+    values_of,
+)
+from upweight.data.reading.conversions.conversion import (
+    Conversion,
+    Converted,
+    Values,
+    renamed,
+    without,
+)
 from upweight.data.reading.rows import CellError, Row
 from upweight.settings.data import ReadSettings
 
@@ -28,7 +41,17 @@ def find_nested_answers(sample: Sequence[Row], settings: ReadSettings) -> Conver
             target = "completions" if any(map(looks_like_scores, fields)) else "answers"
             convert = partial(_unnested, column, texts[0], target)
             return Conversion(f"a list of answers, in {f'{column}.{texts[0]}'!r}", convert)
+        if not items and not rivals and _are_rated_texts(sample, column):  # distilabel's
+            return Conversion(f"a list of answers, in {column!r}", renamed(column, "completions"))
     return None
+
+
+def _are_rated_texts(sample: Sequence[Row], column: str) -> bool:
+    ratings = named(all_columns(sample), [*NAMES["reward"], *RANKS])
+    return bool(ratings) and all(
+        any(isinstance(value, list) for value in values_of(sample, name))
+        for name in (column, ratings[0])
+    )
 
 
 def _objects(value: Any) -> list[Values]:

@@ -107,9 +107,10 @@ def _names(header: Line) -> list[str]:
 
 def _is_subtotal(cells: list[str]) -> bool:
     """A name such as Average beside a number, with no answer, in any place below the header."""
+    start = 0 if cells[0] else next(place for place, cell in enumerate(cells) if cell.strip())
     return (
-        bool(_AGGREGATE.fullmatch(cells[0]))
-        and _is_total(cells, _AGGREGATE)
+        bool(_AGGREGATE.fullmatch(cells[start]))
+        and _is_total(cells[start:], _AGGREGATE)
         and any(map(str.isdigit, "".join(cells)))
     )
 
