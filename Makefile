@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint study bench peers
+.PHONY: demo test test-gpu lint study bench peers
 
 demo: .venv/ready
 	$(BIN)/upweight demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Parity, learning and resume. In one process, since a fast path gives notice of a fault only once.
+DEVICE ?= cuda
+test-gpu: .venv/ready
+	$(BIN)/pytest --device=$(DEVICE) -m any_device
 
 lint: .venv/ready
 	$(BIN)/ruff check .

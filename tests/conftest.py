@@ -7,8 +7,33 @@ from types import SimpleNamespace
 import pytest
 import toy
 
+from upweight.errors import UserError
+
 # On tiny models a second thread only adds waiting, and one thread always rounds alike.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="Where the tests marked any_device run.")
+
+
+def pytest_configure(config):
+    if (name := config.getoption("device")) != "cpu":
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or fp32 convolutions would keep three digits
+        from upweight.models.hardware import choose_device
+
+        try:
+            choose_device(name)
+        except UserError as error:
+            raise pytest.UsageError(str(error)) from error
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """Where `tiny.policy` and `toy.train` compute in this test."""
+    if request.node.get_closest_marker("any_device"):
+        monkeypatch.setattr(toy, "DEVICE", request.config.getoption("device"))
+    return toy.DEVICE
 
 
 def _model(architecture):

@@ -1,9 +1,11 @@
 """Tiny random models and a tokenizer for them, built on the spot."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import torch
+import toy
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -110,13 +112,14 @@ def save(folder, architecture="gpt2", *, auto=None, seed=0, **overrides):
 
 
 def policy(folder, train=None, **settings):
-    """A policy in fp32 on the CPU. With `train`, a dict of adapter settings, it can be trained."""
+    """A policy in fp32. With `train`, a dict of adapter settings, it can be trained."""
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
     from upweight.settings.commands import LoadSettings
     from upweight.settings.model import AdapterSettings
 
-    parsed = LoadSettings.parse({"model": folder, "dtype": "float32", "device": "cpu", **settings})
+    usual = {"model": folder, "dtype": "float32", "device": toy.DEVICE}
+    parsed = LoadSettings.parse(usual | settings)
     training = None if train is None else AdapterSettings.parse(train)
     torch.manual_seed(0)
     return build_policy(ModelSource.find(parsed), parsed, parsed, training)
@@ -142,15 +145,15 @@ def groups(*lengths, seed=0):
 
 def log_softmaxes(model, groups, temperature=1.0):
     """[tokens, vocabulary] for each answer, from transformers alone, one row at a time."""
-    rows = []
+    rows, tensor = [], partial(torch.tensor, device=model.device)
     for prompt, answers, *_ in groups:
         for answer in answers:
             if model.config.is_encoder_decoder:
-                ids, labels = torch.tensor([prompt]), torch.tensor([answer])
+                ids, labels = tensor([prompt]), tensor([answer])
                 masks = {"attention_mask": ids >= 0, "decoder_attention_mask": labels >= 0}
                 logits = model(input_ids=ids, labels=labels, **masks).logits[0]
             else:
-                logits = model(input_ids=torch.tensor([[*prompt, *answer]])).logits
+                logits = model(input_ids=tensor([[*prompt, *answer]])).logits
                 logits = logits[0, len(prompt) - 1 : -1]
             rows.append((logits.float() / temperature).log_softmax(-1))
     return rows
@@ -173,7 +176,7 @@ def gradients(model, logprobs):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, check_device=False)
 
 
 def untie_head(folder):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import upweight
 
+DEVICE = "cpu"
+"""For a test that is marked `any_device`, this is pytest's --device."""
 NICE = ["good", "great", "fun"]
 OTHER = ["bad", "dull", "long", "short", "no"]
 _PROMPT_WORDS = ["the", "a", "film", "plot", "was", "is", "very"]
@@ -50,8 +52,8 @@ def write(path, rows):
 
 
 def train(out, **settings):
-    """`upweight.train` on the CPU in fp32, with answers of at most four tokens. a_lol, if new."""
-    small = {"device": "cpu", "dtype": "float32", "max_completion_tokens": 4}
+    """`upweight.train` on DEVICE in fp32, with answers of at most four tokens. a_lol, if new."""
+    small = {"device": DEVICE, "dtype": "float32", "max_completion_tokens": 4}
     small |= {} if Path(out, "config.yaml").exists() else {"method": "a_lol"}
     return upweight.train(out=out, **small | settings)
 

@@ -119,14 +119,6 @@ def test_the_variable_length_kernel_is_used_only_if_it_is_right(
     assert (len(calls), "Not using" in caplog.text) == ((4, False) if is_right else (2, True))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_the_real_variable_length_kernel(tmp_path, spy):
-    folder, calls = tiny.save(tmp_path, "qwen2"), spy(varlen, "varlen_attn")
-    fast, plain = twins(folder, {"lora_rank": 4}, device="cuda", dtype="float16")
-    tiny.assert_close(outcome(fast), outcome(plain), tolerance=0.03)
-    assert len(calls) >= 2
-
-
 @needs_onednn
 def test_a_layer_that_computes_in_its_own_way_is_not_prepacked(tmp_path, any_size):
     class Scaled(torch.nn.Linear):  # as an 8-bit layer is

@@ -14,6 +14,8 @@ from upweight.engine.kernels.devices import KERNELS
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 
+pytestmark = pytest.mark.any_device
+
 LANGUAGE_MODELS = [name for name in tiny.ARCHITECTURES if name != "bert"]
 LORA, FULL = {"lora_rank": 4}, {"lora_rank": 0}
 # Rows longer than the sliding window of 4, one-token answers and a one-token prompt.
@@ -197,9 +199,9 @@ def test_bf16_logits_far_from_zero_keep_their_digits():
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
 @pytest.mark.parametrize("engine", ["auto", "plain"])
-def test_prompt_states_are_the_last_layers(tmp_path, architecture, engine):
+def test_prompt_states_are_the_last_layers(tmp_path, device, architecture, engine):
     policy = tiny.policy(tiny.save(tmp_path, architecture), engine=engine, micro_batch_tokens=12)
     trunk = policy.model.get_encoder() if architecture == "t5" else policy.model.base_model
     prompts = [group.prompt for group in GROUPS]
-    expected = {i: trunk(torch.tensor([prompt]))[0][0] for i, prompt in enumerate(prompts)}
+    expected = {i: trunk(torch.tensor([ids], device=device))[0][0] for i, ids in enumerate(prompts)}
     tiny.assert_close(dict(policy.prompt_states(prompts)), expected)

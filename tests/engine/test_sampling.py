@@ -9,6 +9,8 @@ import transformers
 from upweight.data.records import Group
 from upweight.engine.decode.sampler import Sampler, SamplingParams
 
+pytestmark = pytest.mark.any_device
+
 PROMPTS = [[5, 0, 7, 8, 9, 3, 4], [6], [10, 11, 12], [4, 4, 13, 14, 15]]
 KEYS = [(1, place) for place in range(len(PROMPTS))]
 WARM = SamplingParams(max_tokens=9, temperature=1.5, samples=3)
@@ -46,9 +48,9 @@ def test_engines_draw_alike_and_report_the_scored_logprobs(tmp_path, architectur
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "t5"])
-def test_sampled_values_and_entropies_equal_scored_ones(tmp_path, architecture):
+def test_sampled_values_and_entropies_equal_scored_ones(tmp_path, device, architecture):
     policy = tiny.policy(stopping_often(tmp_path, architecture))
-    direction = torch.randn(32)
+    direction = torch.randn(32).to(device)
     drawn = policy.sample(PROMPTS, KEYS, WARM, lambda hidden: hidden @ direction)
     groups = list(map(Group, PROMPTS, ids(drawn)))
     samples = [sample for group in drawn for sample in group]
@@ -157,7 +159,7 @@ def test_a_stop_string_ends_an_answer_and_is_cut_from_its_text(tmp_path, engine)
 
 def test_prompts_run_once_and_finished_rows_leave_the_batch(tmp_path):
     policy = tiny.policy(stopping_often(tmp_path, "llama"))
-    fed = []
+    policy.static, fed = None, []  # The static decoder keeps its shapes.
     policy.model.base_model.register_forward_hook(lambda _, __, out: fed.append(out[0].shape[1]))
     lengths = [len(a) for answers in ids(policy.sample(PROMPTS, KEYS, WARM)) for a in answers]
     going_on = [sum(length > step for length in lengths) for step in range(1, max(lengths))]

@@ -28,6 +28,12 @@ LORA = {"lora_rank": 2}
 SEVEN_SLOTS = {"micro_batch_tokens": 30}
 
 
+@pytest.fixture(autouse=True)
+def slots_by_micro_batch(monkeypatch):
+    """A GPU would have room for every row at once."""
+    monkeypatch.setattr(decoding, "free_bytes", lambda _: None)
+
+
 def static(folder, train=LORA, **settings):
     policy = tiny.policy(folder, train, engine="static", **settings)
     tiny.nudge(policy.model)
@@ -89,15 +95,19 @@ def record(step, _):
     return replay
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("architecture", sorted(FAST_CAUSAL & tiny.ARCHITECTURES.keys()))
-def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(tmp_path, architecture):
+def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(
+    tmp_path, device, architecture
+):
     policy = static(tiny.save(tmp_path, architecture), **SEVEN_SLOTS)
-    direction = torch.linspace(-1, 1, 32)
+    direction = torch.linspace(-1, 1, 32, device=device)
     drawn = assert_as_usual(policy, WARM, lambda hidden: hidden @ direction, PROMPTS[:4])
     assert {one.stopped for one in drawn} == {True, False}
     assert all(len(one.values) == len(one.ids) for one in drawn)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "options",
     [
@@ -126,10 +136,12 @@ def test_any_trained_weights_are_read_anew_and_the_model_is_left_as_it_was(llama
     assert [vars(module) for module in policy.model.modules()] == attributes
 
 
+@pytest.mark.any_device
 def test_four_bit_weights_draw_as_usual(llama):
     assert_as_usual(static(llama, quantize="nf4"), replace(WARM, max_tokens=5))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("architecture", ["llava", "gemma3"])
 def test_prompts_with_images_draw_as_usual(tmp_path, spy, architecture):
     policy, turn = (
@@ -143,6 +155,7 @@ def test_prompts_with_images_draw_as_usual(tmp_path, spy, architecture):
     assert bool(steps) == (architecture == "llava")  # Gemma's images cannot be packed.
 
 
+@pytest.mark.any_device
 def test_a_finished_row_stays_within_the_models_positions(tmp_path):
     policy = static(tiny.save(tmp_path, "gpt2", n_positions=16))
     policy.codec.stop_ids = frozenset(range(20))

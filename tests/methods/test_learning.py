@@ -3,6 +3,8 @@
 import pytest
 import toy
 
+pytestmark = pytest.mark.any_device
+
 OFFLINE = ["wbc", "r_gold", "r_lol", "a_lol", "a_lol_ref_free", "a_lol_seq", "a_lol_kl"]
 ONLINE = {"batch_size": 4, "rollout_size": 4, "samples": 8, "steps": 8}
 PPO = ONLINE | {"steps": 14}

@@ -14,6 +14,8 @@ from upweight.errors import UserError
 from upweight.training.learner import PolicyLearner
 from upweight.training.metrics_log import MetricsLog
 
+pytestmark = pytest.mark.any_device
+
 SAMPLED = {"reward": toy.reward, "eval_temperature": 1, "eval_samples": 8, "test": "none"}
 REFRESHING = SAMPLED | {"refresh_threshold": 0.01, "steps": None, "epochs": 1.5}
 PPO = {"method": "ppo", "batch_size": 4, "rollout_size": 8, "adaptive_kl": 1, "kl_weight": 0.1}
