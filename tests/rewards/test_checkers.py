@@ -49,6 +49,8 @@ NUMBERS = [
     ("#### 2\nOr rather\n#### 9", "9", 1),
     ("#### Step 1\nAdd them to get 9.", "9", 1),
     ("#### 1. Add them\nThat gives 9.", "9", 1),
+    ("<answer>9</answer> That took 2 steps.", "9", 1),
+    ("<answer>9</answer> That took 2 steps.", "2", 0),
     ("#### The answer is 9\nThat took 2 steps.", "9", 1),
     ("#### **$9**\nThat took 2 steps.", "9", 1),
     ("####\n9\nThat took 2 steps.", "9", 1),

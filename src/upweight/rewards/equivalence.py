@@ -11,7 +11,7 @@ from typing import Any
 from upweight.errors import UserError
 from upweight.rewards import math_worker
 from upweight.rewards.base import Failure
-from upweight.rewards.numbers import respelt, stated_answer
+from upweight.rewards.numbers import respelt, stated_answer, tagged_answer
 
 
 class MathChecker:
@@ -62,7 +62,8 @@ def _end(worker: Popen[str]) -> None:
 
 def _boxed(text: str) -> str:
     """math-verify finds boxes and delimited formulas, but not a bare one or GSM8K's ####."""
-    text = re.sub(r"(?<=\d)[eE]([-+]?\d+)\b", r" \\times 10^{\1}", respelt(text))
+    text = respelt(tagged_answer(text))
+    text = re.sub(r"(?<=\d)[eE]([-+]?\d+)\b", r" \\times 10^{\1}", text)
     stated = stated_answer(text)
     # Several boxes may be one answer, such as two roots, which the library joins.
     if not stated or (text.count("\\boxed") > 1 and "####" not in text):

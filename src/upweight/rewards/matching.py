@@ -18,7 +18,7 @@ from upweight.rewards.numbers import final_number
 from upweight.rewards.texts import bare_answer, thinking_and_answer
 from upweight.settings.rewards import RewardSpec
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Part of the checkers' fingerprints. Raise it with any change to their scores."""
 
 Checker = Callable[[str, str], float | Failure]

@@ -59,7 +59,7 @@ _SPELLINGS = [
 
 def final_number(text: str) -> Value | None:
     """The answer that the text marks as final, or else its last number."""
-    text = respelt(text)
+    text = respelt(tagged_answer(text))
     if (stated := stated_answer(text)) is None:
         terms = _TERM.findall(_UNIT_POWER.sub("", text))
         return _value(terms[-1]) if terms else None
@@ -69,6 +69,13 @@ def final_number(text: str) -> Value | None:
     if len(terms) == 1 and not _ALGEBRA.search(_TERM.sub("\0", plain)):
         return _value(terms[0])
     return re.sub(r"[\s$]", "", stated).rstrip(".") if terms else None
+
+
+def tagged_answer(text: str) -> str:
+    """What the last <answer> tags hold, or else the whole text."""
+    before, _, _ = text.rpartition("</answer>")
+    _, opened, answer = before.rpartition("<answer>")
+    return answer if opened and answer.strip() else text
 
 
 def stated_answer(text: str) -> str | None:
