@@ -173,6 +173,8 @@ LAYOUTS = {
         PAIR,
     ),
     "rejected beside an answer": (QA | {"rejected_response": "b"}, "q", PAIR),
+    "rejected no": (QA | {"rejected_response": "No"}, "q", [("a", 1), ("No", 0)]),
+    "verl with an answer": (QA | {"reward_model": {"ground_truth": "4"}}, "q", A),
     "rejected beside a chat": ({"messages": [*Q, bot("a")], "rejected_response": "b"}, Q, PAIR),
     "rejected chat": ({"messages": [*Q, bot("a")], "rejected_messages": [*Q, bot("b")]}, Q, PAIR),
     "chat under any name": ({"id": 1, "dialog": [*Q, bot("a")]}, Q, A),
@@ -314,6 +316,10 @@ def test_trees_of_messages(read):
     assert read(*rows) == [([user("x")], [("y", -1), ("z", 0)]), (DIALOGUE, A)]
     with pytest.raises(UserError, match="line 1: it answers the message '1'"):
         read(*rows[1:])
+    with pytest.raises(UserError, match="line 2: the role 'helper'"):
+        read(rows[0], rows[1] | {"role": "helper"})
+    with pytest.raises(UserError, match="line 2, column 'rank': the score is nan"):
+        read(rows[0], rows[1] | {"rank": float("nan")}, rows[4])
 
 
 def test_ranks_of_separate_rows(write, read):

@@ -109,7 +109,7 @@ def _nested_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> list[st
     for row in sample:
         for column, cell in row.values.items():
             for key, value in cell.items() if isinstance(cell, dict) and column not in read else ():
-                if looks_like_scores(f"{column}.{key}") and not is_unscored(value):
+                if looks_like_scores(str(key)) and not is_unscored(value):
                     found[f"{column}.{key}"].append(value)
     return [name for name, values in found.items() if _are_scores(values)]
 
@@ -122,11 +122,12 @@ def _score_like(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
 
 
 def _are_scores(values: Sequence[Any]) -> bool:
-    readable = 0
+    readable, read = 0, ScoreReader("point")
     for value in values:
         with suppress(CellError):
             items = listed if isinstance(listed := structure(value), list) else [value]
-            readable += any(ScoreReader("point")(item) is not None for item in items)
+            # NaN counts, so that it is refused later and does not hide its column now.
+            readable += any(isinstance(item, float) or read(item) is not None for item in items)
     return readable * 2 > len(values)
 
 

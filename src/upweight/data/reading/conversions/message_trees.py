@@ -25,6 +25,8 @@ def find_message_trees(sample: Sequence[Row], settings: ReadSettings) -> Convers
                 "Give whole trees, with each message before its replies."
             )
         message = {"role": standard_role(row["role"]), "content": row["text"]}
+        if message["role"] not in ("system", "user", "assistant"):
+            raise CellError(f"the role {quote(row['role'])} must be 'prompter' or 'assistant'.")
         branch = branches[row["message_id"]] = [*(branches[parent] if parent else []), message]
         if message["role"] == "assistant":
             converted = without(row, "role", "text") | {"messages": branch}

@@ -7,7 +7,7 @@ from typing import Any
 
 from upweight.data.reading.cells import verdict
 from upweight.data.reading.chats import is_chat
-from upweight.data.reading.columns import NAMES, all_columns, named, values_of
+from upweight.data.reading.columns import NAMES, all_columns, named, plain, values_of
 from upweight.data.reading.conversions.conversion import (
     Conversion,
     Converted,
@@ -43,7 +43,8 @@ def find_rejected_alone(sample: Sequence[Row], settings: ReadSettings) -> Conver
     if is_rated or not rejected or not answers:
         return None
     values = values_of(sample, rejected[0])
-    if len(values) * 2 <= len(sample) or all(verdict(value) is not None for value in values):
+    is_flag = plain(rejected[0]) == "rejected" and None not in map(verdict, values)
+    if is_flag or len(values) * 2 <= len(sample):
         if values:
             log.warning(
                 f"{sample[0].where}: the column {rejected[0]!r} is not read. If it holds worse "
