@@ -28,6 +28,11 @@ class Run:
         return self.path / "report.html"
 
     @property
+    def episodes(self) -> Path:
+        """The folder of an online run's episodes, with a file for each rollout."""
+        return self.path / "episodes"
+
+    @property
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
         return json.loads((self.path / "summary.json").read_bytes())

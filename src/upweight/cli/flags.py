@@ -24,6 +24,7 @@ _TITLES = {
     "OptimizerSettings": "Optimizer",
     "DecodingSettings": "Decoding",
     "MetricSettings": "Metrics",
+    "EpisodeSettings": "Tools and environments",
     "MethodSettings": "Losses",
     "ReferenceSettings": "Losses",
     "KLSettings": "Losses",
@@ -45,6 +46,7 @@ _PLACEHOLDERS = {
     **dict.fromkeys(("stop", "add_tokens", "prompt_template", "chat_template"), "TEXT"),
     **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},
     **{"chat_template_kwargs": "NAME=VALUE...", "chat_template_date": "DATE"},
+    **{"tools": "FILE.py:FUNCTION...", "environment": "FILE.py:CLASS", "response_template": "FILE"},
     **{"judge": "JUDGE", "teacher": "JUDGE", "rubric": "RUBRIC"},
 }
 _GROUPS = {title: Group(title, sort_key=place) for place, title in enumerate(_TITLES.values())}

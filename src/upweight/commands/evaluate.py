@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from upweight.commands.announce import announce
+from upweight.commands.episodes import for_episodes, with_tools
 from upweight.commands.inputs import require_columns, rewards_for, splits_to_read
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(settings: EvaluateSettings) -> Run:
+    settings = for_episodes(settings)
     run = Run.at(settings.out)
     with together(settings.device):
         _publish(run, _results(settings, run))
@@ -53,7 +55,7 @@ def _results(settings: EvaluateSettings, run: Run) -> Results:
     require_columns(
         examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
     )
-    return _examine(settings, examples, _training_examples(settings, read))
+    return _examine(settings, with_tools(examples, settings), _training_examples(settings, read))
 
 
 @first_only
@@ -73,6 +75,7 @@ def _examine(
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import sampling_params
+    from upweight.rollout.episodes.runner import EpisodeRunner
     from upweight.rollout.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
 
@@ -85,7 +88,8 @@ def _examine(
     before = _reference_settings(settings)
     reference = build_auxiliary(policy, before) if before else None
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
-    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
+    episodes = EpisodeRunner.of(settings, policy.codec)
+    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     return conclude(
         before=evaluator.outputs(LocalGenerator(reference), examples) if reference else (),

@@ -24,6 +24,7 @@ from upweight.planning.prompts import as_trained
 from upweight.planning.splits import overlap_warnings, splits_digest
 from upweight.planning.workload import trains_on_logs
 from upweight.rollout.answers import sampling_params
+from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import atomic
@@ -130,7 +131,8 @@ def _build(
         params = sampling_params(
             learner.policy, settings, settings.eval_temperature, settings.eval_samples
         )
-        evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache)
+        episodes = EpisodeRunner.of(settings, learner.policy.codec)
+        evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes)
     own = source.val_metrics(settings)[0]
     select = settings.select or ("reward" if rewards.trained else own)
     validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)

@@ -4,10 +4,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from upweight.commands.episodes import for_episodes, with_tools
 from upweight.commands.inputs import require_columns, splits_to_read
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
+from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
 from upweight.runtime.files import json_line, new_text_file, require_unused
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 
 def generate(settings: GenerateSettings) -> Path:
     """Write a JSON line for each answer, in the order of the input's rows."""
+    settings = for_episodes(settings)
     out = Path(settings.out).expanduser()
     with together(settings.device):
         require_unused(out)
@@ -29,7 +33,7 @@ def generate(settings: GenerateSettings) -> Path:
         with entered_by_first(new_text_file(out)) as file:
             for example, answer in zip(asked, _answers(examples, settings), strict=True):
                 if file:
-                    file.write(json_line(answer_row(answer, bool(example.completions))))
+                    file.write(json_line(_row(example, answer)))
         log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
     return out
 
@@ -41,13 +45,19 @@ def _examples(settings: GenerateSettings) -> Sequence[Example]:
     if settings.max_prompts:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
-    return examples
+    return with_tools(examples, settings)
+
+
+def _row(example: Example, answer: Answer) -> dict[str, Any]:
+    if answer.episode:
+        return episode_row(answer, answer.episode["reward"])
+    return answer_row(answer, bool(example.completions))
 
 
 def _asked(example: Example) -> Example:
     """A conversation that ends with the user or a tool is waiting for its next answer."""
     turns = example.completions[0].turns if len(example.completions) == 1 else ()
-    if not turns or turns[-1]["role"] == "assistant":
+    if not turns or turns[-1]["role"] == "assistant" or example.completions[0].episode:
         return example
     return replace(example, prompt=[*as_messages(example.prompt), *turns], completions=())
 
@@ -59,6 +69,7 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import generate_answers, sampling_params
+    from upweight.rollout.episodes.runner import EpisodeRunner
     from upweight.rollout.generator import LocalGenerator
 
     source = ModelSource.find(settings)
@@ -66,6 +77,10 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     policy = build_policy(source, settings, settings)
     warn_of_cut_prompts(policy.codec, examples)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
+    if episodes := EpisodeRunner.of(settings, policy.codec):
+        for some in episodes.answers(LocalGenerator(policy), examples, params, settings.seed):
+            yield from (generated.answer for _, generated in some)
+        return
     for first in range(0, len(examples), _PROMPTS_AT_ONCE):
         chunk = examples[first : first + _PROMPTS_AT_ONCE]
         for generated in generate_answers(

@@ -1,10 +1,10 @@
 """`upweight.tokenize`: the sequences that `train` would make of some data."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from upweight.commands.episodes import for_episodes, with_tools
 from upweight.commands.inputs import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.records import Example
@@ -25,9 +25,10 @@ from upweight.vision.codec import VisionCodec
 
 def trained_sequences(settings: TrainConfig) -> list[TokenSequence]:
     """Of all the data, with no prompts held out."""
+    settings = for_episodes(settings)
     dataset, is_auto = read_dataset(settings.data, settings), settings.method == "auto"
     require_columns(dataset.examples, settings.prompt_template)
-    examples: Sequence[Example] = dataset.examples
+    examples = with_tools(dataset.examples, settings)
     if is_auto:
         with suppress(UserError):  # Data that no method could train on still has tokens to show.
             settings, _ = with_method(settings, dataset)

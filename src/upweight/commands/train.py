@@ -5,9 +5,12 @@ torch takes seconds to import, so it waits until the settings and the data have 
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import yaml
 
+from upweight.commands.episodes import for_episodes, with_tools
 from upweight.commands.inputs import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.splits import Splits
@@ -44,8 +47,8 @@ def train(
 def _train(
     settings: TrainConfig, callbacks: Sequence[Callback], shares_folder: bool, stand_in: str | None
 ) -> Run:
+    settings = as_chosen(for_episodes(settings))
     run = Run.at(settings.out)
-    settings = as_chosen(settings)
     if not shares_folder:
         require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
     with recorded_messages() as messages:
@@ -65,6 +68,7 @@ def _train(
 
 def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainConfig, Splits]:
     """Read the data and settle auto, refusing all that can be refused without loading a model."""
+    settings = for_episodes(settings)
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     goes_by_scores = settings.method == "auto" and not settings.reward
@@ -73,6 +77,8 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
         settings, reason = with_method(settings, dataset)
     source = settings.definition.source
     splits = read_splits(settings, source.compares_answers, dataset=dataset)
+    listed: dict[str, Any] = {k: with_tools(part, settings) for k, part in splits.by_name.items()}
+    splits = replace(splits, **listed)
     for examples in splits.by_name.values():
         require_columns(examples, settings.prompt_template)
     require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)

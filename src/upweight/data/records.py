@@ -25,6 +25,35 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
 
 
+FAILURES = ("malformed", "unknown_tool", "exception", "timeout")
+"""How a call of a tool can fail."""
+
+
+class Episode(TypedDict):
+    """An answer of several turns, with tools or an environment. It is all JSON."""
+
+    prompt: list[Message]
+    """Its last message ends with the observation."""
+    turns: list[Message]
+    observation: str
+    """What the environment's `reset` returned."""
+    reward: float | None
+    """All that the environment gave."""
+    turn_rewards: list[float]
+    """One for each of the assistant's turns, or none."""
+    failures: list[str]
+    """One of `FAILURES` for each failed call."""
+    error: str
+    """How the environment itself failed, if it did. Such an episode is never scored."""
+
+
+def episode_counts(episode: Episode) -> dict[str, int]:
+    turns: list[Any] = [turn for turn in episode["turns"] if turn["role"] == "assistant"]
+    made = sum(len(turn.get("tool_calls", ())) for turn in turns)
+    calls = made + episode["failures"].count("malformed")
+    return {"turns": len(turns), "calls": calls, "failed_calls": len(episode["failures"])}
+
+
 RewardKind = Literal["scores", "logits", "implied"]
 """What a file's rewards are. Implied ones stand only for the order of compared answers."""
 
@@ -69,6 +98,8 @@ class Completion:
     tool calls or several turns. `text` then stands for the last of the assistant's."""
     whole_conversation: bool = field(default=False, repr=False)
     """The row gave it as the end of one conversation, so the earlier answers are its own too."""
+    episode: Episode | None = field(default=None, repr=False)
+    """If it is one, its reward is for all its turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +147,7 @@ class Example:
             self.images,
             self.context,
             reasoning=reasoning,
+            episode=one.episode,
         )
 
 
@@ -137,6 +169,12 @@ class Answer:
     """Whether the chat template opened a thinking block, within which the text begins."""
     reasoning: str = ""
     """A logged answer's, where the data keeps it in a field beside the text."""
+    episode: Episode | None = None
+    """If it is the last turn of one. `token_ids` are then the whole episode's."""
+    turn_ends: Sequence[int] = ()
+    """Where each of a sampled episode's turns ends in `token_ids`."""
+    environment: Any = None
+    """The user's own object, as a sampled episode left it."""
 
 
 class Group(NamedTuple):
@@ -156,6 +194,12 @@ class Group(NamedTuple):
         if self.loss_masks is None:
             return [True] * sum(map(len, self.completions))
         return [trained for mask in self.loss_masks for trained in mask]
+
+    @property
+    def turn_ends(self) -> list[int]:
+        """Where each stretch of trained tokens ends."""
+        pairs = enumerate(pairwise([*self.loss_mask, False]), 1)
+        return [end for end, (trained, goes_on) in pairs if trained and not goes_on]
 
     def select(self, *places: int) -> "Group":
         """The prompt with only these completions."""

@@ -1,6 +1,7 @@
 """The fast engine for causal models."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator
+from upweight.engine.decode.prefix_cache import PrefixCache, PromptRow
 from upweight.engine.decode.prepacked import prepacked_linears
 from upweight.engine.decode.sampler import Sampler
 from upweight.engine.decode.shared_cache import SharedCache
@@ -39,12 +41,9 @@ class CausalEngine:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.params.samples
         head = LMHead.of(self.collator, self._dtype)
-        row = self.pack_prompts(sampler.prompts)
+        row = self.pack_prompts(sampler.prompts, sampler.prefixes)
         cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
-        ends = torch.tensor(lengths).cumsum(0) - 1
-        hidden = self._forward(row.ids, row.positions, cache.prefill)[
-            ends.repeat_interleave(samples)
-        ]
+        hidden = self.prefill(row, cache.prefill, [samples] * len(lengths))
         with prepacked_linears(self.collator.backbone, self._dtype, len(hidden)):
             while True:
                 tokens, unfinished = sampler.step(head(hidden), hidden)
@@ -54,8 +53,17 @@ class CausalEngine:
                     tokens[unfinished][None], cache.advance(unfinished)[None], cache
                 )
 
-    def pack_prompts(self, prompts: Sequence[Ids]) -> PackedRow:
-        return PackedRow([Group(prompt, ()) for prompt in prompts], self.collator.model.device)
+    def pack_prompts(
+        self, prompts: Sequence[Ids], prefixes: PrefixCache | None = None
+    ) -> PromptRow:
+        return PromptRow(prompts, self.collator.model.device, prefixes)
+
+    def prefill(self, row: PromptRow, attention: PackedAttention, copies: Sequence[int]) -> Tensor:
+        """Each prompt's last state, so many times. `attention` is given all the prompts' keys."""
+        with row.resumed(attention) as (ids, positions, attention):
+            hidden = self._forward(ids, positions, attention)
+        ends = zip(accumulate(row.counts), copies, strict=True)
+        return hidden[[end - 1 for end, count in ends for _ in range(count)]]
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
         return self.run(self.collator.packed(ids), positions, attention)

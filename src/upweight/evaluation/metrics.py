@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import starmap
 from statistics import fmean, pstdev
 
+from upweight.data.reading.episodes import COLUMN
 from upweight.errors import UserError
 from upweight.evaluation import overlap, words
 from upweight.evaluation.records import (
@@ -40,7 +41,7 @@ def require_metrics(names: Sequence[str]) -> None:
 
 def measure(outputs: Sequence[Output], text_metrics: Sequence[str] = ()) -> dict[str, float]:
     """Every metric that these outputs allow. One that cannot be measured is left out."""
-    metrics = _rewards(outputs) | _text_statistics(outputs)
+    metrics = _rewards(outputs) | _text_statistics(outputs) | _episode_counts(outputs)
     with_gold = [output for output in outputs if output.gold]
     for name in text_metrics:
         if measured := outputs if name == "num_fail" else with_gold:
@@ -69,6 +70,14 @@ def _text_statistics(outputs: Sequence[Output]) -> dict[str, float | None]:
     means = {name: _mean(prompt_means(outputs, of).values()) for name, of in statistics.items()}
     texts = [output.completion for output in outputs]
     return means | {f"distinct_{n}": words.distinct(texts, n) for n in (1, 2, 3)}
+
+
+def _episode_counts(outputs: Sequence[Output]) -> dict[str, float | None]:
+    def mean(name: str) -> float | None:
+        means = prompt_means(outputs, lambda o: o.episode[COLUMN][name] if o.episode else None)
+        return _mean(means.values())
+
+    return {name: mean(name) for name in ("turns", "calls", "failed_calls")}
 
 
 def _extractiveness(outputs: Sequence[Output]) -> dict[str, float]:

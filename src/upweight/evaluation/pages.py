@@ -27,6 +27,7 @@ def render(template: str, **values: Any) -> str:
         "duration": labels.duration,
         "outcome": outcome_of,
         "segments": sample_display.segments,
+        "shown_turns": sample_display.shown_turns,
         "thumbnails": sample_display.thumbnails,
         "whisker": charts.whisker,
     }

@@ -47,6 +47,8 @@ class Output:
     sentences: Sequence[ScoredSentence] = ()
     images: Sequence[Picture] = ()
     context: str = ""
+    episode: Mapping[str, Any] | None = None
+    """The whole episode as a row of data, of which `completion` is the last turn."""
 
     @property
     def key(self) -> str:

@@ -14,7 +14,10 @@ from upweight.evaluation.verdict import verdict_of
 from upweight.rewards.base import finite
 
 SAMPLES = 8
-TILES = ("reward", "accuracy", "longer_wins", "weighted_nll", "perplexity", "kl", "length")
+TILES = (
+    *("reward", "turns", "calls", "failed_calls"),
+    *("accuracy", "longer_wins", "weighted_nll", "perplexity", "kl", "length"),
+)
 TILES_IF_ROOM = ("distinct_2", "stop_rate")
 
 

@@ -45,6 +45,8 @@ class Results:
             if outputs:
                 lines = (json_line(stored_output(output, folder / "outputs")) for output in outputs)
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
+        if episodes := [json_line(output.episode) for output in self.after if output.episode]:
+            write_text(folder / "outputs" / "episodes.jsonl", "".join(episodes))
         page = render_report(self.summary, self.before, self.after, self.gold, self.rows)
         write_text(folder / "report.html", page)
         write_text(folder / "summary.json", json_line(self.summary.model_dump(), indent=2))

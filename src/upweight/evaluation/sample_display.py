@@ -1,4 +1,4 @@
-"""How the report shows a sample: its images as thumbnails, and its sentences in colour."""
+"""How the report shows a sample: its images as thumbnails, its sentences in colour, its turns."""
 
 import base64
 import io
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from upweight.data.images import open_picture
+from upweight.data.messages import message_text, reasoning_field
+from upweight.data.reading.episodes import COLUMN, turns_in
 from upweight.data.records import Picture
 from upweight.errors import UserError
 from upweight.evaluation.records import Output, ScoredSentence
@@ -31,6 +33,28 @@ def segments(output: Output) -> list[Segment]:
         parts.append(Segment(text[sentence.start : sentence.end], sentence))
         done = sentence.end
     return [part for part in (*parts, Segment(text[done:])) if part.text]
+
+
+class ShownTurn(NamedTuple):
+    """A turn of an episode, with its calls as text."""
+
+    speaker: str
+    text: str
+    reward: float | None = None
+
+
+def shown_turns(output: Output) -> list[ShownTurn]:
+    """All that follows the data's prompt."""
+    assert output.episode
+    facts, turns = output.episode[COLUMN], turns_in(output.episode)
+    shown = [ShownTurn("observation", facts["observation"])] * bool(facts["observation"])
+    for turn in turns:
+        shown += [ShownTurn("reasoning", text) for text in filter(None, [reasoning_field(turn)])]
+        shown.append(
+            ShownTurn(turn.get("name", turn["role"]), message_text(turn), turn.get("reward"))
+        )
+    ending = facts["error"] or "cut off at a limit" * facts["truncated"]
+    return shown + [ShownTurn("ended", ending)] * bool(ending)
 
 
 def colour_scale(outputs: Iterable[Output]) -> float:

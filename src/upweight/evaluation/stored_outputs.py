@@ -14,6 +14,8 @@ from upweight.runtime.files import atomic
 def stored_output(output: Output, folder: Path) -> dict[str, Any]:
     """JSON has no NaN, so a failed measurement is stored as null."""
     row = asdict(output) | {"images": [_stored(image, folder) for image in output.images]}
+    if not output.episode:
+        del row["episode"]
     return jsonable(row)
 
 

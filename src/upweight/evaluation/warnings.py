@@ -88,9 +88,12 @@ def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> 
     share = 1 - min((fmean(stops) for stops in (held_out, in_training) if stops), default=1)
     if share > TRUNCATED_SHARE:
         paid = f"{rewarded:,} of the {cut:,} cut-off answers were still rewarded (above 0). "
+        limit, flags = "the token limit", "--max-completion-tokens"
+        if any(output.episode for output in after) or series(rows, "turns"):
+            limit, flags = "a limit", f"--max-turns, --max-episode-tokens or {flags}"
         yield (
-            f"{TRUNCATION_TOPIC}: {share:.0%} reach the token limit before they end. "
-            f"{paid if rewarded else ''}Raise --max-completion-tokens, unless that is intended."
+            f"{TRUNCATION_TOPIC}: {share:.0%} reach {limit} before they end. "
+            f"{paid if rewarded else ''}Raise {flags}, unless that is intended."
         )
 
 

@@ -19,6 +19,9 @@ _MAX_ROWS = 256
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _SHARE_FOR_JOINED_WEIGHTS = 0.4
+_SHARE_FOR_PREFIXES = 0.4
+_PREFIX_BYTES = 2**30
+"""Where free memory is not known."""
 _LOGIT_BYTES = 6 * 4
 """For each token of the vocabulary: the fp32 tensors of a draw, in a graph and outside it."""
 _SORTED_LOGIT_BYTES = 3 * _LOGIT_BYTES
@@ -75,6 +78,12 @@ class DecodingBudget:
         )
         most = _MAX_ROWS_BY_MEMORY >> self._halvings
         return StaticLimits(max(1, min(slots, most)), prefill, joined)
+
+    def prefix_tokens(self, hardware: Hardware) -> int:
+        """How many tokens' keys and values may be kept from one turn to the next."""
+        free = self._free_bytes(hardware)
+        room = _PREFIX_BYTES if free is None else int(_SHARE_FOR_PREFIXES * free)
+        return room // cache_bytes(self._model, hardware.dtype)
 
     def halve(self, hardware: Hardware, static: bool) -> bool:
         """After memory ran out. False if only a smaller micro-batch can help."""

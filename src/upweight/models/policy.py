@@ -14,6 +14,7 @@ from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
 from upweight.engine.decode.beams import beam_search
+from upweight.engine.decode.prefix_cache import PrefixCache
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.decode.static import StaticDecoder
 from upweight.engine.layout import TokenLayout, trained_places
@@ -160,6 +161,7 @@ class Policy:
         params: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None = None,
         advance: Callable[[int], None] = lambda _: None,
+        prefixes: PrefixCache | None = None,
     ) -> list[list[Rollout]]:
         """`params.samples` completions for each prompt. A prompt's key seeds its draws."""
         size, world_size = params.samples, processes.count()
@@ -167,9 +169,16 @@ class Policy:
         def decode(batch: list[int]) -> list[list[Rollout]]:
             with self.hardware.autocast():
                 chosen = [prompts[index] for index in batch]
-                rows = self._decode(chosen, [keys[index] for index in batch], params, value_head)
+                own_keys = [keys[index] for index in batch]
+                rows = self._decode(chosen, own_keys, params, value_head, prefixes)
             advance(len(batch) * world_size)
             return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+        def shrink() -> bool:
+            is_static = self._is_static(prompts, params)
+            return bool(prefixes and prefixes.drop()) or self._budget.halve(
+                self.hardware, is_static
+            )
 
         return in_batches(
             self.hardware,
@@ -178,8 +187,12 @@ class Policy:
             plan=lambda own: self.decoding_batches([prompts[index] for index in own], params),
             key=int,
             cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
-            shrink=lambda: self._budget.halve(self.hardware, self._is_static(prompts, params)),
+            shrink=shrink,
         )
+
+    def prefix_cache(self) -> PrefixCache:
+        """For several calls of `sample`, between which the weights must not change."""
+        return PrefixCache(self._budget.prefix_tokens(self.hardware))
 
     def text(self, ids: Ids, stop: Sequence[str]) -> str:
         """A completion's text, up to its first stop string."""
@@ -192,13 +205,14 @@ class Policy:
         keys: Sequence[Sequence[int]],
         params: SamplingParams,
         value_head: Callable[[Tensor], Tensor] | None,
+        prefixes: PrefixCache | None,
     ) -> list[Rollout]:
         has_ended = partial(self._has_ended, params.stop)
         if params.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
             return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
-        sampler = Sampler(prompts, keys, params, has_ended, is_causal, value_head)
+        sampler = Sampler(prompts, keys, params, has_ended, is_causal, value_head, prefixes)
         if self.static and self.static.serves(prompts, params):
             limits = self._budget.static_limits(max(map(len, prompts)), params, self.hardware)
             self.static.decode(sampler, self.codec.stop_ids, limits)

@@ -96,6 +96,8 @@ def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:
     can_score = settings.trains_on_reward
     # Such a reward takes the data's answers for the right ones, and would give each full marks.
     is_key = any(s.train and s.kind in NEEDS_GOLD and not s.column for s in settings.reward)
+    answers = (one for example in dataset.examples for one in example.completions)
+    is_key |= settings.has_episodes and not any(one.episode for one in answers)
 
     if settings.rounds:
         return "rounds"

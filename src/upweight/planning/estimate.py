@@ -124,7 +124,7 @@ class _Sizer:
         policy = Policy(model.model, build_codec(inner, source, settings), engine, self._hardware)
         if settings.image_features:  # Features take no tokens.
             sample = [replace(example, images=()) for example in sample]
-        items = policy_items(sample, policy.codec, self._workload.samples)
+        items = policy_items(sample, policy.codec, self._workload.samples, settings)
         batches = (
             [groups[index] for index in batch]
             for groups in self._shares(items)

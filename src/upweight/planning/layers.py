@@ -15,6 +15,7 @@ from upweight.run import Run
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list
 from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.recipes import load_recipe, overlay, substitute
 from upweight.settings.stored import stored_settings
@@ -27,6 +28,7 @@ _BORROWED = {
     *PromptSettings.model_fields,
     *DecodingSettings.model_fields,
     *MetricSettings.model_fields,
+    *EpisodeSettings.model_fields,
 } - {"top_k", "top_p"}  # These would turn greedy decoding into sampling.
 """What other commands take from a training recipe."""
 

@@ -10,6 +10,7 @@ from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.methods.config import TrainConfig
 from upweight.rewards.encoding import encode_answer
+from upweight.settings.episodes import EpisodeSettings
 from upweight.sources.logs.answers import is_scored
 from upweight.sources.source import Workload
 
@@ -31,10 +32,13 @@ def trains_on_logs(settings: TrainConfig, splits: Splits) -> bool:
     return not samples_alone and not settings.definition.source.trains_scorer
 
 
-def policy_items(sample: Sequence[Example], codec: TextCodec, samples: int) -> list[list[Group]]:
+def policy_items(
+    sample: Sequence[Example], codec: TextCodec, samples: int, episodes: EpisodeSettings
+) -> list[list[Group]]:
     """Each item's groups. Answers that are yet to be sampled count as the longest allowed."""
     groups = [one.group for one in codec.encode(sample)]
-    answer = [0] * codec.settings.completion_limit
+    limit = codec.settings.completion_limit
+    answer = [0] * (episodes.episode_limit(limit) if episodes.has_episodes else limit)
     return [[g] if g.completions else [Group(g.prompt, [answer])] * samples for g in groups]
 
 

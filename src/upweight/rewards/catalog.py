@@ -6,6 +6,7 @@ from dataclasses import replace
 from upweight.errors import UserError
 from upweight.rewards import functions, matching, statistics
 from upweight.rewards.base import ModelReward, Reward
+from upweight.rewards.environment import environment_reward
 from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import NEEDS_GOLD, RewardSettings, RewardSpec, model_and_label
@@ -72,6 +73,8 @@ def build(
         return functions.function_reward(spec, cache, trainer_state or TrainerState())
     if spec.kind in NEEDS_GOLD:
         return matching.gold_reward(spec, settings.exact_match_rule == "squad")
+    if spec.kind == "environment":
+        return environment_reward()
     if spec.kind == "tfidf":
         return statistics.tfidf_reward(spec, corpus)
     if spec.kind == "regex":

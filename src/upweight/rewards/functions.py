@@ -4,7 +4,6 @@ import asyncio
 import copy
 import functools
 import inspect
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from upweight.errors import UserError
 from upweight.rewards.base import Failure, Reward, checked
 from upweight.rewards.texts import thinking_and_answer
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.user_code import UNSAVED, run_file
+from upweight.runtime.user_code import UNSAVED, event_loop, run_file
 from upweight.settings.rewards import RewardSpec, address
 from upweight.trainer_state import TrainerState
 
@@ -52,7 +51,7 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
         offered = _images(function, answers) | {"trainer_state": state} | _keywords(answers)
         result = function(**_accepted(function, spec.name, offered))
         if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
+            result = asyncio.run_coroutine_threadsafe(_wait(result), event_loop().loop).result()
         return _one_each(result, spec.name, len(answers))
 
     def key(answer: Answer) -> str:
@@ -60,7 +59,7 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
         text = answer.text, answer.token_ids, split_sentences(answer.text)
         # Only where the ids do not show them, so that the keys of release 0.1 stay valid.
         flags = answer.thinking_opened, answer.truncated and answer.token_ids is None
-        added = [*(flags if any(flags) else ()), *filter(None, [answer.reasoning])]
+        added = [*(flags if any(flags) else ()), *filter(None, [answer.reasoning, answer.episode])]
         return digest(fingerprint, context, answer.gold, text, *added)
 
     def score(answers: Sequence[Answer]) -> list[Any]:
@@ -126,16 +125,22 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
         "gold": [list(answer.gold) for answer in answers],
         "sentences": [split_sentences(answer.text) for answer in answers],
         **{name: [answer.columns.get(name) for answer in answers] for name in names},
-        "prompts": [answer.prompt for answer in answers],
-        "completions": [
-            a.text if isinstance(a.prompt, str) else [{"role": "assistant", "content": a.text}]
-            for a in answers
-        ],
+        "prompts": [a.episode["prompt"] if a.episode else a.prompt for a in answers],
+        "completions": list(map(_completion, answers)),
         "completion_ids": [None if a.token_ids is None else list(a.token_ids) for a in answers],
     }
     # Copied row by row, so that a function which edits its arguments cannot edit the data.
     copies = {name: [copy.deepcopy(value) for value in values] for name, values in data.items()}
+    if any(answer.environment is not None for answer in answers):
+        copies["environments"] = [answer.environment for answer in answers]
     return {"log_metric": _ignore, "log_extra": _ignore, **copies}
+
+
+def _completion(answer: Answer) -> Any:
+    if answer.episode:
+        return answer.episode["turns"]
+    is_text = isinstance(answer.prompt, str)
+    return answer.text if is_text else [{"role": "assistant", "content": answer.text}]
 
 
 def _images(function: Callable[..., Any], answers: Sequence[Answer]) -> dict[str, Any]:
@@ -191,11 +196,3 @@ def _one_each(result: Any, name: str, count: int) -> list[Any]:
 
 async def _wait(result: Awaitable[Any]) -> Any:
     return await result
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One lasting loop, since async clients bind to theirs. Its own thread suits notebooks."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="upweight-rewards", daemon=True).start()
-    return loop

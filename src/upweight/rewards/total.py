@@ -122,7 +122,7 @@ class Rewards:
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         if not answers:
             return []
-        columns = {c.name: _score_in_processes(c, answers) for c in self._components}
+        columns = {c.name: _outcomes(c, answers) for c in self._components}
         rows = [{name: columns[name][i] for name in columns} for i in range(len(answers))]
         scores = list(map(self._combine, rows, answers))
         self.calls += len(answers)
@@ -205,9 +205,18 @@ class Rewards:
             self._last_reason = f"{name} {reason}"
 
 
+def _outcomes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
+    """An episode whose environment failed is shown to no reward."""
+    errors = [answer.episode["error"] if answer.episode else "" for answer in answers]
+    sound = [answer for answer, error in zip(answers, errors, strict=True) if not error]
+    scored = iter(_score_in_processes(component, sound) if sound else ())
+    return [Failure(f"got no episode: {error}") if error else next(scored) for error in errors]
+
+
 def _score_in_processes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
     """One process gets all of a prompt's answers, since a function may compare them."""
-    if component.reward.central:
+    # Environments live in the first process.
+    if component.reward.central or (component.spec.kind == "function" and answers[0].episode):
         return processes.on_first(lambda: component.outcomes(answers))
     return processes.spread(
         answers,

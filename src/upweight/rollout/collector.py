@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from pathlib import Path
 from statistics import fmean
 
-from upweight.data.records import Example
+from upweight.data.reading.episodes import episode_row
+from upweight.data.records import FAILURES, Example, episode_counts
 from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.rewards.total import Rewards, Score
 from upweight.rollout.answers import Generated
+from upweight.rollout.episodes.credit import credited
+from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator, KeyedPrompt
+from upweight.runtime.files import json_line, write_text
+from upweight.runtime.processes import first_only
 
 Metrics = dict[str, float | str]
 
@@ -38,11 +44,16 @@ class Collector:
         examples: Sequence[Example],
         params: SamplingParams,
         seed: int,
+        episodes: EpisodeRunner | None = None,
+        log_folder: Path | None = None,
     ) -> None:
+        """With `episodes`, each completion is one. `log_folder` gets a file for each rollout."""
+        self.episodes, self._log_folder = episodes, log_folder
         self.generator, self._rewards, self._seed = generator, rewards, seed
         self.policy, self.examples = generator.policy, examples
         # Training needs samples from the policy's own distribution.
         self.params = replace(params, beams=1, repetition_penalty=1.0)
+        self.max_tokens = episodes.max_tokens if episodes else params.max_tokens
 
     def sample(self, rows: Sequence[int], number: int) -> list[list[Rollout]]:
         """`number` counts the rollouts or rounds from 1, and keys their draws.
@@ -50,7 +61,11 @@ class Collector:
         The caller syncs the generator first. With a server, this may then run while the policy
         trains, so it must reach the model only through `generator.generate`.
         """
-        prompts = [KeyedPrompt(self._prompt(row), (self._seed, number, row, 1)) for row in rows]
+        keys = [(self._seed, number, row, 1) for row in rows]
+        if self.episodes:
+            examples = [self.examples[row] for row in rows]
+            return self.episodes.run(self.generator, examples, keys, self.params)
+        prompts = list(map(KeyedPrompt, map(self._prompt, rows), keys))
         return self.generator.generate(prompts, self.params)
 
     def score(
@@ -65,13 +80,29 @@ class Collector:
         scores = self._rewards.score([generated.answer for *_, generated in flat])
         if self._rewards.calls >= _FEWEST_TO_JUDGE:
             self._rewards.require_healthy()
-        return [ScoredRollout(*one, score) for one, score in zip(flat, scores, strict=True)]
+        scored = [
+            ScoredRollout(row, rollout, *credited(generated, score))
+            for (row, rollout, generated), score in zip(flat, scores, strict=True)
+        ]
+        if self.episodes:
+            self.episodes.release(sampled)
+            self._log(scored)
+        return scored
 
     def decoded(self, row: int, rollouts: Sequence[Rollout]) -> list[Generated]:
+        if self.episodes:
+            return [self.episodes.generated(self.examples[row], one) for one in rollouts]
         example, prompt = self.examples[row], self._prompt(row)
         return [
             Generated.of(self.policy, example, prompt, one, self.params.stop) for one in rollouts
         ]
+
+    @first_only
+    def _log(self, scored: Sequence[ScoredRollout]) -> None:
+        if self._log_folder:
+            _, number, *_ = scored[0].rollout.key
+            rows = (episode_row(one.generated.answer, one.score.total) for one in scored)
+            write_text(self._log_folder / f"{number:06}.jsonl", "".join(map(json_line, rows)))
 
     def _prompt(self, row: int) -> list[int]:
         return self.policy.codec.prompt_ids(self.examples[row])
@@ -94,6 +125,10 @@ def rollout_metrics(scored: Sequence[ScoredRollout]) -> Metrics:
         "stop_rate": [one.rollout.stopped for one in scored],
         "sentences": [sum(one.end > 0 for one in s.sentences) for s in scores if s.sentences],
     }
+    for episode in filter(None, (one.rollout.episode for one in scored)):
+        kinds = {f"failed_calls/{kind}": episode["failures"].count(kind) for kind in FAILURES}
+        for name, count in (episode_counts(episode) | kinds).items():
+            measured.setdefault(name, []).append(count)
     return {
         **{name: fmean(values) for name, values in measured.items() if values},
         "reward_failures": len(scores) - len(measured["reward"]),

@@ -1,11 +1,12 @@
 """Where completions come from. Rollouts, rounds and evaluation all sample through this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from upweight.engine.decode.prefix_cache import PrefixCache
 from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.models.policy import Policy
 from upweight.runtime.progress import progress
@@ -32,6 +33,9 @@ class Generator(Protocol):
     ) -> list[list[Rollout]]:
         """`params.samples` rollouts for each prompt."""
 
+    def for_turns(self) -> "Generator":
+        """For calls with the same weights, whose prompts extend those of earlier calls."""
+
 
 @dataclass(frozen=True)
 class LocalGenerator:
@@ -40,6 +44,7 @@ class LocalGenerator:
     policy: Policy
     value_head: Callable[[Tensor], Tensor] | None = None
     """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
+    prefixes: PrefixCache | None = None
 
     def sync_weights(self) -> None:
         """The engine reads the very weights that are trained."""
@@ -49,4 +54,7 @@ class LocalGenerator:
     ) -> list[list[Rollout]]:
         ids, keys = [prompt.ids for prompt in prompts], [prompt.key for prompt in prompts]
         with progress("Generating", len(prompts)) as advance:
-            return self.policy.sample(ids, keys, params, self.value_head, advance)
+            return self.policy.sample(ids, keys, params, self.value_head, advance, self.prefixes)
+
+    def for_turns(self) -> Generator:
+        return replace(self, prefixes=self.policy.prefix_cache())

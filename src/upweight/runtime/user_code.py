@@ -1,9 +1,12 @@
-"""Running a user's Python file, for what FILE.py:NAME names in it."""
+"""Running users' Python: a file, for what FILE.py:NAME names in it, and coroutines."""
 
+import asyncio
 import functools
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from upweight.errors import UserError
 from upweight.runtime.cache import digest
@@ -27,6 +30,22 @@ def _run(path: Path, source: bytes) -> ModuleType:
     try:
         # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
         exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
     return module
+
+
+class LoopThread(NamedTuple):
+    """An event loop, and the thread that runs it."""
+
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread
+
+
+@functools.cache
+def event_loop() -> LoopThread:
+    """One lasting loop, since async clients bind to theirs. Its own thread suits notebooks."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="upweight-async", daemon=True)
+    thread.start()
+    return LoopThread(loop, thread)

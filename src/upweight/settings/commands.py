@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt, field_validator, model_valid
 from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
@@ -22,7 +23,7 @@ class LoadSettings(PromptSettings, ModelSettings):
     """What `load_policy` takes."""
 
 
-class AnswerSettings(DecodingSettings, ReadSettings, LoadSettings):
+class AnswerSettings(EpisodeSettings, DecodingSettings, ReadSettings, LoadSettings):
     """What `generate` and `evaluate` share."""
 
     data: Data
@@ -43,6 +44,7 @@ class AnswerSettings(DecodingSettings, ReadSettings, LoadSettings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules = self.decoding_rules(self.sampling_temperature, self.samples, "--temperature")
+        rules += self.episode_rules(self.beams)
         for is_broken, message in rules:
             if is_broken:
                 raise ValueError(message)

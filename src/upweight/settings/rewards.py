@@ -30,6 +30,7 @@ _BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "tfidf": ("corpus", "min_terms"),
     "regex": ("pattern",),
     "length": ("unit", "target"),
+    "environment": (),
 }
 _OPTIONS = {
     **_BUILT_IN_OPTIONS,

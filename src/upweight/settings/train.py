@@ -5,6 +5,7 @@ from pathlib import Path
 from upweight.settings.base import Rules
 from upweight.settings.data import ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.losses import PolicyGradientSettings, WeightedSettings
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.optimizer import OptimizerSettings
@@ -34,6 +35,7 @@ class TrainSettings(
     PolicyGradientSettings,
     WeightedSettings,
     ReferenceSettings,
+    EpisodeSettings,
     MetricSettings,
     DecodingSettings,
     OptimizerSettings,
@@ -50,7 +52,9 @@ class TrainSettings(
 
     @property
     def trains_on_reward(self) -> bool:
-        return any(spec.train for spec in self.reward)
+        """An environment's reward joins the others once its file has been run."""
+        is_to_come = self.environment and all(spec.kind != "environment" for spec in self.reward)
+        return bool(is_to_come) or any(spec.train for spec in self.reward)
 
     @property
     def scores_answers(self) -> bool:
@@ -123,5 +127,10 @@ class TrainSettings(
                 self.val == "none" and self.refresh_threshold is not None,
                 "--refresh-threshold needs validation, which --val none turns off.",
             ),
+            (
+                self.has_episodes and self.value_source == "generations",
+                "--value-source generations runs no episodes. Use logs or groups.",
+            ),
+            *self.episode_rules(self.beams),
             *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
         ]

@@ -14,6 +14,7 @@ from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.base import Rules, Settings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.run import BudgetSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.schedule import Schedule
@@ -29,7 +30,7 @@ def keys_of(*groups: type[Settings]) -> set[str]:
     return {key for group in groups for key in group.model_fields}
 
 
-POLICY_KEYS = keys_of(DecodingSettings, MetricSettings) - {"seed"} | {
+POLICY_KEYS = keys_of(DecodingSettings, EpisodeSettings, MetricSettings) - {"seed"} | {
     *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples"),
     "router_aux_loss_coef",
     *("chat_template_kwargs", "chat_template_date", "turns"),

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from upweight.data.lookup import lookup
+from upweight.data.reading.episodes import episode_row, task_of
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokenizing.codec import tokenize
 from upweight.data.tokenizing.template import TemplateRefusal
@@ -19,9 +21,11 @@ from upweight.evaluation.breakdown import categories_of
 from upweight.evaluation.records import Output, ScoredSentence
 from upweight.models.policy import Policy
 from upweight.rewards.total import Rewards, Score, by_unique_name
-from upweight.rollout.answers import generate_answers
+from upweight.rollout.answers import Generated, generate_answers
+from upweight.rollout.episodes.credit import credited
+from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator
-from upweight.runtime.cache import Cache
+from upweight.runtime.cache import Cache, digest
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.rewards import RewardSettings
 
@@ -42,6 +46,7 @@ class Evaluator:
     params: SamplingParams
     rewards: Rewards
     cache: Cache
+    episodes: EpisodeRunner | None = None
 
     def outputs(
         self,
@@ -50,18 +55,24 @@ class Evaluator:
         reference: UseReference | None = None,
     ) -> list[Output]:
         seed, policy = self.settings.seed, generator.policy
-        generated = generate_answers(generator, examples, self.params, seed, self.cache)
-        outputs = self._scored([one.answer for one in generated])
+        if self.episodes:
+            generated, outputs = self._episodes(self.episodes, generator, examples)
+        else:
+            generated = generate_answers(generator, examples, self.params, seed, self.cache)
+            outputs = self._scored([one.answer for one in generated])
         self.rewards.require_healthy()
-        groups = [one.group for one in generated]
-        kls = _exact_kl(policy, reference, groups) if reference and groups else [None] * len(groups)
+        tokens = [sum(one.group.loss_mask) for one in generated]
+        groups = [one.group for one in compress(generated, tokens)]
+        kls = iter(_exact_kl(policy, reference, groups) if reference and groups else ())
         return [
-            replace(output, tokens=sum(one.group.loss_mask), stopped=one.stopped, kl=kl)
-            for output, one, kl in zip(outputs, generated, kls, strict=True)
+            replace(output, tokens=n, stopped=one.stopped, kl=next(kls, None) if n else None)
+            for output, one, n in zip(outputs, generated, tokens, strict=True)
         ]
 
     def gold(self, examples: Sequence[Example]) -> list[Output]:
-        """The data's own answers, scored like generated ones."""
+        """The data's own answers, scored like generated ones. They are no match for episodes."""
+        if self.episodes:
+            return []
         return self._scored(
             [
                 answer
@@ -74,29 +85,47 @@ class Evaluator:
     def description(self) -> dict[str, Any]:
         """What `compare` checks before it pairs two runs."""
         rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
-        options = asdict(self.params).items()
+        limits = self.episodes.limits if self.episodes else {}
+        options = (asdict(self.params) | limits).items()
         return {
             "scored_by": " + ".join(sorted(rewards)),
             "decoding": ", ".join(f"{name} {value}" for name, value in options if value),
         }
 
+    def _episodes(
+        self, runner: EpisodeRunner, generator: Generator, examples: Sequence[Example]
+    ) -> tuple[list[Generated], list[Output]]:
+        """Never cached, since tools need not answer alike twice."""
+        generated, outputs = [], []
+        for some in runner.answers(generator, examples, self.params, self.settings.seed):
+            scores = self.rewards.score([one.answer for _, one in some])
+            for (example, one), score in zip(some, scores, strict=True):
+                one, score = credited(one, score)
+                row, prompt = episode_row(one.answer, score.total), task_of(example).prompt
+                # A logged observation may be all that tells two examples apart.
+                context = example.context + digest(example.prompt) * (prompt != example.prompt)
+                output = self._output(one.answer, score)
+                outputs.append(replace(output, prompt=prompt, context=context, episode=row))
+                generated.append(one)
+        return generated, outputs
+
     def _scored(self, answers: Sequence[Answer]) -> list[Output]:
+        return list(map(self._output, answers, self.rewards.score(answers)))
+
+    def _output(self, answer: Answer, score: Score) -> Output:
         column = self.settings.knowledge_column
-        return [
-            Output(
-                answer.prompt,
-                answer.text,
-                score.total,
-                score.components,
-                gold=answer.gold,
-                knowledge=lookup(answer.columns, column) if column else None,
-                categories=categories_of(answer.columns, self.settings.breakdown),
-                sentences=self._sentences(score),
-                images=tuple(answer.images),
-                context=answer.context,
-            )
-            for answer, score in zip(answers, self.rewards.score(answers), strict=True)
-        ]
+        return Output(
+            answer.prompt,
+            answer.text,
+            score.total,
+            score.components,
+            gold=answer.gold,
+            knowledge=lookup(answer.columns, column) if column else None,
+            categories=categories_of(answer.columns, self.settings.breakdown),
+            sentences=self._sentences(score),
+            images=tuple(answer.images),
+            context=answer.context,
+        )
 
     def _sentences(self, score: Score) -> tuple[ScoredSentence, ...]:
         """Coloured by the trained rewards or, where none scores sentences, by the reported ones."""

@@ -29,7 +29,9 @@ from upweight.models.storage.source import ModelSource
 from upweight.rewards.total import Rewards
 from upweight.rollout.answers import sampling_params
 from upweight.rollout.collector import Collector
+from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator, LocalGenerator
+from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
@@ -148,7 +150,13 @@ class PolicyLearner:
 
     def collector(self, settings: TrainSettings, splits: Splits, rewards: Rewards) -> Collector:
         params = sampling_params(self.policy, settings, settings.temperature, settings.samples or 1)
-        return Collector(self.generator, rewards, splits.train, params, settings.seed)
+        episodes = EpisodeRunner.of(settings, self.policy.codec) if settings.samples else None
+        folder = (
+            None if settings.rounds else Run.at(settings.out).episodes
+        )  # Rounds keep their own.
+        return Collector(
+            self.generator, rewards, splits.train, params, settings.seed, episodes, folder
+        )
 
     def pinned_steps(self) -> set[int]:
         return {self.reference.step or 0}

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
     *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
+    *("tool_timeout", "tool_threads"),
     *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }
 

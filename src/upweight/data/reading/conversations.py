@@ -36,7 +36,7 @@ def has_answer(value: Any, is_rated: bool) -> bool:
     """Whether a conversation ends with the assistant, or has an earlier answer with a score."""
     messages = read_messages(value)
     answers = (message for message in messages if message["role"] == "assistant")
-    return any(is_rated or one is messages[-1] or _own_score(one) is not None for one in answers)
+    return any(is_rated or one is messages[-1] or own_score(one) is not None for one in answers)
 
 
 def read_prompt(value: Any) -> Prompt:
@@ -122,7 +122,7 @@ def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Example]:
     """
     for completion in example.completions:
         messages: list[Any] = [*as_messages(example.prompt), *completion.turns]
-        if all(_own_score(messages[place]) is None for place in trainable(messages)):
+        if all(own_score(messages[place]) is None for place in trainable(messages)):
             return
         if not completion.turns:
             messages.append(Message(role="assistant", content=completion.text))
@@ -131,7 +131,7 @@ def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Example]:
         context: list[Any] = [m | {"weight": 0} if m["role"] == "assistant" else m for m in bare]
         *_, last = answers = trainable(messages)
         for place in filter(None, answers):
-            reward = score(_own_score(messages[place]))
+            reward = score(own_score(messages[place]))
             reward = completion.reward if reward is None and place == last else reward
             if reward is not None:
                 turn: Any = bare[place]
@@ -182,5 +182,5 @@ def _checked(prompt: list[Message], reply: list[Message]) -> Exchange:
     return prompt, reply
 
 
-def _own_score(message: Mapping[str, Any]) -> Any:
+def own_score(message: Mapping[str, Any]) -> Any:
     return next((message[name] for name in _SCORES if not is_unscored(message.get(name))), None)

@@ -23,6 +23,7 @@ from upweight.data.reading.columns import (
 from upweight.data.reading.context_columns import context_roles
 from upweight.data.reading.conversations import by_scored_turn
 from upweight.data.reading.conversions.apply import converted
+from upweight.data.reading.episodes import task_columns
 from upweight.data.reading.layouts import DataLayout, has_scores, recognise
 from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
@@ -35,6 +36,7 @@ from upweight.errors import UserError
 from upweight.runtime.terminal import counted
 from upweight.settings.base import as_list
 from upweight.settings.data import ReadSettings
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
 
 log = logging.getLogger(__name__)
@@ -104,9 +106,13 @@ class ParsedRow:
         """As logged, with no gold answer: each would be its own."""
         return list(map(self.example.answer, self.example.completions))
 
+    @property
+    def is_episode(self) -> bool:
+        return any(one.episode for one in self.example.completions)
+
     def scored_turns(self) -> list[Example]:
         """An example for each turn of the conversation that has a score of its own."""
-        if self._layout.name != "chat" or self._layout.data_version == 1:
+        if self._layout.name != "chat" or self._layout.data_version == 1 or self.is_episode:
             return []
         try:
             return list(by_scored_turn(self.example, self._layout.score))
@@ -164,17 +170,22 @@ def read_dataset(
     groups: dict[bytes, Example] = {}
     first_dropped: dict[str, str] = {}
     turn_scores: dict[str, str] = {}
+    has_environment = isinstance(settings, EpisodeSettings) and bool(settings.environment)
     rows = 0
     for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
         example, drop_reason = record.example, record._parsed.drop_reason
         filled_in = [example.columns.get(column) for column in context]
+        if has_environment:
+            # It may make a task of any column, or draw another for each of several equal rows.
+            filled_in.append([task_columns(example), None if record.is_episode else rows])
         if drop_reason and not (drop_reason == NO_PROMPT and any(filled_in)):
             dropped[drop_reason] += 1
             first_dropped.setdefault(drop_reason, record.where)
             continue
         rows += 1
-        if by_turn := record.scored_turns():
+        by_turn = record.scored_turns()
+        if by_turn or any(c.episode and c.episode["turn_rewards"] for c in example.completions):
             turn_scores = {"turn_rewards": layout.columns["messages"]}
         for one in by_turn or [example]:
             # Hashed, since the keys themselves would be a second copy of every prompt.
@@ -190,7 +201,7 @@ def read_dataset(
         log.warning(
             f"Left out {counted(dropped[reason], 'row')} with {reason}. The first: {where}."
         )
-    examples = _with_contexts(groups) if context else list(groups.values())
+    examples = _with_contexts(groups) if context or has_environment else list(groups.values())
     return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
 
 
@@ -221,6 +232,7 @@ def _records(
 ) -> Iterator[ParsedRow]:
     """Each of several files has its own column names and image folder, but all hold one kind."""
     numbers, kinds = count(), set()
+    has_episodes = isinstance(settings, EpisodeSettings) and settings.has_episodes
     for one in as_list(source):
         rows, reading = converted(read_rows(one, split, settings, dropped), settings, dropped)
         sample = list(islice(rows, SAMPLE_ROWS))
@@ -246,7 +258,8 @@ def _records(
         pictures = None if text_alone else PictureReader(folder)
         rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
-            yield ParsedRow(row, parse(row, layout, number, pictures), layout, pictures)
+            parsed = parse(row, layout, number, pictures, has_episodes)
+            yield ParsedRow(row, parsed, layout, pictures)
 
 
 def _check_late_columns(

@@ -30,6 +30,7 @@ from upweight.data.reading.rows import CellError, Row
 from upweight.data.reading.score_columns import SCORE_ROLES, other_scores, with_more_scores
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
+from upweight.settings.episodes import EpisodeSettings
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +109,8 @@ class _ColumnMatcher:
         self._sample, self._data_version = sample, settings.data_version
         self._all = Row(dict.fromkeys(all_columns(sample)), sample[0].where)
         self._finds_history = settings.data_version > 1 and not settings.history_column
+        # An environment's first observation may be all the prompt that there is.
+        self._needs_prompt = not (isinstance(settings, EpisodeSettings) and settings.environment)
         self.columns = flagged_columns(self._all, settings)
 
     def values(self, column: str) -> list[Any]:
@@ -249,7 +252,7 @@ class _ColumnMatcher:
             found = found if plain(found[0]) == "prompt" else chats
         if any(map(_holds_its_prompt, self.values(answers))):
             found = named(found, ["prompt"])  # a column such as `source` is then something else
-        elif not found and "chosen" not in self.columns:
+        elif not found and "chosen" not in self.columns and self._needs_prompt:
             raise self._missing("the prompt", "--prompt-column")
         if found:
             self.columns["prompt"] = found[0]

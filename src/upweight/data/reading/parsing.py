@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from upweight.data.reading import chats, conversations
+from upweight.data.reading.episodes import as_episode
 from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
 from upweight.data.reading.pictures import PictureReader, require_no_media
-from upweight.data.reading.rows import Row
+from upweight.data.reading.rows import CellError, Row
 from upweight.data.reading.template_columns import TEMPLATE_COLUMNS
 from upweight.data.records import Completion, Example, Prompt
 
@@ -26,12 +27,29 @@ class Parsed(NamedTuple):
     """Why the row cannot be learned from, if so."""
 
 
-def parse(row: Row, layout: DataLayout, number: int, pictures: PictureReader | None) -> Parsed:
-    """Read a row. `number` becomes the id of its ranking, if it holds one."""
+def parse(
+    row: Row,
+    layout: DataLayout,
+    number: int,
+    pictures: PictureReader | None,
+    episodes: bool = False,
+) -> Parsed:
+    """Read a row. `number` becomes the id of its ranking, if it holds one.
+
+    With `episodes`, a conversation is read as one even if its row does not say so.
+    """
     parsed = _parse(RowReader(row, layout), number, pictures)
-    if layout.data_version == 1 or TEMPLATE_COLUMNS.isdisjoint(parsed.example.columns):
+    if layout.data_version == 1:
         return parsed
-    return parsed._replace(example=conversations.with_template_columns(parsed.example, row))
+    example = parsed.example
+    if not TEMPLATE_COLUMNS.isdisjoint(example.columns):
+        example = conversations.with_template_columns(example, row)
+    if layout.name == "chat":
+        try:
+            example = as_episode(example, layout.score, episodes)
+        except CellError as error:
+            raise row.error(layout.columns["messages"], str(error)) from None
+    return parsed._replace(example=example)
 
 
 def _parse(fields: RowReader, number: int, pictures: PictureReader | None) -> Parsed:

@@ -77,13 +77,14 @@ class TextCodec:
         self._added = set(tokenizer.get_added_vocab())
         self.template = self._template()
         self._chats: ChatEncoder | None = None
+        self.turn_writer: TurnWriter | None = None
         self._answer_gap = ""
         if settings.data_version == 1:
             self._answer_gap, self.end_of_turn = around_answer(self.template, tokenizer, self._eos)
         else:
             declared = {*stop_ids, self._eos}
             writer = TurnWriter(self.template, tokenizer, declared, self._eos, encoder_decoder)
-            self._chats = ChatEncoder(self, self.template, writer)
+            self.turn_writer, self._chats = writer, ChatEncoder(self, self.template, writer)
             self.end_of_turn = writer.end_of_turn
         self.stop_ids = frozenset({*stop_ids, self._eos, self.end_of_turn})
         self.is_instruction_tuned = self.template.is_own and self.end_of_turn in {

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from upweight.data.records import Episode
+from upweight.engine.decode.prefix_cache import PrefixCache
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -35,6 +38,11 @@ class Rollout:
     """False if it was cut off at the length limit."""
     loss_mask: list[bool] | None = None
     """False at tokens that the model did not sample, such as a tool's result. None trains all."""
+    episode: Episode | None = None
+    prompt: list[int] | None = None
+    """An episode's own, which its environment may have added to."""
+    key: Sequence[int] = ()
+    """What an episode's environment is known by."""
 
 
 class Sampler:
@@ -52,8 +60,9 @@ class Sampler:
         has_ended: Callable[[Sequence[int]], bool],
         is_causal: bool,
         value_head: Callable[[Tensor], Tensor] | None = None,
+        prefixes: PrefixCache | None = None,
     ) -> None:
-        self.prompts = prompts
+        self.prompts, self.prefixes = prompts, prefixes
         self.params = params
         self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
         self.active = list(range(len(self.rollouts)))

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -194,14 +193,14 @@ class _Slots:
         """Run some prompts. Each comes as the slot of each of its rows."""
         engine, step = self._engine, self._step
         prompts = [self._prompt(min(rows)) for rows in starting]
-        lengths, packed = list(map(len, prompts)), engine.pack_prompts(prompts)
+        lengths = list(map(len, prompts))
+        packed = engine.pack_prompts(prompts, self._sampler.prefixes)
         slots = [list(rows.values()) for rows in starting]
         attention = step.cache.filling(packed, lengths, slots, packed.ids.device)
-        hidden = engine.run(engine.collator.packed(packed.ids), packed.positions, attention)
-        ends = [end - 1 for end, own in zip(accumulate(lengths), slots, strict=True) for _ in own]
+        hidden = engine.prefill(packed, attention, list(map(len, slots)))
         slot_of = {row: slot for rows in starting for row, slot in rows.items()}
         uniforms = self._sampler.uniforms[list(slot_of)]
-        step.state.start([*slot_of.values()], [*map(self._prompt, slot_of)], hidden[ends], uniforms)
+        step.state.start([*slot_of.values()], [*map(self._prompt, slot_of)], hidden, uniforms)
         self._rollouts |= {slot: self._sampler.rollouts[row] for row, slot in slot_of.items()}
 
     def _prompt(self, row: int) -> Ids:

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress, pairwise, zip_longest
+from operator import sub
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from upweight.data.tokenizing.compact import OnDemand
 
 
 class LoggedSentence(NamedTuple):
-    """A scored sentence of a logged answer."""
+    """A scored sentence of a logged answer, or a turn of an episode with the text before it."""
 
     tokens: int
     reward: float
@@ -89,11 +90,16 @@ def logged_answers(
     """With a scale, answers that have no reward are left out. Without, every reward is 1."""
     owners, places = array("q"), array("q")
     sentences: dict[int, list[LoggedSentence]] = {}
+    usual = _usual_earnings(examples)
     for owner, example in enumerate(examples):
         for place, one in enumerate(example.completions):
             if scale and one.reward is None:
                 continue
-            if scale and one.sentences:
+            if scale and one.episode and one.episode["turn_rewards"]:
+                leads = map(sub, _before(one.episode["turn_rewards"]), usual)
+                by_turn = [scale((one.reward or 0.0) - lead) for lead in leads]
+                sentences[len(owners)] = _by_turn(groups[owner].select(place), by_turn)
+            elif scale and one.sentences and not one.episode:
                 ids, ends = groups[owner].completions[place], [s.end for s in one.sentences]
                 lengths = sentence_lengths(codec, example, one.text, ids, ends)
                 rewards = (scale(sentence.reward) for sentence in one.sentences)
@@ -111,3 +117,24 @@ def logged_answers(
         )
 
     return OnDemand(range(len(owners)), answer)
+
+
+def _usual_earnings(examples: Sequence[Example]) -> list[float]:
+    """What episodes have earned before their first turn, their second, and so on, on average.
+
+    A turn deserves no credit for what came before it, so any lead on this is taken off its reward.
+    """
+    episodes = (one.episode for example in examples for one in example.completions if one.episode)
+    columns = zip_longest(*(_before(episode["turn_rewards"]) for episode in episodes))
+    return [fmean(earned for earned in column if earned is not None) for column in columns]
+
+
+def _before(turn_rewards: Sequence[float]) -> list[float]:
+    return [0.0, *accumulate(turn_rewards)][:-1]
+
+
+def _by_turn(group: Group, rewards: list[float]) -> list[LoggedSentence]:
+    """Counted from the end, since it is the first turns that a limit or --turns leaves out."""
+    spans = list(pairwise([0, *group.turn_ends]))
+    own = [*rewards[:1] * len(spans), *rewards][-len(spans) :]
+    return [LoggedSentence(end - start, r) for (start, end), r in zip(spans, own, strict=True)]

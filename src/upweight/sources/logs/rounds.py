@@ -1,5 +1,6 @@
 """`--rounds`: the policy's own scored answers, which join the logs while it trains."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,6 +11,7 @@ import torch
 
 from upweight.data.reading import sentence_column
 from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Completion, Example, Group, Sentence
 from upweight.engine.decode.sampler import Rollout
 from upweight.rewards.total import RewardFailure
@@ -83,7 +85,8 @@ class Rounds:
         """Each answer as if it had been logged, and its ids, which text may not give back."""
         examples = []
         for one in self.sampled:
-            completion = Completion(one.generated.answer.text, one.reward, sentences=one.sentences)
+            text, episode = one.generated.answer.text, one.generated.answer.episode
+            completion = Completion(text, one.reward, sentences=one.sentences, episode=episode)
             examples.append(replace(self._examples[one.example], completions=[completion]))
         return examples, [one.generated.group for one in self.sampled]
 
@@ -94,7 +97,15 @@ class Rounds:
             [one.round, one.example, len(group.completions[0]), len(one.sentences)]
             for one, group in zip(answers, groups, strict=True)
         ]
+        episodes = [
+            {"prompt": one.generated.group.prompt, "episode": one.generated.answer.episode}
+            for one in answers
+            if one.generated.answer.episode
+        ]
         return {
+            "episodes": torch.frombuffer(
+                bytearray(json.dumps(episodes), "ascii"), dtype=torch.uint8
+            ),
             "counts": torch.tensor(counts, dtype=torch.long),
             "ids": torch.tensor(
                 [t for group in groups for t in group.completions[0]], dtype=torch.long
@@ -112,11 +123,15 @@ class Rounds:
     def load_state(self, state: Mapping[str, Any]) -> None:
         ids, mask, spans = (iter(state[key].tolist()) for key in ("ids", "loss_mask", "sentences"))
         columns = (state[key].tolist() for key in ("counts", "rewards", "stopped"))
+        episodes = iter(
+            json.loads(state["episodes"].numpy().tobytes()) if "episodes" in state else ()
+        )
         self.sampled = []
         for (number, example, tokens, count), reward, stopped in zip(*columns, strict=True):
             rollout = Rollout(
                 list(islice(ids, tokens)), stopped=stopped, loss_mask=list(islice(mask, tokens))
             )
+            rollout = replace(rollout, **next(episodes, {}))
             [generated] = self._collector.decoded(example, [rollout])
             sentences = [
                 Sentence(int(start), int(end), r) for start, end, r in islice(spans, count)
@@ -129,7 +144,12 @@ class Rounds:
         lines = []
         for one in sampled:
             answer = one.generated.answer
-            row = answer_row(answer, bool(self._examples[one.example].completions))
+            has_answers = bool(self._examples[one.example].completions)
+            row = (
+                episode_row(answer, one.reward)
+                if answer.episode
+                else answer_row(answer, has_answers)
+            )
             row |= {"reward": one.reward, "round": one.round}
             if one.sentences:
                 row[sentence_column.COLUMN] = sentence_column.to_cell(answer.text, one.sentences)

@@ -175,9 +175,10 @@ class Logs(Source):
         if self.weight == "advantage":
             # Published A-LoL's baseline is never a prompt's other answers.
             siblings = self.draw == "all" or bool(settings.rounds)
-            baseline = Baseline(
-                settings.part(BaselineFitSettings), splits, rewards, cache, siblings
-            )
+            fitting = settings.part(BaselineFitSettings)
+            if settings.has_episodes and settings.value_source == "auto" and not siblings:
+                fitting = fitting.model_copy(update={"value_source": "logs"})
+            baseline = Baseline(fitting, splits, rewards, cache, siblings)
         scaler = None
         if self.weight != "one":
             generates = bool(baseline and baseline.may_generate)

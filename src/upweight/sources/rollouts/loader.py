@@ -59,7 +59,7 @@ class RolloutLoader(Loader):
         """The updates still to make on this rollout, each as indices into `_groups`."""
         self._unscored: list[list[Rollout]] = []
         """The next rollout's completions, kept while a reward that is down holds the run up."""
-        if settings.truncation_buffer > collector.params.max_tokens:
+        if settings.truncation_buffer > collector.max_tokens:
             raise UserError("--truncation-buffer cannot be above --max-completion-tokens.")
         schedule.plan(len(collector.examples), passes_each=settings.rollout_epochs or 1)
 
@@ -82,10 +82,12 @@ class RolloutLoader(Loader):
 
     def state(self) -> dict[str, Any]:
         pending = self._groups if self._queue else []
+        # Episodes are run again, since rewards may read environments that no file can hold.
+        unscored = [] if self._collector.episodes else self._unscored
         return self._estimator.state() | {
             "rollouts": self._rollouts,
             "queue": self._queue,
-            "unscored": [[asdict(one) for one in group] for group in self._unscored],
+            "unscored": [[asdict(one) for one in group] for group in unscored],
             "groups": [[one.stored() for one in group] for group in pending],
         }
 
@@ -139,7 +141,7 @@ class RolloutLoader(Loader):
 
     def _usable(self, scored: list[ScoredRollout]) -> Groups:
         """By prompt, without the completions whose reward failed or that have no token to train."""
-        decode, limit = self.learner.policy.codec.decode, self._collector.params.max_tokens
+        decode, limit = self.learner.policy.codec.decode, self._collector.max_tokens
         groups = (
             [
                 experience_of(one, decode, truncation_penalty(one.rollout, limit, self._settings))

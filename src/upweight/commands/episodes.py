@@ -1,0 +1,61 @@
+"""What commands do about tools and an environment before a model loads."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from upweight.data.reading.template_columns import template_inputs
+from upweight.data.records import Example
+from upweight.errors import UserError
+from upweight.rollout.episodes.toolset import Toolset
+from upweight.runtime.files import expanded
+from upweight.settings.episodes import EpisodeSettings
+from upweight.settings.rewards import RewardSettings, RewardSpec
+from upweight.settings.train import TrainSettings
+
+Chosen = TypeVar("Chosen", bound=EpisodeSettings)
+
+log = logging.getLogger(__name__)
+
+
+def for_episodes(settings: Chosen) -> Chosen:
+    """As chats, with the environment's reward, and with paths that no tool can displace."""
+    if not settings.has_episodes:
+        return settings
+    places = {key: getattr(settings, key, None) for key in ("out", "cache_dir")}
+    changes: dict[str, Any] = {k: str(expanded(v).absolute()) for k, v in places.items() if v}
+    changes["chat"] = True
+    gives_reward = Toolset.load(settings).gives_reward
+    if isinstance(settings, RewardSettings) and gives_reward:
+        listed = any(spec.kind == "environment" for spec in settings.reward)
+        own = [] if listed else [RewardSpec.model_validate("environment")]
+        changes["reward"] = [*own, *settings.reward]
+    elif isinstance(settings, TrainSettings) and settings.environment and _lacks_reward(settings):
+        raise UserError("The environment has no get_reward. Add one, or give a --reward.")
+    return settings.model_copy(update=changes)
+
+
+def with_tools(examples: Sequence[Example], settings: EpisodeSettings) -> Sequence[Example]:
+    """With the list of tools that the model will see, so that lengths are measured with it."""
+    if not settings.has_episodes:
+        return examples
+    toolset = Toolset.load(settings)
+    listed = (template_inputs(example.columns).get("tools") for example in examples)
+    named = {
+        tool.get("function", tool).get("name")
+        for tools in listed
+        if isinstance(tools, list)
+        for tool in tools
+        if isinstance(tool, dict)
+    }
+    if absent := sorted(map(str, named - {*toolset.names})):
+        log.warning(
+            "The data lists tools that neither --tools nor --environment gives, so episodes run "
+            "without them: %s.",
+            ", ".join(absent),
+        )
+    return list(map(toolset.listed_in, examples))
+
+
+def _lacks_reward(settings: RewardSettings) -> bool:
+    return not any(spec.train and spec.kind != "environment" for spec in settings.reward)

@@ -1,0 +1,102 @@
+"""An episode as an ordinary row of `messages`, and such a row read as one answer."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from upweight.data.messages import trainable
+from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.cells import ScoreReader, structure
+from upweight.data.reading.conversations import own_score
+from upweight.data.reading.rows import CellError, jsonable
+from upweight.data.records import Answer, Episode, Example, Message, as_messages, episode_counts
+
+COLUMN = "episode"
+FORMAT_VERSION = 1
+_OF_ONE_EPISODE = (COLUMN, "round")
+
+
+def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
+    """Answers within the prompt get a weight of 0, so the first other one begins the episode."""
+    episode = answer.episode
+    assert episode
+    prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in episode["prompt"]]
+    turns: list[Any] = list(episode["turns"])
+    for place, earned in zip(trainable(turns), episode["turn_rewards"], strict=False):
+        turns[place] = {**turns[place], "reward": earned}
+    facts = {k: v for k, v in episode.items() if k not in ("prompt", "turns", "turn_rewards")}
+    own = {**episode_counts(episode), **facts, "truncated": answer.truncated}
+    columns = answer_row(answer, replaces_another=True)
+    del columns["prompt"], columns["completion"]
+    row = {"messages": [*prompt, *turns], "reward": reward}
+    return jsonable(row | columns | {COLUMN: {"format_version": FORMAT_VERSION, **own}})
+
+
+def turns_in(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What follows the prompt in a row that `episode_row` wrote."""
+    start = next(filter(None, trainable(row["messages"])), len(row["messages"]))
+    return row["messages"][start:]
+
+
+def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Example:
+    """With every turn from the first answer on as its completion, if the row is an episode.
+
+    Where episodes are expected, so is any conversation that is finished or has a score.
+    """
+    facts = _facts(example.columns)
+    if len(example.completions) != 1 or (facts is None and not is_expected):
+        return example
+    [one] = example.completions
+    messages = [*as_messages(example.prompt), *(one.turns or [_answer(one.text)])]
+    is_waiting = messages[-1]["role"] != "assistant" and one.reward is None
+    places = [place for place in trainable(messages) if place]
+    if not places or (facts is None and is_waiting):
+        return example
+    facts = facts or {}
+    earned = [score(own_score(messages[place])) for place in places]
+    turn_rewards = [value or 0.0 for value in earned] if set(earned) != {None} else []
+    reward = sum(turn_rewards) if one.reward is None and turn_rewards else one.reward
+    episode = Episode(
+        prompt=messages[: places[0]],
+        turns=messages[places[0] :],
+        observation=str(facts.get("observation", "")),
+        reward=facts.get("reward", reward),
+        turn_rewards=turn_rewards,
+        failures=[],
+        error="",
+    )
+    whole = replace(one, reward=reward, turns=episode["turns"], episode=episode)
+    return replace(example, prompt=episode["prompt"], completions=[whole])
+
+
+def task_of(example: Example) -> Example:
+    """What an episode of this example starts from: for a logged one, what that started from."""
+    logged = next((one.episode for one in example.completions if one.episode), None)
+    if not logged:
+        return example
+    *earlier, last = as_messages(example.prompt)
+    last = {**last, "content": last["content"].removesuffix(logged["observation"])}
+    return replace(example, prompt=[*earlier, last], completions=(), columns=task_columns(example))
+
+
+def task_columns(example: Example) -> dict[str, Any]:
+    """Those that episodes of one task share."""
+    own = _OF_ONE_EPISODE if any(one.episode for one in example.completions) else ()
+    return {name: value for name, value in example.columns.items() if name not in own}
+
+
+def _facts(columns: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """None unless the column marks an episode. In other data it may be a number or a title."""
+    value = columns.get(COLUMN)
+    with suppress(CellError):
+        value = structure(value)
+    if not isinstance(value, dict) or "format_version" not in value:
+        return {} if value is True else None
+    if value["format_version"] != FORMAT_VERSION:
+        raise CellError(f"its {COLUMN!r} is of a later format. Upgrade upweight.")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _answer(text: str) -> Message:
+    return Message(role="assistant", content=text)

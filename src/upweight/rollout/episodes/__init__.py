@@ -1,0 +1,1 @@
+"""Answers of several turns, with tools and an environment."""

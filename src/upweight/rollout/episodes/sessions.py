@@ -1,0 +1,220 @@
+"""The other side of the episodes: their environments, and the tools' replies to the model."""
+
+import copy
+import inspect
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from upweight.errors import UserError
+from upweight.rewards.base import finite
+from upweight.rollout.episodes.threads import CallResult, ToolThread, call_all
+from upweight.rollout.episodes.toolset import REWARD, TURN_REWARD, USER_MESSAGE, Toolset
+from upweight.settings.episodes import EpisodeSettings
+
+_NEEDS_MAIN_THREAD = ("main thread", "same thread")
+
+log = logging.getLogger(__name__)
+
+
+class Action(NamedTuple):
+    """What the model did in a turn."""
+
+    calls: Sequence[Mapping[str, Any]]
+    """Each with a name and arguments."""
+    answer: str | None = None
+    """What it told the user, if the user may reply."""
+
+
+class ToolResult(NamedTuple):
+    """What the model is told of a call."""
+
+    text: str
+    failure: str = ""
+
+
+@dataclass
+class Feedback:
+    """What an environment and the tools gave an episode at its start, after a turn, or at last."""
+
+    results: list[ToolResult] = field(default_factory=list)
+    text: str | None = None
+    """The observation, or the user's next message."""
+    reward: float | None = None
+    error: str = ""
+    """How the environment itself failed, which ends the episode without a score."""
+
+
+@dataclass
+class _Session:
+    """An environment with its thread. It is made once, and reset for each episode."""
+
+    thread: ToolThread | None
+    environment: Any = None
+    is_sound: bool = True
+
+
+class Sessions:
+    """Makes each step for many episodes at once. An episode is known by its name."""
+
+    def __init__(self, toolset: Toolset, settings: EpisodeSettings) -> None:
+        self._toolset, self._timeout = toolset, settings.tool_timeout
+        self._threaded = settings.tool_threads
+        self._open: dict[str, _Session] = {}
+        self._idle: list[_Session] = []
+        self._failures: Counter[str] = Counter()
+
+    def start(self, rows: Mapping[str, Mapping[str, Any]]) -> dict[str, Feedback]:
+        self.release(list(rows))
+        for name in rows:
+            self._open[name] = self._idle.pop() if self._idle else _Session(self._thread())
+        feedback = {name: Feedback() for name in rows}
+        if not (factory := self._toolset.factory):
+            return feedback
+        new = {name: factory for name in rows if self._open[name].environment is None}
+        for name, made in self._require(new, "__init__", feedback).items():
+            self._open[name].environment = made
+        arguments = {name: _accepted(self._toolset.methods["reset"], rows[name]) for name in rows}
+        for name, text in self._ask("reset", arguments, feedback, _optional_text).items():
+            feedback[name].text = text
+        if all(one.error for one in feedback.values()) and len(rows) > 1:
+            error = next(iter(feedback.values())).error
+            raise UserError(f"No episode could start: {error}. Mend the environment or the data.")
+        return feedback
+
+    def step(self, actions: Mapping[str, Action]) -> dict[str, Feedback]:
+        """An episode's calls are made in order, since one may depend on another."""
+        feedback = {name: Feedback() for name in actions}
+        for place in range(max(len(action.calls) for action in actions.values())):
+            calls = {n: one.calls[place] for n, one in actions.items() if place < len(one.calls)}
+            for name, result in self._use_tools(calls).items():
+                feedback[name].results.append(result)
+        answers = {n: [one.answer] for n, one in actions.items() if one.answer is not None}
+        for name, text in self._ask(USER_MESSAGE, answers, feedback, _optional_text).items():
+            feedback[name].text = text
+        asked: dict[str, Any] = {name: [] for name in actions}
+        for name, reward in self._ask(TURN_REWARD, asked, feedback, _turn_reward).items():
+            feedback[name].reward = reward
+        return feedback
+
+    def finish(self, names: Sequence[str]) -> dict[str, Feedback]:
+        feedback = {name: Feedback() for name in names}
+        for name, reward in self._ask(REWARD, {n: [] for n in names}, feedback, _reward).items():
+            feedback[name].reward = reward
+        return feedback
+
+    def environment(self, name: str) -> Any:
+        """As its episode left it, until that is released."""
+        return self._open[name].environment if name in self._open else None
+
+    def release(self, names: Sequence[str]) -> None:
+        sessions = (self._open.pop(name) for name in names if name in self._open)
+        self._idle += [session for session in sessions if session.is_sound]
+
+    def _use_tools(self, calls: Mapping[str, Mapping[str, Any]]) -> dict[str, ToolResult]:
+        results, jobs = {}, {}
+        for name, call in calls.items():
+            if tool := self._toolset.bound(call["name"], self._open[name].environment):
+                jobs[name] = partial(tool, **copy.deepcopy(call["arguments"]))
+            else:
+                known = ", ".join(self._toolset.names)
+                text = f"Error: there is no tool {call['name']}. The tools are {known}."
+                results[name] = ToolResult(text, "unknown_tool")
+        for name, result in self._call(jobs, _text).items():
+            results[name] = ToolResult(result.value)
+            if result.error:
+                failure = "timeout" if result.timed_out else "exception"
+                results[name] = ToolResult(f"Error: {result.error}", failure)
+                self._warn(f"The tool {calls[name]['name']}", result.error)
+        return results
+
+    def _ask(
+        self,
+        method: str,
+        arguments: Mapping[str, Any],
+        feedback: Mapping[str, Feedback],
+        read: Callable[[Any], Any],
+    ) -> dict[str, Any]:
+        """If the environment has the method. `arguments` are lists, or mappings of keywords."""
+        jobs = {}
+        for name, given in arguments.items():
+            if method in self._toolset.methods and not feedback[name].error:
+                bound = getattr(self._open[name].environment, method)
+                by_name = isinstance(given, dict)
+                jobs[name] = partial(bound, **given) if by_name else partial(bound, *given)
+        return self._require(jobs, method, feedback, read)
+
+    def _require(
+        self,
+        jobs: Mapping[str, Callable[[], Any]],
+        method: str,
+        feedback: Mapping[str, Feedback],
+        read: Callable[[Any], Any] = lambda value: value,
+    ) -> dict[str, Any]:
+        """The values of the jobs that succeed. Each of the others fails its episode."""
+        results = self._call(jobs, read)
+        for name, result in results.items():
+            if result.error:
+                feedback[name].error = f"the environment's {method} failed ({result.error})"
+                self._open[name].is_sound = False
+                self._warn(f"The environment's {method}", result.error)
+        return {name: result.value for name, result in results.items() if not result.error}
+
+    def _call(
+        self, jobs: Mapping[str, Callable[[], Any]], read: Callable[[Any], Any]
+    ) -> dict[str, CallResult]:
+        placed = [(self._open[name].thread, job) for name, job in jobs.items()]
+        results = dict(zip(jobs, call_all(placed, self._timeout), strict=True))
+        for name, result in results.items():
+            if result.timed_out:  # The call may go on, so its environment is not used again.
+                self._open[name].thread, self._open[name].is_sound = self._thread(), False
+            try:
+                results[name] = result if result.error else CallResult(read(result.value))
+            except Exception as error:
+                results[name] = CallResult(error=str(error))
+        return results
+
+    def _thread(self) -> ToolThread | None:
+        return ToolThread() if self._threaded else None
+
+    def _warn(self, what: str, error: str) -> None:
+        """The model's own mistakes make tools fail all the time, so only at each tenfold."""
+        self._failures[what] += 1
+        if str(count := self._failures[what]).rstrip("0") == "1":
+            needs_main = any(words in error for words in _NEEDS_MAIN_THREAD)
+            hint = " Try --no-tool-threads." * needs_main
+            log.warning("%s failed (%.200s). Failures so far: %d.%s", what, error, count, hint)
+
+
+def _accepted(reset: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the columns that `reset` takes."""
+    own, *parameters = inspect.signature(reset).parameters.values()
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in (own, *parameters))
+    names = row.keys() - {own.name} if takes_any else {one.name for one in parameters}
+    return copy.deepcopy({name: value for name, value in row.items() if name in names})
+
+
+def _text(value: Any) -> str:
+    """As in TRL, a list of content blocks stands for their texts."""
+    is_blocks = isinstance(value, list) and all(isinstance(block, dict) for block in value)
+    kinds = {block.get("type") for block in value} if is_blocks else set()
+    if "image" in kinds:
+        raise ValueError("it returned an image, and only a prompt can hold one")
+    return "".join(block["text"] for block in value) if kinds == {"text"} else str(value)
+
+
+def _optional_text(value: Any) -> str | None:
+    return None if value is None else _text(value)
+
+
+def _reward(value: Any) -> float:
+    if (number := finite(value)) is None:
+        raise ValueError(f"it returned {value!r:.80}, and no number")
+    return number
+
+
+def _turn_reward(value: Any) -> float:
+    return 0.0 if value is None else _reward(value)
