@@ -17,9 +17,10 @@ from upweight.cli.app import app
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These only have to parse: they need a public data set, or wait for a person. The tests of
-# tasks, ARES, images and hand-off folders run their like.
+# tasks, ARES, images, agents and hand-off folders run their like.
 NOT_RUN = re.compile(
     r"^demo|downloads/|ScienceQA|data/(hh|sq|sentiment)|pictures\.jsonl|handoff|runs/offline"
+    r"|runs/orders"
 )
 OWN_METHOD = re.compile(r"--method (\w+\.py)")
 CLASSIFIER = transformers.AutoModelForSequenceClassification

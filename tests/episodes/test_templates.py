@@ -72,7 +72,7 @@ def test_calls_are_read_back_and_results_written_as_each_template_does():
     page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text(encoding="utf-8")
     listed = re.search(r"These need one: (.*)", page)[1]
     assert unparsed == set(re.findall(r"`(\w+)`", listed))
-    assert f"{passed} of the {len(FAMILIES)} " in page
+    assert re.search(r"serves (.*?) templates", page)[1] == f"{passed} of the {len(FAMILIES)}"
 
 
 def named(stem):
