@@ -66,7 +66,7 @@ def test_ppo(tmp_path):
     data.write_text("\n".join(["prompt", *PROMPTS]))
     with (
         patch.object(Sampler, "_choose", same_tokens),
-        patch.object(Policy, "_has_ended", return_value=False),
+        patch.object(Policy, "has_ended", return_value=False),
     ):
         run = upweight.train(
             **ours.METHODS["ppo"],

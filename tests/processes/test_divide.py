@@ -6,7 +6,7 @@ from upweight.runtime import processes
 
 
 def test_shares_are_balanced_by_tokens_and_keep_a_prompts_answers_together(monkeypatch):
-    monkeypatch.setattr(processes, "_world", processes.World(count=3))
+    monkeypatch.setattr(processes, "world", lambda: processes.World(count=3))
     draws = random.Random(0)
     for _ in range(50):
         prompts = [[n] * draws.randint(1, 80) for n in range(draws.randint(1, 20))]

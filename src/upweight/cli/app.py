@@ -26,6 +26,7 @@ _COMMANDS = {
     "judge": "Reply to a hand-off folder's requests, with a model or by hand.",
     "correct": "Have a teacher mend generated answers, to fine-tune on.",
     "export": "Copy a run's model, or merge its adapter into the base model.",
+    "serve": "Start a vLLM server for --generator, or print its command.",
 }
 _TEXT_FLAGS = ("--stop", "--add-tokens", "--prompt-template")
 

@@ -23,6 +23,7 @@ from upweight.settings.commands import (
 )
 from upweight.settings.judges import CompareSettings, CorrectSettings, WorkerSettings
 from upweight.settings.rewards import ScoreSettings
+from upweight.settings.serving import ServeSettings
 
 
 def _text(metavar: str, help: str) -> Parameter:
@@ -136,3 +137,15 @@ def export(run: Annotated[str, _text("RUN", "A run folder or an adapter.")], **f
     from upweight.commands.export import export
 
     export(settings)
+
+
+@flags_from(ServeSettings)
+def serve(
+    *vllm_flags: Annotated[str, _text("-- FLAG", "After --, further flags for vLLM itself.")],
+    **flags: Any,
+) -> None:
+    from upweight.commands.serve import serve
+
+    if vllm_flags and "model" not in flags and not vllm_flags[0].startswith("-"):
+        flags["model"], vllm_flags = vllm_flags[0], vllm_flags[1:]  # as in `vllm serve MODEL`
+    serve(ServeSettings.parse(flags), vllm_flags)

@@ -23,6 +23,7 @@ _TITLES = {
     "JudgeSettings": "Judges",
     "OptimizerSettings": "Optimizer",
     "DecodingSettings": "Decoding",
+    "GeneratorSettings": "vLLM servers",
     "MetricSettings": "Metrics",
     "EpisodeSettings": "Tools and environments",
     "MethodSettings": "Losses",
@@ -37,6 +38,7 @@ _TITLES = {
     "RolloutSettings": "Sampling, online and in --rounds",
     "OnlineSettings": "Online methods",
     "GroupSettings": "Online methods",
+    "TeacherSettings": "Online methods",
     "CriticSettings": "The critic",
     "ScienceQASettings": "ScienceQA",
 }
@@ -48,6 +50,7 @@ _PLACEHOLDERS = {
     **{"chat_template_kwargs": "NAME=VALUE...", "chat_template_date": "DATE"},
     **{"tools": "FILE.py:FUNCTION...", "environment": "FILE.py:CLASS", "response_template": "FILE"},
     **{"judge": "JUDGE", "teacher": "JUDGE", "rubric": "RUBRIC"},
+    **{"generator": "vllm:URL", "TeacherSettings.teacher": "MODEL", "python": "PATH"},
 }
 _GROUPS = {title: Group(title, sort_key=place) for place, title in enumerate(_TITLES.values())}
 
@@ -84,11 +87,11 @@ def flags_from(
 
 def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parameter:
     field = settings.model_fields[name]
+    owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
     options: dict[str, Any] = {
         "help": f"{_help(field)} {note}".strip(),
-        "metavar": _placeholder(name, field),
+        "metavar": _PLACEHOLDERS.get(f"{owner.__name__}.{name}") or _placeholder(name, field),
     }
-    owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
     if owner.__name__ in _TITLES:
         options["group"] = _GROUPS[_TITLES[owner.__name__]]
     # Never optional: cyclopts would read `--val none` as a flag that was not given.

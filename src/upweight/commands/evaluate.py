@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,7 @@ def _examine(
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import sampling_params
+    from upweight.rollout.choice import folder_beside, open_generator
     from upweight.rollout.episodes.runner import EpisodeRunner
     from upweight.rollout.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
@@ -91,15 +92,28 @@ def _examine(
     episodes = EpisodeRunner.of(settings, policy.codec)
     evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes)
     use_reference = (lambda: nullcontext(reference)) if reference else None
+    folder, notes, earlier = folder_beside(settings.out), [], []
+    with closing(open_generator(policy, settings, folder)) as generator:
+        later = evaluator.outputs(generator, examples, use_reference)
+    if before and reference:
+        notes.append(f"Before is {before.model}.")
+        is_local = not settings.generator or ModelSource.find(before).base != source.base
+        if is_local and settings.generator:
+            notes.append("It has another base model than the server, so it was sampled locally.")
+        generator = (
+            LocalGenerator(reference) if is_local else open_generator(reference, settings, folder)
+        )
+        with closing(generator):
+            earlier = evaluator.outputs(generator, examples)
     return conclude(
-        before=evaluator.outputs(LocalGenerator(reference), examples) if reference else (),
-        after=evaluator.outputs(LocalGenerator(policy), examples, use_reference),
+        before=earlier,
+        after=later,
         gold=evaluator.gold(examples),
         before_metrics=perplexity(reference, examples) if reference else None,
         after_metrics=perplexity(policy, examples),
         text_metrics=settings.metrics,
         model=settings.model,
-        notes=[f"Before is {before.model}."] if before else [],
+        notes=notes,
         warnings=_seen_in_training(settings.model, examples),
         **reward_facts(rewards),
         **evaluator.description(),

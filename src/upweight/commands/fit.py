@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from upweight.commands.announce import announce
 from upweight.commands.inputs import rewards_for
 from upweight.data.records import Example
 from upweight.data.splits import Splits
+from upweight.evaluation.intervals import Interval, change_interval, paired_changes
 from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
@@ -36,7 +37,7 @@ from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.evaluator import Evaluator, EvaluatorSettings, reward_facts
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import Learner
+from upweight.training.loader import HeldOutMetrics, Learner
 from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog, check_trackers
 from upweight.training.optimizer import check_optimizer
@@ -72,7 +73,10 @@ def fit(
     models = {"model": ModelSource.find(settings)}
     if settings.reference:
         models["reference"] = ModelSource.find(settings.with_model(settings.reference))
-    with claimed(run, {name: _identity(examples) for name, examples in splits.by_name.items()}):
+    if settings.local_teacher:
+        models["teacher"] = ModelSource.find(settings.with_model(settings.local_teacher))
+    identities = {name: _identity(examples) for name, examples in splits.by_name.items()}
+    with claimed(run, identities), ExitStack() as opened:
         # Again, since another run may have begun here meanwhile.
         require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
         if on_first(lambda: run.finished):
@@ -80,6 +84,9 @@ def fit(
             return
         _open_log(run, messages)
         loop, validator = _build(run, settings, models["model"], splits, callbacks)
+        if isinstance(loop.loader.learner, PolicyLearner):
+            opened.callback(loop.loader.learner.generator.close)
+        opened.callback(loop.loader.close)
         require_same_models(run, {key: signature(source) for key, source in models.items()})
         # Until the run has begun, its settings are free to change.
         loop.prepare(settings.resume and on_first(lambda: run.begun))
@@ -178,6 +185,13 @@ def _save_model(learner: Learner, settings: TrainConfig, path: Path) -> None:
         on_first(save)
 
 
+def _changes(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, Interval | None]:
+    return {
+        f"{name}_change": change_interval(paired_changes(before.by_prompt[name], values))
+        for name, values in after.by_prompt.items()
+    }
+
+
 def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> Results:
     state, rewards, splits, learner = (
         loop.state,
@@ -217,7 +231,7 @@ def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> R
         rows=state.log_history,
         before_metrics=measured_before.metrics,
         after_metrics=measured_after.metrics,
-        intervals=measured_after.intervals,
+        intervals=measured_after.intervals | _changes(measured_before, measured_after),
         text_metrics=settings.metrics,
         warnings=warnings,
         notes=notes,

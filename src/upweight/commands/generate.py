@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -69,21 +70,21 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import generate_answers, sampling_params
+    from upweight.rollout.choice import folder_beside, open_generator
     from upweight.rollout.episodes.runner import EpisodeRunner
-    from upweight.rollout.generator import LocalGenerator
 
     source = ModelSource.find(settings)
     settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings)
     warn_of_cut_prompts(policy.codec, examples)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
-    if episodes := EpisodeRunner.of(settings, policy.codec):
-        for some in episodes.answers(LocalGenerator(policy), examples, params, settings.seed):
-            yield from (generated.answer for _, generated in some)
-        return
-    for first in range(0, len(examples), _PROMPTS_AT_ONCE):
-        chunk = examples[first : first + _PROMPTS_AT_ONCE]
-        for generated in generate_answers(
-            LocalGenerator(policy), chunk, params, settings.seed, first=first
-        ):
-            yield generated.answer
+    episodes = EpisodeRunner.of(settings, policy.codec)
+    with closing(open_generator(policy, settings, folder_beside(settings.out))) as generator:
+        if episodes:
+            for some in episodes.answers(generator, examples, params, settings.seed):
+                yield from (generated.answer for _, generated in some)
+            return
+        for first in range(0, len(examples), _PROMPTS_AT_ONCE):
+            chunk = examples[first : first + _PROMPTS_AT_ONCE]
+            for generated in generate_answers(generator, chunk, params, settings.seed, first=first):
+                yield generated.answer

@@ -24,6 +24,7 @@ METRICS = {
     "sentences": ("Sentences", "per answer"),
     "tokens": ("Tokens", "per answer"),
     "stop_rate": ("Stop rate", "answers that end by themselves"),
+    "teacher_kl": ("KL to the teacher", "nats a token, on the student's own samples"),
     "kl": ("KL", "nats from the reference"),
     "repetition": ("Repetition", "word pairs repeated within an answer"),
     "distinct_1": ("Distinct-1", "unique words"),

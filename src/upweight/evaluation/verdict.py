@@ -66,7 +66,7 @@ def _without_gain(summary: Summary) -> Verdict:
     """Lead with what was measured, if anything, and say why the gain was not."""
     reason = (summary.gain_reason or "no reward was measured").rstrip(".")
     headline, sentences = "Reward gain not measured", [f"{reason[0].upper()}{reason[1:]}."]
-    if estimate := _accuracy(summary) or _mean_reward(summary):
+    if estimate := _accuracy(summary) or _teacher_kl(summary) or _mean_reward(summary):
         headline, evidence = estimate
         sentences = [evidence, "Reward gain was not measured.", *sentences]
     if closing := _kept(summary) if summary.best_step == 0 else _fit(summary):
@@ -82,6 +82,17 @@ def _accuracy(summary: Summary) -> tuple[str, str] | None:
     if (longer := summary.after.get("longer_wins")) is not None:
         evidence += f" Always picking the longer answer gets {longer:.1%}."
     return f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence
+
+
+def _teacher_kl(summary: Summary) -> tuple[str, str] | None:
+    if (change := summary.intervals.get("teacher_kl_change")) is None:
+        return None
+    moved = "fell" if change.high < 0 else "rose" if change.low > 0 else "did not measurably change"
+    old, new = (number(side["teacher_kl"]) for side in (summary.before, summary.after))
+    return f"Held-out KL to the teacher {moved}", (
+        f"It went from {old} to {new} nats a token, a change of "
+        f"{number(change.mean, signed=True)} (95% interval {span(change, signed=True)})."
+    )
 
 
 def _mean_reward(summary: Summary) -> tuple[str, str] | None:

@@ -3,14 +3,13 @@
 import asyncio
 import random
 import time
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterator
 
 from upweight.errors import UserError
 from upweight.judges.chat import Chat, Unanswered
 from upweight.judges.records import Deliver, Reply, Request
 from upweight.judges.wording import WORDING_VERSION
+from upweight.runtime.background import run_async
 from upweight.runtime.cache import digest
 from upweight.settings.judges import JudgeSettings
 
@@ -31,7 +30,7 @@ class ServerBackend:
         self._quiet_until = 0.0
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        _run_in_thread(self._ask(requests, deliver))
+        run_async(self._ask(requests, deliver))
 
     async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         """One unanswered request is a failure. Several in a row mean that the server is down."""
@@ -84,16 +83,3 @@ class ServerBackend:
         return UserError(
             f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
         )
-
-
-def _run_in_thread(work: Coroutine[Any, Any, None]) -> None:
-    """In a thread of its own, since the caller's may be running an event loop already."""
-    with ThreadPoolExecutor(1) as thread:
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(work)
-        try:
-            thread.submit(loop.run_until_complete, task).result()
-        finally:
-            loop.call_soon_threadsafe(task.cancel)  # Ctrl-C does not wait for stalled calls.
-            thread.submit(loop.run_until_complete, loop.shutdown_asyncgens())
-            thread.submit(loop.close)

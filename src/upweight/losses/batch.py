@@ -26,7 +26,7 @@ class Batch:
     """A micro-batch of completions after the forward pass.
 
     Tensors are [completions, tokens] and zero outside `mask`, unless marked. Only `logprobs`,
-    `kl`, `entropy` and the current values carry gradients.
+    the KLs, `entropy` and the current values carry gradients.
     """
 
     logprobs: Tensor
@@ -43,6 +43,10 @@ class Batch:
     """The exact KL from the reference, with --kl-estimator full."""
     entropy: Tensor | None = None
     """With an --entropy-weight."""
+    teacher_kl: Tensor | None = None
+    """The exact KL from a local --teacher."""
+    teacher_logprobs: Tensor | None = None
+    """In its place, from a teacher on a server."""
     values: Values | None = None
     sentences: Tensor | None = None
     """The number of each token's sentence, for logs. All 0 unless sentences were scored."""

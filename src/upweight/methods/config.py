@@ -19,7 +19,7 @@ from upweight.settings.train import TrainSettings
 from upweight.sources.source import POLICY_KEYS
 
 _PLACES = (
-    *("model", "base_model", "tokenizer", "reference", "critic", "image_features"),
+    *("model", "base_model", "tokenizer", "reference", "critic", "teacher", "image_features"),
     *("data", "val", "test", "out", "cache_dir"),
 )
 _LOGGED_ELSEWHERE = (

@@ -207,7 +207,7 @@ class Policy:
         value_head: Callable[[Tensor], Tensor] | None,
         prefixes: PrefixCache | None,
     ) -> list[Rollout]:
-        has_ended = partial(self._has_ended, params.stop)
+        has_ended = partial(self.has_ended, params.stop)
         if params.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
             return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)
@@ -220,7 +220,7 @@ class Policy:
             self.engine.decode(sampler)
         return sampler.rollouts
 
-    def _has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
+    def has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
         if ids[-1] in self.codec.stop_ids:
             return True
         text = self.codec.decode(ids) if stop else ""

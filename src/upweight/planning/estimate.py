@@ -133,6 +133,8 @@ class _Sizer:
         largest = Pass.of_policy(model, policy, max(batches, key=engine.cost))
         held = self._own_parts(model) | {"reference": self._reference(model)}
         training, activations = self._training(model, largest), largest.activations(model)
+        if teacher := settings.local_teacher:
+            held["teacher"] = self._auxiliary(teacher, trains=False).frozen_bytes
         if settings.critic != "shared":
             critic = (
                 model if settings.critic == "separate" else self._auxiliary(settings.critic, True)

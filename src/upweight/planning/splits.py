@@ -49,7 +49,7 @@ def read_splits(
         return examples
 
     val = held("val", settings.val, fewest=1)
-    has_verdict = settings.test or settings.scores_answers or always_test
+    has_verdict = settings.test or settings.scores_answers or settings.teacher or always_test
     # An interval needs two prompts, which all but the very smallest data can spare.
     test = held("test", settings.test, fewest=2 if prompts >= 5 else 1) if has_verdict else []
     test = hold_out(test, limit, seed)[1]

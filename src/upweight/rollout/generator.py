@@ -25,6 +25,10 @@ class Generator(Protocol):
     @property
     def policy(self) -> Policy: ...
 
+    @property
+    def is_remote(self) -> bool:
+        """If so, it has its own copy of the weights, and can generate while the policy trains."""
+
     def sync_weights(self) -> None:
         """Sample from the policy's present weights from now on."""
 
@@ -36,6 +40,9 @@ class Generator(Protocol):
     def for_turns(self) -> "Generator":
         """For calls with the same weights, whose prompts extend those of earlier calls."""
 
+    def close(self) -> None:
+        """Give up what it holds elsewhere."""
+
 
 @dataclass(frozen=True)
 class LocalGenerator:
@@ -45,6 +52,7 @@ class LocalGenerator:
     value_head: Callable[[Tensor], Tensor] | None = None
     """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
     prefixes: PrefixCache | None = None
+    is_remote = False
 
     def sync_weights(self) -> None:
         """The engine reads the very weights that are trained."""
@@ -58,3 +66,6 @@ class LocalGenerator:
 
     def for_turns(self) -> Generator:
         return replace(self, prefixes=self.policy.prefix_cache())
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -11,6 +11,7 @@ import logging
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache, wraps
@@ -38,20 +39,22 @@ class World:
     """A gloo group for Python objects, apart from the one that carries tensors."""
 
 
-_world = World()
+_ALONE = World()
+_world = ContextVar("world", default=_ALONE)
+"""Each thread has its own, and a new one works alone."""
 
 
 def world() -> World:
-    return _world
+    return _world.get()
 
 
 def rank() -> int:
-    return _world.rank
+    return world().rank
 
 
 def count() -> int:
     """How many processes share the work at hand: 1 within work that is already divided."""
-    return _world.count
+    return world().count
 
 
 def own_file(path: Path) -> Path:
@@ -63,14 +66,14 @@ def own_file(path: Path) -> Path:
 def together(device: str) -> Iterator[None]:
     """Work with the other processes of the launch, if any. Only the first one logs."""
     launched = any(int(os.environ.get(name) or 1) > 1 for name in _SIZE_VARIABLES)
-    if not (launched and "MASTER_ADDR" in os.environ) or _world.channel is not None:
+    if not (launched and "MASTER_ADDR" in os.environ) or world().channel is not None:
         yield
         return
     joined, logger = _join(on_cpu=device == "cpu"), logging.getLogger("upweight")
     level = logger.level
     logger.setLevel(logging.ERROR if joined.rank else level)
     try:
-        with _acting_in(joined):
+        with acting_in(joined):
             yield
     finally:
         logger.setLevel(level)
@@ -78,7 +81,7 @@ def together(device: str) -> Iterator[None]:
 
 def gather(value: Result, among: World | None = None) -> list[Result]:
     """Every process's value, by rank. `among` reaches the others from within divided work."""
-    among = among or _world
+    among = among or world()
     if among.count == 1:
         return [value]
     from torch.distributed import all_gather_object
@@ -97,7 +100,7 @@ def each(work: Callable[[], Result]) -> list[Result]:
         return [work()]
     result, error = None, None
     try:
-        with _acting_in(replace(_world, count=1)):
+        with acting_in(replace(world(), count=1)):
             result = work()
     except OutOfStep:
         raise
@@ -178,13 +181,21 @@ def divide(
 
 
 @contextmanager
-def _acting_in(inner: World) -> Iterator[None]:
-    global _world
-    outer, _world = _world, inner
+def acting_in(inner: World) -> Iterator[None]:
+    outer = _world.set(inner)
     try:
         yield
     finally:
-        _world = outer
+        _world.reset(outer)
+
+
+def with_own_channel() -> World:
+    """For another thread, whose messages must not mix with this one's. All processes must ask."""
+    if count() == 1:
+        return world()
+    from torch import distributed
+
+    return replace(world(), channel=distributed.new_group(backend="gloo", timeout=_PATIENCE))
 
 
 @cache

@@ -11,6 +11,7 @@ from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
+from upweight.settings.serving import GeneratorSettings
 
 _INPUTS = (
     *("QCM", "CQM", "QM", "QC", "QCMG", "CQMG", "QCML"),
@@ -23,7 +24,9 @@ class LoadSettings(PromptSettings, ModelSettings):
     """What `load_policy` takes."""
 
 
-class AnswerSettings(EpisodeSettings, DecodingSettings, ReadSettings, LoadSettings):
+class AnswerSettings(
+    GeneratorSettings, EpisodeSettings, DecodingSettings, ReadSettings, LoadSettings
+):
     """What `generate` and `evaluate` share."""
 
     data: Data
@@ -45,6 +48,7 @@ class AnswerSettings(EpisodeSettings, DecodingSettings, ReadSettings, LoadSettin
     def _check(self) -> Self:
         rules = self.decoding_rules(self.sampling_temperature, self.samples, "--temperature")
         rules += self.episode_rules(self.beams)
+        rules += self.generator_rules(self.beams, self.repetition_penalty)
         for is_broken, message in rules:
             if is_broken:
                 raise ValueError(message)

@@ -83,6 +83,10 @@ class OnlineSettings(Settings):
     """Take this off the reward of an answer that was cut off."""
     truncation_buffer: NonNegativeInt = 0
     """Let that penalty grow from 0 over this many tokens before the limit."""
+    max_staleness: Annotated[int, Field(ge=0, le=1)] = 0
+    """1 samples and scores the next rollout while this one trains."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """The highest importance weight of a token that a server or older weights sampled."""
 
 
 class GroupSettings(Settings):

@@ -12,6 +12,7 @@ from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.run import BudgetSettings, HeldOutSettings, RunSettings
+from upweight.settings.serving import GeneratorSettings, TeacherSettings
 from upweight.settings.sources import (
     BaselineSettings,
     CriticSettings,
@@ -25,6 +26,7 @@ from upweight.settings.sources import (
 
 
 class TrainSettings(
+    TeacherSettings,
     CriticSettings,
     GroupSettings,
     OnlineSettings,
@@ -37,6 +39,7 @@ class TrainSettings(
     ReferenceSettings,
     EpisodeSettings,
     MetricSettings,
+    GeneratorSettings,
     DecodingSettings,
     OptimizerSettings,
     AdapterSettings,
@@ -65,6 +68,11 @@ class TrainSettings(
     def is_advantage_weighted(self) -> bool:
         """Whether the method's loss is marked so. A user's own is not."""
         return False
+
+    @property
+    def samples_off_policy(self) -> bool:
+        """Whether rollouts come from a server or from older weights, and need correcting."""
+        return bool(self.generator or self.max_staleness)
 
     @property
     def judge_ledgers(self) -> Path:
@@ -133,4 +141,10 @@ class TrainSettings(
             ),
             *self.episode_rules(self.beams),
             *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
+            *self.generator_rules(self.beams, self.repetition_penalty),
+            (
+                self.generator and self.add_tokens,
+                "A server lacks the tokens of --add-tokens. Add them in a run of their own, and "
+                "serve its merged model.",
+            ),
         ]

@@ -16,6 +16,7 @@ from upweight.settings.base import Rules, Settings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.run import BudgetSettings
+from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.schedule import Schedule
 
@@ -31,6 +32,7 @@ def keys_of(*groups: type[Settings]) -> set[str]:
 
 
 POLICY_KEYS = keys_of(DecodingSettings, EpisodeSettings, MetricSettings) - {"seed"} | {
+    *keys_of(GeneratorSettings),
     *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples"),
     "router_aux_loss_coef",
     *("chat_template_kwargs", "chat_template_date", "turns"),

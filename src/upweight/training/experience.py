@@ -23,6 +23,9 @@ class Experience:
     advantages: Tensor = UNKNOWN
     reference_logprobs: Tensor = UNKNOWN
     sampled_logprobs: Tensor = UNKNOWN
+    old_logprobs: Tensor = UNKNOWN
+    """The policy's own before it trained on the rollout, where the sampler's are not those."""
+    teacher_logprobs: Tensor = UNKNOWN
     values: Tensor = UNKNOWN
     returns: Tensor = UNKNOWN
     sentences: Tensor = UNKNOWN
@@ -43,7 +46,8 @@ class Experience:
     @property
     def kl(self) -> Tensor:
         """An estimate, for each sampled token, of the policy's KL from the reference."""
-        return self.sampled_logprobs - self.reference_logprobs
+        own = self.old_logprobs if len(self.old_logprobs) else self.sampled_logprobs
+        return own - self.reference_logprobs
 
     def stored(self) -> dict[str, Any]:
         """For a checkpoint, whose tensors may share no memory."""

@@ -17,6 +17,7 @@ from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec, tokenize
 from upweight.engine.transfer import upload
 from upweight.losses.batch import Batch, Values
+from upweight.losses.importance import importance_weighted
 from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.adapters import trainable
@@ -28,18 +29,20 @@ from upweight.models.storage.saving import save_policy
 from upweight.models.storage.source import ModelSource
 from upweight.rewards.total import Rewards
 from upweight.rollout.answers import sampling_params
+from upweight.rollout.choice import open_generator
 from upweight.rollout.collector import Collector
 from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator, LocalGenerator
 from upweight.run import Run
 from upweight.runtime.cache import Cache
+from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.experience import Experience
 from upweight.training.loader import Update
 
 _BY_TOKEN = (
-    *("advantages", "sampled_logprobs", "reference_logprobs"),
+    *("advantages", "sampled_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs"),
     *("values", "returns", "sentences"),
 )
 
@@ -54,6 +57,8 @@ class ForwardOptions:
     exact_kl: bool = False
     entropy: bool = False
     router_aux_loss_coef: float = 0.0
+    importance_cap: float | None = None
+    """If given, sampled tokens are weighted for the gap between the policy and their sampler."""
 
 
 class PolicyLearner:
@@ -64,13 +69,15 @@ class PolicyLearner:
         policy: Policy,
         reference: Reference,
         forward: ForwardOptions,
+        generator: Generator,
         critic: Critic | None = None,
+        teacher: Policy | None = None,
     ) -> None:
-        self.policy, self.reference, self.critic = policy, reference, critic
+        self.policy, self.reference, self.generator = policy, reference, generator
+        self.critic, self.teacher = critic, teacher
         self.model, self.hardware = policy.model, policy.hardware
         self._forward = forward
         self._shared_head = critic.head if critic and critic.shared else None
-        self.generator: Generator = LocalGenerator(policy, self._shared_head)
 
     @classmethod
     def load(
@@ -96,9 +103,23 @@ class PolicyLearner:
                 pass
         critic_settings = settings.part(CriticModelSettings)
         critic = Critic.starting_from(policy, critic_settings) if with_critic else None
-        entropy = bool(settings.entropy_weight)
-        forward = ForwardOptions(temperature, exact_kl, entropy, settings.router_aux_loss_coef)
-        return cls(policy, reference, forward, critic)
+        generator = open_generator(
+            policy,
+            settings.part(GeneratorSettings),
+            Path(settings.out, "checkpoints", "served").expanduser(),
+            critic.head if critic and critic.shared else None,
+        )
+        teacher = None
+        if settings.local_teacher:
+            teacher = build_auxiliary(policy, settings.with_model(settings.local_teacher))
+        forward = ForwardOptions(
+            temperature,
+            exact_kl,
+            bool(settings.entropy_weight),
+            settings.router_aux_loss_coef,
+            settings.importance_cap if settings.samples_off_policy else None,
+        )
+        return cls(policy, reference, forward, generator, critic, teacher)
 
     def parameters(self) -> dict[str, Parameter]:
         return trainable(self.model) | (self.critic.parameters() if self.critic else {})
@@ -113,6 +134,9 @@ class PolicyLearner:
         if self._forward.exact_kl:
             with self.reference.active() as reference:
                 reference_states = reference.states(groups)
+        elif self.teacher:
+            with torch.no_grad():
+                reference_states = self.teacher.states(groups)
         scores = self.policy.score(
             groups,
             self._forward.temperature,
@@ -122,7 +146,9 @@ class PolicyLearner:
         )
         if self.critic and not self._shared_head:
             scores = replace(scores, values=self.critic.values(groups))
-        batch = self._collate(items, scores, update)
+        batch, weights = self._collate(items, scores, update), dict[str, Mean]()
+        if self._forward.importance_cap and batch.sampled_logprobs is not None:
+            batch, weights = importance_weighted(batch, self._forward.importance_cap)
         found = loss(batch)
         if scores.router_loss is not None:
             # A mean over the update's tokens, whichever count the method's loss is divided by.
@@ -131,7 +157,7 @@ class PolicyLearner:
             weight = self._forward.router_aux_loss_coef * share
             found += Loss(scores.router_loss.sum(), metrics) * weight
         return replace(
-            found, metrics={**found.metrics, **sampling_metrics(batch, update.on_policy)}
+            found, metrics={**found.metrics, **sampling_metrics(batch, update.on_policy), **weights}
         )
 
     @torch.no_grad()
@@ -185,7 +211,8 @@ class PolicyLearner:
             values = Values(scores.values, old_values, returns)
         # Until the first update, any gap to the sampler's log-probs is only rounding, which in
         # bf16 would add up to a clipped ratio over a long completion.
-        old = scores.logprobs.detach() if update.on_policy or sampled is None else sampled
+        old = known.get("old_logprobs", sampled)
+        old = scores.logprobs.detach() if update.on_policy or old is None else old
         return Batch(
             logprobs=scores.logprobs,
             mask=mask,
@@ -193,7 +220,9 @@ class PolicyLearner:
             old_logprobs=old,
             sampled_logprobs=sampled,
             reference_logprobs=known.get("reference_logprobs"),
-            kl=scores.kl,
+            kl=None if self.teacher else scores.kl,
+            teacher_kl=scores.kl if self.teacher else None,
+            teacher_logprobs=known.get("teacher_logprobs"),
             entropy=scores.entropy,
             values=values,
             sentences=known.get("sentences"),

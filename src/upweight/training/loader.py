@@ -29,7 +29,7 @@ class Update:
     """How many were drawn, with those that were left out for having no gradient."""
     metrics: Mapping[str, float | str] = field(default_factory=dict)
     on_policy: bool = True
-    """Whether the weights are still those that sampled the items."""
+    """Whether the weights are still those of the rollout's start."""
     mismatched_kl: float = 0.0
     skipped: Sequence[Any] = ()
     """Items whose loss and gradient are zero. They count only in the divisors and the metrics."""
@@ -45,6 +45,8 @@ class HeldOutMetrics:
 
     metrics: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, Interval | None] = field(default_factory=dict)
+    by_prompt: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For metrics whose change from before to after gets an interval."""
 
 
 class Learner(Protocol):
@@ -101,6 +103,10 @@ class Loader(ABC):
         return {}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
+        return
+
+    def close(self) -> None:
+        """Let its work in the background end, however the run has ended."""
         return
 
 

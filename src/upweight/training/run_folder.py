@@ -22,6 +22,7 @@ from upweight.settings.base import flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.prompts import TemplateSettings
 from upweight.settings.recipes import load_recipe
+from upweight.settings.serving import GeneratorSettings
 from upweight.settings.stored import has_stored_settings
 
 FORMAT_VERSION = 1
@@ -31,6 +32,7 @@ _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
     *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
     *("tool_timeout", "tool_threads"),
+    *GeneratorSettings.model_fields,
     *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }
 

@@ -26,7 +26,8 @@ def require_selectable(settings: TrainSettings, splits: Splits, own: Sequence[st
     has_answers = _has_answers(splits.val)
     choices = _choices(settings, own, has_answers)
     # Training data without answers is a worse fault, which the method reports.
-    unmeasured = _has_answers(splits.train) and not (has_answers or settings.trains_on_reward)
+    is_measured = has_answers or settings.trains_on_reward or settings.teacher
+    unmeasured = _has_answers(splits.train) and not is_measured
     if settings.select is None and unmeasured:
         raise UserError(
             "The validation data has only prompts, and there is no --reward to choose the best "
@@ -55,6 +56,7 @@ def _has_answers(examples: Sequence[Example]) -> bool:
 def _choices(settings: TrainSettings, own: Sequence[str], has_answers: bool) -> list[str]:
     choices = ["reward"] if settings.trains_on_reward else []
     choices += [f"reward/{name}" for name in by_unique_name(settings.reward)]
+    choices += own[:1] if settings.teacher and not has_answers else []
     if has_answers:
         choices += own
         for metric in settings.metrics:

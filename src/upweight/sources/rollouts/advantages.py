@@ -59,6 +59,15 @@ class GroupRelative(Estimator):
         return one.rewards - self.kl_weight * one.kl.sum() if self.kl_weight else one.rewards
 
 
+class NoAdvantage(Estimator):
+    """For a run without a reward, which learns from its teacher alone."""
+
+    fewest_samples = 1
+
+    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+        return [[replace(one, advantages=0 * one.token_rewards) for one in g] for g in groups], {}
+
+
 class GAE(Estimator):
     """A critic's values spread each reward, and a KL penalty, over the tokens."""
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import compress, groupby
 from operator import not_
 from statistics import fmean
@@ -12,16 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from upweight.engine.decode.sampler import Rollout
+from upweight.data.splits import HeldOut
 from upweight.errors import UserError
-from upweight.rewards.total import RewardFailure
+from upweight.losses.records import LossFunction
+from upweight.rewards.total import RewardFailure, Score
 from upweight.rollout.collector import Collector, Metrics, ScoredRollout, rollout_metrics
 from upweight.settings.sources import GroupSettings, OnlineSettings, RolloutSettings
-from upweight.sources.rollouts.advantages import Estimator, Groups
+from upweight.sources.rollouts.advantages import Estimator, Groups, NoAdvantage
 from upweight.sources.rollouts.credit import experience_of, truncation_penalty
+from upweight.sources.rollouts.distillation import Distillation
+from upweight.sources.rollouts.pipeline import OverlappedPipeline, RolloutPipeline
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import Loader, Update
+from upweight.training.loader import HeldOutMetrics, Loader, Update
 from upweight.training.order import shuffled_batch
 from upweight.training.schedule import Schedule
 
@@ -48,24 +51,26 @@ class RolloutLoader(Loader):
         settings: RolloutLoaderSettings,
         with_reference: bool,
         may_skip: bool = False,
+        distillation: Distillation | None = None,
     ) -> None:
         """With `may_skip`, a completion without an advantage is known to have no gradient."""
-        self._may_skip = may_skip
+        self._may_skip, self._distillation = may_skip, distillation
+        self._has_reward = not isinstance(estimator, NoAdvantage)
         self.learner, self.schedule, self._collector = learner, schedule, collector
         self._estimator, self._settings, self._with_reference = estimator, settings, with_reference
         self._rollouts = 0
         self._groups: Groups = []
         self._queue: list[list[int]] = []
         """The updates still to make on this rollout, each as indices into `_groups`."""
-        self._unscored: list[list[Rollout]] = []
-        """The next rollout's completions, kept while a reward that is down holds the run up."""
+        pipeline = OverlappedPipeline if settings.max_staleness else RolloutPipeline
+        self._pipeline = pipeline(collector, self._rows)
         if settings.truncation_buffer > collector.max_tokens:
             raise UserError("--truncation-buffer cannot be above --max-completion-tokens.")
         schedule.plan(len(collector.examples), passes_each=settings.rollout_epochs or 1)
 
     def update(self, step: int) -> Update:
         is_new = not self._queue
-        metrics = self._roll_out() if is_new else {}
+        metrics = self._roll_out(step) if is_new else {}
         drawn = [one for index in self._queue.pop(0) for one in self._groups[index]]
         items = [one for one in drawn if one.stopped or not self._settings.mask_truncated]
         metrics["rollout"] = self._rollouts
@@ -80,14 +85,18 @@ class RolloutLoader(Loader):
         if metrics.get("approx_kl", 0.0) > (self._settings.target_kl or math.inf):
             self._queue.clear()
 
+    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
+        self._pipeline.wait()  # Held-out prompts need the same generator and rewards.
+        return self._distillation.measure(split) if self._distillation else HeldOutMetrics()
+
     def state(self) -> dict[str, Any]:
         pending = self._groups if self._queue else []
         # Episodes are run again, since rewards may read environments that no file can hold.
-        unscored = [] if self._collector.episodes else self._unscored
+        unscored = [] if self._collector.episodes else self._pipeline.stored(self._rollouts)
         return self._estimator.state() | {
             "rollouts": self._rollouts,
             "queue": self._queue,
-            "unscored": [[asdict(one) for one in group] for group in unscored],
+            "unscored": unscored,
             "groups": [[one.stored() for one in group] for group in pending],
         }
 
@@ -95,11 +104,16 @@ class RolloutLoader(Loader):
         self._estimator.load_state(state)
         self._rollouts, self._queue = state["rollouts"], state["queue"]
         self._groups = [list(map(Experience.from_stored, group)) for group in state["groups"]]
-        self._unscored = [[Rollout(**one) for one in group] for group in state["unscored"]]
+        self._pipeline.restore(self._rollouts, state["unscored"])
 
-    def _roll_out(self) -> Metrics:
+    def close(self) -> None:
+        self._pipeline.wait()
+
+    def _roll_out(self, step: int) -> Metrics:
+        updates = self._updates_on(len(self._rows(self._rollouts)))
+        is_last = step + updates >= self.schedule.total_steps
         for number in range(self._rollouts, self._rollouts + _UNUSABLE_ROLLOUTS):
-            scored = self._collect(number)
+            scored = self._pipeline.scored(number, is_last)
             if groups := self._usable(scored):
                 break
         else:
@@ -110,12 +124,14 @@ class RolloutLoader(Loader):
         wanted, resamples = len(groups), 0
         while resamples < self._settings.max_resamples and sum(map(self._teaches, groups)) < wanted:
             resamples += 1
-            scored += (more := self._collect(number + resamples))
+            scored += (more := self._pipeline.scored(number + resamples, is_last))
             groups += self._usable(more)
         metrics = rollout_metrics(scored) | (
             {"resamples": resamples} if self._settings.max_resamples else {}
         )
-        if compared := [group for group in groups if len(group) > 1]:
+        if not self._has_reward:
+            del metrics["reward_failures"]
+        elif compared := [group for group in groups if len(group) > 1]:
             metrics["constant_groups"] = fmean(not _varies(group) for group in compared)
         if resamples:  # The others only fill what places are left.
             groups = sorted(groups, key=self._teaches, reverse=True)[:wanted]
@@ -124,24 +140,28 @@ class RolloutLoader(Loader):
                 "Every answer of this rollout was cut off, so nothing is trained. Raise "
                 "--max-completion-tokens, or use --no-mask-truncated."
             )
-        groups, metrics["kl"] = self._compared_with_reference(groups)
+        if self._distillation:
+            groups = self._distillation.scored(groups)
+        groups, metrics["kl"] = self._compared_with_reference(self._with_old_logprobs(groups))
         self._groups, own_metrics = self._estimator.estimate(groups)
         self._queue = self._minibatches()
-        self._rollouts, self._unscored = number + resamples + 1, []
+        self._rollouts = number + resamples + 1
+        self._pipeline.drop_before(self._rollouts)
         return metrics | own_metrics
 
-    def _collect(self, number: int) -> list[ScoredRollout]:
+    def _rows(self, number: int) -> list[int]:
         size = self._settings.rollout_size or self.schedule.budget.batch_size
-        rows = shuffled_batch(len(self._collector.examples), size, self.schedule.seed, number)
-        self._collector.generator.sync_weights()
-        if number != self._rollouts:
-            return self._collector.score(rows, self._collector.sample(rows, number + 1))
-        self._unscored = self._unscored or self._collector.sample(rows, number + 1)
-        return self._collector.score(rows, self._unscored)
+        return shuffled_batch(len(self._collector.examples), size, self.schedule.seed, number)
+
+    def _updates_on(self, prompts: int) -> int:
+        batches = math.ceil(prompts / self.schedule.budget.batch_size)
+        return batches * (self._settings.rollout_epochs or 1)
 
     def _usable(self, scored: list[ScoredRollout]) -> Groups:
         """By prompt, without the completions whose reward failed or that have no token to train."""
         decode, limit = self.learner.policy.codec.decode, self._collector.max_tokens
+        if not self._has_reward:
+            scored = [replace(one, score=Score(0.0, {})) for one in scored]
         groups = (
             [
                 experience_of(one, decode, truncation_penalty(one.rollout, limit, self._settings))
@@ -156,6 +176,18 @@ class RolloutLoader(Loader):
         return _varies(group) and (
             any(one.stopped for one in group) or not self._settings.mask_truncated
         )
+
+    def _with_old_logprobs(self, groups: Groups) -> Groups:
+        """The policy's own, where the sampler's are not. A lone update's pass gives them free."""
+        params, is_remote = self._collector.params, self._collector.generator.is_remote
+        is_reused = self._updates_on(len(groups)) > 1
+        is_renormalized = is_remote and (params.top_k or params.top_p)  # which would skew the KL
+        if not (is_renormalized or (is_reused and (is_remote or self._settings.max_staleness))):
+            return groups
+        wanted = [one.group for group in groups for one in group]
+        with torch.no_grad():
+            rows = iter(self.learner.policy.host_logprobs(wanted, self._settings.temperature))
+        return [[replace(one, old_logprobs=next(rows)) for one in group] for group in groups]
 
     def _compared_with_reference(self, groups: Groups) -> tuple[Groups, float]:
         """Also returns the mean KL. Where no loss needs it, one prompt gives the estimate."""

@@ -1,0 +1,60 @@
+"""`serve`: a vLLM server, set up as `--generator` needs it."""
+
+import logging
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from upweight.errors import UserError
+from upweight.settings.model import ModelSettings
+from upweight.settings.serving import ServeSettings
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""What vLLM takes as --max-lora-rank."""
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServeSettings, vllm_flags: Sequence[str] = ()) -> None:
+    """Become the server, or with `dry_run` print its command."""
+    variables, words = _command(settings)
+    words += vllm_flags
+    line = shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
+    if settings.dry_run:
+        print(line)
+        return
+    if not (program := shutil.which(words[0])):
+        raise UserError(
+            f"There is no program {words[0]}. Install vLLM, name its environment's interpreter "
+            f"with --python, or run this where it is installed:\n{line}"
+        )
+    log.info("%s\nUse it with --generator vllm:http://%s:%d", line, settings.host, settings.port)
+    os.execve(program, words, {**os.environ, **variables})
+
+
+def _command(settings: ServeSettings) -> tuple[dict[str, str], list[str]]:
+    # These import torch.
+    from upweight.models.adapters import DEFAULT_RANK
+    from upweight.models.storage.source import ModelSource, read_json
+
+    named = settings.model_dump(include={"model", "base_model", "trust_remote_code"})
+    source, rank = ModelSource.find(ModelSettings.parse(named)), settings.lora_rank
+    if rank is None:
+        adapter = read_json(source.adapter, "adapter_config.json") if source.adapter else {}
+        rank = max([adapter.get("r", DEFAULT_RANK), *(adapter.get("rank_pattern") or {}).values()])
+    words = ["vllm", "serve", source.base]
+    if settings.python:
+        python = os.path.expanduser(settings.python)  # noqa: PTH111 (keeps a leading ./)
+        words = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", source.base]
+    words += ["--host", settings.host, "--port", str(settings.port)]
+    # By default vLLM applies the checkpoint's own sampling settings, and reports log-probs from
+    # before the temperature.
+    words += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
+    words += ["--trust-remote-code"] * settings.trust_remote_code
+    variables = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    if not rank:
+        return variables | {"VLLM_SERVER_DEV_MODE": "1"}, words
+    largest = next((size for size in _RANKS if size >= rank), _RANKS[-1])
+    words += ["--enable-lora", "--max-lora-rank", str(largest)]
+    return variables | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}, words

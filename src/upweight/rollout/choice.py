@@ -1,0 +1,29 @@
+"""The generator that the settings ask for."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from upweight.models.policy import Policy
+from upweight.rollout.generator import Generator, LocalGenerator
+from upweight.rollout.vllm.generator import VLLMGenerator
+from upweight.settings.serving import GeneratorSettings
+
+
+def open_generator(
+    policy: Policy,
+    settings: GeneratorSettings,
+    folder: Path,
+    value_head: Callable[[Tensor], Tensor] | None = None,
+) -> Generator:
+    """The caller closes it. Until then, a server's weights lie in `folder`."""
+    if settings.generator:
+        return VLLMGenerator(policy, settings, folder)
+    return LocalGenerator(policy, value_head)
+
+
+def folder_beside(out: str) -> Path:
+    """For a command whose `out` appears only when it is done. Servers may share its disk."""
+    path = Path(out).expanduser().resolve()
+    return path.with_name(f".{path.name}.served")

@@ -1,0 +1,1 @@
+"""Sampling and scoring on stock vLLM servers."""

@@ -1,0 +1,110 @@
+"""`--generator vllm:URL`."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from peft import LoraConfig, PeftModel
+
+from upweight.engine.decode.sampler import Rollout, SamplingParams
+from upweight.errors import UserError
+from upweight.models.policy import Policy
+from upweight.rollout.generator import Generator, KeyedPrompt
+from upweight.rollout.vllm.check import SamplingGaps, probe
+from upweight.rollout.vllm.completions import ROUTE, read_rollouts, sampling_request
+from upweight.rollout.vllm.pool import ServerPool
+from upweight.rollout.vllm.server import Unavailable, VLLMServer
+from upweight.rollout.vllm.weights import WeightExporter
+from upweight.runtime import processes
+from upweight.runtime.progress import progress
+from upweight.settings.serving import VLLM, GeneratorSettings
+
+CHECK_EVERY = 16
+"""Syncs. The first few are checked more often, while the adapter grows from nothing."""
+
+log = logging.getLogger(__name__)
+
+
+class VLLMGenerator:
+    """Samples on vLLM servers. `generate` never touches the model, which may train meanwhile.
+
+    Only the first process of a launch talks to them.
+    """
+
+    is_remote = True
+
+    def __init__(self, policy: Policy, settings: GeneratorSettings, folder: Path) -> None:
+        """The weights pass through `folder`, which is removed on closing."""
+        _require_servable(policy)
+        self.policy, self._limit = policy, settings.max_sampling_gap
+        self._pool = ServerPool([one.removeprefix(VLLM) for one in settings.generator], settings)
+        processes.on_first(self._pool.require_reachable)
+        self._exporter = WeightExporter(policy, folder)
+        self._syncs = 0
+
+    def sync_weights(self) -> None:
+        weights = self._exporter.export()
+        processes.on_first(lambda: self._pool.hold(weights))
+        self._exporter.drop_all_but(weights)
+        is_due = self._syncs % CHECK_EVERY == 0 or self._syncs in (2, 4, 8)
+        for server in self._pool.servers:
+            if processes.on_first(partial(self._wants_check, server, is_due)):
+                self._check(server)
+        self._syncs += 1
+
+    def generate(
+        self, prompts: Sequence[KeyedPrompt], params: SamplingParams
+    ) -> list[list[Rollout]]:
+        bodies = [sampling_request(one, params, self.policy.codec.stop_ids) for one in prompts]
+        has_ended = partial(self.policy.has_ended, params.stop)
+        read = partial(read_rollouts, params=params, has_ended=has_ended)
+        with progress("Generating", len(prompts)) as advance:
+            return processes.on_first(lambda: self._pool.ask(ROUTE, bodies, read, advance))
+
+    def for_turns(self) -> Generator:
+        """vLLM's own prefix cache keeps the earlier turns."""
+        return self
+
+    def close(self) -> None:
+        if not processes.rank():  # Without waiting for the others, which may have failed.
+            self._pool.release()
+            self._exporter.remove()
+
+    def _wants_check(self, server: VLLMServer, is_due: bool) -> bool:
+        return server in self._pool.up and (is_due or server.url in self._pool.returned)
+
+    def _check(self, server: VLLMServer) -> None:
+        prompt, params = probe(self.policy)
+        body = sampling_request(KeyedPrompt(prompt, [self._syncs]), params, stop_ids=())
+        read = partial(read_rollouts, params=params, has_ended=lambda _: False)
+
+        def sample() -> list[Rollout]:
+            try:
+                return self._pool.ask(ROUTE, [body], read, only=server)[0]
+            except Unavailable:  # It is checked when it comes back.
+                return []
+
+        if not (rollouts := processes.on_first(sample)):
+            return
+        gaps = SamplingGaps.of(self.policy, prompt, rollouts)
+        said = f"The log-probs of {server.url} are {gaps.policy:.3f} nats a token from the model's."
+        served = processes.on_first(lambda: server.base.get("root") or server.base["id"])
+        if fault := gaps.fault(served, self._limit):
+            raise UserError(f"{said} {fault}")
+        log.log(logging.DEBUG if self._syncs else logging.INFO, "%s", said)
+        self._pool.returned.discard(server.url)
+
+
+def _require_servable(policy: Policy) -> None:
+    model = policy.model
+    if policy.codec.encoder_decoder:
+        raise UserError("vLLM is for causal models here. Use --generator local with this one.")
+    if isinstance(model, PeftModel):
+        config = model.active_peft_config
+        if not isinstance(config, LoraConfig) or config.trainable_token_indices:
+            raise UserError(
+                "vLLM takes only plain LoRA, and this adapter holds more, such as the embedding "
+                "of an added or untrained token. Merge it first (upweight export --merge), train "
+                "with --lora-rank 0, or use --generator local."
+            )

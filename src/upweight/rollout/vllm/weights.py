@@ -1,0 +1,62 @@
+"""Writing a policy's weights where its servers can read them."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+from peft import PeftModel
+from torch import Tensor
+
+from upweight.models.adapters import trainable
+from upweight.models.fingerprint import weights_digest
+from upweight.models.policy import Policy
+from upweight.models.storage.saving import save_weights
+from upweight.rollout.vllm.server import ServedWeights
+from upweight.runtime.cache import digest
+from upweight.runtime.files import atomic
+from upweight.runtime.processes import first_only, on_first
+from upweight.runtime.shards import gathered, whole
+
+
+class WeightExporter:
+    """Keeps the latest weights in a subfolder of `folder`, which is its alone."""
+
+    def __init__(self, policy: Policy, folder: Path) -> None:
+        self._policy, self._folder = policy, folder.absolute()
+        # By the folder, so that a resumed run knows the adapter that a killed one left loaded.
+        self._owner = on_first(lambda: f"upweight-{digest(str(self._folder))[:8]}")
+
+    def export(self) -> ServedWeights | None:
+        """None for a model without an adapter or trained weights, which the servers have."""
+        model = self._policy.model
+        is_adapter = isinstance(model, PeftModel)
+        if not (weights := self._adapter() if is_adapter else trainable(model)):
+            return None
+        scales = model.active_peft_config.lora_alpha if is_adapter else None
+        own = digest(weights_digest(weights), scales)[:16]
+        folder = self._folder / on_first(lambda: own)
+
+        def save() -> None:
+            with atomic(folder) as scratch:
+                if is_adapter:
+                    model.save_pretrained(scratch, state_dict=weights, save_embedding_layers=False)
+                else:
+                    save_weights(model, scratch)
+
+        if not on_first(folder.is_dir):
+            with gathered() if self._policy.hardware.sharded and not is_adapter else nullcontext():
+                on_first(save)
+        return ServedWeights(folder, self._owner, is_adapter)
+
+    @first_only
+    def drop_all_but(self, kept: ServedWeights | None) -> None:
+        for folder in self._folder.glob("*"):
+            if not kept or folder != kept.folder:
+                shutil.rmtree(folder)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _adapter(self) -> dict[str, Tensor]:
+        named = self._policy.model.named_parameters()
+        return {name: whole(weight.detach()).cpu() for name, weight in named if "lora_" in name}
