@@ -88,7 +88,7 @@ def generate_answers(
     else:
         stop_ids = sorted(policy.codec.stop_ids)
         setup = digest("answers", fingerprint(policy), asdict(params), stop_ids, seed, first)
-        setup += " remote" * generator.is_remote  # A server draws other numbers from a seed.
+        setup += " served" * generator.has_own_weights  # A server draws other numbers from a seed.
         sampled = cache.fetch(places, lambda place: digest(setup, place, prompts[place]), sample)
     return [
         Generated.of(policy, example, prompt, _rollout(*stored), params.stop)

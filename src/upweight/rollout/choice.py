@@ -7,6 +7,7 @@ from torch import Tensor
 
 from upweight.models.policy import Policy
 from upweight.rollout.generator import Generator, LocalGenerator
+from upweight.rollout.replica import ReplicaGenerator
 from upweight.rollout.vllm.generator import VLLMGenerator
 from upweight.settings.serving import GeneratorSettings
 
@@ -16,10 +17,16 @@ def open_generator(
     settings: GeneratorSettings,
     folder: Path,
     value_head: Callable[[Tensor], Tensor] | None = None,
+    beside_training: bool = False,
 ) -> Generator:
-    """The caller closes it. Until then, a server's weights lie in `folder`."""
+    """The caller closes it. Until then, a server's weights lie in `folder`.
+
+    `beside_training` asks for one with its own weights, where there can be one.
+    """
     if settings.generator:
         return VLLMGenerator(policy, settings, folder)
+    if beside_training and ReplicaGenerator.can_copy(policy):
+        return ReplicaGenerator(policy)
     return LocalGenerator(policy, value_head)
 
 

@@ -58,8 +58,8 @@ class Collector:
     def sample(self, rows: Sequence[int], number: int) -> list[list[Rollout]]:
         """`number` counts the rollouts or rounds from 1, and keys their draws.
 
-        The caller syncs the generator first. With a server, this may then run while the policy
-        trains, so it must reach the model only through `generator.generate`.
+        The caller syncs the generator first. If that has its own weights, this may run while the
+        policy trains, so it must reach the model only through `generator.generate`.
         """
         keys = [(self._seed, number, row, 1) for row in rows]
         if self.episodes:

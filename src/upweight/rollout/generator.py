@@ -26,8 +26,8 @@ class Generator(Protocol):
     def policy(self) -> Policy: ...
 
     @property
-    def is_remote(self) -> bool:
-        """If so, it has its own copy of the weights, and can generate while the policy trains."""
+    def has_own_weights(self) -> bool:
+        """If so, it can generate while the policy trains."""
 
     def sync_weights(self) -> None:
         """Sample from the policy's present weights from now on."""
@@ -52,7 +52,7 @@ class LocalGenerator:
     value_head: Callable[[Tensor], Tensor] | None = None
     """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
     prefixes: PrefixCache | None = None
-    is_remote = False
+    has_own_weights = False
 
     def sync_weights(self) -> None:
         """The engine reads the very weights that are trained."""

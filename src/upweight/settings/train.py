@@ -143,6 +143,11 @@ class TrainSettings(
             *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
             *self.generator_rules(self.beams, self.repetition_penalty),
             (
+                self.max_staleness and not self.tool_threads,
+                "--max-staleness runs episodes in the background, and so not in the main thread. "
+                "Leave it or --no-tool-threads out.",
+            ),
+            (
                 self.generator and self.add_tokens,
                 "A server lacks the tokens of --add-tokens. Add them in a run of their own, and "
                 "serve its merged model.",

@@ -108,6 +108,7 @@ class PolicyLearner:
             settings.part(GeneratorSettings),
             Path(settings.out, "checkpoints", "served").expanduser(),
             critic.head if critic and critic.shared else None,
+            beside_training=bool(settings.max_staleness) and settings.has_episodes,
         )
         teacher = None
         if settings.local_teacher:

@@ -32,7 +32,7 @@ class VLLMGenerator:
     Only the first process of a launch talks to them.
     """
 
-    is_remote = True
+    has_own_weights = True
 
     def __init__(self, policy: Policy, settings: GeneratorSettings, folder: Path) -> None:
         """The weights pass through `folder`, which is removed on closing."""

@@ -179,10 +179,11 @@ class RolloutLoader(Loader):
 
     def _with_old_logprobs(self, groups: Groups) -> Groups:
         """The policy's own, where the sampler's are not. A lone update's pass gives them free."""
-        params, is_remote = self._collector.params, self._collector.generator.is_remote
+        params, is_apart = self._collector.params, self._collector.generator.has_own_weights
         is_reused = self._updates_on(len(groups)) > 1
-        is_renormalized = is_remote and (params.top_k or params.top_p)  # which would skew the KL
-        if not (is_renormalized or (is_reused and (is_remote or self._settings.max_staleness))):
+        # A server's log-probs are of the cut distribution, which would skew the KL.
+        is_cut = is_apart and (params.top_k or params.top_p)
+        if not (is_cut or (is_reused and (is_apart or self._settings.max_staleness))):
             return groups
         wanted = [one.group for group in groups for one in group]
         with torch.no_grad():

@@ -49,8 +49,8 @@ class RolloutPipeline:
 class OverlappedPipeline(RolloutPipeline):
     """Starts on the next rollout before it waits for this one's scores.
 
-    So a rollout is scored while the one before it trains and the one after it is sampled. Servers
-    also sample in the background. The policy's own engine cannot, since it is being trained.
+    So a rollout is scored while the one before it trains and the one after it is sampled. A
+    generator with its own weights also samples in the background.
     Which weights sample which rollout never depends on timing.
     """
 
@@ -82,10 +82,10 @@ class OverlappedPipeline(RolloutPipeline):
             return
         generator, sampling = self._collector.generator, None
         if number not in self._samples:
-            if self._sampling:  # The servers hold one set of weights.
+            if self._sampling:  # The generator holds one set of weights.
                 self._sampling.result()
             generator.sync_weights()
-            if generator.is_remote:
+            if generator.has_own_weights:
                 sampling = self._sampling = self._sampler.submit(lambda: self._sample(number))
             else:
                 self._sample(number)
