@@ -13,7 +13,7 @@ from upweight.engine.packing import PackedRow
 # Few distinct prompts, so that they repeat. 0 is both the pad id and EOS.
 PROMPTS = st.sampled_from([[0], [3, 0], [0, 3], [4, 5, 6, 7, 8, 9, 0]])
 ANSWERS = st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=7), min_size=1, max_size=3)
-GROUPS = st.lists(st.builds(Group, PROMPTS, ANSWERS, st.none()), min_size=1, max_size=5)
+GROUPS = st.lists(st.builds(Group, PROMPTS, ANSWERS, st.none(), st.none()), min_size=1, max_size=5)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8)
 
 
@@ -69,6 +69,6 @@ def test_a_prompt_is_computed_once_for_all_its_answers(tmp_path, architecture, s
     trunk = policy.model.get_encoder() if architecture == "t5" else policy.model.base_model
     shapes = []
     trunk.register_forward_hook(lambda _, __, output: shapes.append(output[0].shape[:2]))
-    [(prompt, answers, _)] = tiny.groups((6, 3, 5, 1))
+    [(prompt, answers, *_)] = tiny.groups((6, 3, 5, 1))
     policy.logprobs([(prompt, [answer]) for answer in answers])
     assert shapes == [shape]
