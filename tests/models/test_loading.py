@@ -191,3 +191,9 @@ def test_a_checkpoint_with_contradictory_decoding_options_can_be_saved(tmp_path)
     tiny.assert_close(saved.logprobs(GROUPS), trained.logprobs(GROUPS))
     assert saved.codec.stop_ids == {0, 5}
     assert saved.model.generation_config.temperature == 0.6
+
+
+def test_transformers_swaps_in_no_hub_kernels(llama, spy):
+    swaps = spy(transformers.modeling_utils, "kernelize")
+    assert not tiny.policy(llama, {}).model.use_kernels
+    assert not swaps

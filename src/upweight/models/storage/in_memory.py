@@ -78,7 +78,7 @@ def _equals_its_files(model: Any) -> bool:
     try:
         if "quantization_config" in read_json(model.name_or_path, "config.json"):
             return False  # It was dequantized as it loaded, which depends on the machine.
-        stored = type(model).from_pretrained(model.name_or_path)
+        stored = type(model).from_pretrained(model.name_or_path, use_kernels=False)
     except Exception:  # Whatever keeps the files from loading, a copy serves.
         return False
     ours, theirs = model.state_dict(), stored.state_dict()

@@ -149,8 +149,9 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
 def load_checkpoint(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
     """The model, and the weights that are random in it: absent, or stored in another shape."""
+    # transformers would swap in hub kernels for inference, since our models stay in eval mode.
     model, report = kind.from_pretrained(
-        name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        name, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
     )
     return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
