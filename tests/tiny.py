@@ -1,5 +1,6 @@
 """Tiny random models and a tokenizer for them, built on the spot."""
 
+import copy
 import hashlib
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,19 @@ _LLAMA_LIKE = {
     "initializer_range": 0.2,
 }
 _WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_ROUTED = {**_LLAMA_LIKE, "num_experts_per_tok": 2}
+_GEMMA4 = {
+    **_LLAMA_LIKE,
+    "sliding_window": 4,
+    "num_hidden_layers": 3,  # The last reads the keys and values of an earlier one.
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 2.0,
+}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4}
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128, "initializer_range": 0.2},
@@ -58,6 +72,14 @@ ARCHITECTURES = {
         "final_logit_softcapping": 2.0,
     },
     "gemma3_text": {**_LLAMA_LIKE, **_WINDOWED},
+    "gemma4_text": {**_GEMMA4, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 32}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "gemma4_unified_text": _GEMMA4,
+    # Its queries grow with their position, from the fifth on.
+    "ministral3": {**_LLAMA_LIKE, "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.5}},
+    "qwen3_moe": {**_ROUTED, "num_experts": 4, "moe_intermediate_size": 16},
+    "mixtral": {**_ROUTED, "num_local_experts": 4, "sliding_window": 4},
+    "gpt_oss": {**_ROUTED, **_WINDOWED, "num_local_experts": 4, "rope_parameters": _YARN},
     "t5": {
         "d_model": 32,
         "d_kv": 8,
@@ -99,9 +121,8 @@ def tokenizer():
 
 def save(folder, architecture="gpt2", *, auto=None, seed=0, **overrides):
     """Save a language model, or what `auto` builds, with the tokenizer. Returns the folder."""
-    config = transformers.AutoConfig.for_model(
-        architecture, **{**_IDS, **ARCHITECTURES[architecture], **overrides}
-    )
+    options = copy.deepcopy({**_IDS, **ARCHITECTURES[architecture], **overrides})
+    config = transformers.AutoConfig.for_model(architecture, **options)
     if auto is None:
         seq2seq = config.is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM

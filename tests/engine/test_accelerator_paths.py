@@ -40,6 +40,8 @@ def like_cuda(kernels, caplog):
         ("qwen3", {"lora_rank": 0}, "bfloat16"),
         ("gemma2", {"lora_rank": 0}, "float32"),
         ("phi3", {"lora_rank": 2}, "bfloat16"),
+        ("gemma4_text", {"lora_rank": 2}, "float32"),
+        ("gpt_oss", {"lora_rank": 2}, "float32"),
     ],
 )
 def test_fused_kernels_give_the_plain_engines_numbers(
@@ -53,7 +55,8 @@ def test_fused_kernels_give_the_plain_engines_numbers(
         outcomes.append((rows, tiny.gradients(policy.model, rows)))
     tiny.assert_close(*outcomes, tolerance=1e-4 if dtype == "float32" else 0.15)
     assert "Not using" not in caplog.text
-    marks = {"cat": True, "_backward": architecture != "phi3", "expm1": True}
+    is_gated, is_rotated = architecture not in ("phi3", "gpt_oss"), architecture != "gemma4_text"
+    marks = {"cat": is_rotated, "_backward": is_gated, "expm1": True}
     assert {mark: any(mark in graph for graph in graph_runs) for mark in marks} == marks
 
 

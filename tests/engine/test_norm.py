@@ -13,7 +13,8 @@ from upweight.engine.kernels import norm
 def test_fused_norms_equal_each_architectures_own(architecture, compiler, kernels, tmp_path):
     kernels(compiler=compiler)
     model = transformers.AutoModel.from_pretrained(tiny.save(tmp_path, architecture))
-    for layer in {type(m): m for m in model.modules() if "Norm" in type(m).__name__}.values():
+    norms = (m for m in model.modules() if "Norm" in type(m).__name__ and hasattr(m, "weight"))
+    for layer in {type(m): m for m in norms}.values():
         layer.weight.data.normal_()
         fused = copy.deepcopy(layer.requires_grad_(False))
         norm.fuse_norms(fused)

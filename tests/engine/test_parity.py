@@ -11,6 +11,7 @@ from upweight.engine import head, packing
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL, FAST_SEQ2SEQ
 from upweight.engine.kernels.devices import KERNELS
+from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine
 from upweight.engine.seq2seq import Seq2SeqEngine
 
@@ -51,8 +52,8 @@ def test_engines_agree_with_transformers(tmp_path, caplog, architecture, train):
     with caplog.at_level(logging.INFO, "upweight"):
         fast = assert_parity(tiny.save(tmp_path, architecture), train)
     engines = dict.fromkeys(FAST_CAUSAL, CausalEngine) | dict.fromkeys(FAST_SEQ2SEQ, Seq2SeqEngine)
-    assert type(fast.engine) is engines.get(architecture, PlainEngine)
-    assert ("Using the plain engine" in caplog.text) == (architecture not in engines)
+    assert type(fast.engine) is engines.get(architecture, PaddedEngine)
+    assert ("Using padded batches" in caplog.text) == (architecture not in engines)
 
 
 WINDOWED = {
@@ -73,12 +74,13 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("qwen3", WINDOWED),
         ("smollm3", {**WINDOWED, "no_rope_layer_interval": 2}),
         ("gemma3_text", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 4, "mlp_only_layers": [0]}),
         ("bart", {"scale_embedding": True}),
     ],
 )
 def test_options_that_could_break_a_fast_path(tmp_path, architecture, options):
     fast = assert_parity(tiny.save(tmp_path, architecture, **options), LORA)
-    assert type(fast.engine) is not PlainEngine
+    assert not isinstance(fast.engine, PlainEngine)
 
 
 def test_a_flan_t5_head_is_untied_and_unscaled(tmp_path):
@@ -105,7 +107,7 @@ def test_barts_logit_bias_counts(tmp_path):
 def test_what_the_fast_engine_cannot_serve_gets_a_notice(tmp_path, caplog, options, train, reason):
     with caplog.at_level(logging.INFO, "upweight"):
         fast = assert_parity(tiny.save(tmp_path, "llama", **options), train)
-    assert type(fast.engine) is PlainEngine
+    assert type(fast.engine) is PaddedEngine
     assert reason in caplog.text
 
 
@@ -115,7 +117,7 @@ def test_rows_longer_than_the_query_block_and_the_product_limit(tmp_path):
     assert_parity(folder, LORA, tiny.groups(lengths))
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("product_keys", [0, 1024], ids=["as_on_a_gpu", "as_on_a_cpu"])
 def test_both_attention_kernels_in_small_blocks(
     tmp_path, monkeypatch, kernels, architecture, product_keys

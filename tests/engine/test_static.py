@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from peft.tuners.lora import ParamWrapper
 from reads import Reads
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,7 @@ from upweight.data.records import Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
 from upweight.engine.decode import static_cache
+from upweight.engine.decode.folded import folded_bytes
 from upweight.engine.decode.graphs import CheckedCapture
 from upweight.engine.decode.sampler import SamplingParams, first_above
 from upweight.engine.decode.step import DecodeStep, draw_in_blocks
@@ -101,8 +103,8 @@ def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(
     tmp_path, device, architecture
 ):
     policy = static(tiny.save(tmp_path, architecture), **SEVEN_SLOTS)
-    direction = torch.linspace(-1, 1, 32, device=device)
-    drawn = assert_as_usual(policy, WARM, lambda hidden: hidden @ direction, PROMPTS[:4])
+    hot, direction = replace(WARM, temperature=3), torch.linspace(-1, 1, 32, device=device)
+    drawn = assert_as_usual(policy, hot, lambda hidden: hidden @ direction, PROMPTS[:4])
     assert {one.stopped for one in drawn} == {True, False}
     assert all(len(one.values) == len(one.ids) for one in drawn)
 
@@ -121,6 +123,18 @@ def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(
 )
 def test_every_option_draws_as_usual(llama, options):
     assert_as_usual(static(llama, **SEVEN_SLOTS), replace(WARM, **options), prompts=PROMPTS[:4])
+
+
+@pytest.mark.parametrize("share", [1, 0.7], ids=["all", "some"])
+def test_adapted_experts_are_folded_once_where_their_copies_fit(tmp_path, monkeypatch, spy, share):
+    policy = static(tiny.save(tmp_path, "qwen3_moe"))
+    weights = {name: weight.clone() for name, weight in policy.model.named_parameters()}
+    monkeypatch.setattr(decoding, "folded_bytes", lambda model: int(share * folded_bytes(model)))
+    folds, short = spy(ParamWrapper, "get_delta_factors"), replace(WARM, max_tokens=5)
+    samples(policy, short)
+    assert len(folds) == (4 if share == 1 else 3 + 6)  # The fourth stack, in each of 6 passes.
+    assert_as_usual(policy, short)
+    tiny.assert_close(dict(policy.model.named_parameters()), weights, 0)
 
 
 @pytest.mark.parametrize(
@@ -239,8 +253,10 @@ def test_a_layer_takes_at_most_fifty_operators(tmp_path, dtype):
     assert 20 < launches(2) - launches(1) <= 50
 
 
-def test_a_step_touches_no_tensor_of_the_host(llama):
-    policy = static(llama)
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "gemma4_text", "ministral3"])
+def test_a_step_touches_no_tensor_of_the_host(tmp_path, architecture):
+    train = {**LORA, "lora_targets": ["q_proj"]}  # PEFT cannot adapt experts on the meta device.
+    policy = static(tiny.save(tmp_path, architecture), train, dtype="bfloat16")
     policy.model.to("meta")
     calls = second_step(policy, replace(WARM, top_p=0.9, repetition_penalty=1.2))
     tensors = [one for one in tree_leaves([call[1:] for call in calls]) if torch.is_tensor(one)]

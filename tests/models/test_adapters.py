@@ -109,7 +109,7 @@ def peft_adapter(folder, **options):
 def test_an_adapter_from_peft_is_continued_without_its_dropout(tmp_path, options):
     model = peft_adapter(tmp_path, **options)
     policy = tiny.policy(tmp_path / "adapter", {})
-    assert type(policy.engine) is not PlainEngine
+    assert not isinstance(policy.engine, PlainEngine)
     with lora_dropout(policy.model):
         ours, theirs = policy.logprobs(GROUPS), tiny.logprobs(model, GROUPS)
     tiny.assert_close(ours, theirs)

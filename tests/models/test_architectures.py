@@ -1,4 +1,4 @@
-"""Models that only the plain engine serves, each odd in its own way."""
+"""Models that are each odd in their own way."""
 
 import pytest
 import tiny
@@ -16,7 +16,6 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {**SMALL, "intermediate_size": 16, "image_size": 8, "patch_size": 4}
 ODD = {
     "gemma3": {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
-    "qwen3_moe": {**LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "granite": {**LLAMA, "logits_scaling": 3.0},
     "opt": {**SMALL, "ffn_dim": 64, "word_embed_proj_dim": 16, "init_std": 0.2},  # a narrow head
     "phi": {**SMALL, "intermediate_size": 64},  # a head with a bias

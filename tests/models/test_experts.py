@@ -13,6 +13,7 @@ import transformers
 from launching import launch
 
 from upweight.commands.export import export
+from upweight.engine.choice import choose_engine
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.adapters import lora_dropout, trainable
@@ -23,12 +24,10 @@ from upweight.settings.commands import ExportSettings
 LLAMA = tiny.ARCHITECTURES["llama"]
 ROUTED = {**LLAMA, "num_experts_per_tok": 2}
 FAMILIES = {
-    "qwen3_moe": {**ROUTED, "num_experts": 4, "moe_intermediate_size": 16},
+    **{name: tiny.ARCHITECTURES[name] for name in ("qwen3_moe", "mixtral", "gpt_oss")},
     # Its shared expert's layers have the names that PEFT takes for the fused experts'.
     "qwen2_moe": {**ROUTED, "num_experts": 4, "moe_intermediate_size": 16}
     | {"shared_expert_intermediate_size": 16, "num_hidden_layers": 3},
-    "mixtral": {**ROUTED, "num_local_experts": 4},
-    "gpt_oss": {**ROUTED, "num_local_experts": 4, "rope_parameters": {"rope_type": "default"}},
     "llama4_text": {**ROUTED, "num_local_experts": 4, "intermediate_size_mlp": 32},
     "falcon_h1": {**LLAMA, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8}
     | {"mamba_d_state": 4, "mamba_chunk_size": 4},
@@ -137,6 +136,23 @@ def test_the_router_loss_is_transformers_own_on_each_row_however_they_are_batche
     assert whole["grad_norm"] != pytest.approx(without["grad_norm"], rel=1e-3)
     for key in ("loss", "loss/router", "grad_norm"):
         assert split[key] == pytest.approx(whole[key], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss", "qwen2_moe"])
+def test_the_router_loss_counts_a_shared_prompt_in_each_of_its_sequences(folders, family):
+    policy = tiny.policy(folders[family], {"lora_rank": 2, "activation_checkpointing": True})
+    tiny.nudge(policy.model)
+    policy.engine = choose_engine(policy.engine.collator, torch.float32, False, router_loss=True)
+    own = [
+        policy.model(
+            torch.tensor([prompt + answer[:-1]]), output_router_logits=True, use_cache=False
+        ).aux_loss.expand(len(answer))
+        for prompt, answers, *_ in GROUPS
+        for answer in answers
+    ]
+    ours = policy.states(GROUPS).router_loss
+    tiny.assert_close(ours, torch.cat(own))
+    tiny.assert_close(tiny.gradients(policy.model, [ours]), tiny.gradients(policy.model, own))
 
 
 def test_the_router_loss_needs_a_router(tmp_path, folders, toy_logs, toy_pairs):

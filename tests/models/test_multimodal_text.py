@@ -1,6 +1,7 @@
 """Multimodal checkpoints on text alone."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import peft
@@ -11,7 +12,10 @@ import transformers
 
 from upweight.commands.export import export
 from upweight.data.records import Completion, Example
+from upweight.engine.causal import CausalEngine
+from upweight.engine.choice import FAST_ON_TEXT
 from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.multimodal import engine_for
 from upweight.errors import UserError
 from upweight.models.adapters import trainable
 from upweight.models.storage import source
@@ -37,13 +41,25 @@ FAMILIES = {
     },
     "llama4": {"text_config": TEXT | EXPERTS, "vision_config": TOWER | PROJECTOR},
 }
+GEMMA = {"vocab_size": 24, "pad_token_id": 0, "final_logit_softcapping": 2.0}
+PLACEHOLDERS = {"image_token_id": 3, "video_token_id": 4, "audio_token_id": 5}
+PACKED = {
+    # Gemma 3's wrapper ignores the cap, and Gemma 4's applies it.
+    "gemma3": {"text_config": tiny.ARCHITECTURES["gemma3_text"] | GEMMA, "vision_config": TOWER},
+    "gemma4": {"text_config": tiny.ARCHITECTURES["gemma4_text"] | GEMMA, **PLACEHOLDERS},
+    "gemma4_unified": {"text_config": tiny.ARCHITECTURES["gemma4_unified_text"] | GEMMA}
+    | PLACEHOLDERS,
+    "mistral3": FAMILIES["mistral3"]
+    | {"text_config": TEXT | tiny.ARCHITECTURES["ministral3"] | {"model_type": "ministral3"}},
+    "llava": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": TOWER},
+}
 GROUPS = tiny.groups((6, 4, 1), (2, 3))
 WHOLE = transformers.AutoModelForImageTextToText
 
 
-def save(folder, family):
+def save(folder, family, families=FAMILIES):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **deepcopy(families[family]))
     WHOLE.from_config(config).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
@@ -73,6 +89,27 @@ def test_the_whole_model_loads_and_only_its_text_part_trains(tmp_path, family):
         tiny.assert_close(tiny.logprobs(model, GROUPS), logprobs)
     [[rollout], _] = policy.sample([[3, 4], [5, 6, 7]], [(0,), (1,)], SamplingParams(4))
     assert rollout.ids == merged.generate(torch.tensor([[3, 4]]), max_new_tokens=4)[0, 2:].tolist()
+
+
+@pytest.mark.parametrize("family", [*sorted(FAST_ON_TEXT), "llava"])
+def test_packed_text_gets_the_whole_models_numbers(tmp_path, family):
+    folder, groups = save(tmp_path, family, PACKED), tiny.groups((9, 7, 1, 3), (1, 6))
+    groups[0].prompt[1:4] = PLACEHOLDERS.values()
+    for train in ({"lora_rank": 0}, {"lora_rank": 2}):
+        policy = tiny.policy(folder, train | {"activation_checkpointing": True})
+        plain = tiny.policy(folder, train, engine="plain")
+        assert isinstance(engine_for(policy.engine), CausalEngine)
+        tiny.nudge(policy.model)
+        tiny.nudge(plain.model)
+        ours, own = policy.logprobs(groups), tiny.logprobs(plain.model, groups)
+        tiny.assert_close(ours, own)
+        tiny.assert_close(tiny.gradients(policy.model, ours), tiny.gradients(plain.model, own))
+    static = tiny.policy(folder, train, engine="static")
+    tiny.nudge(static.model)
+    request = [group.prompt for group in groups], [(0,), (1,)], SamplingParams(7, 1.5, samples=2)
+    drawn = [[s.ids for row in p.sample(*request) for s in row] for p in (policy, plain, static)]
+    assert static.static
+    assert drawn[0] == drawn[1] == drawn[2]
 
 
 def test_an_adapter_of_the_text_only_class_still_loads(tmp_path):

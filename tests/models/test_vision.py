@@ -9,6 +9,7 @@ from PIL import Image
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.multimodal import engine_for
 from upweight.vision.collator import VisionCollator
 
 ANSWERS = [Completion("good film"), Completion("not very fun .")]
@@ -53,8 +54,17 @@ def test_logprobs_and_gradients_are_the_models_own(vlm, examples, engine, train)
     tiny.assert_close(ours, own)
     tiny.assert_close(tiny.gradients(policy.model, ours), tiny.gradients(policy.model, own))
     assert not torch.allclose(ours[0], ours[6], atol=1e-3)
-    is_fast = engine == "auto" and "gemma" not in vlm and train != TRAINED["all"]
-    assert isinstance(policy.engine, CausalEngine) == is_fast
+    is_fast = engine == "auto" and train != TRAINED["all"]
+    assert isinstance(engine_for(policy.engine), CausalEngine) == is_fast
+
+
+def test_only_batches_with_images_leave_gemmas_packed_rows(vlm, examples):
+    policy = tiny.policy(vlm)
+    image, text = (policy.codec.group(examples[index]) for index in (0, 2))
+    tiny.assert_close(policy.logprobs([text]), list(own_logprobs(policy, examples[2])))
+    assert type(engine_for(policy.engine, [text.prompt])) is CausalEngine
+    mixed = engine_for(policy.engine, [text.prompt, image.prompt])
+    assert isinstance(mixed, CausalEngine) == ("gemma" not in vlm)
 
 
 def test_sampling_agrees_with_scoring_and_never_writes_an_image(vlm, examples):

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
-from upweight.engine.collator import Collator
+from upweight.engine.collator import Collator, pad
 from upweight.engine.decode.prefix_cache import PrefixCache, PromptRow
 from upweight.engine.decode.prepacked import prepacked_linears
 from upweight.engine.decode.sampler import Sampler
@@ -16,22 +17,40 @@ from upweight.engine.decode.shared_cache import SharedCache
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.packing import PackedRow
+from upweight.losses.routing import load_balancing_loss
 
 
 class CausalEngine:
     """Runs a causal model on packed rows, so that no padding and no prompt is computed twice."""
 
-    def __init__(self, collator: Collator, dtype: torch.dtype) -> None:
+    def __init__(self, collator: Collator, dtype: torch.dtype, router_loss: bool = False) -> None:
+        """With `router_loss`, passes with gradients also give the load-balancing loss."""
         self.collator = collator
         self._dtype = dtype
+        self._router_loss = router_loss
 
     def cost(self, groups: Sequence[Group]) -> int:
         return sum(len(group.prompt) + sum(map(len, group.completions)) for group in groups)
 
     def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
         row = PackedRow(groups, self.collator.model.device)
-        hidden = self._forward(row.ids, row.positions, row)
-        return CompletionStates(hidden[row.logit_indices], LMHead.of(self.collator, self._dtype))
+        if self._router_loss and torch.is_grad_enabled():
+            hidden, router_loss = self._with_router_loss(row)
+        else:
+            hidden, router_loss = self._forward(row.ids, row.positions, row), None
+        head = LMHead.of(self.collator, self._dtype)
+        return CompletionStates(hidden[row.logit_indices], head, router_loss)
+
+    def _with_router_loss(self, row: PackedRow) -> tuple[Tensor, Tensor]:
+        """Also, at each completion token, the loss of its sequence: the prompt and completion."""
+        inputs = {**self.collator.packed(row.ids), "output_router_logits": True}
+        output = self._output(inputs, row.positions, row)
+        places, mask = pad([[*prompt, *own] for prompt, own in row.sequences], row.ids.device)
+        by_sequence = [logits[places.flatten()] for logits in output.router_logits]
+        top_k = self.collator.backbone.config.num_experts_per_tok
+        losses = load_balancing_loss(by_sequence, mask, top_k)
+        of_token = [n for n, (_, own) in enumerate(row.sequences) for _ in range(len(own) + 1)]
+        return output.last_hidden_state[0], losses[of_token]
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         row = self.pack_prompts(prompts)
@@ -72,9 +91,13 @@ class CausalEngine:
         self, inputs: Mapping[str, Tensor], positions: Tensor, attention: PackedAttention
     ) -> Tensor:
         """A packed row's last hidden states."""
+        return self._output(inputs, positions, attention).last_hidden_state[0]
+
+    def _output(
+        self, inputs: Mapping[str, Any], positions: Tensor, attention: PackedAttention
+    ) -> Any:
         backbone = self.collator.backbone
         with attention_as(PACKED, backbone.config):
-            output = backbone(
+            return backbone(
                 **inputs, position_ids=positions, use_cache=False, packed_attention=attention
             )
-        return output.last_hidden_state[0]

@@ -15,6 +15,8 @@ from upweight.engine.kernels.feed_forward import fuse_feed_forward
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.kernels.norm import fuse_norms
 from upweight.engine.kernels.rotary import fuse_rotary
+from upweight.engine.multimodal import MultimodalEngine
+from upweight.engine.padded import padded_engine
 from upweight.engine.plain import PlainEngine, text_decoder
 from upweight.engine.seq2seq import Seq2SeqEngine
 from upweight.errors import UserError
@@ -23,11 +25,14 @@ from upweight.errors import UserError
 # has been read, and has a parity test.
 FAST_CAUSAL = frozenset(
     {"gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"}
-    | {"gemma", "gemma2", "gemma3_text"}
+    | {"gemma", "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"}
+    | {"gpt_oss", "ministral3", "mixtral", "qwen3_moe"}
 )
 FAST_SEQ2SEQ = frozenset({"bart", "t5"})
 FAST_VISION = frozenset({"idefics3", "llava"})
 """These only put an image's vectors among the embeddings of an ordinary causal model."""
+FAST_ON_TEXT = frozenset({"gemma3", "gemma4", "gemma4_unified", "mistral3"})
+"""Multimodal models that are an ordinary causal model as long as they are given only text."""
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +56,14 @@ def choose_engine(
     if kernels_for(model.device).is_host:
         reuse_freed_memory()
     if reason := _why_not_fast(model):
-        log.info("Using the plain engine, which is slower: %s.", reason)
-        return PlainEngine(collator, router_loss)
+        log.info("Using padded batches, which are slower: %s.", reason)
+        return padded_engine(collator, dtype, router_loss)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(collator, dtype)
-    return CausalEngine(collator, dtype)
+    packed = CausalEngine(collator, dtype, router_loss)
+    if model.config.model_type in FAST_ON_TEXT:
+        return MultimodalEngine(packed, padded_engine(collator, dtype, router_loss))
+    return packed
 
 
 def _records_routing(model: Any) -> bool:
@@ -65,11 +73,14 @@ def _records_routing(model: Any) -> bool:
 
 
 def _why_not_fast(model: Any) -> str | None:
-    config = model.config.text_config if model.config.model_type in FAST_VISION else model.config
+    is_wrapper = model.config.model_type in FAST_VISION | FAST_ON_TEXT
+    config = model.config.text_config if is_wrapper else model.config
     known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
     is_builtin = type(model).__module__.startswith(("transformers.", "upweight."))
     if config.model_type not in known or not is_builtin:
-        return f"the fast one does not serve {config.model_type} models exactly"
+        return f"the fast engine does not serve {config.model_type} models exactly"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return "this model's text attends in both directions"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "this model's rotary embedding changes with the length of the row"
     head = model.get_output_embeddings()

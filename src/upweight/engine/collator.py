@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Finite, so that no KL term is NaN, and within float16's range.
 _SUPPRESSED_LOGIT = -1e4
+_PLACEHOLDERS_ARE_PADDING = ("gemma4", "gemma4_unified")
+"""These read an image's, video's or sound's token as the pad token, even where none is given."""
 
 
 class Collator:
@@ -21,8 +23,9 @@ class Collator:
 
     @property
     def backbone(self) -> Any:
-        """A causal model without its LM head."""
-        return self.model.base_model
+        """A causal model's text layers, without its LM head."""
+        is_multimodal = hasattr(self.model.config, "text_config")
+        return self.model.get_decoder() if is_multimodal else self.model.base_model
 
     @property
     def identity(self) -> str | None:
@@ -36,6 +39,11 @@ class Collator:
 
     def packed(self, ids: Tensor) -> dict[str, Tensor]:
         """A packed row, for the backbone."""
+        config = self.model.config
+        if config.model_type in _PLACEHOLDERS_ARE_PADDING:
+            tokens = config.image_token_id, config.video_token_id, config.audio_token_id
+            for token in filter(None, tokens):
+                ids = ids.masked_fill(ids == token, config.text_config.pad_token_id)
         return {"input_ids": ids}
 
     def suppress(self, logits: Tensor) -> Tensor:

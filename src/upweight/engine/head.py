@@ -25,16 +25,22 @@ class LMHead:
         """The head as it is now: later swaps of the model's weights do not reach it."""
         model = collator.model
         layer, config = model.get_output_embeddings(), model.config
-        weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
-        bias = getattr(model, "final_logits_bias", None)
+        weight, bias = layer.weight, getattr(model, "final_logits_bias", None)
+        if (own := getattr(layer, "bias", None)) is not None:
+            bias = own if bias is None else own + bias
+        if not torch.is_grad_enabled():
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
         if collator.suppressed_tokens:
-            bias = collator.suppress(torch.zeros(len(weight), device=weight.device))
+            zeros = torch.zeros(len(weight), device=weight.device)
+            bias = collator.suppress(zeros if bias is None else zeros + bias)
         scaled = getattr(config, "scale_decoder_outputs", False)
+        # Gemma 4 applies its text model's cap. Gemma 3 and LLaVA ignore it.
+        capped = config.get_text_config() if config.model_type.startswith("gemma4") else config
         return cls(
             weight=weight.to(dtype),
             bias=None if bias is None else bias.flatten(),
             scale=config.d_model**-0.5 if scaled else 1.0,
-            softcap=getattr(config, "final_logit_softcapping", None),
+            softcap=getattr(capped, "final_logit_softcapping", None),
         )
 
     @property
@@ -44,7 +50,8 @@ class LMHead:
 
     @property
     def is_frozen_linear(self) -> bool:
-        return self.softcap is None and not self.weight.requires_grad
+        is_trained = self.weight.requires_grad or getattr(self.bias, "requires_grad", False)
+        return self.softcap is None and not is_trained
 
     @cached_property
     def _typical_row(self) -> Tensor:
@@ -54,13 +61,12 @@ class LMHead:
         """Logits, up to a constant per token. They may be in the weight's precision."""
         hidden = (hidden * self.scale).to(self.weight.dtype)
         if self.softcap is not None:
-            logits = (hidden @ self.weight.T).float()
-            return self.softcap * torch.tanh(logits / self.softcap)
-        # GPT-2's logits lie near -100, where bf16 steps by 0.5. Removing their common level
-        # inside the matmul's fp32 accumulator keeps the digits that the softmax needs.
-        if hidden.dtype == torch.float32 and not torch.is_grad_enabled():
+            logits = self.softcap * torch.tanh((hidden @ self.weight.T).float() / self.softcap)
+        elif hidden.dtype == torch.float32 and not torch.is_grad_enabled():
             logits = fast_linear(hidden, self.weight)
         else:
+            # GPT-2's logits lie near -100, where bf16 steps by 0.5. Removing their common level
+            # inside the matmul's fp32 accumulator keeps the digits that the softmax needs.
             level = hidden.detach() @ self._typical_row
             logits = torch.addmm(-level[:, None], hidden, self.weight.T)
         return logits if self.bias is None else logits + self.bias

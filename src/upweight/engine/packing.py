@@ -29,13 +29,18 @@ class PackedRow:
         logit_indices: list[int] = []
         # Per group: the length of its prompt, then of each completion.
         self._spans: list[list[int]] = []
+        self.sequences: list[tuple[range, range]] = []
+        """For each completion, where its prompt lies in the row, and where it does."""
         for prompt, completions, *_ in groups:
             ids += prompt
             positions += range(len(prompt))
             prompt_end = len(ids) - 1
+            prompt_span = range(len(ids) - len(prompt), len(ids))
             inputs = [completion[:-1] for completion in completions]
             for completion in inputs:
-                logit_indices += [prompt_end, *range(len(ids), len(ids) + len(completion))]
+                span = range(len(ids), len(ids) + len(completion))
+                logit_indices += [prompt_end, *span]
+                self.sequences.append((prompt_span, span))
                 ids += completion
                 positions += range(len(prompt), len(prompt) + len(completion))
             self._spans.append(
@@ -79,7 +84,7 @@ class PackedRow:
         self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor
     ) -> list[Tensor]:
         """Causal attention for queries that are the last tokens of the keys' sequence."""
-        whole = query.shape[1] == key.shape[1] and layer.window is None and layer.softcap is None
+        whole = query.shape[1] == key.shape[1] and layer.window is None and layer.is_plain_softmax
         if whole and not prefers_matmul(key):
             inputs = query[None], key[None], value[None]
             output = scaled_dot_product_attention(
@@ -88,12 +93,15 @@ class PackedRow:
             return [output[0]]
         outputs = []
         end = key.shape[1] - query.shape[1]
-        # Blocks of queries skip most of the masked half of the score matrix.
+        # Blocks of queries skip most of the masked half of the score matrix, and keys
+        # that lie before their window.
         for block in query.split(_QUERY_BLOCK, dim=1):
             end += block.shape[1]
             stacked = block.reshape(len(key), -1, block.shape[2])
-            mask = self._mask(block, end, layer.window, len(query) // len(key))
-            seen = (key, value) if end == key.shape[1] else (key[:, :end], value[:, :end])
+            start = max(0, end - block.shape[1] - layer.window + 1) if layer.window else 0
+            mask = self._mask(block, end - start, layer.window, len(query) // len(key))
+            is_whole = end - start == key.shape[1]
+            seen = (key, value) if is_whole else (key[:, start:end], value[:, start:end])
             outputs.append(attend(layer, stacked, *seen, mask).reshape(block.shape))
         return outputs
 

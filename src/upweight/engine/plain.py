@@ -31,29 +31,10 @@ class PlainEngine:
         return len(rows) * max(rows)
 
     def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
-        model = self._model
-        rows = [(group.prompt, completion) for group in groups for completion in group.completions]
-        options = {"output_hidden_states": True, "use_cache": False}
-        if model.config.is_encoder_decoder:
-            inputs = self.collator.padded([prompt for prompt, _ in rows])
-            answer_ids, scored = decoder_inputs(model, groups)
-            # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
-            decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
-            output = model(**inputs, **decoder, **options)
-            return CompletionStates(output.decoder_hidden_states[-1][scored], output.logits[scored])
-        inputs = self.collator.padded([[*prompt, *completion[:-1]] for prompt, completion in rows])
-        ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
-        if self._router_loss and torch.is_grad_enabled():
-            output, router_loss = self._with_router_loss(inputs | options)
-        else:
-            output, router_loss = model(**inputs, **options), None
-        prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=ids.device)
-        scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= prompt_ends[:, None])
-        return CompletionStates(
-            output.hidden_states[-1][scored],
-            self.collator.suppress(output.logits[scored]),
-            None if router_loss is None else router_loss.repeat_interleave(scored.sum(1)),
-        )
+        inputs, scored = scoring_inputs(self.collator, groups)
+        output, router_loss = self._forward(inputs, scored)
+        logits = self.collator.suppress(output.logits[scored])
+        return CompletionStates(last_states(self._model, output)[scored], logits, router_loss)
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         if self._model.config.is_encoder_decoder:
@@ -80,13 +61,37 @@ class PlainEngine:
             max_new_tokens=sampler.params.max_tokens,
         )
 
-    def _with_router_loss(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
-        """The router's logits are read from the decoder, since not every model passes them on."""
+    def _forward(self, inputs: dict[str, Any], scored: Tensor) -> tuple[Any, Tensor | None]:
+        """The model's output and, if it is wanted, the router's loss at each scored token."""
+        if not (self._router_loss and torch.is_grad_enabled()):
+            return self._model(**inputs), None
+        # The router's logits are read from the decoder, since not every model passes them on.
         decoder, found = text_decoder(self._model), []
         with decoder.register_forward_hook(lambda *call: found.append(call[-1]["router_logits"])):
             output = self._model(**inputs, output_router_logits=True)
         mask, top_k = inputs["attention_mask"].bool(), decoder.config.num_experts_per_tok
-        return output, load_balancing_loss(found[0], mask, top_k)
+        return output, load_balancing_loss(found[0], mask, top_k).repeat_interleave(scored.sum(1))
+
+
+def scoring_inputs(collator: Collator, groups: Sequence[Group]) -> tuple[dict[str, Any], Tensor]:
+    """A row for each completion, and the mask of the positions that predict its tokens."""
+    rows = [(group.prompt, completion) for group in groups for completion in group.completions]
+    options = {"output_hidden_states": True, "use_cache": False}
+    if collator.model.config.is_encoder_decoder:
+        answer_ids, scored = decoder_inputs(collator.model, groups)
+        # Without a mask of its own, T5Gemma's decoder hides every token with the pad id.
+        decoder = {"decoder_input_ids": answer_ids, "decoder_attention_mask": scored}
+        return collator.padded([prompt for prompt, _ in rows]) | decoder | options, scored
+    inputs = collator.padded([[*prompt, *completion[:-1]] for prompt, completion in rows])
+    mask = inputs["attention_mask"].bool()
+    prompt_ends = torch.tensor([len(prompt) - 1 for prompt, _ in rows], device=mask.device)
+    scored = mask & (torch.arange(mask.shape[1], device=mask.device) >= prompt_ends[:, None])
+    return inputs | options, scored
+
+
+def last_states(model: Any, output: Any) -> Tensor:
+    is_seq2seq = model.config.is_encoder_decoder
+    return (output.decoder_hidden_states if is_seq2seq else output.hidden_states)[-1]
 
 
 def text_decoder(model: Any) -> Any:

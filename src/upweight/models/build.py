@@ -17,6 +17,7 @@ from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
 from upweight.engine.decode.static import StaticDecoder
 from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.multimodal import engine_for
 from upweight.errors import UserError
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware, choose_device
@@ -148,7 +149,7 @@ def _build(
 def _static_decoder(
     engine: Engine, hardware: Hardware, settings: ModelSettings
 ) -> StaticDecoder | None:
-    is_asked = settings.engine == "static"
+    is_asked, engine = settings.engine == "static", engine_for(engine)
     if isinstance(engine, CausalEngine) and not hardware.sharded:
         is_chosen = is_asked or kernels_for(hardware.device).graphs
         return StaticDecoder(engine, hardware.dtype) if is_chosen else None

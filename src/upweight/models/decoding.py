@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from upweight.engine.base import Engine, Ids
+from upweight.engine.decode.folded import folded_bytes
 from upweight.engine.decode.joined import joined_bytes
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.decode.static import StaticLimits
+from upweight.engine.multimodal import engine_for
 from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.models.hardware import Hardware, free_bytes
 
@@ -18,7 +20,7 @@ _TOKENS_FACTOR = 8
 _MAX_ROWS = 256
 
 _SHARE_OF_FREE_MEMORY = 0.8
-_SHARE_FOR_JOINED_WEIGHTS = 0.4
+_SHARE_FOR_WEIGHTS = 0.4
 _SHARE_FOR_PREFIXES = 0.4
 _PREFIX_BYTES = 2**30
 """Where free memory is not known."""
@@ -50,6 +52,7 @@ class DecodingBudget:
         """The prompts' indices, longest first."""
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         unpadded = not static and breaks_with_left_padding(self._model)
+        is_padded = isinstance(engine_for(self._engine, prompts), PlainEngine)
         batches = []
         while order:
             longest = len(prompts[order[0]])
@@ -57,7 +60,7 @@ class DecodingBudget:
                 slots = self.static_limits(longest, params, hardware).slots
                 size = max(1, _WAITING_FACTOR * slots // params.samples)
             else:
-                size = max(1, self._prompts_at_once(longest, params, hardware))
+                size = max(1, self._prompts_at_once(longest, params, hardware, is_padded))
             batches.append([i for i in order[:size] if not unpadded or len(prompts[i]) == longest])
             del order[: len(batches[-1])]
         return batches
@@ -66,18 +69,19 @@ class DecodingBudget:
         self, longest: int, params: SamplingParams, hardware: Hardware
     ) -> StaticLimits:
         tokens, prefill = longest + params.max_tokens, hardware.micro_batch_tokens
-        joined = joined_bytes(self._engine.collator.backbone, hardware.dtype)
+        backbone = self._engine.collator.backbone
+        copies = joined_bytes(backbone, hardware.dtype) + folded_bytes(backbone)
         free = self._free_bytes(hardware)
         if free is None:
             slots = min(_TOKENS_FACTOR * prefill // tokens, _MAX_ROWS) >> self._halvings
-            return StaticLimits(max(1, slots), prefill, min(joined, 2**30) >> self._halvings)
-        joined = min(joined, int(_SHARE_FOR_JOINED_WEIGHTS * free))
-        free -= joined + max(prefill, longest) * self._prefill_bytes(hardware)
+            return StaticLimits(max(1, slots), prefill, min(copies, 2**30) >> self._halvings)
+        copies = min(copies, int(_SHARE_FOR_WEIGHTS * free))
+        free -= copies + max(prefill, longest) * self._prefill_bytes(hardware)
         slots = free // (
             tokens * cache_bytes(self._model, hardware.dtype) + self._draw_bytes(params)
         )
         most = _MAX_ROWS_BY_MEMORY >> self._halvings
-        return StaticLimits(max(1, min(slots, most)), prefill, joined)
+        return StaticLimits(max(1, min(slots, most)), prefill, copies)
 
     def prefix_tokens(self, hardware: Hardware) -> int:
         """How many tokens' keys and values may be kept from one turn to the next."""
@@ -94,9 +98,11 @@ class DecodingBudget:
         log.warning("Out of memory. Going on with half as many answers at once.")
         return True
 
-    def _prompts_at_once(self, longest: int, params: SamplingParams, hardware: Hardware) -> int:
+    def _prompts_at_once(
+        self, longest: int, params: SamplingParams, hardware: Hardware, is_padded: bool
+    ) -> int:
         rows = params.samples * params.beams
-        shares_prompt = params.beams == 1 and not isinstance(self._engine, PlainEngine)
+        shares_prompt = params.beams == 1 and not is_padded
         prompt_tokens = longest * (1 if shares_prompt else rows)
         tokens = prompt_tokens + rows * params.max_tokens
         free = self._free_bytes(hardware)
@@ -123,10 +129,18 @@ class DecodingBudget:
 def cache_bytes(model: Any, dtype: torch.dtype) -> int:
     """A token's keys and values, in all the decoder's layers."""
     config = model.config.get_text_config(decoder=True)
+    if config.is_heterogeneous:  # Gemma 4's layers differ in their heads.
+        width = sum(_key_width(layer, model) for layer in config.per_layer_config)
+    else:
+        width = getattr(config, "num_hidden_layers", 1) * _key_width(config, model)
+    return 2 * width * dtype.itemsize
+
+
+def _key_width(config: Any, model: Any) -> int:
     width, heads = _width(model), getattr(config, "num_key_value_heads", None)
-    if isinstance(heads, int):
-        width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
-    return 2 * width * getattr(config, "num_hidden_layers", 1) * dtype.itemsize
+    if not isinstance(heads, int):
+        return width
+    return heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
 
 
 def _width(model: Any) -> int:

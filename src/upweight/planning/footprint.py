@@ -16,6 +16,8 @@ from upweight.engine.batching import share_prompts
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.multimodal import engine_for
+from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine
 from upweight.models.decoding import cache_bytes
 from upweight.models.policy import Policy
@@ -40,19 +42,19 @@ class Pass:
     @classmethod
     def of_policy(cls, skeleton: Skeleton, policy: Policy, groups: Sequence[Group]) -> "Pass":
         groups = share_prompts(groups)
-        tokens = policy.engine.cost(groups)
+        engine = engine_for(policy.engine, (group.prompt for group in groups))
+        tokens = engine.cost(groups)
         text_alone = [group._replace(prompt=[0] * len(group.prompt)) for group in groups]
         has_flash = kernels_for(policy.hardware.device).flash_attention
         with _FlashAttention() if has_flash and skeleton.dtype.itemsize == 2 else nullcontext():
-            saved = skeleton.saved_bytes(
-                partial(policy.engine.completion_states, text_alone), tokens
-            )
+            saved = skeleton.saved_bytes(partial(engine.completion_states, text_alone), tokens)
         head = unwrapped(policy.model).get_output_embeddings().weight
-        rows = tokens
-        if not isinstance(policy.engine, PlainEngine):
-            answered = sum(len(answer) for group in groups for answer in group.completions)
+        rows = sum(len(answer) for group in groups for answer in group.completions)
+        if type(engine) is PlainEngine:
+            rows = tokens
+        elif not isinstance(engine, PaddedEngine) or engine.transform:
             sized = torch.empty(len(head), 0, device=policy.hardware.device)
-            rows = min(answered, LMHead(sized).chunk_tokens)
+            rows = min(rows, LMHead(sized).chunk_tokens)
         # A trained head's gradient is made whole for each chunk, beside the sum so far.
         gradients = 2 * head.nbytes * head.requires_grad
         return cls(tokens, saved, _LOGIT_COPIES * rows * len(head) * FP32 + gradients)
@@ -107,7 +109,8 @@ def decoding_bytes(
     per_token = cache_bytes(policy.model, skeleton.dtype)
     in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
     rows = decoding.samples * decoding.beams
-    shared = not (is_seq2seq or decoding.beams > 1 or isinstance(policy.engine, PlainEngine))
+    is_padded = isinstance(engine_for(policy.engine, prompts), PlainEngine)
+    shared = not (is_seq2seq or decoding.beams > 1 or is_padded)
 
     def size(batch: Sequence[int]) -> float:
         lengths = [len(prompts[index]) for index in batch]

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -126,6 +127,6 @@ def _linears_by_input(
         if found := LoraLinear.of(child, dtype):
             key = next((names for names in _SAME_INPUT if name in names), name)
             groups.setdefault(key, {})[child] = found
-        else:
+        elif not isinstance(child, LoraLayer):  # What only PEFT can run is left to it.
             yield from _linears_by_input(child, dtype)
     yield from groups.values()

@@ -1,21 +1,20 @@
 """Decoding in a fixed number of slots, which finished rows hand on to waiting prompts."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 
 from upweight.engine.base import Ids
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_VISION
 from upweight.engine.collator import Collator
+from upweight.engine.decode.folded import folded_adapters
 from upweight.engine.decode.graphs import CheckedCapture, Step, capture_on_cuda
-from upweight.engine.decode.joined import joined_linears, overridden
+from upweight.engine.decode.joined import joined_bytes, joined_linears
 from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
 from upweight.engine.decode.step import STEPS_PER_LOOK, DecodeStep
 from upweight.engine.head import LMHead
@@ -32,8 +31,8 @@ class StaticLimits:
 
     slots: int
     prefill_tokens: int
-    joined_bytes: int
-    """For copies of the linear layers."""
+    weight_bytes: int
+    """For copies of the linear layers and of adapted experts."""
 
 
 class StaticDecoder:
@@ -60,7 +59,7 @@ class StaticDecoder:
             longest_prompt=max(map(len, sampler.prompts)),
         )
         slots = _Slots(self._engine, sampler, step, stop_ids, limits.prefill_tokens)
-        with self._fixed_weights(limits.joined_bytes):
+        with self._fixed_weights(limits.weight_bytes):
             run: Step | None = None
             while slots.refill():
                 if slots.shrink() or not run:
@@ -80,15 +79,13 @@ class StaticDecoder:
         return self._engine.run(inputs, positions, attention)
 
     @contextmanager
-    def _fixed_weights(self, joined_bytes: int) -> Iterator[None]:
+    def _fixed_weights(self, max_bytes: int) -> Iterator[None]:
         """Whatever depends only on the weights is computed once, outside the step."""
         backbone, device = self._engine.collator.backbone, self._device.type
         with ExitStack() as stack:
-            stack.enter_context(joined_linears(backbone, self._dtype, joined_bytes))
-            for layer in backbone.modules():
-                if isinstance(layer, TrainableTokensLayer):  # It copies the embeddings each call.
-                    merged = _constant(layer.get_merged_weights(layer.active_adapters))
-                    stack.enter_context(overridden(layer, "get_merged_weights", merged))
+            stack.enter_context(joined_linears(backbone, self._dtype, max_bytes))
+            left = max_bytes - joined_bytes(backbone, self._dtype)
+            stack.enter_context(folded_adapters(backbone, left))
             if torch.is_autocast_enabled(device):  # A graph must not point into autocast's cache.
                 stack.enter_context(torch.autocast(device, self._dtype, cache_enabled=False))
             yield
@@ -205,7 +202,3 @@ class _Slots:
 
     def _prompt(self, row: int) -> Ids:
         return self._sampler.prompts[row // self._sampler.params.samples]
-
-
-def _constant(value: Tensor) -> Callable[[Any], Tensor]:
-    return lambda _: value

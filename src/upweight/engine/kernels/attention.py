@@ -23,6 +23,13 @@ class AttentionParams:
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None
+    """A score for each query head, which takes a share of the softmax and has no value."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        """Whether fused attention kernels can compute it."""
+        return self.softcap is None and self.sinks is None
 
 
 class PackedAttention(Protocol):
@@ -37,11 +44,13 @@ def attend(
 ) -> Tensor:
     """Attention under an additive mask, on [heads, rows, size] or a batch of such.
 
-    Query heads that share a key head come stacked as rows, so keys are never copied.
+    Query heads that share a key head come stacked as rows, so keys are never copied: head after
+    head, or in a batch token after token.
     """
+    is_small = query.dim() == 4 and query.shape[2] * key.shape[2] <= _matmul_keys(key) ** 2
     if layer.softcap is not None:
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
-    elif query.dim() == 4 and query.shape[2] * key.shape[2] <= _matmul_keys(key) ** 2:
+    elif layer.sinks is not None or is_small:
         scores = (query * layer.scale @ key.mT).add_(mask)
     elif query.dim() == 4:
         return scaled_dot_product_attention(query, key, value, mask.to(query), scale=layer.scale)
@@ -50,7 +59,17 @@ def attend(
     else:
         inputs = query[None], key[None], value[None]
         return scaled_dot_product_attention(*inputs, attn_mask=mask, scale=layer.scale)[0]
-    return scores.softmax(-1).to(value.dtype) @ value
+    weights = scores.softmax(-1) if layer.sinks is None else _with_sinks(scores, layer.sinks)
+    return weights.to(value.dtype) @ value
+
+
+def _with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
+    """The softmax of each row with its head's sink, which is then left out."""
+    sinks = sinks.to(scores.dtype).view(scores.shape[-3], -1)
+    tokens = scores.shape[-2] // sinks.shape[1]
+    by_row = sinks.repeat(1, tokens) if scores.dim() == 4 else sinks.repeat_interleave(tokens, 1)
+    column = by_row.expand(scores.shape[:-1])[..., None]
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
 
 
 def prefers_matmul(key: Tensor) -> bool:
@@ -87,9 +106,10 @@ def _packed_attention(
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap)
+    layer = AttentionParams(module.layer_idx, scaling, sliding_window, softcap, s_aux)
     output = packed_attention(layer, query[0].to(value.dtype), key[0].to(value.dtype), value[0])
     return output.transpose(0, 1)[None], None
 

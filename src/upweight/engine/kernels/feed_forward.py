@@ -12,8 +12,11 @@ from upweight.engine.kernels.fusion import Fusion, fuses
 from upweight.engine.kernels.linear import LoraLinear
 
 # These compute down_proj(act_fn(gate_proj(x)) * up_proj(x)).
-_GATED_MLPS = {"LlamaMLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP", "SmolLM3MLP"}
-_GEMMA_MLPS = {"GemmaMLP", "Gemma2MLP", "Gemma3MLP"}
+_GATED_MLPS = {
+    *("LlamaMLP", "Ministral3MLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP"),
+    *("Qwen3MoeMLP", "SmolLM3MLP"),
+}
+_GEMMA_MLPS = {"GemmaMLP", "Gemma2MLP", "Gemma3MLP", "Gemma4TextMLP", "Gemma4UnifiedTextMLP"}
 
 
 def fuse_feed_forward(model: nn.Module, dtype: torch.dtype) -> None:

@@ -9,14 +9,16 @@ from torch.nn.functional import rms_norm
 
 from upweight.engine.kernels.fusion import Fusion
 
-# These compute weight * x / sqrt(mean(x²) + epsilon). Gemma's and OLMo's differ.
+# These compute weight * x / sqrt(mean(x²) + epsilon), and round before they scale.
 _STANDARD_NORMS = {
     *("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"),
-    *("SmolLM3RMSNorm", "T5LayerNorm"),
+    *("Ministral3RMSNorm", "MixtralRMSNorm", "Qwen3MoeRMSNorm", "SmolLM3RMSNorm", "T5LayerNorm"),
 }
 # These scale by 1 + weight, in fp32.
 _GEMMA_NORMS = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"}
-_NORMS = _STANDARD_NORMS | _GEMMA_NORMS
+# These round after they scale. Some of Gemma 4's have no weight.
+_FP32_NORMS = {"Gemma4RMSNorm", "Gemma4UnifiedRMSNorm", "GptOssRMSNorm", "Olmo2RMSNorm"}
+_NORMS = _STANDARD_NORMS | _GEMMA_NORMS | _FP32_NORMS
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -30,18 +32,20 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _fused(x: Tensor, layer: Any) -> Tensor:
-    weight = layer.weight
+    kind, shape = type(layer).__name__, x.shape[-1:]
+    weight: Any = getattr(layer, "weight", None)
     # On CUDA, autocast would run the kernel in fp32 and return that.
     with torch.autocast(x.device.type, enabled=False):
-        if type(layer).__name__ in _GEMMA_NORMS:
-            return rms_norm(x.float(), weight.shape, 1 + weight.float(), layer.eps).to(x.dtype)
-        if x.dtype != weight.dtype:
-            return rms_norm(x, weight.shape, None, layer.variance_epsilon) * weight
-        return rms_norm(x, weight.shape, weight, layer.variance_epsilon)
+        if kind in _GEMMA_NORMS:
+            return rms_norm(x.float(), shape, 1 + weight.float(), layer.eps).to(x.dtype)
+        if weight is None or x.dtype == weight.dtype:
+            return rms_norm(x, shape, weight, layer.variance_epsilon)
+        scaled = rms_norm(x, shape, None, layer.variance_epsilon) * weight
+        return scaled.to(x.dtype) if kind in _FP32_NORMS else scaled
 
 
 def _unfused(x: Tensor, layer: Any) -> Tensor:
-    if type(layer).__name__ in _GEMMA_NORMS:
+    if type(layer).__name__ not in _STANDARD_NORMS:
         return type(layer).forward(layer, x)
     # In float16 the backward pass could overflow.
     if layer.weight.requires_grad or x.dtype != layer.weight.dtype or x.dtype == torch.float16:

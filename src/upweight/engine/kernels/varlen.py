@@ -20,7 +20,7 @@ def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
     return (
         kernels_for(query.device).flash_attention
         and query.dtype in (torch.bfloat16, torch.float16)
-        and layer.softcap is None
+        and layer.is_plain_softmax
         and size % 8 == 0
         and size <= 256
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
