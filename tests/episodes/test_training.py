@@ -188,6 +188,22 @@ def test_a_reward_needs_no_environment_and_rows_no_prompt(agent, tasks, tmp_path
     assert {row["messages"][0]["content"] for row in rows(run.episodes / "000001.jsonl")} == {"q0"}
 
 
+def test_a_datas_question_and_answer_reach_the_environment_and_the_reward(agent, tmp_path):
+    class Asked(Counter):
+        def reset(self, question, times):
+            super().reset(times)
+            assert question == "q1"
+
+    settings = PLAY | ON_CPU | {"model": agent, "environment": Asked}
+    data = [{"question": "q1", "times": 0}]
+    out = upweight.generate(data=data, out=tmp_path / "out.jsonl", **settings)
+    assert upweight.read(out)[0].completions[0].episode["reward"] is not None
+    data = [{"messages": [user("q1"), assistant("ok")], "times": 0}]
+    settings |= {"environment": Counter, "reward": "exact_match", "max_turns": 9}
+    run = upweight.evaluate(data=data, out=tmp_path / "check", samples=4, **settings)
+    assert run.summary["after"]["reward/exact_match"] > 0
+
+
 def test_failing_and_wandering_environments_do_not_end_a_run(agent, tasks, tmp_path, monkeypatch):
     class Unsteady(Counter):
         def reset(self, times, prompt):
@@ -230,6 +246,7 @@ def test_an_agent_improves_from_its_logs_alone(method, agent, logs, tasks, tmp_p
     settings |= {"eval_samples": 8, "eval_temperature": 1, "value_source": "groups"}
     summary = toy.train(tmp_path, model=agent, data=logs, **PLAY | settings).summary
     assert summary["gain"]["low"] > 0
+    assert "8 of the 8 held-out prompts also helped" in summary["warnings"][0]
 
 
 def test_a_turn_gets_no_credit_for_what_was_earned_before_it(agent, tmp_path, spy):

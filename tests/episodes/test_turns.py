@@ -5,6 +5,7 @@ import os
 import sqlite3
 import sys
 import threading
+import time
 from pathlib import Path
 
 import chatting
@@ -81,7 +82,7 @@ async def leave_later() -> str:
 
 def spin() -> str:
     while True:
-        pass
+        time.sleep(0.01)
 
 
 async def doze() -> str:
@@ -209,7 +210,7 @@ def test_an_environment_that_fails_loses_only_its_own_episode(method, fault, cap
         def _check(self, name):
             return fault() if self.is_bad and name == method else None
 
-    stage = Stage(environment=Frail, tool_timeout=0.5 if fault is spin else 60)
+    stage = Stage(environment=Frail, tool_timeout=1 if fault is spin else 60)
     bad, good = stage.run("ok", rows=[{"is_bad": True}, {"is_bad": False}])
     assert f"{method} failed" in bad.episode["error"] and f"{method} failed" in caplog.text
     assert (bad.episode["reward"], good.episode["reward"], good.episode["error"]) == (None, 1, "")

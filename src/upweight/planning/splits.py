@@ -8,6 +8,7 @@ import xxhash
 
 from upweight.data.reading.dataset import Dataset, read_dataset
 from upweight.data.reading.locations import has_split
+from upweight.data.reading.episodes import bare_task
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
@@ -65,8 +66,10 @@ def read_splits(
 
 
 def overlap_warnings(splits: Splits) -> list[str]:
-    judged = splits.test or splits.val
-    if seen := len(judged) - len(_without(judged, splits.train)):
+    judged, train = splits.test or splits.val, splits.train
+    if any(one.episode for example in train for one in example.completions):
+        judged, train = list(map(bare_task, judged)), list(map(bare_task, train))
+    if seen := len(judged) - len(_without(judged, train)):
         return [
             f"{seen} of the {len(judged)} held-out prompts also helped to make the model, "
             "so the result may overstate how the model does on new prompts."

@@ -171,6 +171,7 @@ def read_dataset(
     first_dropped: dict[str, str] = {}
     turn_scores: dict[str, str] = {}
     has_environment = isinstance(settings, EpisodeSettings) and bool(settings.environment)
+    copies: Counter[bytes] = Counter()
     rows = 0
     for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
@@ -178,7 +179,9 @@ def read_dataset(
         filled_in = [example.columns.get(column) for column in context]
         if has_environment:
             # It may make a task of any column, or draw another for each of several equal rows.
-            filled_in.append([task_columns(example), None if record.is_episode else rows])
+            task = xxhash.xxh3_128_digest(f"{example.key}{task_columns(example)!a}".encode())
+            copies[task] += not record.is_episode
+            filled_in.append([task, 0 if record.is_episode else copies[task]])
         if drop_reason and not (drop_reason == NO_PROMPT and any(filled_in)):
             dropped[drop_reason] += 1
             first_dropped.setdefault(drop_reason, record.where)

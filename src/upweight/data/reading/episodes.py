@@ -11,6 +11,7 @@ from upweight.data.reading.cells import ScoreReader, structure
 from upweight.data.reading.conversations import own_score
 from upweight.data.reading.rows import CellError, jsonable
 from upweight.data.records import Answer, Episode, Example, Message, as_messages, episode_counts
+from upweight.runtime.cache import digest
 
 COLUMN = "episode"
 FORMAT_VERSION = 1
@@ -42,21 +43,21 @@ def turns_in(row: Mapping[str, Any]) -> list[dict[str, Any]]:
 def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Example:
     """With every turn from the first answer on as its completion, if the row is an episode.
 
-    Where episodes are expected, so is any conversation that is finished or has a score.
+    Where episodes are expected, so is a conversation with a score, or a finished one with calls.
     """
     facts = _facts(example.columns)
     if len(example.completions) != 1 or (facts is None and not is_expected):
         return example
     [one] = example.completions
     messages = [*as_messages(example.prompt), *(one.turns or [_answer(one.text)])]
-    is_waiting = messages[-1]["role"] != "assistant" and one.reward is None
     places = [place for place in trainable(messages) if place]
-    if not places or (facts is None and is_waiting):
+    earned = [score(own_score(messages[place])) for place in places]
+    turn_rewards = [value or 0.0 for value in earned] if set(earned) - {None} else []
+    reward = sum(turn_rewards) if one.reward is None and turn_rewards else one.reward
+    is_transcript = messages[-1]["role"] == "assistant" and any("tool_calls" in m for m in messages)
+    if not places or (facts is None and reward is None and not is_transcript):
         return example
     facts = facts or {}
-    earned = [score(own_score(messages[place])) for place in places]
-    turn_rewards = [value or 0.0 for value in earned] if set(earned) != {None} else []
-    reward = sum(turn_rewards) if one.reward is None and turn_rewards else one.reward
     episode = Episode(
         prompt=messages[: places[0]],
         turns=messages[places[0] :],
@@ -78,6 +79,14 @@ def task_of(example: Example) -> Example:
     *earlier, last = as_messages(example.prompt)
     last = {**last, "content": last["content"].removesuffix(logged["observation"])}
     return replace(example, prompt=[*earlier, last], completions=(), columns=task_columns(example))
+
+
+def bare_task(example: Example) -> Example:
+    """With a key that a task shares with its logged episodes."""
+    task = task_of(example)
+    columns = {k: v for k, v in task.columns.items() if k not in ("tools", "gold")}
+    said: list[Any] = [(turn["role"], turn["content"]) for turn in as_messages(task.prompt)]
+    return Example(said, images=task.images, context=digest(jsonable(columns)))
 
 
 def task_columns(example: Example) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from upweight.data.reading import chats, conversations
+from upweight.data.reading.columns import NAMES
 from upweight.data.reading.episodes import as_episode
 from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
@@ -14,6 +15,7 @@ from upweight.data.reading.template_columns import TEMPLATE_COLUMNS
 from upweight.data.records import Completion, Example, Prompt
 
 NO_PROMPT = "no prompt"
+_OWN_NAMES = {"prompt", "prompts", *NAMES["messages"]}
 
 
 class Parsed(NamedTuple):
@@ -44,6 +46,10 @@ def parse(
     example = parsed.example
     if not TEMPLATE_COLUMNS.isdisjoint(example.columns):
         example = conversations.with_template_columns(example, row)
+    name = layout.columns.get("prompt", "prompt")
+    if episodes and name in row.values.keys() - _OWN_NAMES:
+        # An environment may ask for it by that name.
+        example = replace(example, columns={**example.columns, name: row.values[name]})
     if layout.name == "chat":
         try:
             example = as_episode(example, layout.score, episodes)

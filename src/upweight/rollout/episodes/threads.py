@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from upweight.runtime.user_code import event_loop
 
-_LOOP_PATIENCE = 1.0
+_LOOP_PATIENCE = 5.0
 
 
 class CallResult(NamedTuple):
@@ -89,7 +89,7 @@ def call_all(
             elif call.done in late and thread:
                 thread.interrupt()
         if any(call.task and call.done in late for call in calls):
-            _replace_stuck_loop()
+            _replace_stuck_loop(min(timeout, _LOOP_PATIENCE))
     timed_out = CallResult(error=f"no result within {timeout:g} s", timed_out=True)
     return [timed_out if call.done in late else call.done.result() for call in calls]
 
@@ -100,11 +100,11 @@ def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
         del job  # It may hold an environment, and that this thread.
 
 
-def _replace_stuck_loop() -> None:
+def _replace_stuck_loop(patience: float) -> None:
     """A coroutine that blocks without awaiting holds up every other."""
     loop, thread = event_loop()
     loop.call_soon_threadsafe((responded := threading.Event()).set)
-    if not responded.wait(_LOOP_PATIENCE):
+    if not responded.wait(patience):
         _exit_thread(thread)
         event_loop.cache_clear()
 
