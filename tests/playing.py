@@ -45,6 +45,10 @@ class PaidByTurn(Counter):
         return 0.25 * (self.count == 1)
 
 
+def counted(environments):
+    return [one.count / 8 for one in environments]
+
+
 def tasks(count=8):
     return [{"prompt": f"q{number}", "times": 2} for number in range(count)]
 

@@ -2,6 +2,7 @@ import playing
 import pytest
 import toy
 from using import base, shell  # noqa: F401
+from vllm_mock import vllm  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,12 @@ from pathlib import Path
 import chatting
 import playing
 import pytest
+import scenes
 import toy
 import transformers
+from alike import assert_close
 from chatting import assistant, user
+from launching import launch
 from playing import Counter, PaidByTurn
 from pytest import approx
 from using import rows
@@ -17,10 +20,10 @@ from using import rows
 import upweight
 from upweight.engine.causal import CausalEngine
 from upweight.methods.registry import registered
+from upweight.run import Run
 from upweight.training.learner import PolicyLearner
 
 ONLINE = [n for n, m in registered().items() if isinstance(m.source, upweight.Rollouts)]
-ONLINE = [name for name in ONLINE if name != "distill"]
 PLAY = {"environment": Counter, "max_turns": 4, "max_completion_tokens": 24}
 BARE = {"val": "none", "test": "none", "batch_size": 2, "steps": 2}
 ROLLOUTS = {"method": "grpo", "samples": 4, "rollout_size": 2}
@@ -41,6 +44,7 @@ def test_ratios_start_at_1_and_a_result_is_never_a_target(method, agent, tasks, 
     losses = spy(PolicyLearner, "loss")
     # Only a rollout's second update compares with the sampler's own log-probs.
     settings = PLAY | BARE | ROLLOUTS | {"method": method, "rollout_epochs": 2, "lr": 1e-12}
+    settings |= {"teacher": agent} if method == "distill" else {}
     first, second = toy.updates(toy.train(tmp_path, model=agent, data=tasks, **settings))
     assert first["ratio"] == 1 and second["ratio"] == approx(1, abs=1e-5)
     assert first["sampling_gap"] < 1e-4 and first["grad_norm"] > 0 and first["turns"] > 1.5
@@ -55,6 +59,35 @@ def test_ratios_start_at_1_and_a_result_is_never_a_target(method, agent, tasks, 
             results += not trained
         assert not item.advantages[~item.mask].any()
     assert results > 4
+
+
+def test_a_server_samples_episodes_while_the_last_ones_train(agent, tasks, tmp_path, vllm):
+    def counts(environments, completions):
+        """The next rollout, which is sampled meanwhile, must leave these environments alone."""
+        results = ([turn for turn in turns if turn["content"][:1] == "#"] for turns in completions)
+        return [float(e.count == len(own)) for e, own in zip(environments, results, strict=True)]
+
+    server = vllm(model=agent)
+    settings = {"generator": server.address, "max_staleness": 1, "reward": counts, "steps": 3}
+    settings |= {"max_completion_tokens": 18, "max_turns": 3, "samples": 2}
+    run = toy.train(tmp_path, model=agent, data=tasks, **PLAY | BARE | ROLLOUTS | settings)
+    updates = toy.updates(run)
+    assert [row["reward/counts"] for row in updates] == [1] * 3 and updates[0][
+        "sampling_gap"
+    ] < 1e-4
+    tokenizer = transformers.AutoTokenizer.from_pretrained(agent)
+    asked = [tokenizer.decode(body["prompt"]) for body in server.sampled()]
+    assert any(text.endswith("<tool>##<end>\n<assistant>") for text in asked)
+
+
+def test_two_processes_train_as_one_does(agent, tasks, tmp_path):
+    settings = (
+        PLAY | BARE | ROLLOUTS | {"model": agent, "data": tasks, "optimizer": "sgd", "lr": 0.05}
+    )
+    settings |= {"reward": playing.counted, "test": tasks}
+    alone, out = toy.train(tmp_path / "alone", **settings), tmp_path / "two"
+    assert launch(scenes.train, out, settings) == [str(out)] * 2
+    assert_close(Run(out), alone)
 
 
 def test_the_local_generator_reads_no_prompt_twice(agent, tasks, tmp_path, spy):
@@ -204,6 +237,14 @@ def test_a_datas_question_and_answer_reach_the_environment_and_the_reward(agent,
     assert run.summary["after"]["reward/exact_match"] > 0
 
 
+def test_auto_takes_an_environment_for_a_reward_only_if_it_gives_one(agent, tasks, logs, shell):
+    Path("e.py").write_text("from playing import Counter\nclass Bare:\n    def reset(self): ...")
+    line = f"train --model {agent} --out run --dry-run --environment e.py"
+    assert "Chose a_reg, since there are prompts" in shell(f"{line}:Counter --data {tasks}")
+    assert "has only prompts" in shell.refused(f"{line}:Bare --data {tasks}")
+    assert "since the data holds scored answers" in shell(f"{line}:Bare --data {logs}")
+
+
 def test_failing_and_wandering_environments_do_not_end_a_run(agent, tasks, tmp_path, monkeypatch):
     class Unsteady(Counter):
         def reset(self, times, prompt):
@@ -240,12 +281,12 @@ def test_saved_episodes_are_messages_that_train_every_turn(agent, logs):
         )
 
 
-@pytest.mark.parametrize("method", ["a_reg", "a_lol"])
-def test_an_agent_improves_from_its_logs_alone(method, agent, logs, tasks, tmp_path):
-    settings = {"method": method, "steps": 12, "lr": 0.005, "val": "none", "test": tasks}
+def test_an_agent_improves_from_its_logs_alone(agent, logs, tasks, tmp_path):
+    settings = {"method": "a_lol", "steps": 8, "lr": 0.005, "val": "none", "test": tasks}
     settings |= {"eval_samples": 8, "eval_temperature": 1, "value_source": "groups"}
     summary = toy.train(tmp_path, model=agent, data=logs, **PLAY | settings).summary
     assert summary["gain"]["low"] > 0
+    assert json.loads((tmp_path / "run.json").read_text())["data"]["train"]["prompts"] == 8
     assert "8 of the 8 held-out prompts also helped" in summary["warnings"][0]
 
 

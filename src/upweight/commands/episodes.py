@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
 from upweight.errors import UserError
+from upweight.methods.config import TrainConfig
 from upweight.rollout.episodes.toolset import Toolset
 from upweight.runtime.files import expanded
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.rewards import RewardSettings, RewardSpec
-from upweight.settings.train import TrainSettings
 
 Chosen = TypeVar("Chosen", bound=EpisodeSettings)
 
@@ -30,9 +30,15 @@ def for_episodes(settings: Chosen) -> Chosen:
         listed = any(spec.kind == "environment" for spec in settings.reward)
         own = [] if listed else [RewardSpec.model_validate("environment")]
         changes["reward"] = [*own, *settings.reward]
-    elif isinstance(settings, TrainSettings) and settings.environment and _lacks_reward(settings):
-        raise UserError("The environment has no get_reward. Add one, or give a --reward.")
-    return settings.model_copy(update=changes)
+    settings = settings.with_environment_known(changes)
+    if isinstance(settings, TrainConfig):
+        try:
+            settings.require_valid()
+        except UserError as error:
+            raise UserError(
+                f"{error}{' The environment has no get_reward.' * (not gives_reward)}"
+            ) from None
+    return settings
 
 
 def with_tools(examples: Sequence[Example], settings: EpisodeSettings) -> Sequence[Example]:
@@ -55,7 +61,3 @@ def with_tools(examples: Sequence[Example], settings: EpisodeSettings) -> Sequen
             ", ".join(absent),
         )
     return list(map(toolset.listed_in, examples))
-
-
-def _lacks_reward(settings: RewardSettings) -> bool:
-    return not any(spec.train and spec.kind != "environment" for spec in settings.reward)

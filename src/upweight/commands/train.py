@@ -75,6 +75,7 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     dataset, reason = read_dataset(settings.data, settings, asks=goes_by_scores), None
     if settings.method == "auto":
         settings, reason = with_method(settings, dataset)
+        settings = for_episodes(settings)
     source = settings.definition.source
     splits = read_splits(settings, source.compares_answers, dataset=dataset)
     listed: dict[str, Any] = {k: with_tools(part, settings) for k, part in splits.by_name.items()}

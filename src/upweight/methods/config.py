@@ -54,10 +54,14 @@ class TrainConfig(TrainSettings):
             config = kind.parse({**values, **overlay(method.defaults_for(dict(config)), stated)})
             config._method = method
             config.loss_settings()
-        for is_broken, message in config.rules() + (method.source.rules(config) if method else []):
+        config.require_valid()
+        return config
+
+    def require_valid(self) -> None:
+        own = self._method.source.rules(self) if self._method else []
+        for is_broken, message in self.rules() + own:
             if is_broken:
                 raise UserError(message)
-        return config
 
     @property
     def definition(self) -> Method:

@@ -7,8 +7,8 @@ from contextlib import suppress
 import xxhash
 
 from upweight.data.reading.dataset import Dataset, read_dataset
-from upweight.data.reading.locations import has_split
 from upweight.data.reading.episodes import bare_task
+from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError

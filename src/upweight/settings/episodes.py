@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -55,6 +55,13 @@ class EpisodeSettings(Settings):
     response_template: JsonValue = None
     """A JSON file with a transformers response template, by which calls are parsed. Default: the
     tokenizer's, or else one that is inferred from the chat template."""
+
+    _knows_environment: bool = False
+
+    def with_environment_known(self, changes: Mapping[str, Any]) -> Self:
+        known = self.model_copy(update=changes)
+        known._knows_environment = True
+        return known
 
     @property
     def has_episodes(self) -> bool:

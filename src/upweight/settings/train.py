@@ -55,8 +55,8 @@ class TrainSettings(
 
     @property
     def trains_on_reward(self) -> bool:
-        """An environment's reward joins the others once its file has been run."""
-        is_to_come = self.environment and all(spec.kind != "environment" for spec in self.reward)
+        """An environment is taken to have one until its file has been run."""
+        is_to_come = self.environment and not self._knows_environment
         return bool(is_to_come) or any(spec.train for spec in self.reward)
 
     @property

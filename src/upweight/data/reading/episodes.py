@@ -8,6 +8,7 @@ from typing import Any
 from upweight.data.messages import trainable
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.cells import ScoreReader, structure
+from upweight.data.reading.columns import ABOUT_ANSWERS, named
 from upweight.data.reading.conversations import own_score
 from upweight.data.reading.rows import CellError, jsonable
 from upweight.data.records import Answer, Episode, Example, Message, as_messages, episode_counts
@@ -15,7 +16,6 @@ from upweight.runtime.cache import digest
 
 COLUMN = "episode"
 FORMAT_VERSION = 1
-_OF_ONE_EPISODE = (COLUMN, "round")
 
 
 def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
@@ -91,7 +91,8 @@ def bare_task(example: Example) -> Example:
 
 def task_columns(example: Example) -> dict[str, Any]:
     """Those that episodes of one task share."""
-    own = _OF_ONE_EPISODE if any(one.episode for one in example.completions) else ()
+    is_logged = any(one.episode for one in example.completions)
+    own = named(example.columns, [COLUMN, "round", *ABOUT_ANSWERS]) if is_logged else ()
     return {name: value for name, value in example.columns.items() if name not in own}
 
 
