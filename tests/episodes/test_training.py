@@ -323,10 +323,11 @@ def test_logs_are_played_again_from_their_first_prompt(agent, tmp_path):
             return "1"
 
     settings = PLAY | ON_CPU | {"model": agent, "environment": Adds}
-    data = [{"prompt": [user("x"), assistant("y"), user("q")], "times": 1}]
+    data = [{"prompt": [user("x"), assistant("y"), user("q")], "times": 1, "label": "no"}]
     first = upweight.generate(data=data, out=tmp_path / "first.jsonl", **settings)
     again = upweight.generate(data=first, out=tmp_path / "again.jsonl", **settings)
-    assert rows(again) == rows(first)
+    assert rows(again) == rows(first) and rows(first)[0]["label"] == "no"
+    assert not upweight.read(first)[0].completions[0].rejected
     assert rows(first)[0]["messages"][:3] == [user("x"), assistant("y", weight=0), user("q1")]
 
 

@@ -16,6 +16,8 @@ from upweight.runtime.cache import digest
 
 COLUMN = "episode"
 FORMAT_VERSION = 1
+_ABOUT_ONE = [name for name in ABOUT_ANSWERS if name != "label"]
+"""Columns about one episode. A label is more often what the environment checks it against."""
 
 
 def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
@@ -28,8 +30,9 @@ def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
         turns[place] = {**turns[place], "reward": earned}
     facts = {k: v for k, v in episode.items() if k not in ("prompt", "turns", "turn_rewards")}
     own = {**episode_counts(episode), **facts, "truncated": answer.truncated}
-    columns = answer_row(answer, replaces_another=True)
-    del columns["prompt"], columns["completion"]
+    columns = answer_row(answer, replaces_another=False)
+    for name in named(columns, ["prompt", "completion", *_ABOUT_ONE]):
+        del columns[name]
     row = {"messages": [*prompt, *turns], "reward": reward}
     return jsonable(row | columns | {COLUMN: {"format_version": FORMAT_VERSION, **own}})
 
@@ -67,7 +70,8 @@ def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Examp
         failures=[],
         error="",
     )
-    whole = replace(one, reward=reward, turns=episode["turns"], episode=episode)
+    rejected = one.rejected and not facts  # In a row of ours, a label is the task's.
+    whole = replace(one, reward=reward, rejected=rejected, turns=episode["turns"], episode=episode)
     return replace(example, prompt=episode["prompt"], completions=[whole])
 
 
@@ -92,7 +96,7 @@ def bare_task(example: Example) -> Example:
 def task_columns(example: Example) -> dict[str, Any]:
     """Those that episodes of one task share."""
     is_logged = any(one.episode for one in example.completions)
-    own = named(example.columns, [COLUMN, "round", *ABOUT_ANSWERS]) if is_logged else ()
+    own = named(example.columns, [COLUMN, "round", *_ABOUT_ONE]) if is_logged else ()
     return {name: value for name, value in example.columns.items() if name not in own}
 
 
