@@ -77,6 +77,8 @@ def plan_stages(recipe: Values, flags: Values, changes: Values) -> list[Stage]:
 
     data = [str(name) for name in as_list(whole.get("data"))]
     places: dict[str, Any] = {"data": data if len(data) > 1 else data[0]}
+    if flags.get("data"):  # The command line gives a list, and `prepare` takes one source.
+        flags = {**flags, **places}
     stages = []
     for name, written in _unrolled(recipe["stages"], rounds):
         command = _command(written)
