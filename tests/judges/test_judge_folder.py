@@ -154,7 +154,7 @@ def test_a_newer_reply_folder_or_ledger_is_refused(tmp_path):
     for file in (one.path / "replies.jsonl", Path("desk/judge.json"), Path("ledger.jsonl")):
         file.write_text('{"format_version": 2}')
     with pytest.raises(UserError, match=r"replies\.jsonl was written by a newer"):
-        one.replies(one.requests())
+        one.replies()
     with pytest.raises(UserError, match=r"judge\.json was written by a newer"):
         FolderBackend(Path("desk"), 1).identity  # noqa: B018
     with pytest.raises(UserError, match=r"ledger\.jsonl was written by a newer"):
