@@ -60,13 +60,13 @@ def test_weights_are_counted_by_how_they_are_held(estimated):
     assert quantized == MATRICES * (0.5 + 1 / 64) + 2 * (whole - MATRICES)
 
 
-def test_only_fsdp_divides_the_blocks_and_both_divide_the_batch(estimated, monkeypatch):
+def test_only_fsdp_divides_the_matrices_and_both_divide_the_batch(estimated, monkeypatch):
     alone, copied = estimated(lora_rank=0), estimated(lora_rank=0, processes=4)
     assert (copied.held, copied.tokens) == (alone.held, alone.tokens)
     assert copied.passing[TRAINING] < alone.passing[TRAINING]
     monkeypatch.setenv("WORLD_SIZE", "4")
     sharded = estimated(lora_rank=0, parallel="fsdp")
-    assert sharded.held["trained weights"] == 4 * (BLOCKS / 4 + OUTSIDE)
+    assert sharded.held["trained weights"] == 4 * (MATRICES / 4 + BLOCKS - MATRICES + OUTSIDE)
 
 
 def test_ppo_holds_a_reference_a_critic_and_a_cache(estimated):

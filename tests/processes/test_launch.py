@@ -68,10 +68,10 @@ def test_other_commands_write_once_what_one_process_would(name, written, gpt2, t
     assert (shared / written).read_text() == (alone / written).read_text()
 
 
-def test_a_sharded_process_holds_half_of_the_blocks(llama):
+def test_a_sharded_process_holds_half_of_the_blocks_matrices(llama):
     (first, total), (second, _) = launch(scenes.held_weights, {"model": llama, "parallel": "fsdp"})
     model = upweight.load_policy(llama).model
-    in_blocks = sum(weight.numel() for weight in model.model.layers.parameters())
+    in_blocks = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim > 1)
     assert first == second == total - in_blocks // 2
 
 

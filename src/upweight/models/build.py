@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from upweight.models.storage.weights import (
     unwrapped,
 )
 from upweight.runtime.cache import Cache
+from upweight.runtime.processes import in_turn
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.vision.codec import VisionCodec
@@ -122,6 +124,22 @@ def _build(
     if training:
         require_trainable(source, settings)
     hardware = Hardware.choose(settings)
+    load = partial(_load, source, settings, hardware, prompts, training, store, features)
+    # A model is whole in host memory until it is sharded.
+    return in_turn(lambda: load(weights, examples)) if hardware.sharded else load(weights, examples)
+
+
+def _load(
+    source: ModelSource,
+    settings: ModelSettings,
+    hardware: Hardware,
+    prompts: PromptSettings,
+    training: AdapterSettings | None,
+    store: FeatureStore,
+    features: FeatureSource | None,
+    weights: Mapping[str, Tensor] | None,
+    examples: Sequence[Example],
+) -> Policy:
     new_ids = add_tokens(source, training.add_tokens if training else ())
     dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
     model = load_language_model(

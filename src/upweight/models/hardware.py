@@ -46,7 +46,15 @@ class Hardware:
             return torch.cuda.get_device_properties(self.device).total_memory
         limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
         total = min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else math.inf)
-        return int(total) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        return int(total) // _local_processes()
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes that this process can still take."""
+        if (free := free_bytes(self.device)) is not None:
+            return free
+        available = psutil.virtual_memory().available // _local_processes()
+        return min(available, self.memory - psutil.Process().memory_info().rss)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -86,6 +94,10 @@ def asks_for_shards(settings: ModelSettings) -> bool:
     if asked and settings.quantize != "none":
         raise UserError("4-bit weights cannot be sharded. Use --parallel ddp, or --quantize none.")
     return asked
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

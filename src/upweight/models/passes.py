@@ -3,14 +3,16 @@
 import gc
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
+from torch import nn
 
 from upweight.errors import OutOfStep, UserError
 from upweight.models.hardware import Hardware
 from upweight.runtime import processes
-from upweight.runtime.shards import taking_turns
+from upweight.runtime.shards import kept_gathered, taking_turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,6 +60,13 @@ def in_batches(
     if hardware.sharded:
         work = compute_in_step if in_step else taking_turns(compute_share)
     return processes.spread(items, work, key, cost)
+
+
+def gathered_once(model: nn.Module, hardware: Hardware) -> AbstractContextManager[None]:
+    """Around many small passes, such as decoding's, which would each gather a sharded model."""
+    if not hardware.sharded:
+        return nullcontext()
+    return kept_gathered(model, hardware.dtype, hardware.free_memory)
 
 
 def within_memory(

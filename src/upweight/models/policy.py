@@ -22,7 +22,7 @@ from upweight.engine.logprobs import token_scores
 from upweight.errors import UserError
 from upweight.models.decoding import DecodingBudget
 from upweight.models.hardware import Hardware
-from upweight.models.passes import in_batches
+from upweight.models.passes import gathered_once, in_batches
 from upweight.runtime import processes
 from upweight.runtime.shards import shard
 
@@ -61,7 +61,7 @@ class Policy:
         self.static = static
         self._budget = DecodingBudget(engine)
         if hardware.sharded:
-            shard(model, hardware.device)
+            shard(model, hardware.device, hardware.dtype)
 
     @property
     def tokenizer(self) -> Any:
@@ -180,15 +180,16 @@ class Policy:
                 self.hardware, is_static
             )
 
-        return in_batches(
-            self.hardware,
-            range(len(prompts)),
-            decode,
-            plan=lambda own: self.decoding_batches([prompts[index] for index in own], params),
-            key=int,
-            cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
-            shrink=shrink,
-        )
+        with gathered_once(self.model, self.hardware):
+            return in_batches(
+                self.hardware,
+                range(len(prompts)),
+                decode,
+                plan=lambda own: self.decoding_batches([prompts[index] for index in own], params),
+                key=int,
+                cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
+                shrink=shrink,
+            )
 
     def prefix_cache(self) -> PrefixCache:
         """For several calls of `sample`, between which the weights must not change."""

@@ -17,7 +17,7 @@ from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.progress import progress
-from upweight.runtime.shards import is_sharded, local, part_of
+from upweight.runtime.shards import Stored, is_sharded, local, part_of
 
 _CACHED_AT_ONCE = 256
 
@@ -32,7 +32,7 @@ class Reference:
     def __init__(
         self,
         policy: Policy,
-        weights_at: Callable[[int], Mapping[str, Tensor]],
+        weights_at: Callable[[int], Mapping[str, Stored]],
         load_separate: Callable[[], Policy] | None = None,
     ) -> None:
         self._policy = policy

@@ -1,6 +1,7 @@
 """A reward model in training."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from upweight.models.hardware import Hardware
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens, load_weights
+from upweight.runtime.processes import in_turn
+from upweight.runtime.shards import shard
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
 
@@ -32,6 +35,13 @@ class ScorerSettings(PromptSettings, AdapterSettings, ModelSettings):
 def build_scorer(source: ModelSource, settings: ScorerSettings, regression: bool) -> Scorer:
     require_trainable(source, settings)
     hardware = Hardware.choose(settings)
+    load = partial(_load, source, settings, hardware, regression)
+    return in_turn(load) if hardware.sharded else load()
+
+
+def _load(
+    source: ModelSource, settings: ScorerSettings, hardware: Hardware, regression: bool
+) -> Scorer:
     tokenizer = source.tokenizer
     new_ids = add_tokens(source, settings.add_tokens)
     # Stored with the tokenizer, so that the reward later reads text as it was trained to.
@@ -53,4 +63,6 @@ def build_scorer(source: ModelSource, settings: ScorerSettings, regression: bool
     model = make_trainable(model, settings, "SEQ_CLS", new_ids)
     if settings.engine != "plain":
         fuse_lora(model, hardware.dtype)
+    if hardware.sharded:
+        shard(model, hardware.device, hardware.dtype)
     return Scorer(model, tokenizer, hardware)

@@ -18,7 +18,7 @@ from upweight.models.adapters import make_trainable
 from upweight.models.experts import expert_weights
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, explained
-from upweight.runtime.shards import stacks_of
+from upweight.runtime.shards import divided_weights, stacks_of
 
 FP32 = 4
 # Half a byte, and a scale for every 64 weights, which double quantization holds in a byte.
@@ -85,10 +85,10 @@ class Skeleton:
         if self.shards == 1:
             return 0
         sizes = (
-            sum(w.nbytes * (2 + w.requires_grad) for w in block.parameters())
+            sum(w.numel() * (2 + w.requires_grad) for w in divided_weights(block))
             for block in self.blocks
         )
-        return max(sizes, default=0)
+        return self.dtype.itemsize * max(sizes, default=0)
 
     def saved_bytes(self, forward: Callable[[], object], tokens: int) -> float:
         """What a forward pass keeps for the backward pass."""
@@ -115,7 +115,7 @@ class Skeleton:
         return 1.5 * widths * tokens * self.dtype.itemsize + copies
 
     def _shares(self) -> dict[nn.Parameter, float]:
-        sharded = {weight for block in self.blocks for weight in block.parameters()}
+        sharded = {weight for block in self.blocks for weight in divided_weights(block)}
         return {w: 1 / self.shards if w in sharded else 1 for w in self.model.parameters()}
 
     def _matrices(self) -> list[Tensor]:

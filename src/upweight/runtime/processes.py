@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -123,6 +123,20 @@ def on_first(work: Callable[[], Result]) -> Result:
     if count() == 1:
         return work()
     results: list[Any] = each(lambda: None if rank() else work())
+    return results[0]
+
+
+def in_turn(work: Callable[[], Result]) -> Result:
+    """Every process does `work` by itself, but only one at a time on each machine."""
+    turns = gather(int(os.environ.get("LOCAL_RANK") or rank()))
+    results: list[Result] = []
+
+    def take(turn: int) -> None:
+        if turn == turns[rank()]:
+            results.append(work())
+
+    for turn in sorted(set(turns)):
+        each(partial(take, turn))
     return results[0]
 
 

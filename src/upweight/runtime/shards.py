@@ -1,42 +1,57 @@
 """Models whose transformer blocks are divided among the processes, with FSDP2.
 
 Embeddings, heads and vision towers stay whole in every process: the engines read them directly,
-and how often a tower runs depends on the data.
+and how often a tower runs depends on the data. So do norms and biases, which are small, and which
+autocast leaves in fp32.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import get_world_size
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard, share_comm_ctx
+from torch.distributed import group
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from upweight.errors import OutOfStep, UserError
 from upweight.runtime import processes
+from upweight.runtime.stored_shards import StoredShards
 
 Result = TypeVar("Result")
+Stored = Tensor | StoredShards
 
+_say_once = cache(logging.getLogger(__name__).info)
 _numbers = count()
 _stacks: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Each sharded list of blocks, under a number that is the same in every process."""
 
 
-def shard(model: nn.Module, device: torch.device) -> None:
-    """Gradients are summed over the processes, as the loop expects."""
-    mesh = init_device_mesh(device.type, (get_world_size(),))
+def shard(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Blocks are gathered in `dtype`, and their gradients are summed in fp32.
+
+    Nothing is exchanged yet, so the processes need not call this at the same time.
+    """
+    assert group.WORLD
+    mesh = DeviceMesh.from_group(group.WORLD, device.type)
     stacks = stacks_of(model)
     if not stacks:
         raise UserError("This model has no list of blocks to shard. Use --parallel ddp.")
     for stack in stacks:
         for block in stack:
-            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+            fully_shard(
+                block,
+                mesh=mesh,
+                reshard_after_forward=True,
+                mp_policy=_precision(block, dtype),
+                ignored_params=set(block.parameters()) - set(divided_weights(block)),
+            )
             block.set_gradient_divide_factor(1.0)
             block.set_force_sum_reduction_for_comms(True)
             block.set_reduce_scatter_unused_params(True)
@@ -48,6 +63,17 @@ def shard(model: nn.Module, device: torch.device) -> None:
         stack[-1].register_forward_hook(_Turns.end)
     share_comm_ctx([block for stack in stacks for block in stack])
     model.to(device)
+
+
+def divided_weights(block: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in block.parameters() if weight.ndim > 1]
+
+
+def _precision(block: nn.Module, dtype: torch.dtype) -> MixedPrecisionPolicy:
+    """Autocast would round the matrices anyway, so gathering them rounded changes no product."""
+    if any(not w.requires_grad and w.dtype != dtype for w in divided_weights(block)):
+        return MixedPrecisionPolicy()  # The model keeps these in fp32 on purpose.
+    return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -64,21 +90,47 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def part_of(full: Tensor, like: Tensor) -> Tensor:
+def part_of(full: Stored, like: Tensor) -> Tensor:
     """This process's part of a whole tensor, were it divided like a weight."""
+    if isinstance(full, StoredShards):
+        return local(full.read_like(like))
     if not isinstance(like, DTensor):
         return full.to(like.device)
     divided = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)
     return divided.to_local().clone()
 
 
-def joined(part: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `part_of`, on the CPU. Processes other than the first get an empty tensor."""
-    if isinstance(like, DTensor):
-        part = DTensor.from_local(
-            part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        ).full_tensor()
-    return torch.empty(0) if processes.rank() else part.detach().cpu()
+def as_shard_of(part: Tensor, like: DTensor) -> DTensor:
+    """This process's part of a tensor that is divided like a weight, with its place in it."""
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+@contextmanager
+def kept_gathered(model: nn.Module, dtype: torch.dtype, free_bytes: int) -> Iterator[None]:
+    """Gather the blocks once, if they fit in half of every process's `free_bytes`.
+
+    Meanwhile each process runs them without the others, and no weight may change.
+    """
+    stacks = {number: s for number, s in sorted(_stacks.items()) if s in stacks_of(model)}
+    blocks = [block for stack in stacks.values() for block in stack]
+    size = dtype.itemsize * sum(w.numel() for block in blocks for w in divided_weights(block))
+    if 2 * size > min(processes.gather(free_bytes)):
+        _say_once("The whole model does not fit, so it is gathered for each decoded token.")
+        yield
+        return
+    try:
+        _Turns.gathered = set(stacks)
+        for block in blocks:
+            block.set_reshard_after_forward(False)
+            block.unshard()
+        yield
+    finally:
+        _Turns.gathered = set()
+        for block in blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()
 
 
 @contextmanager
@@ -90,10 +142,13 @@ def gathered() -> Iterator[None]:
         if any(weight.requires_grad for weight in stack.parameters())
         for module in stack.modules()
         for name, weight in module.named_parameters(recurse=False)
+        if is_sharded(weight)
     ]
     try:
         for module, name, weight in places:
-            setattr(module, name, nn.Parameter(joined(local(weight), weight), weight.requires_grad))
+            full = whole(weight.detach())
+            kept = torch.empty(0) if processes.rank() else full.cpu()
+            setattr(module, name, nn.Parameter(kept, weight.requires_grad))
         yield
     finally:
         for module, name, weight in places:
@@ -127,10 +182,12 @@ def taking_turns(work: Callable[..., Result]) -> Callable[..., Result]:
 class _Turns:
     peers: ClassVar[processes.World | None] = None
     within_pass: ClassVar[bool] = False
+    gathered: ClassVar[set[int]] = set()
+    """The stacks that every process holds whole for now."""
 
     @classmethod
     def begin(cls, stack: int, *_: Any) -> None:
-        if cls.peers:
+        if cls.peers and stack not in cls.gathered:
             cls.within_pass = True
             cls.wait_for(stack)
 

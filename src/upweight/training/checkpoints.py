@@ -2,7 +2,11 @@
 
 import json
 import logging
+import re
+import secrets
+import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from upweight.errors import UserError
-from upweight.runtime.files import atomic
+from upweight.runtime.files import atomic, writing
 from upweight.runtime.processes import each, first_only, rank
+from upweight.runtime.shards import Stored, is_sharded
+from upweight.runtime.stored_shards import open_shards, verify_shards, write_shards
 from upweight.runtime.versions import NewerFormatError, check_version
 from upweight.training.migration import from_version_1
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Version 3 added shards. A file without any is still written as version 2."""
+_SHARDS = re.compile(r"shards-((?:weights|state)-\d+)-[0-9a-f]{8}")
 _KEPT = 2
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
@@ -26,7 +34,11 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """weights-STEP.safetensors, and state-STEP.safetensors, which is written after it."""
+    """weights-STEP.safetensors, and state-STEP.safetensors, which is written after it.
+
+    Either may name a folder of sharded tensors, with their checksums. That folder is written
+    first and under a new name, so the file's appearance commits both.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -40,12 +52,13 @@ class Checkpoints:
         for kind in ("state", "weights"):
             for step in self._steps(kind):
                 self._path(kind, step).unlink()
+        self._prune_shards()
 
     def save_weights(self, step: int, weights: Mapping[str, Tensor]) -> None:
         self._write(self._path("weights", step), weights, {})
-        each(lambda: self._require_visible(step))
+        each(lambda: self._require_visible(self._path("weights", step)))
 
-    def weights(self, step: int) -> dict[str, Tensor]:
+    def weights(self, step: int) -> dict[str, Stored]:
         path = self._path("weights", step)
         try:
             return _read(path)
@@ -75,11 +88,11 @@ class Checkpoints:
         if (path := self._latest_whole()) is None:
             return None
         notes = _notes(path)
-        state = _unflatten(notes["state"], load_file(path))
+        state = _unflatten(notes["state"], load_file(path) | _shards(path, notes))
         return from_version_1(state) if notes["format_version"] == 1 else state
 
-    def _require_visible(self, step: int) -> None:
-        if step not in self._steps("weights"):
+    def _require_visible(self, path: Path) -> None:
+        if path not in self._folder.glob("*"):
             raise UserError(
                 f"Process {rank()} cannot see what the first one wrote in {self._folder}. "
                 "Put --out on a file system that all machines share."
@@ -119,12 +132,38 @@ class Checkpoints:
             return  # A damaged state cannot say what it needs; the next save drops it.
         for step in set(self._steps("weights")) - needed:
             self._path("weights", step).unlink()
+        self._prune_shards()
+
+    def _prune_shards(self) -> None:
+        """Those whose file is gone, was replaced, or was never written."""
+        for folder in self._folder.glob("shards-*"):
+            if match := _SHARDS.fullmatch(folder.name):
+                path = self._folder / f"{match[1]}.safetensors"
+                with suppress(*_DAMAGE):
+                    if not path.exists() or _notes(path).get("shards") != folder.name:
+                        shutil.rmtree(folder)
+
+    def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+        sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+        notes = {"format_version": FORMAT_VERSION if sharded else 2, **notes}
+        if sharded:
+            folder = self._new_shards_folder(path)
+            each(lambda: self._require_visible(folder))
+            notes |= {"shards": folder.name, "shard_checksums": write_shards(folder, sharded)}
+        self._write_file(path, {k: v for k, v in tensors.items() if k not in sharded}, notes)
 
     @first_only
-    def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+    def _new_shards_folder(self, path: Path) -> Path:
+        self._prune_shards()  # What a failed save left may be what fills the disk.
+        folder = path.with_name(f"shards-{path.stem}-{secrets.token_hex(4)}")
+        with writing(folder):
+            folder.mkdir(parents=True)
+        return folder
+
+    @first_only
+    def _write_file(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
         stored = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
-        notes = {"format_version": FORMAT_VERSION, **notes}
-        notes["checksum"] = _checksum(stored, notes)
+        notes = {**notes, "checksum": _checksum(stored, notes)}
         with atomic(path) as scratch:
             save_file(stored, scratch, {"upweight": json.dumps(notes)})
 
@@ -143,11 +182,17 @@ def _notes(path: Path) -> dict[str, Any]:
     return notes
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path) -> dict[str, Stored]:
     notes, tensors = _notes(path), load_file(path)
     if notes.pop("checksum") != _checksum(tensors, notes):
         raise ValueError(f"{path.name} has changed since it was written")
-    return tensors
+    if "shards" in notes:
+        verify_shards(path.with_name(notes["shards"]), notes["shard_checksums"])
+    return tensors | _shards(path, notes)
+
+
+def _shards(path: Path, notes: Mapping[str, Any]) -> dict[str, Stored]:
+    return {**open_shards(path.with_name(notes["shards"]))} if "shards" in notes else {}
 
 
 def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> str:
@@ -170,11 +215,12 @@ def _flatten(value: Any, tensors: dict[str, Tensor]) -> Any:
     return value
 
 
-def _unflatten(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _unflatten(value: Any, tensors: Mapping[str, Stored]) -> Any:
     if isinstance(value, list):
         return [_unflatten(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return tensors[value["tensor"]].clone()
+        stored = tensors[value["tensor"]]
+        return stored.clone() if isinstance(stored, Tensor) else stored
     return {key: _unflatten(item, tensors) for key, item in value["pairs"]}

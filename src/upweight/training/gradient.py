@@ -24,14 +24,21 @@ def accumulate(
 ) -> dict[str, float]:
     """Leave the update's scaled gradient in `weights`. Returns its loss and the loss's metrics."""
     items, hardware = _own_items(update.items), learner.hardware
+    gradient_sum = weights.gradient_sum
 
-    def passes(batches: Batches, fillers: int = 0) -> dict[str, Mean]:
+    def passes(batches: Batches, fillers: int = 0) -> dict[str, Mean] | None:
+        """None if memory ran out while gradients were being summed, so that all must repeat."""
+        if gradient_sum and gradient_sum.has_begun:
+            return None
         torch.manual_seed(hash((seed, processes.rank())))  # for dropout
         weights.release_gradients()
         summed = Loss(torch.zeros((), device=hardware.device))
         for batch in batches:
             loss = learner.loss([items[index] for index in batch], update, loss_function)
             share = loss.total / (update.tokens if loss.per == "token" else update.examples)
+            # Among FSDP's exchanges, DDP's could come in another order in each process.
+            if gradient_sum and batch is batches[-1] and not hardware.sharded:
+                gradient_sum.begin()
             scaler.scale(share).backward()
             summed += Loss(share.detach(), loss.metrics)
         for _ in range(fillers):
@@ -41,6 +48,13 @@ def accumulate(
     def plan() -> Batches:
         return learner.micro_batches([item.group for item in items])
 
+    def own_share() -> dict[str, Mean] | None:
+        try:
+            return within_memory(hardware, plan, passes)
+        finally:  # Also after an error, or the other processes would wait for it.
+            if gradient_sum:
+                gradient_sum.finish()
+
     # The scaler starts on its first use, which a process without items would otherwise not make.
     scaler.scale(torch.zeros((), device=hardware.device))
     if hardware.sharded:
@@ -48,10 +62,13 @@ def accumulate(
         own = len(plan())
         filled = partial(passes, fillers=max(processes.gather(own)) - own)
         by_process = processes.gather(within_memory(hardware, plan, filled))
+        if gradient_sum:
+            gradient_sum.finish()
     else:
-        by_process = processes.each(lambda: within_memory(hardware, plan, passes))
-    weights.sum_gradients()
-    return _pooled([*by_process, *_skipped_metrics(learner, update, loss_function)])
+        while None in (by_process := processes.each(own_share)):
+            pass
+    weights.collect_gradients()
+    return _pooled([*filter(None, by_process), *_skipped_metrics(learner, update, loss_function)])
 
 
 def _own_items(items: Sequence[Any]) -> Sequence[Any]:

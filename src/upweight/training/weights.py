@@ -1,22 +1,22 @@
 """The trained weights as one process holds them: whole copies, or shards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from upweight.runtime import processes
-from upweight.runtime.shards import is_sharded, joined, local, part_of
-
-_BUCKET_WEIGHTS = 2**24
+from upweight.runtime.shards import Stored, as_shard_of, is_sharded, local, part_of
+from upweight.runtime.stored_shards import StoredShards
+from upweight.training.reduction import GradientSum
 
 
 class TrainedWeights:
-    """The optimizer sees only `parts`, and what is stored is always whole. So a checkpoint does
-    not depend on how many processes wrote it.
+    """The optimizer sees only `parts`. What is stored knows its place in the whole, so a
+    checkpoint does not depend on how many processes wrote it.
     """
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
@@ -26,24 +26,17 @@ class TrainedWeights:
             for name, weight in parameters.items()
         }
         self._owners = {part: parameters[name] for name, part in self.parts.items()}
+        copies = [weight for weight in parameters.values() if not is_sharded(weight)]
+        self.gradient_sum = GradientSum(copies) if copies and processes.count() > 1 else None
+        """Of the whole copies. FSDP sums the shards' gradients."""
 
-    def sum_gradients(self) -> None:
-        """Over the processes. FSDP has done so for the shards."""
-        copies = []
+    def collect_gradients(self) -> None:
+        """Hand them to the optimizer's `parts`."""
         for part, weight in self._owners.items():
             if weight.grad is None:  # An update without a gradient still moves the optimizer.
                 weight.grad = torch.zeros_like(weight)
             if is_sharded(weight):
                 part.grad = local(weight.grad)
-            else:
-                copies.append(weight.grad)
-        if processes.count() > 1:
-            for bucket in _buckets(copies):
-                flat = torch.cat([gradient.flatten() for gradient in bucket])
-                distributed.all_reduce(flat)
-                sums = flat.split([gradient.numel() for gradient in bucket])
-                for gradient, total in zip(bucket, sums, strict=True):
-                    gradient.copy_(total.view_as(gradient))
 
     def clip_gradients(self, limit: float) -> float:
         """Returns the whole gradient's norm before clipping."""
@@ -59,18 +52,21 @@ class TrainedWeights:
 
     def release_gradients(self) -> None:
         for part, weight in self._owners.items():
-            part.grad = weight.grad = None
+            if self.gradient_sum and weight.grad is not None and not is_sharded(weight):
+                weight.grad.zero_()
+            else:
+                part.grad = weight.grad = None
 
     def stored(self) -> dict[str, Tensor]:
-        return {name: joined(local(weight), weight) for name, weight in self._parameters.items()}
+        return {name: weight.detach() for name, weight in self._parameters.items()}
 
     @torch.no_grad()
-    def load(self, stored: Mapping[str, Tensor]) -> None:
+    def load(self, stored: Mapping[str, Stored]) -> None:
         for name, weight in self._parameters.items():
             self.parts[name].copy_(part_of(stored[name], weight))
 
     def stored_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return self._converted(optimizer, optimizer.state_dict(), joined)
+        return self._converted(optimizer, optimizer.state_dict(), as_shard_of)
 
     def load_state(self, optimizer: torch.optim.Optimizer, stored: Mapping[str, Any]) -> None:
         optimizer.load_state_dict(self._converted(optimizer, stored, part_of))
@@ -78,24 +74,13 @@ class TrainedWeights:
     def _converted(
         self, optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], convert: Any
     ) -> dict[str, Any]:
-        """An optimizer's state, with what it keeps for each sharded weight converted."""
+        """An optimizer's state, with the moments converted that are or were sharded."""
         parts: Any = [part for group in optimizer.param_groups for part in group["params"]]
         states = {index: dict(state) for index, state in saved["state"].items()}
         for index, state in states.items():
-            if is_sharded(weight := self._owners[parts[index]]):
-                moments = (key for key, v in state.items() if isinstance(v, Tensor) and v.dim())
-                state |= {key: convert(state[key], weight) for key in moments}
+            weight = self._owners[parts[index]]
+            for key, value in state.items():
+                is_moment = isinstance(value, Tensor) and value.dim()
+                if isinstance(value, StoredShards) or (is_moment and is_sharded(weight)):
+                    state[key] = convert(value, weight)
         return {**saved, "state": states}
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and size + tensor.numel() > _BUCKET_WEIGHTS:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel()
-    if bucket:
-        yield bucket

@@ -19,7 +19,6 @@ from upweight.models.passes import in_batches
 from upweight.models.scorer import Scorer
 from upweight.models.storage.saving import save_model
 from upweight.rewards.encoding import Encoded, classifier_logits
-from upweight.runtime.shards import shard
 from upweight.training.loader import Update
 
 
@@ -42,8 +41,6 @@ class ScorerLearner:
 
     def __init__(self, scorer: Scorer) -> None:
         self.model, self.tokenizer, self.hardware = scorer.model, scorer.tokenizer, scorer.hardware
-        if self.hardware.sharded:
-            shard(self.model, self.hardware.device)
         # A cache of keys would be filled twice where activations are recomputed.
         self.model.config.get_text_config().use_cache = False
 
