@@ -24,8 +24,9 @@ def test_a_killed_run_resumes_to_the_same_bits(settings, gpt2, toy_logs, tmp_pat
     whole, killed = Run(tmp_path / "whole"), Run(tmp_path / "killed")
     (moments,) = launch(scenes.killed_at, None, whole, settings, count=1)
     draws, again = random.Random(settings["method"]), settings | {"resume": True}
-    for _ in range(KILLS):
-        moment = draws.randrange(moments // 5, moments // 3)
+    for life in range(KILLS):
+        # Each life is longer, so that the last one surely gets past its start.
+        moment = draws.randrange(moments * (life + 3) // 16, moments * (life + 4) // 16)
         assert launch(scenes.killed_at, moment, killed, again, count=1) == [None]
     assert toy.updates(killed)
     toy.train(killed, **again)
