@@ -17,8 +17,8 @@ from upweight.engine.choice import FAST_CAUSAL
 from upweight.engine.decode import static_cache
 from upweight.engine.decode.folded import folded_bytes
 from upweight.engine.decode.graphs import CheckedCapture
-from upweight.engine.decode.sampler import SamplingParams, first_above
-from upweight.engine.decode.step import DecodeStep, draw_in_blocks
+from upweight.engine.decode.sampler import SamplingParams, draw_in_blocks, first_above
+from upweight.engine.decode.step import DecodeStep
 from upweight.models import build, decoding
 from upweight.models.fingerprint import fingerprint
 from upweight.settings.model import ModelSettings

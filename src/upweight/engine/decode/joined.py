@@ -3,6 +3,7 @@
 A decoding step has few rows, so calling a matmul costs as much as computing it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 from upweight.engine.kernels.linear import LoraLinear
 
@@ -21,11 +23,11 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("wi_0"
 class JoinedWeights(NamedTuple):
     """Several layers' weights. LoRA stays unmerged, since merging could round it away."""
 
-    weight: Tensor
-    """The lora_A matrices are stacked under the base weights, so one matmul serves both."""
+    weights: list[Tensor]
+    lora_As: list[Tensor]
     lora_B: Tensor | None
+    """Block-diagonal, with each layer's scale in it."""
     bias: Tensor | None
-    widths: list[int]
 
 
 class JoinedLinear:
@@ -33,6 +35,7 @@ class JoinedLinear:
 
     def __init__(self, linears: Sequence[LoraLinear]) -> None:
         self._linears, self._dtype = linears, linears[0].dtype
+        self._widths = [_shape(one)[0] for one in linears]
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -40,13 +43,13 @@ class JoinedLinear:
         """One layer's output. The first layer to be called with `x` computes them all."""
         if x is not self._input or index not in self._outputs:
             joined = self._compute(x.to(self._dtype).flatten(0, -2)).view(*x.shape[:-1], -1)
-            self._outputs = dict(enumerate(joined.split_with_sizes(self._weights.widths, dim=-1)))
+            self._outputs = dict(enumerate(joined.split_with_sizes(self._widths, dim=-1)))
         output = self._outputs.pop(index)
         self._input = x if self._outputs else None
         return output
 
     def _compute(self, x: Tensor) -> Tensor:
-        weight, lora_B, bias, _ = self._weights
+        weight, lora_B, bias = self._stacked
         output = linear(x, weight)
         if lora_B is not None:
             base, low_rank = output.split_with_sizes(lora_B.shape, dim=1)
@@ -54,10 +57,12 @@ class JoinedLinear:
         return output if bias is None else output.add_(bias)
 
     @cached_property
-    def _weights(self) -> JoinedWeights:
-        return self._join()
+    def _stacked(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The lora_A matrices go under the base weights, so one matmul serves both."""
+        weights, lora_As, lora_B, bias = self._parts()
+        return torch.cat(weights + lora_As), lora_B, bias
 
-    def _join(self) -> JoinedWeights:
+    def _parts(self) -> JoinedWeights:
         weights = [one.weight for one in self._linears]
         lora_As = [one.lora_A for one in self._linears if one.lora_A is not None]
         lora_Bs, biases = [], []
@@ -67,10 +72,10 @@ class JoinedLinear:
             biases.append(empty.sum(1) if one.base.bias is None else one.base.bias)
         has_bias = any(one.base.bias is not None for one in self._linears)
         return JoinedWeights(
-            torch.cat([part.to(self._dtype) for part in weights + lora_As]),
+            [weight.to(self._dtype) for weight in weights],
+            [lora_A.to(self._dtype) for lora_A in lora_As],
             torch.block_diag(*lora_Bs).to(self._dtype) if lora_As else None,
             torch.cat(biases) if has_bias else None,
-            list(map(len, weights)),
         )
 
 
@@ -112,10 +117,13 @@ def overridden(layer: nn.Module, method: str, replacement: Callable[..., Any]) -
 
 
 def _bytes(layers: dict[nn.Module, LoraLinear]) -> int:
-    return sum(
-        one.dtype.itemsize * getattr(one.base.weight, "quant_state", one.base.weight).shape.numel()
-        for one in layers.values()
-    )
+    return sum(one.dtype.itemsize * math.prod(_shape(one)) for one in layers.values())
+
+
+def _shape(layer: LoraLinear) -> tuple[int, int]:
+    """[out, in], without dequantizing the weight."""
+    base = layer.base
+    return (base.nf, base.nx) if isinstance(base, Conv1D) else (base.out_features, base.in_features)
 
 
 def _linears_by_input(

@@ -6,11 +6,12 @@ each joined weight is reordered once for all the steps.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from upweight.engine.decode.joined import JoinedLinear, JoinedWeights, joined_linears
+from upweight.engine.decode.joined import JoinedLinear, joined_linears
 from upweight.engine.kernels.linear import LoraLinear
 from upweight.engine.kernels.matmul import can_prepack, fast_linear, prepack, suits_onednn
 from upweight.runtime.shards import is_sharded
@@ -33,21 +34,28 @@ def prepacked_linears(
 
 
 class _PrepackedLinear(JoinedLinear):
-    """Joined layers whose weights are in oneDNN's layout."""
+    """Joined layers whose weights are in oneDNN's layout.
+
+    lora_B stands beside the base weight, and lora_A's output beside the input. So the update is
+    added inside the one large matmul, before any rounding.
+    """
 
     def __init__(self, linears: Sequence[LoraLinear], batch_size: int) -> None:
         super().__init__(linears)
         self._batch_size = batch_size
 
     def _compute(self, x: Tensor) -> Tensor:
-        weight, lora_B, bias, _ = self._weights
+        weight, lora_A, bias = self._prepacked
+        if lora_A is not None:
+            x = torch.cat([x, fast_linear(x, lora_A)], dim=1)
         output = fast_linear(x, weight)
-        if lora_B is not None:
-            base, low_rank = output.split_with_sizes(lora_B.shape, dim=1)
-            output = fast_linear(low_rank, lora_B).add_(base)
         return output if bias is None else output.add_(bias)
 
-    def _join(self) -> JoinedWeights:
-        joined, rows = super()._join(), self._batch_size
-        lora_B = None if joined.lora_B is None else prepack(joined.lora_B, rows)
-        return joined._replace(weight=prepack(joined.weight, rows), lora_B=lora_B)
+    @cached_property
+    def _prepacked(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        weights, lora_As, lora_B, bias = self._parts()
+        weight, rows = torch.cat(weights), self._batch_size
+        if lora_B is None:
+            return prepack(weight, rows), None, bias
+        beside = torch.cat([weight, lora_B], dim=1)
+        return prepack(beside, rows), prepack(torch.cat(lora_As), rows), bias

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from upweight.data.records import Episode
 from upweight.engine.decode.prefix_cache import PrefixCache
+
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,7 @@ class Sampler:
     def _draw(self, weights: Tensor) -> Tensor:
         position = len(self.rollouts[self.active[0]].ids)
         uniforms = torch.from_numpy(self.uniforms[self.active, position]).to(weights.device)
-        cumulative = weights.cumsum(-1)
-        return first_above(cumulative, uniforms[:, None] * cumulative[:, -1:])[:, 0]
+        return draw_in_blocks(uniforms[:, None], weights)
 
     def _penalized(self, logprobs: Tensor) -> Tensor:
         return penalized(logprobs, self._seen(), self.params.repetition_penalty)
@@ -138,6 +140,21 @@ def choose(
         tokens = candidates.gather(1, draw(top)[:, None])[:, 0]
     logprobs = log_softmax.gather(1, tokens[:, None])[:, 0]
     return tokens, logprobs, -log_softmax.mul_(probabilities).nansum(-1)
+
+
+def draw_in_blocks(uniforms: Tensor, weights: Tensor) -> Tensor:
+    """The same draw as by one cumulative sum, which is slow: a block, then its token."""
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = pad(weights, (0, padding))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    ends = blocks.sum(-1).cumsum(-1)
+    point = uniforms * ends[:, -1:]
+    block = first_above(ends, point)
+    within = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    rest = point - pad(ends, (1, 0)).gather(1, block)
+    # Weights of NaN lead to the last column, which may be padding.
+    tokens = block * _BLOCK + first_above(within.cumsum(-1), rest)
+    return tokens[:, 0].clamp_max(weights.shape[1] - padding - 1)
 
 
 def first_above(cumulative: Tensor, point: Tensor) -> Tensor:

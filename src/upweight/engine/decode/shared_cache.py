@@ -33,6 +33,7 @@ class SharedCache:
         self._keys: dict[int, Tensor] = {}  # by layer: [prompts, heads, width, size]
         self._values: dict[int, Tensor] = {}
         self._masks: dict[int | None, Tensor] = {}
+        self._places: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of key heads
         self._step = -1
         rows = torch.arange(len(lengths) * samples, device=device)
         self._prompt_of_row, self._sample_of_row = rows // samples, rows % samples
@@ -51,6 +52,7 @@ class SharedCache:
         """Move to the next step with only these rows, and return their position ids."""
         self._step += 1
         self._masks.clear()
+        self._places.clear()
         self._prompt_of_row = self._prompt_of_row[unfinished]
         self._sample_of_row = self._sample_of_row[unfinished]
         prompts, renumbered = self._prompt_of_row.unique(return_inverse=True)
@@ -65,21 +67,34 @@ class SharedCache:
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention for one decoding step, over each active sample's newest token."""
-        prompt, sample = self._prompt_of_row, self._sample_of_row
-        start = self._prompt_width + self._step * self._samples
         keys, values = self._keys[layer.index], self._values[layer.index]
-        keys[prompt, :, start + sample] = key.transpose(0, 1)
-        values[prompt, :, start + sample] = value.transpose(0, 1)
-
         prompts, heads, _, size = keys.shape
         repeats = len(query) // heads
-        slots = query.new_zeros(prompts, heads, self._samples, repeats, size)
-        slots[prompt, :, sample] = query.transpose(0, 1).unflatten(1, (heads, repeats))
+        if heads not in self._places:
+            self._places[heads] = self._places_of_rows(heads)
+        in_cache, in_queries = self._places[heads]
+        keys.view(-1, size).index_copy_(0, in_cache, key.transpose(0, 1).reshape(-1, size))
+        values.view(-1, size).index_copy_(0, in_cache, value.transpose(0, 1).reshape(-1, size))
+
+        queries = query.new_zeros(prompts * heads * self._samples, repeats * size)
+        queries.index_copy_(0, in_queries, query.transpose(0, 1).reshape(-1, repeats * size))
         if layer.window not in self._masks:
             visible = self._visible(layer.window).repeat_interleave(repeats, dim=1)
             self._masks[layer.window] = additive_mask(visible, query.dtype)[:, None]
-        output = attend(layer, slots.flatten(2, 3), keys, values, self._masks[layer.window])
-        return output.unflatten(2, (-1, repeats))[prompt, :, sample].flatten(1, 2).transpose(0, 1)
+        mask = self._masks[layer.window]
+        output = attend(layer, queries.view(prompts, heads, -1, size), keys, values, mask)
+        output = output.reshape(queries.shape).index_select(0, in_queries)
+        return output.view(-1, len(query), size).transpose(0, 1)
+
+    def _places_of_rows(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Flat indices, in the cache and among the queries, of each active row's key heads."""
+        of_prompt = torch.arange(heads, device=self._lengths.device)
+        head, sample = (
+            self._prompt_of_row[:, None] * heads + of_prompt,
+            self._sample_of_row[:, None],
+        )
+        slot = self._prompt_width + self._step * self._samples + sample
+        return (head * self._width + slot).flatten(), (head * self._samples + sample).flatten()
 
     def _grown(self, width: int) -> int:
         return min(width + max(_MIN_GROWTH, self._samples, width // 8), self._full_width)

@@ -11,16 +11,14 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from upweight.engine.base import Ids
-from upweight.engine.decode.sampler import SamplingParams, choose, first_above
+from upweight.engine.decode.sampler import SamplingParams, choose, draw_in_blocks
 from upweight.engine.decode.static_cache import StaticCache, StepAttention
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PackedAttention
 
 STEPS_PER_LOOK = 16
-_BLOCK = 256
 
 Trunk = Callable[[Tensor, Tensor, PackedAttention], Tensor]
 """From a packed row's ids, positions and attention to its last hidden states."""
@@ -132,18 +130,3 @@ class DecodeStep:
 
     def _penalized(self, logprobs: Tensor) -> Tensor:
         return torch.where(self.state.seen, logprobs * self._params.repetition_penalty, logprobs)
-
-
-def draw_in_blocks(uniforms: Tensor, weights: Tensor) -> Tensor:
-    """The same draw as by one cumulative sum, which a GPU is slow at: a block, then its token."""
-    if padding := -weights.shape[1] % _BLOCK:
-        weights = pad(weights, (0, padding))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
-    ends = blocks.sum(-1).cumsum(-1)
-    point = uniforms * ends[:, -1:]
-    block = first_above(ends, point)
-    within = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
-    rest = point - pad(ends, (1, 0)).gather(1, block)
-    # Weights of NaN lead to the last column, which may be padding.
-    tokens = block * _BLOCK + first_above(within.cumsum(-1), rest)
-    return tokens[:, 0].clamp_max(weights.shape[1] - padding - 1)
