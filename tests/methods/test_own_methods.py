@@ -3,6 +3,7 @@
 import ast
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from using import SMALL, base, shell  # noqa: F401
 
 import upweight
 from upweight import Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
+from upweight.methods.config import config_class
 from upweight.methods.registry import registered
 from upweight.planning.layers import train_settings, with_flags
 from upweight.settings.recipes import load_recipe
@@ -97,6 +99,12 @@ def test_an_object_resumes_when_it_is_passed_again(gpt2, toy_logs, tmp_path):
     resumed = toy.train(tmp_path / "run", resume=True, **settings)
     assert resumed.summary["select"] == "loss"
     assert_close(resumed, toy.train(tmp_path / "whole", **settings))
+
+
+@pytest.mark.parametrize("name", registered())
+def test_a_copy_of_any_method_of_ours_is_a_method(name):
+    fields = config_class(replace(registered()[name], name="own")).model_fields
+    assert fields.keys() == config_class().model_fields.keys()
 
 
 class Shadowing(Settings):

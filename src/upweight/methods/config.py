@@ -1,5 +1,6 @@
 """A run's settings together with its method, whose own settings and defaults they take on."""
 
+import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -139,13 +140,19 @@ def _config_class(own: Method | None) -> type[TrainConfig]:
         for key, field in own.settings.model_fields.items():
             if key not in in_use:
                 fields[key] = field
-            elif not field.is_required():
+            elif not (field.is_required() or _is_ours(own.settings, key)):
                 raise UserError(
                     f"{flag(key)} is already a setting of the run. To read it, declare it in "
                     f"{own.settings.__name__} without a default. Or choose another name."
                 )
     annotated: dict[str, Any] = {key: (field.annotation, field) for key, field in fields.items()}
     return create_model("MethodSettings", __base__=TrainConfig, **annotated)
+
+
+def _is_ours(kind: type[Settings], key: str) -> bool:
+    """Whether a user's settings only inherit this one from the settings of our own losses."""
+    declaring = next(base for base in kind.__mro__ if key in inspect.get_annotations(base))
+    return declaring.__module__.startswith("upweight.")
 
 
 def _constants(method: Method | None) -> dict[str, Any]:

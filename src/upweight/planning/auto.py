@@ -17,6 +17,7 @@ from upweight.planning.layers import train_settings
 from upweight.planning.reward_logits import with_logits, with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
+from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import flag
 from upweight.settings.prompts import FITTED_KEYS
 from upweight.settings.recipes import load_recipe
@@ -87,6 +88,8 @@ def as_chosen(settings: TrainConfig) -> TrainConfig:
 def _amended(settings: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
     """Through the layers again, since a task may have defaults for the chosen method."""
     given = {key: getattr(settings, key) for key in settings.model_fields_set - {"resume"}}
+    if settings.method.startswith(UNSAVED):  # Its name cannot find it again.
+        given["method"] = settings.definition
     return train_settings(given | dict(changes)).model_copy(update={"resume": settings.resume})
 
 
