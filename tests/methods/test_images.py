@@ -23,6 +23,7 @@ def test_every_policy_method_trains_on_images(seeing, method, tmp_path):
     settings = {"data": colours.logs(tmp_path, 8), "val": "none", "test": "none", "steps": 2}
     if isinstance(registered()[method].source, upweight.Rollouts):
         settings |= {"reward": toy.reward, "batch_size": 4, "samples": 4, "mask_truncated": False}
+    settings |= {"teacher": seeing["model"]} if method == "distill" else {}
     run = toy.train(tmp_path / "run", method=method, **seeing, **settings)
     assert [row["grad_norm"] > 0 for row in toy.updates(run)] == [True, True]
 

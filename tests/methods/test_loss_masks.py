@@ -55,6 +55,7 @@ def test_context_from_a_generator_changes_no_metric(
 ):
     def rows(name):
         given = BARE | settings | {"model": gpt2, "data": toy_prompts, "reward": by_first_token}
+        given |= {"teacher": gpt2} if method == "distill" else {}
         updates = toy.updates(toy.train(tmp_path / name, method=method, **given))
         return [{k: v for k, v in row.items() if k not in ("sample", "seconds")} for row in updates]
 
@@ -106,6 +107,7 @@ def test_no_loss_waits_for_the_device(method, gpt2, toy_logs, tmp_path, monkeypa
 
     monkeypatch.setattr(TrainConfig, "loss_function", watched)
     online = ON_ROLLOUTS | {"reward": toy.reward} if method in ONLINE else {}
+    online |= {"teacher": gpt2} if method == "distill" else {}
     data = toy.write(tmp_path / "data.jsonl", toy.logs(4))
     toy.train(
         tmp_path / "run", method=method, model=gpt2, data=data, **BARE | online | {"steps": 1}

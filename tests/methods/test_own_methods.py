@@ -181,7 +181,8 @@ def test_a_runs_config_under_another_method_takes_that_methods_defaults(old):
 
     def resolved(name, recipe):
         reward = {} if name == "reward_model" else {"reward": "length"}
-        config = train_settings(with_flags(recipe, {"method": name} | reward)).resolved()
+        teacher = {"teacher": "t"} if name == "distill" else {}
+        config = train_settings(with_flags(recipe, {"method": name} | reward | teacher)).resolved()
         return {key: value for key, value in config.items() if key != "rollout_size"}
 
     stored = resolved(old, given)

@@ -12,7 +12,7 @@ from upweight.losses.batch import Batch
 from upweight.methods.distill import DistillSettings, distill_loss
 from upweight.sources.rollouts.loader import RolloutLoader
 
-ALONE = {"method": "distill", "reward": [], "samples": None}
+ALONE = {"method": "distill", "reward": [], "samples": 1}
 
 
 @pytest.fixture(scope="module")

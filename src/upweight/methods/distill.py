@@ -39,5 +39,5 @@ DISTILL = Method(
     Rollouts(teacher=True),
     distill_loss,
     DistillSettings,
-    {"clip": 0.2, "kl_weight": 0.0},
+    {"clip": 0.2, "kl_weight": 0.0, "samples": 4},
 )

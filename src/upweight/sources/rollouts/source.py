@@ -52,8 +52,7 @@ class Rollouts(Source):
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         size = {"rollout_size": self.batches * given["batch_size"]} if "batch_size" in given else {}
-        samples = 1 if self.teacher and not any(s.train for s in given.get("reward", ())) else 8
-        return {"samples": samples, "rollout_epochs": 1} | size
+        return {"samples": 8, "rollout_epochs": 1} | size
 
     def rules(self, settings: TrainSettings) -> Rules:
         has_reward, is_served = settings.trains_on_reward, not settings.local_teacher
