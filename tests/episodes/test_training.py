@@ -281,6 +281,15 @@ def test_saved_episodes_are_messages_that_train_every_turn(agent, logs):
         )
 
 
+def test_a_table_may_hold_an_episodes_numbers_as_text(logs):
+    row = rows(logs)[0]
+    row["episode"] |= {"format_version": "1", "reward": "0.5"}
+    assert upweight.read([row])[0].completions[0].episode["reward"] == 0.5
+    row["episode"]["format_version"] = 2
+    with pytest.raises(upweight.UserError, match="Upgrade"):
+        upweight.read([row])
+
+
 def test_an_agent_improves_from_its_logs_alone(agent, logs, tasks, tmp_path):
     settings = {"method": "a_lol", "steps": 8, "lr": 0.005, "val": "none", "test": tasks}
     settings |= {"eval_samples": 8, "eval_temperature": 1, "value_source": "groups"}

@@ -65,7 +65,7 @@ def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Examp
         prompt=messages[: places[0]],
         turns=messages[places[0] :],
         observation=str(facts.get("observation", "")),
-        reward=facts.get("reward", reward),
+        reward=score(facts["reward"]) if "reward" in facts else reward,
         turn_rewards=turn_rewards,
         failures=[],
         error="",
@@ -107,8 +107,8 @@ def _facts(columns: Mapping[str, Any]) -> Mapping[str, Any] | None:
         value = structure(value)
     if not isinstance(value, dict) or "format_version" not in value:
         return {} if value is True else None
-    if value["format_version"] != FORMAT_VERSION:
-        raise CellError(f"its {COLUMN!r} is of a later format. Upgrade upweight.")
+    if str(value["format_version"]).removesuffix(".0") != str(FORMAT_VERSION):
+        raise CellError(f"its {COLUMN!r} is of another format. Upgrade upweight.")
     return {key: item for key, item in value.items() if item is not None}
 
 
