@@ -1,4 +1,5 @@
 import json
+import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,15 @@ def test_a_failed_write_leaves_the_old_contents_and_no_scraps(tmp_path):
         scratch.write_text("new")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_only_a_killed_writers_scraps_of_the_same_output_are_cleared(tmp_path):
+    kept = [f".file.{os.getppid()}.partial", ".other.99999999.partial", ".file.mine.partial"]
+    for name in (*kept, ".file.99999999.partial", f".file.{os.getpid()}.partial"):
+        (tmp_path / name).mkdir()
+    with created(tmp_path / "file") as scratch:
+        scratch.write_text("new")
+    assert {path.name for path in tmp_path.iterdir()} == {"file", *kept}
 
 
 def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):

@@ -9,6 +9,8 @@ import pytest
 import toy
 from using import SMALL, snapshot
 
+from upweight.training.checkpoints import Checkpoints
+
 # Above all, the names that upweight uses itself.
 NAMES = [
     *(".lock", "run.json", "config.yaml", "summary.json", "metrics.jsonl", "train.log"),
@@ -16,6 +18,7 @@ NAMES = [
     *("checkpoints/state-1.safetensors", "cache/cache-v1.sqlite", ".notes.1.partial", "notes.txt"),
     *("sft/run.json", "sft/.lock", "sft/model/config.json", "answers.settings.json"),
     *("answers.jsonl", "train.jsonl", "data/logs.jsonl", "compare.csv", ".answers.jsonl.lock"),
+    *("episodes/000001.jsonl", "checkpoints/shards-state-1-0123abcd/x", "checkpoints/served/x"),
 ]
 CONTENTS = ["", "mine", "{}", '{"format_version": 1, "data": {}}', '{"loss": 1}', "lr: 1"]
 STAGES = """
@@ -91,3 +94,24 @@ def test_resuming_does_not_replace_a_model_that_was_put_there(shell, base):
     shutil.rmtree("out/model")
     shutil.copytree(base, "out/model")
     assert "not written by this run" in shell.refused("train --resume --out out")
+
+
+@pytest.mark.parametrize("name", ["episodes/000001.jsonl", "sampled.jsonl"])
+def test_what_a_failed_try_left_is_not_replaced_by_a_run_that_reads_it(name, shell, trained):
+    Path("out/episodes").mkdir(parents=True)
+    shutil.copy(trained.path / "run.json", "out")
+    shutil.copy("logs.jsonl", f"out/{name}")
+    assert "lies where this run writes" in shell.refused(
+        f"train --model tiny --data out/{name} {SMALL} --out out"
+    )
+
+
+def test_copies_among_the_checkpoints_outlast_the_pruning(tmp_path):
+    for name in ("weights-best.safetensors", "state-01.safetensors", "shards-mine/x"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    before, checkpoints = snapshot(tmp_path), Checkpoints(tmp_path)
+    for step in range(4):
+        checkpoints.save_state(step, {}, pinned=(), best=0)
+    checkpoints.clear()
+    assert snapshot(tmp_path) == before

@@ -163,7 +163,9 @@ def test_generate_and_evaluate_answer_as_they_do_locally(vllm, train, tmp_path, 
     with pytest.raises(UserError, match=r"401.*VLLM_API_KEY"):
         upweight.generate(**given, generator=server.address, out=tmp_path / "refused.jsonl")
     monkeypatch.setenv("VLLM_API_KEY", server.key)
-    written = {}
+    written, theirs = {}, tmp_path / ".served.jsonl.served" / "notes" / "mine.txt"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("mine")
     for name, generator in {"local": "local", "served": server.address}.items():
         file = upweight.generate(**given, generator=generator, out=tmp_path / f"{name}.jsonl")
         run = upweight.evaluate(**given, generator=generator, out=tmp_path / name)
@@ -171,7 +173,9 @@ def test_generate_and_evaluate_answer_as_they_do_locally(vllm, train, tmp_path, 
         written[name] = rows(file), *sides
     assert written["served"] == written["local"]
     assert written["local"][1] != written["local"][2]
-    assert len(server.sampled()) == 18 and not list(tmp_path.glob(".*served"))
+    assert len(server.sampled()) == 18
+    assert list(tmp_path.glob(".*served")) == [theirs.parent.parent]
+    assert list(tmp_path.glob(".*served/*/*")) == [theirs]
 
 
 def test_a_stop_string_ends_the_ids_where_it_does_locally(vllm, train, spy):

@@ -18,7 +18,7 @@ from upweight.errors import UserError
 from upweight.rewards.catalog import check_rewards
 from upweight.rewards.total import Rewards, Score
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.files import json_line, require_unused
+from upweight.runtime.files import json_line, require_unused, writing
 from upweight.runtime.locks import locked
 from upweight.runtime.processes import entered_by_first, gather, together
 from upweight.runtime.progress import progress
@@ -124,7 +124,7 @@ def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
         for other in set(out.parent.glob(f"{glob.escape(out.name)}.*.partial")) - {partial}:
             log.warning("Not continuing %s, which had other data or rewards.", other)
         try:
-            with partial.open("a+b") as file:
+            with writing(out), partial.open("a+b") as file:
                 file.seek(0)
                 done, size = _whole_rows(file)
                 file.truncate(size)

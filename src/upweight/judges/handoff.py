@@ -17,7 +17,7 @@ from upweight.judges.records import FORMAT_VERSION, Reply, Request, Task
 from upweight.judges.replies import as_value, from_value, json_objects
 from upweight.judges.wording import FIELDS, encoded, expected, shown
 from upweight.runtime.cache import digest
-from upweight.runtime.files import atomic, json_line
+from upweight.runtime.files import atomic, json_line, writing
 from upweight.runtime.text import read_text
 from upweight.runtime.versions import check_version
 
@@ -108,7 +108,7 @@ class Round:
             row["failure"] = reply.failure
         else:
             row[FIELDS[request.task]] = as_value(request, reply)
-        with (self.path / "replies-worker.jsonl").open("ab") as file:
+        with writing(self.path), (self.path / "replies-worker.jsonl").open("ab") as file:
             file.write(json_line(row | {"format_version": FORMAT_VERSION}).encode())
 
     def _request(self, row: dict[str, Any]) -> tuple[str, Request]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from upweight.errors import UserError
 from upweight.judges.records import FORMAT_VERSION
 from upweight.judges.replies import json_objects
+from upweight.runtime.files import writing
 from upweight.runtime.versions import check_version
 from upweight.settings.judges import JudgeSettings
 
@@ -29,7 +30,7 @@ class Meter:
         self.counts.update(counts)
         if self._ledger:
             self._ledger.parent.mkdir(parents=True, exist_ok=True)
-            with self._ledger.open("a") as file:
+            with writing(self._ledger), self._ledger.open("a") as file:
                 file.write(json.dumps({"format_version": FORMAT_VERSION, **counts}) + "\n")
 
     def allows(self, waiting: int) -> bool:

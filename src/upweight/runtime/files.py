@@ -3,11 +3,14 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
+
+import psutil
 
 from upweight.errors import UserError
 
@@ -67,7 +70,7 @@ def writing(path: Path) -> Iterator[None]:
         if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             raise
         raise UserError(
-            f"The disk is full, so {path} was not written. What was saved before is whole. "
+            f"The disk is full, so {path} could not be written. What was saved before is whole. "
             "Free some space and repeat the command, with --resume if it is train."
         ) from error
 
@@ -94,7 +97,13 @@ def _remove(path: Path) -> None:
 @contextmanager
 def created(path: Path) -> Iterator[Path]:
     """Like `atomic`, but never replaces what has appeared at `path` while the work went on."""
-    with atomic(path.resolve()) as scratch:
+    target = path.resolve()
+    for left in target.parent.glob(".*.partial"):
+        writer = re.fullmatch(rf"\.{re.escape(target.name)}\.(\d{{1,9}})\.partial", left.name)
+        # Its writer was killed. In a container, this process may have got the same id.
+        if writer and (int(writer[1]) == os.getpid() or not psutil.pid_exists(int(writer[1]))):
+            _remove(left)
+    with atomic(target) as scratch:
         yield scratch
         require_unused(path)
 

@@ -171,8 +171,9 @@ class Checkpoints:
         return self._folder / f"{kind}-{step}.safetensors"
 
     def _steps(self, kind: str) -> list[int]:
-        paths = self._folder.glob(f"{kind}-*.safetensors")
-        return sorted(int(path.stem.partition("-")[2]) for path in paths)
+        """Only of files that are named as it names them: a user may keep a copy beside them."""
+        names = (path.stem.partition("-")[2] for path in self._folder.glob(f"{kind}-*.safetensors"))
+        return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))
 
 
 def _notes(path: Path) -> dict[str, Any]:

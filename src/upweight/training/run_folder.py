@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
 from upweight.run import Run
-from upweight.runtime.files import remove_partial, write_text
+from upweight.runtime.files import expanded, remove_partial, write_text, writing
 from upweight.runtime.locks import LOCK, locked, require_unclaimed
 from upweight.runtime.processes import entered_by_first, first_only
 from upweight.runtime.terminal import printable
 from upweight.runtime.versions import NewerFormatError, read_versioned
-from upweight.settings.base import flag
+from upweight.settings.base import as_list, flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.prompts import TemplateSettings
 from upweight.settings.recipes import load_recipe
@@ -35,6 +35,9 @@ _FREE = {
     *GeneratorSettings.model_fields,
     *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }
+
+_INPUTS = ("data", "val", "test", "model", "base_model", "tokenizer", "reference", "teacher")
+_REWRITTEN = ("model", "outputs", "episodes", "checkpoints", "sampled.jsonl")
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +72,18 @@ def _foreign_results(run: Run) -> Iterator[Path]:
         yield run.model
 
 
+def _require_inputs_apart(run: Run, settings: Mapping[str, Any]) -> None:
+    """Even a try that failed leaves episodes and samples, which the next one may be given."""
+    for key in _INPUTS:
+        for name in filter(None, as_list(settings.get(key))):
+            path = expanded(name).resolve()
+            if any(path.is_relative_to((run.path / own).resolve()) for own in _REWRITTEN):
+                raise UserError(
+                    f"{flag(key)} {name} lies where this run writes. "
+                    "Move it, or choose another --out."
+                )
+
+
 @first_only
 def require_free(
     run: Run, settings: Mapping[str, Any], resume: bool, defaults: Mapping[str, Any]
@@ -86,6 +101,7 @@ def require_free(
             "Move it, or choose another --out."
         )
     if not run.begun:  # One that failed before its first update leaves its log and cache.
+        _require_inputs_apart(run, settings)
         return
     if not resume:
         remedy = "" if run.finished else ", or continue it with --resume"
@@ -110,10 +126,11 @@ def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> AbstractContextManag
 
 @contextmanager
 def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
-    with locked(run.path / LOCK, f"Another run is writing {run.path}. Choose another --out."):
+    in_use = f"Another run is writing {run.path}. Choose another --out."
+    with writing(run.path), locked(run.path / LOCK, in_use):
         _require_same_data(run, data)
-        for folder in (run.path, run.path / "checkpoints", run.path / "outputs"):
-            remove_partial(folder)
+        for folder in ("", "checkpoints", "episodes", "outputs", "outputs/images"):
+            remove_partial(run.path / folder)
         with _logging_to(run.path / "train.log"):
             yield
 

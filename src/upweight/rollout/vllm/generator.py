@@ -35,7 +35,7 @@ class VLLMGenerator:
     has_own_weights = True
 
     def __init__(self, policy: Policy, settings: GeneratorSettings, folder: Path) -> None:
-        """The weights pass through `folder`, which is removed on closing."""
+        """The weights pass through `folder`, and are removed on closing."""
         _require_servable(policy)
         self.policy, self._limit = policy, settings.max_sampling_gap
         self._pool = ServerPool([one.removeprefix(VLLM) for one in settings.generator], settings)

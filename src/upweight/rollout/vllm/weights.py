@@ -1,7 +1,8 @@
 """Writing a policy's weights where its servers can read them."""
 
+import re
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from peft import PeftModel
@@ -17,9 +18,12 @@ from upweight.runtime.files import atomic
 from upweight.runtime.processes import first_only, on_first
 from upweight.runtime.shards import gathered, whole
 
+_EXPORT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.\d+\.partial")
+"""The name of an export, whole or half written."""
+
 
 class WeightExporter:
-    """Keeps the latest weights in a subfolder of `folder`, which is its alone."""
+    """Keeps the latest weights in a subfolder of `folder`, and leaves all else there alone."""
 
     def __init__(self, policy: Policy, folder: Path) -> None:
         self._policy, self._folder = policy, folder.absolute()
@@ -50,12 +54,18 @@ class WeightExporter:
 
     @first_only
     def drop_all_but(self, kept: ServedWeights | None) -> None:
-        for folder in self._folder.glob("*"):
+        for folder in self._exports():
             if not kept or folder != kept.folder:
                 shutil.rmtree(folder)
 
     def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in self._exports():
+            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            self._folder.rmdir()
+
+    def _exports(self) -> list[Path]:
+        return [folder for folder in self._folder.glob("*/") if _EXPORT.fullmatch(folder.name)]
 
     def _adapter(self) -> dict[str, Tensor]:
         named = self._policy.model.named_parameters()
