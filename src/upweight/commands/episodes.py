@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from upweight.commands.inputs import absolute_outputs
 from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.rollout.episodes.toolset import Toolset
-from upweight.runtime.files import expanded
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.rewards import RewardSettings, RewardSpec
 
@@ -22,9 +22,7 @@ def for_episodes(settings: Chosen) -> Chosen:
     """As chats, with the environment's reward, and with paths that no tool can displace."""
     if not settings.has_episodes:
         return settings
-    places = {key: getattr(settings, key, None) for key in ("out", "cache_dir")}
-    changes: dict[str, Any] = {k: str(expanded(v).absolute()) for k, v in places.items() if v}
-    changes["chat"] = True
+    changes = absolute_outputs(settings) | {"chat": True}
     gives_reward = Toolset.load(settings).gives_reward
     if isinstance(settings, RewardSettings) and gives_reward:
         listed = any(spec.kind == "environment" for spec in settings.reward)

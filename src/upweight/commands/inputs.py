@@ -1,6 +1,7 @@
 """What several commands do with their data before a model loads."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.locations import has_split
@@ -9,7 +10,8 @@ from upweight.data.tokenizing.prompts import wrap
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.runtime.cache import Cache
-from upweight.settings.base import Data
+from upweight.runtime.files import expanded
+from upweight.settings.base import Data, Settings
 from upweight.settings.rewards import RewardSettings
 from upweight.trainer_state import TrainerState
 
@@ -21,6 +23,12 @@ def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
             raise UserError(f"{source} has no {split} split. Name a folder of splits as --data.")
     held_out = next((split for split in ("test", "val") if has_split(source, split)), "train")
     return list(dict.fromkeys(named)) or [held_out]
+
+
+def absolute_outputs(settings: Settings) -> dict[str, Any]:
+    """For a command that writes while users' code runs, which may change the working folder."""
+    places = {key: getattr(settings, key, None) for key in ("out", "cache_dir")}
+    return {key: str(expanded(place).absolute()) for key, place in places.items() if place}
 
 
 def require_columns(

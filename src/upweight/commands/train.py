@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import require_columns
+from upweight.commands.inputs import absolute_outputs, require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.splits import Splits
 from upweight.errors import UserError
@@ -48,6 +48,8 @@ def _train(
     settings: TrainConfig, callbacks: Sequence[Callback], shares_folder: bool, stand_in: str | None
 ) -> Run:
     settings = as_chosen(for_episodes(settings))
+    if settings.max_staleness or settings.reward_timeout:  # A reward may run beside the updates.
+        settings = settings.model_copy(update=absolute_outputs(settings))
     run = Run.at(settings.out)
     if not shares_folder:
         require_free(run, settings.resolved(), settings.resume, settings.method_defaults())

@@ -70,7 +70,8 @@ def build(
     if spec.kind == "judge":
         return judge_reward(spec, settings, cache, device)
     if spec.kind == "function":
-        return functions.function_reward(spec, cache, trainer_state or TrainerState())
+        state = trainer_state or TrainerState()
+        return functions.function_reward(spec, cache, state, settings.reward_timeout)
     if spec.kind in NEEDS_GOLD:
         return matching.gold_reward(spec, settings.exact_match_rule == "squad")
     if spec.kind == "environment":

@@ -1,10 +1,11 @@
 """The user's own Python functions, called as TRL calls them."""
 
-import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+import logging
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,14 @@ from upweight.errors import UserError
 from upweight.rewards.base import Failure, Reward, checked
 from upweight.rewards.texts import thinking_and_answer
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.user_code import UNSAVED, event_loop, run_file
+from upweight.runtime.user_calls import CallThread, call_all
+from upweight.runtime.user_code import UNSAVED, repeat_setup, run_file
 from upweight.settings.rewards import RewardSpec, address
 from upweight.trainer_state import TrainerState
+
+_TIMEOUT_STREAK = 10
+
+log = logging.getLogger(__name__)
 
 
 class _StateCopy(TrainerState):
@@ -35,7 +41,42 @@ class _StateCopy(TrainerState):
         return super().__getattribute__(name)
 
 
-def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState) -> Reward:
+class _Caller:
+    """Makes one reward's calls, and raises what they raise.
+
+    They stay in the thread that loaded it, as signals and database handles need, unless they
+    have a time limit or are made in the background, where no signal could break them off.
+    """
+
+    def __init__(self, name: str, timeout: float | None) -> None:
+        self._name, self._timeout = name, timeout
+        self._home = threading.current_thread()
+        self._thread: CallThread | None = None
+        self._timeouts = 0
+
+    def __call__(self, job: Callable[[], Any]) -> Any:
+        is_apart = self._timeout or threading.current_thread() is not self._home
+        if is_apart and not self._thread:
+            self._thread = CallThread()
+        [result] = call_all([(self._thread if is_apart else None, job)], self._timeout)
+        self._timeouts = self._timeouts + 1 if result.timed_out else 0
+        if result.raised is not None:
+            raise result.raised
+        if not result.timed_out:
+            return result.value
+        self._thread = None
+        if self._timeouts >= _TIMEOUT_STREAK:
+            raise UserError(
+                f"The reward {self._name} gave {result.error}, {self._timeouts} times in a row. "
+                "Mend it, or raise --reward-timeout."
+            )
+        log.warning("Reward %s gave %s (--reward-timeout).", self._name, result.error)
+        raise TimeoutError(result.error)
+
+
+def function_reward(
+    spec: RewardSpec, cache: Cache, trainer_state: TrainerState, timeout: float | None
+) -> Reward:
     function = _load(spec.use) if isinstance(spec.use, str) else spec.use
     where = spec.use if isinstance(spec.use, str) else address(spec.use)
     unsaved = where.startswith(UNSAVED)
@@ -44,14 +85,18 @@ def function_reward(spec: RewardSpec, cache: Cache, trainer_state: TrainerState)
             f"{spec.name} cannot be cached, since no file would show that it has changed. "
             "Define it at the top level of a file, or drop cache=true."
         )
-    code = _code_and_closure(function) if unsaved else locate(where)[0].read_bytes()
-    fingerprint = digest(where, code)
+    file = None if unsaved else locate(where)[0]
+    fingerprint = digest(where, file.read_bytes() if file else _code_and_closure(function))
+    caller = _Caller(spec.name, timeout)
+
+    def evaluate(keywords: dict[str, Any]) -> Any:
+        if file:
+            repeat_setup(file)
+        return _listed(function(**keywords))
 
     def call(answers: Sequence[Answer], state: TrainerState) -> list[Any]:
         offered = _images(function, answers) | {"trainer_state": state} | _keywords(answers)
-        result = function(**_accepted(function, spec.name, offered))
-        if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(_wait(result), event_loop().loop).result()
+        result = caller(functools.partial(evaluate, _accepted(function, spec.name, offered)))
         return _one_each(result, spec.name, len(answers))
 
     def key(answer: Answer) -> str:
@@ -177,11 +222,13 @@ def _accepted(function: Callable[..., Any], name: str, given: dict[str, Any]) ->
     return keywords
 
 
+def _listed(result: Any) -> Any:
+    """A generator's code runs only as it is read."""
+    return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result
+
+
 def _one_each(result: Any, name: str, count: int) -> list[Any]:
-    if hasattr(result, "tolist"):
-        result = result.tolist()
-    elif isinstance(result, map) or inspect.isgenerator(result):
-        result = list(result)
+    result = result.tolist() if hasattr(result, "tolist") else _listed(result)
     if not isinstance(result, list | tuple):
         returned = f"{result!r:.80}"
     elif len(result) != count:
@@ -192,7 +239,3 @@ def _one_each(result: Any, name: str, count: int) -> list[Any]:
         f"The reward {name} returned {returned} for {count} completions. "
         "Return a list with one number, or None, per completion."
     )
-
-
-async def _wait(result: Awaitable[Any]) -> Any:
-    return await result

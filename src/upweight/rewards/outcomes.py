@@ -1,6 +1,7 @@
 """Calling one reward, on whole answers or sentence by sentence, and checking what it returns."""
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -57,7 +58,7 @@ class Component(NamedTuple):
             values = self.reward.score(answers)
         except UserError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit, CancelledError) as error:
             if len(answers) == 1:
                 return [Failure(f"raised {error!r}")]
             # One bad answer must not cost the others their scores.

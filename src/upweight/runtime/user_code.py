@@ -2,8 +2,11 @@
 
 import asyncio
 import functools
+import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -13,6 +16,43 @@ from upweight.runtime.cache import digest
 
 UNSAVED = "python:"
 """Marks, in saved settings, an object that no file defines."""
+
+
+class _Setup(NamedTuple):
+    """What a file's top level has set for the whole process."""
+
+    folder: Path | None
+    has_gradients: bool
+
+
+_setups: dict[Path, _Setup] = {}
+
+
+@contextmanager
+def process_state_kept() -> Iterator[None]:
+    """Undo what users' code does to the working folder, and to torch's gradients and dtype."""
+    torch = sys.modules.get("torch")  # Importing it takes seconds, and their code may not.
+    gradients, dtype = _has_gradients(), torch and torch.get_default_dtype()
+    try:
+        with chdir(os.curdir):
+            yield
+    finally:
+        if torch := sys.modules.get("torch"):
+            torch.set_grad_enabled(gradients)
+            torch.set_default_dtype(dtype or torch.float32)
+
+
+def repeat_setup(path: Path) -> None:
+    """Within `process_state_kept`, give a file's functions what its top level set for them."""
+    folder, has_gradients = _setups.get(path, (None, True))
+    if folder:
+        os.chdir(folder)
+    if not has_gradients:
+        sys.modules["torch"].set_grad_enabled(False)
+
+
+def _has_gradients() -> bool:
+    return "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
 
 
 def run_file(path: Path) -> ModuleType:
@@ -27,9 +67,12 @@ def _run(path: Path, source: bytes) -> ModuleType:
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files beside it
+    start = Path.cwd()
     try:
-        # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
-        exec(compile(source, path, "exec"), vars(module))
+        with process_state_kept():
+            # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
+            exec(compile(source, path, "exec"), vars(module))
+            _setups[path] = _Setup(None if Path.cwd() == start else Path.cwd(), _has_gradients())
     except (Exception, SystemExit) as error:
         raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
     return module

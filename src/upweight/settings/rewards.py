@@ -166,6 +166,8 @@ class RewardSettings(JudgeSettings):
     Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
     max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Stop when more than this share of recent answers could not be scored."""
+    reward_timeout: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    """The seconds that one call of a reward function may take. Default: no limit."""
     exact_match_rule: Literal["strict", "squad"] = "strict"
     """squad: SQuAD's official rule, which also ignores signs, decimal points and a lone A."""
     cache_dir: Location | None = None

@@ -40,6 +40,7 @@ _FUNCTIONS: Mapping[str, Any] = {
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "max_reward_failures"),
     *("judge_concurrency", "judge_timeout", "judge_retries", "judge_max_calls", "judge_max_tokens"),
+    *("reward_timeout", "tool_timeout", "tool_threads"),
 }
 
 

@@ -15,12 +15,12 @@ from upweight.losses.records import LossFunction
 from upweight.models.adapters import lora_dropout
 from upweight.rewards.total import Rewards
 from upweight.runtime import processes
+from upweight.runtime.interrupts import deferred_interrupts
 from upweight.runtime.progress import progress
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.gradient import accumulate
-from upweight.training.interrupts import deferred_interrupts
 from upweight.training.loader import Loader, Update
 from upweight.training.metrics_log import MetricsLog
 from upweight.training.optimizer import build_optimizer, lr_factor, page_again

@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
     *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
-    *("tool_timeout", "tool_threads"),
+    *("reward_timeout", "tool_timeout", "tool_threads"),
     *GeneratorSettings.model_fields,
     *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from upweight.errors import UserError
 from upweight.rewards.base import finite
-from upweight.rollout.episodes.threads import CallResult, ToolThread, call_all
 from upweight.rollout.episodes.toolset import REWARD, TURN_REWARD, USER_MESSAGE, Toolset
+from upweight.runtime.user_calls import CallResult, CallThread, call_all
 from upweight.settings.episodes import EpisodeSettings
 
 _NEEDS_MAIN_THREAD = ("main thread", "same thread")
@@ -52,7 +52,7 @@ class Feedback:
 class _Session:
     """An environment with its thread. It is made once, and reset for each episode."""
 
-    thread: ToolThread | None
+    thread: CallThread | None
     environment: Any = None
     is_sound: bool = True
 
@@ -177,8 +177,8 @@ class Sessions:
                 results[name] = CallResult(error=str(error))
         return results
 
-    def _thread(self) -> ToolThread | None:
-        return ToolThread() if self._threaded else None
+    def _thread(self) -> CallThread | None:
+        return CallThread() if self._threaded else None
 
     def _warn(self, what: str, error: str) -> None:
         """The model's own mistakes make tools fail all the time, so only at each tenfold."""

@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Mapping
-from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +10,7 @@ from typing import Any, Self
 from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
 from upweight.errors import UserError
-from upweight.runtime.user_code import UNSAVED, run_file
+from upweight.runtime.user_code import UNSAVED, process_state_kept, run_file
 from upweight.settings.episodes import EpisodeSettings
 
 REWARD, TURN_REWARD, USER_MESSAGE = "get_reward", "get_turn_reward", "get_user_message"
@@ -31,7 +29,7 @@ class Toolset:
 
     @classmethod
     def load(cls, settings: EpisodeSettings) -> Self:
-        with chdir(os.curdir):
+        with process_state_kept():
             tools = [_loaded(code, "--tools") for code in settings.tools]
             factory = settings.environment and _loaded(settings.environment, "--environment")
             methods = _methods(factory) if factory else {}

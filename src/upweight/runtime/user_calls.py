@@ -1,20 +1,22 @@
-"""Calling users' code side by side, so that one that raises, exits or hangs harms no other."""
+"""Calling users' rewards and tools, so that one that raises, exits or hangs harms nothing else."""
 
 import asyncio
 import ctypes
 import inspect
-import os
+import math
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import chdir
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from upweight.runtime.user_code import event_loop
+from upweight.runtime.interrupts import interruptible, is_main_thread
+from upweight.runtime.user_code import event_loop, process_state_kept
 
 _LOOP_PATIENCE = 5.0
+_CHECK_SECONDS = 0.1
 
 
 class CallResult(NamedTuple):
@@ -23,15 +25,16 @@ class CallResult(NamedTuple):
     value: Any = None
     error: str = ""
     timed_out: bool = False
+    raised: BaseException | None = None
 
 
-class ToolThread:
+class CallThread:
     """A thread that makes calls in order. An environment keeps one, as a database handle needs."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(
-            target=_serve, args=[self._jobs], name="upweight-tools", daemon=True
+            target=_serve, args=[self._jobs], name="upweight-calls", daemon=True
         )
         self._thread.start()
         weakref.finalize(self, self._jobs.put, None)
@@ -47,16 +50,25 @@ class ToolThread:
 class _Call:
     """One call in flight. A coroutine that it returns goes on in the shared event loop."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function = function
+    def __init__(self, thread: CallThread | None, function: Callable[[], Any]) -> None:
+        self._thread, self._function = thread, function
         self.done: Future[CallResult] = Future()
         self.task: Future[None] | None = None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._thread.submit(self._run) if self._thread else self._run()
+
+    def abandon(self) -> None:
+        if self.task:
+            self.task.cancel()
+        elif self._thread:
+            self._thread.interrupt()
+
+    def _run(self) -> None:
         try:
             value = self._function()
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and _is_main_thread():
+            if isinstance(error, KeyboardInterrupt) and is_main_thread():
                 raise
             return self._fail(error)
         if not inspect.isawaitable(value):
@@ -71,27 +83,36 @@ class _Call:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.done.set_result(CallResult(error=f"{type(error).__name__}: {error}"))
+        self.done.set_result(CallResult(error=f"{type(error).__name__}: {error}", raised=error))
 
 
 def call_all(
-    jobs: Sequence[tuple[ToolThread | None, Callable[[], Any]]], timeout: float
+    jobs: Sequence[tuple[CallThread | None, Callable[[], Any]]], timeout: float | None
 ) -> list[CallResult]:
     """A job without a thread runs in this thread. A thread whose job timed out is lost."""
-    calls = [_Call(function) for _, function in jobs]
-    with chdir(os.curdir):  # Whatever folder they change to, the run goes on in its own.
-        for (thread, _), call in zip(jobs, calls, strict=True):
-            thread.submit(call.run) if thread else call.run()
-        late = wait([call.done for call in calls], timeout).not_done
-        for (thread, _), call in zip(jobs, calls, strict=True):
-            if call.done in late and call.task:
-                call.task.cancel()
-            elif call.done in late and thread:
-                thread.interrupt()
-        if any(call.task and call.done in late for call in calls):
-            _replace_stuck_loop(min(timeout, _LOOP_PATIENCE))
-    timed_out = CallResult(error=f"no result within {timeout:g} s", timed_out=True)
-    return [timed_out if call.done in late else call.done.result() for call in calls]
+    calls = [_Call(thread, function) for thread, function in jobs]
+    with process_state_kept():
+        try:
+            with interruptible() as check:
+                for call in calls:
+                    call.start()
+                _wait(calls, timeout or math.inf, check)
+        finally:
+            late = [call for call in calls if not call.done.done()]
+            for call in late:
+                call.abandon()
+            if any(call.task for call in late):
+                _replace_stuck_loop(min(timeout or math.inf, _LOOP_PATIENCE))
+    timed_out = CallResult(error=f"no result within {timeout or 0:g} s", timed_out=True)
+    return [timed_out if call in late else call.done.result() for call in calls]
+
+
+def _wait(calls: Sequence[_Call], seconds: float, check: Callable[[], None]) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        if not wait([call.done for call in calls], min(left, _CHECK_SECONDS)).not_done:
+            return
+        check()
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
@@ -112,7 +133,3 @@ def _replace_stuck_loop(patience: float) -> None:
 def _exit_thread(thread: threading.Thread) -> None:
     identity = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,82 @@
+"""Putting off Ctrl-C and SIGTERM until the run can be saved, but never for users' code."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from upweight.errors import UserError
+from upweight.runtime import processes
+
+
+class Interrupted(UserError):
+    """A signal broke off users' code. Like a mistake it reaches every process, so all can save."""
+
+
+@dataclass
+class _Signals:
+    """What the handler shares with the code that it interrupts."""
+
+    received: bool = False
+    main_is_interruptible: bool = False
+
+
+_signals = [_Signals()]
+"""The last is that of the run in progress."""
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], bool]]:
+    """Yield a test of whether any process has had a signal. A second Ctrl-C stops at once."""
+    patient = processes.count() > 1  # torchrun passes on a Ctrl-C that its processes also get.
+
+    def receive(number: int, _: object) -> None:
+        insists = own.received and number == signal.SIGINT and not patient
+        own.received = True
+        if insists or own.main_is_interruptible:
+            raise KeyboardInterrupt
+
+    own, numbers = _Signals(), (signal.SIGINT, signal.SIGTERM) if is_main_thread() else ()
+    previous = {number: signal.signal(number, receive) for number in numbers}
+    if previous:
+        _signals.append(own)
+    try:
+        yield lambda: any(processes.gather(own.received))
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    finally:
+        if previous:
+            _signals.pop()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def interruptible() -> Iterator[Callable[[], None]]:
+    """For work that may never end. Within it, a deferred signal raises `Interrupted`.
+
+    Python handles signals only in the main thread, so any other must call the yielded check.
+    """
+    signals, is_main = _signals[-1], is_main_thread()
+
+    def check() -> None:
+        if signals.received:
+            raise Interrupted("The run was interrupted.")
+
+    try:
+        if is_main:
+            signals.main_is_interruptible = True
+        check()
+        yield check
+        check()  # The work may have caught the interrupt, and made up a result.
+    except KeyboardInterrupt:
+        check()
+        raise
+    finally:
+        if is_main:
+            signals.main_is_interruptible = False
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
