@@ -23,6 +23,7 @@ from upweight.errors import UserError
 from upweight.models.decoding import DecodingBudget
 from upweight.models.hardware import Hardware
 from upweight.models.passes import gathered_once, in_batches
+from upweight.models.stopping import has_stop_string
 from upweight.runtime import processes
 from upweight.runtime.shards import shard
 
@@ -221,11 +222,11 @@ class Policy:
             self.engine.decode(sampler)
         return sampler.rollouts
 
-    def has_ended(self, stop: Sequence[str], ids: Ids) -> bool:
+    def has_ended(self, stop: Sequence[str], ids: Ids, new: int = 1) -> bool:
+        """For a completion that had not ended before its last `new` tokens."""
         if ids[-1] in self.codec.stop_ids:
             return True
-        text = self.codec.decode(ids) if stop else ""
-        return any(string in text for string in stop)
+        return bool(stop) and has_stop_string(self.codec.decode, stop, ids, new)
 
     def decoding_batches(self, prompts: Sequence[Ids], params: SamplingParams) -> list[list[int]]:
         return self._budget.batches(

@@ -60,7 +60,7 @@ class Sampler:
         prompts: Sequence[Sequence[int]],
         keys: Sequence[Sequence[int]],
         params: SamplingParams,
-        has_ended: Callable[[Sequence[int]], bool],
+        has_ended: Callable[..., bool],
         is_causal: bool,
         value_head: Callable[[Tensor], Tensor] | None = None,
         prefixes: PrefixCache | None = None,

@@ -177,8 +177,8 @@ class _Slots:
         ids = rollout.ids + list(map(int, tokens[: sampler.params.max_tokens - start]))
         ends = range(start + 1, len(ids) + 1)
         end = next((end for end in ends if ids[end - 1] in self._stop_ids), len(ids))
-        # Finding a stop string decodes the whole text, so it is sought token by token only once.
-        if stopped := sampler.has_ended(ids[:end]):
+        # Finding a stop string takes decoding, so it is sought token by token only once.
+        if stopped := sampler.has_ended(ids[:end], end - start):
             end = next(end for end in ends if sampler.has_ended(ids[:end]))
         rollout.ids, rollout.stopped = ids[:end], stopped
         rollout.logprobs += logprobs[: end - start]

@@ -57,7 +57,10 @@ class VLLMGenerator:
         self, prompts: Sequence[KeyedPrompt], params: SamplingParams
     ) -> list[list[Rollout]]:
         bodies = [sampling_request(one, params, self.policy.codec.stop_ids) for one in prompts]
-        has_ended = partial(self.policy.has_ended, params.stop)
+
+        def has_ended(ids: Sequence[int]) -> bool:
+            return self.policy.has_ended(params.stop, ids, len(ids))
+
         read = partial(read_rollouts, params=params, has_ended=has_ended)
         with progress("Generating", len(prompts)) as advance:
             return processes.on_first(lambda: self._pool.ask(ROUTE, bodies, read, advance))
