@@ -141,6 +141,16 @@ def test_pro_on_three_answers():
     assert sums.grad.tolist() == approx(expected, abs=1e-6)
 
 
+def test_pro_keeps_for_the_backward_pass_only_as_much_as_there_are_answers():
+    def kept(count):
+        sizes, sums = [], leaf(*range(-count, 0))
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), print):
+            pro_loss(sums, torch.ones(count), torch.linspace(1, 0, count), 0, 0.05)
+        return sum(sizes)
+
+    assert 0 < kept(200) <= 10 * kept(20)
+
+
 def test_pro_follows_a_reward_that_contradicts_the_order():
     sums = leaf(-log(2), -log(4))
     loss = pro_loss(sums, torch.ones(2), torch.tensor([0.0, 1.0]), sft_index=0, sft_weight=0)

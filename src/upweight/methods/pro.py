@@ -4,14 +4,19 @@ An answer's score is its mean log-prob. Each rival's is scaled by how far its re
 and the winner's own by the largest of those gaps.
 """
 
+from typing import TYPE_CHECKING
+
 from pydantic import NonNegativeFloat
 
 from upweight.losses.batch import Batch
-from upweight.losses.preference import all_margins, margin_metrics
+from upweight.losses.preference import margin_metrics
 from upweight.losses.records import Loss, Mean
 from upweight.methods.method import Method
 from upweight.settings.base import Settings
 from upweight.sources.comparisons.source import Rankings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class PROSettings(Settings):
@@ -31,15 +36,27 @@ def pro_loss(batch: Batch, settings: PROSettings) -> Loss:
     )
     loss = Loss(imitated.new_zeros(()))
     for scores, rewards, logprobs in zip(*columns, strict=True):
-        ranking = scores.new_zeros(())
-        for rank in range(len(scores) - 1):
-            gaps = rewards[rank] - rewards[rank:]
-            gaps[0] = gaps[1:].max()
-            ranking = ranking - (gaps * scores[rank:]).log_softmax(0)[0]
+        ranking = _ranking_loss(scores, rewards)
         supervised = -settings.sft_weight * (len(scores) - 1) ** 2 * logprobs.sum()
-        metrics = {"loss/ranking": Mean.of(ranking), "loss/sft": Mean.of(supervised)}
-        loss += Loss(ranking + supervised, metrics | margin_metrics(*all_margins(scores)))
+        metrics = {"loss/ranking": Mean.of(ranking.total), "loss/sft": Mean.of(supervised)}
+        loss += Loss(supervised, metrics) + ranking
     return loss
+
+
+def _ranking_loss(scores: "Tensor", rewards: "Tensor") -> Loss:
+    """The gradient is summed rank by rank, since autograd would keep a number for every pair."""
+    fixed = scores.detach()
+    gradient = fixed.new_zeros(len(fixed))
+    loss = Loss(fixed.new_zeros(()), margin_metrics(fixed[:0]))
+    for rank in range(len(fixed) - 1):
+        gaps = rewards[rank] - rewards[rank:]
+        gaps[0] = gaps[1:].max()
+        logprobs = (gaps * fixed[rank:]).log_softmax(0)
+        errors = logprobs.exp()
+        errors[0] -= 1
+        gradient[rank:] += gaps * errors
+        loss += Loss(-logprobs[0], margin_metrics(fixed[rank] - fixed[rank + 1 :]))
+    return loss + Loss((gradient * (scores - fixed)).sum())  # which adds 0, with that gradient
 
 
 PRO = Method("pro", Rankings(), pro_loss, PROSettings, auto={"pairs": 2})
