@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
-from upweight.data.scale import RewardScale
+from upweight.data.scale import RewardScale, wild_rewards
 from upweight.errors import UserError
 
 
@@ -70,3 +70,28 @@ def test_clamp_keeps_the_scale_and_cuts_what_lies_outside():
     scale = RewardScale.fit([-0.1, 0.5, 1.7], "clamp", max_value=2)
     assert [scale(raw) for raw in (-0.1, 0.5, 1.7, 2.5)] == [0, 0.5, 1.7, 2]
     assert "clamped to between 0 and 2" in scale.describe()
+
+
+STARS = [1, 2, 3, 4, 5] * 240
+
+
+@pytest.mark.parametrize("wild", [[-999], [9999], [-999, -999, -1e6, 500]])
+def test_wild_rewards_leave_the_scale_of_the_others_alone(wild):
+    assert RewardScale.fit([*STARS, *wild]) == RewardScale.fit(STARS)
+    assert RewardScale.fit([*STARS, *wild], "minmax").low == min(1, *wild)
+    assert f"lie {len(wild)} of 1,20" in wild_rewards([*STARS, *wild])
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        [*[0] * 1200, 100],  # the only success
+        [*[0] * 1200, 1, 10],
+        [*STARS, *[-999] * 100],  # too many to be a slip
+        [1200 // rank for rank in range(1, 1200)],  # votes
+        [0, 1, 1000],
+    ],
+)
+def test_rare_and_long_tailed_rewards_are_not_wild(rewards):
+    assert RewardScale.fit(rewards) == RewardScale.fit(rewards, "minmax")
+    assert not wild_rewards(rewards)

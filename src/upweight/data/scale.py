@@ -1,11 +1,49 @@
 """The one mapping from a file's rewards to the range that the offline objectives need."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from upweight.errors import UserError
+
+_WILD_GAP = 20
+"""How far a wild reward lies from the others, in multiples of their range."""
+_WILD_SHARE = 0.01
+_FEWEST_TO_TELL = 50
+
+
+def ordinary_range(rewards: Iterable[float]) -> tuple[float, float]:
+    """The lowest and the highest reward, but for a few wild ones, such as -999 for "unrated".
+
+    It takes a gap to be wild, so a long tail is not. Nor is the only value that differs.
+    """
+    values = sorted(rewards)
+    first, last = 0, len(values) - 1
+    if len(values) < _FEWEST_TO_TELL:
+        return values[first], values[last]
+    most = max(int(_WILD_SHARE * len(values)), 1)
+    # From the middle outwards, so that one wild value cannot hide another.
+    first, last = most, last - most
+    while True:
+        reach = _WILD_GAP * (values[last] - values[first]) or math.inf
+        below = values[first] - values[first - 1] if first else math.inf
+        above = values[last + 1] - values[last] if last + 1 < len(values) else math.inf
+        if min(below, above) >= reach:
+            return values[first], values[last]
+        first, last = (first - 1, last) if below <= above else (first, last + 1)
+
+
+def wild_rewards(rewards: Sequence[float]) -> str:
+    """A sentence that names them, or nothing."""
+    low, high = ordinary_range(rewards) if rewards else (0, 0)
+    if not (wild := [reward for reward in rewards if not low <= reward <= high]):
+        return ""
+    example = max(wild, key=lambda reward: abs(reward - low))
+    return (
+        f"Far from the other rewards, which run from {low:g} to {high:g}, lie {len(wild):,} of "
+        f"{len(rewards):,}, such as {example:g}. If that means unrated, empty those cells."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +62,12 @@ class RewardScale:
         kind: Literal["auto", "none", "clamp", "sigmoid", "minmax"] = "auto",
         logits: bool = False,
         max_value: float | None = None,
+        robust: bool = True,
     ) -> Self:
-        """`logits` says that the data's layout stores logits. `max_value` bounds unscaled ones."""
+        """`logits` says that the data's layout stores logits. `max_value` bounds unscaled ones.
+
+        If `robust`, auto fits the ordinary rewards, and a wild one counts as the nearest end.
+        """
         values = [float(reward) for reward in rewards]
         if not values or not all(map(math.isfinite, values)):
             raise UserError(
@@ -34,6 +76,8 @@ class RewardScale:
             )
         low, high = min(values), max(values)
         if kind == "auto":
+            if robust and not logits and not 0 <= low <= high <= (max_value or 1.0):
+                low, high = ordinary_range(values)
             in_range = low >= 0 and high <= (max_value or 1.0)
             kind = "sigmoid" if logits else "none" if in_range else "minmax"
         if kind == "clamp":

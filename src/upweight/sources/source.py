@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ConfigDict
 
 from upweight.data.records import Example
+from upweight.data.scale import wild_rewards
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.base import Rules, Settings
@@ -42,6 +44,8 @@ POLICY_KEYS = keys_of(DecodingSettings, EpisodeSettings, MetricSettings) - {"see
 
 CHECKED = ConfigDict(strict=True, extra="forbid")
 """For sources that users build, so that a misspelt argument is an error."""
+
+log = logging.getLogger(__name__)
 
 
 class Selection(NamedTuple):
@@ -119,6 +123,12 @@ class Source(ABC):
 
 def schedule_for(settings: TrainSettings) -> Schedule:
     return Schedule(settings.part(BudgetSettings), settings.seed, fewest_steps=settings.rounds or 1)
+
+
+def warn_of_wild_rewards(splits: Splits, consequence: str) -> None:
+    rewards = [one.reward for example in splits.train for one in example.completions]
+    if wild := wild_rewards([reward for reward in rewards if reward is not None]):
+        log.warning("%s %s", wild, consequence)
 
 
 def require_answers(settings: TrainSettings, splits: Splits) -> None:

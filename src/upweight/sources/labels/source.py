@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from upweight.data.scale import ordinary_range
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
@@ -16,6 +17,7 @@ from upweight.sources.source import (
     require_answers,
     schedule_for,
     single_answers,
+    warn_of_wild_rewards,
 )
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Labels(Source):
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         require_answers(settings, splits)
+        warn_of_wild_rewards(splits, "They count as good or bad, and do not move the threshold.")
         labels, _ = labels_of(splits, "train", settings.desirable_above)
         if len(set(labels.values())) < 2:
             raise UserError(
@@ -85,6 +88,8 @@ def labels_of(splits: Splits, split: str, above: float | None) -> tuple[dict[Sel
         rewards = [
             one.reward for one in (answers.values() if any(o.rejected for o in train) else train)
         ]
-        above = fmean([reward for reward in rewards if reward is not None] or [0.0])
+        scores = [reward for reward in rewards if reward is not None] or [0.0]
+        low, high = ordinary_range(scores)  # A wild one would put all others on one side.
+        above = fmean(score for score in scores if low <= score <= high)
     labels = {one: (answer.reward or 0.0) > above for one, answer in answers.items()}
     return labels, f"score above {above:.4g}"

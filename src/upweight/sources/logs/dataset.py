@@ -39,6 +39,7 @@ class LogDataset:
             if self._examples["train"]:
                 self._scaling = scaler.fit(self._examples["train"])
                 log.info(self._scaling.logged.describe())
+        self._of_logs = self._scaling
         self._groups = {
             k: tokenized(codec, part, k == "train") for k, part in self._examples.items()
         }
@@ -50,7 +51,7 @@ class LogDataset:
     def include(self, sampled: Sequence[Example], groups: Sequence[Group]) -> None:
         """Have the training answers end with these: all that have been sampled so far."""
         assert self._scaler
-        self._scaling = self._scaler.widened(self._scaling, all_rewards(sampled))
+        self._scaling = self._scaler.widened(self._of_logs, all_rewards(sampled))
         self.answers = self._logged()
         fresh = logged_answers(sampled, groups, self._scaling.live, self._codec)
         self.answers["train"] = joined(self.answers["train"], fresh)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from upweight.data.records import Completion, Example
-from upweight.data.scale import RewardScale
+from upweight.data.scale import RewardScale, ordinary_range, wild_rewards
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, Score
@@ -41,6 +41,8 @@ class Scaler:
     for_baseline: bool
     """Whether the baseline would like to be fitted on answers that the reward at hand scores."""
     out: str
+    robust: bool
+    """Whether wild rewards are left out of the fit. Release 0.1 left none out."""
 
     def with_rewards(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Scored by the reward at hand, if the training answers came without rewards.
@@ -59,12 +61,15 @@ class Scaler:
     def fit(self, train: Sequence[Example]) -> Scaling:
         settings, rewards = self.settings, all_rewards(train)
         logits = self.splits.reward_kind == "logits" and self._from_file
-        scale = RewardScale.fit(rewards, settings.reward_scale, logits, settings.max_value)
+        kind, max_value = settings.reward_scale, settings.max_value
+        scale = RewardScale.fit(rewards, kind, logits, max_value, self.robust)
+        _warn_of_wild(rewards, scale)
+        rewards = [reward for reward in rewards if scale.low <= reward <= scale.high]
         if not (settings.rounds or self.for_baseline):
             return Scaling(scale, None)
         # Logs of logits meet a reward of probabilities only after their sigmoid.
         squashed = scale.kind == "sigmoid" and self.rewards.bounds == (0.0, 1.0)
-        if self._from_file and not self._may_mix(train, scale if squashed else None):
+        if self._from_file and not self._may_mix(train, scale, squashed):
             return Scaling(scale, None)
         return Scaling(scale, _PROBABILITIES) if squashed else self._shared(rewards, logits)
 
@@ -73,7 +78,15 @@ class Scaler:
         if scaling and scaling.logged.kind == "sigmoid":
             return scaling
         ends = [scaling.logged.low, scaling.logged.high] if scaling else []
-        return self._shared([*ends, *sampled], logits=False)
+        rewards = [*ends, *sampled]
+        if min(rewards) >= 0 or not (self.robust and self.settings.reward_scale == "auto"):
+            return self._shared(rewards, logits=False)
+        # Only a penalty is wild here: a rare high one is what the rounds are looking for.
+        low = min([ordinary_range(rewards)[0], *ends])
+        scaling = self._shared([max(reward, low) for reward in rewards], logits=False)
+        if min(rewards) < low:
+            _warn_of_wild(rewards, scaling.logged)
+        return scaling
 
     @property
     def _from_file(self) -> bool:
@@ -83,14 +96,16 @@ class Scaler:
         bounds, max_value = self.rewards.bounds, self.settings.max_value
         if max_value is None and bounds and bounds[0] >= 0 and max(rewards) <= bounds[1]:
             max_value = bounds[1]
-        scale = RewardScale.fit(rewards, self.settings.reward_scale, logits, max_value)
+        scale = RewardScale.fit(
+            rewards, self.settings.reward_scale, logits, max_value, robust=False
+        )
         return Scaling(scale, scale)
 
-    def _may_mix(self, train: Sequence[Example], scale: RewardScale | None) -> bool:
+    def _may_mix(self, train: Sequence[Example], scale: RewardScale, squashed: bool) -> bool:
         """Whether scores from the reward at hand may stand beside the logs' own."""
         if self.settings.rounds and on_first(lambda: Run.at(self.out).begun):
             return True
-        gaps, span = self._rescored(train, scale)
+        gaps, span = self._rescored(train, scale, squashed)
         if self.settings.rounds:  # They need only the same scale, which a judge that wavers has.
             self.rewards.require_healthy()
             if gaps and abs(fmean(gaps)) <= 0.2 * span + 1e-3:
@@ -108,24 +123,33 @@ class Scaler:
         return True
 
     def _rescored(
-        self, train: Sequence[Example], scale: RewardScale | None
+        self, train: Sequence[Example], scale: RewardScale, squashed: bool
     ) -> tuple[list[float], float]:
         """For a few answers from worst to best: logged minus new score, and the logged range."""
         logged = [
             (one.reward, example, place)
             for example in train
             for place, one in enumerate(example.completions)
-            if one.reward is not None
+            if one.reward is not None and scale.low <= one.reward <= scale.high
         ]
         logged.sort(key=lambda row: row[0])
         places = {turn * (len(logged) - 1) // (_RESCORED - 1) for turn in range(_RESCORED)}
         some = [logged[place] for place in sorted(places)]
-        stored = [scale(reward) if scale else reward for reward, *_ in some]
+        stored = [scale(reward) if squashed else reward for reward, *_ in some]
         scores = self.rewards.score([example.answers[place] for _, example, place in some])
         pairs = zip(stored, scores, strict=True)
         return [old - new.total for old, new in pairs if new.total is not None], max(stored) - min(
             stored
         )
+
+
+def _warn_of_wild(rewards: Sequence[float], scale: RewardScale) -> None:
+    if scale.kind == "sigmoid" or not (wild := wild_rewards(rewards)):
+        return
+    if scale.low <= min(rewards) and max(rewards) <= scale.high:
+        log.warning("%s On this scale, the others can hardly be told apart.", wild)
+    else:
+        log.warning("%s They count as the nearest end, unless --reward-scale is minmax.", wild)
 
 
 def _rewarded(completion: Completion, score: Score) -> Completion:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic.dataclasses import dataclass
 
+from upweight.data.scale import ordinary_range
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.base import Rules
@@ -182,15 +183,14 @@ class Logs(Source):
         scaler = None
         if self.weight != "one":
             generates = bool(baseline and baseline.may_generate)
-            scaler = Scaler(
-                settings.part(BaselineSettings), splits, rewards, generates, settings.out
-            )
+            scaling, robust = settings.part(BaselineSettings), settings.data_version > 1
+            scaler = Scaler(scaling, splits, rewards, generates, settings.out, robust)
         return LogDataset(policy.codec, splits, scaler, baseline, bool(settings.rounds))
 
     def _warn_of_bad_answers(self, settings: TrainSettings, splits: Splits) -> None:
         """Bad means in the lower half of the data's scale."""
         scored = [one for e in splits.train for one in e.completions if one.reward is not None]
-        low, high = min(rewards := all_rewards(splits.train)), max(rewards)
+        low, high = ordinary_range(all_rewards(splits.train))
         imitated = [one.reward or 0 for one in scored if self.draw == "all" or not one.rejected]
         if bad := sum(reward < (low + high) / 2 or high <= min(low, 0) for reward in imitated):
             log.warning(

@@ -15,6 +15,7 @@ from upweight.sources.source import (
     require_answers,
     schedule_for,
     single_answers,
+    warn_of_wild_rewards,
 )
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class ScoredTexts(Source):
                 f"{settings.data} has neither comparisons nor scores to learn from. "
                 "Give chosen and rejected columns, or name the scores with --reward-column."
             )
+        else:
+            warn_of_wild_rewards(splits, "A regression will mostly fit these.")
 
     def open(
         self,
