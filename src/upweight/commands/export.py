@@ -67,6 +67,8 @@ def export(settings: ExportSettings) -> Path:
                 config = PeftConfig.from_pretrained(folder)
                 config.base_model_name_or_path = source.base
                 config.save_pretrained(scratch)
+                if stored:  # Without the signature of the base that it had.
+                    store_settings(stored, scratch)
         if not source.is_classifier:
             prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
             codec = build_codec(None, source, PromptSettings.parse(prompts))

@@ -2,8 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
 from upweight.models.storage.saving import write_model_card
-from upweight.models.storage.signature import signature
+from upweight.models.storage.signature import base_signature, signature
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.micro_batch import with_micro_batch
@@ -83,7 +84,7 @@ def fit(
             log.info("%s is already finished.", run.path)
             return
         _open_log(run, messages)
-        loop, validator = _build(run, settings, models["model"], splits, callbacks)
+        loop, validator, save_model = _build(run, settings, models["model"], splits, callbacks)
         if isinstance(loop.loader.learner, PolicyLearner):
             opened.callback(loop.loader.learner.generator.close)
         opened.callback(loop.loader.close)
@@ -94,10 +95,10 @@ def fit(
         name = settings.definition.name
         log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
         loop.run(settings.resolved())
-        _save_model(loop.loader.learner, as_trained(settings, splits.train), run.model)
+        save_model(run.model)
         _publish(run, settings, models["model"].base, _final_results(settings, loop, validator))
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
-    del loop, validator
+    del loop, validator, save_model
     if is_large:
         gc.collect()  # Fused layers refer to themselves, and a later stage needs their memory.
 
@@ -119,7 +120,8 @@ def _build(
     model: ModelSource,
     splits: Splits,
     callbacks: Sequence[Callback],
-) -> tuple[Loop, Validator]:
+) -> tuple[Loop, Validator, Callable[[Path], None]]:
+    """The last saves the model as it then is."""
     source, state = settings.definition.source, TrainerState()
     cache = Cache(settings.cache_dir or run.path / "cache")
     rewards = rewards_for(settings, splits.train, cache, settings.device, state)
@@ -143,11 +145,11 @@ def _build(
     own = source.val_metrics(settings)[0]
     select = settings.select or ("reward" if rewards.trained else own)
     validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)
+    base = on_first(lambda: base_signature(model.base))
+    save_model = partial(_save_model, learner, as_trained(settings, splits.train), base)
 
     def keep_model(step: int) -> None:
-        _save_model(
-            learner, as_trained(settings, splits.train), run.path / "checkpoints" / f"model-{step}"
-        )
+        save_model(run.path / "checkpoints" / f"model-{step}")
 
     loop = Loop(
         loader,
@@ -163,7 +165,7 @@ def _build(
         dropout=bool(settings.lora_dropout) and not source.has_ratios(settings),
         callbacks=callbacks,
     )
-    return loop, validator
+    return loop, validator, save_model
 
 
 @first_only
@@ -175,11 +177,12 @@ def _publish(run: Run, settings: TrainConfig, base: str, results: Results) -> No
     log.info("Model: %s\nReport: %s", run.model, run.report)
 
 
-def _save_model(learner: Learner, settings: TrainConfig, path: Path) -> None:
+def _save_model(learner: Learner, settings: TrainConfig, base: str, path: Path) -> None:
     def save() -> None:
         with atomic(path) as folder:
             learner.save(folder)
-            store_settings(settings, folder)
+            is_adapter = (folder / "adapter_config.json").exists()
+            store_settings(settings, folder, base if is_adapter else None)
 
     with gathered() if learner.hardware.sharded else nullcontext():
         on_first(save)

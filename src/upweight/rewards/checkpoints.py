@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from upweight.errors import UserError
 from upweight.models.storage.quantization import avoid_4bit_cpu_kernel
+from upweight.models.storage.signature import require_same_base
 from upweight.models.storage.source import explained, load_checkpoint, load_tokenizer, read_json
 from upweight.rewards import heads
 from upweight.settings.stored import model_folder
@@ -115,6 +116,7 @@ def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]
     if (width := _head_width(saved)) and width != config.num_labels:
         config.num_labels = width
     model, missing = _load(AutoModelForSequenceClassification, base, dtype=dtype, config=config)
+    require_same_base(source, base)
     _require_trained(source, [key for key in missing if key not in saved])
     has_tokenizer = read_json(source, "tokenizer_config.json")
     tokenizer = _tokenizer(source if has_tokenizer else base, config=model.config)

@@ -23,11 +23,16 @@ def model_folder(name: str) -> str:
     return str(folder.absolute()) if folder.exists() else name
 
 
-def store_settings(values: Settings | dict[str, Any], folder: Path) -> None:
+def store_settings(
+    values: Settings | dict[str, Any], folder: Path, base_signature: str | None = None
+) -> None:
+    """`base_signature` is of the model under an adapter."""
     kept = {key: value for key, value in dict(values).items() if key in _KEYS}
     if features := kept.pop("image_features", None):
         kept["image_features"] = anchored(features)
     content = {"format_version": FORMAT_VERSION, "settings": kept}
+    if base_signature:
+        content["base_signature"] = base_signature
     (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
@@ -36,9 +41,15 @@ def has_stored_settings(folder: Path) -> bool:
 
 
 def stored_settings(model: str) -> dict[str, Any]:
+    return _stored(model).get("settings", {})
+
+
+def stored_base_signature(adapter: str) -> str | None:
+    return _stored(adapter).get("base_signature")
+
+
+def _stored(model: str) -> dict[str, Any]:
     path = Path(model_folder(model)) / _FILE
     if not path.is_file():
         return {}
-    return read_versioned(path, FORMAT_VERSION, "Restore it, or remove it.", settings=dict)[
-        "settings"
-    ]
+    return read_versioned(path, FORMAT_VERSION, "Restore it, or remove it.", settings=dict)

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import xxhash
 
+from upweight.errors import UserError
 from upweight.models.storage.source import ModelSource, find_file
+from upweight.settings.stored import stored_base_signature
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -19,6 +21,24 @@ def signature(source: ModelSource) -> str:
     files = _files(source.base, "config.json", _WEIGHTS)
     if source.adapter:
         files += _files(source.adapter, "adapter_config.json", _ADAPTER_WEIGHTS)
+    return _sampled(files)
+
+
+def base_signature(base: str) -> str:
+    return _sampled(_files(base, "config.json", _WEIGHTS))
+
+
+def require_same_base(adapter: str, base: str) -> None:
+    """Once `base` has been loaded. Other trainers' adapters, and release 0.1's, cannot tell."""
+    if (trained_on := stored_base_signature(adapter)) and trained_on != base_signature(base):
+        raise UserError(
+            f"The weights of {base} have changed since the adapter {adapter} was trained on them. "
+            "Restore them. Or name the model to use with --base-model, which `upweight export` "
+            "also writes into a copy of the adapter."
+        )
+
+
+def _sampled(files: list[Path]) -> str:
     contents = xxhash.xxh3_64()
     for path in files:
         size = path.stat().st_size

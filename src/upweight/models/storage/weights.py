@@ -15,6 +15,7 @@ from upweight.models.storage.quantization import (
     quantization_config,
     warn_if_mostly_unquantized,
 )
+from upweight.models.storage.signature import require_same_base
 from upweight.models.storage.source import ModelSource, explained, load_checkpoint
 from upweight.models.storage.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
@@ -84,6 +85,8 @@ def load_weights(
     avoid_4bit_cpu_kernel(model)
     _grow_vocabulary(model, len(source.tokenizer))
     if source.adapter:
+        if not settings.base_model:
+            require_same_base(source.adapter, source.base)
         with explained(f"the adapter {source.adapter!r}"):
             model = load_adapter(model, source.adapter, source.base, new_head)
     return model.eval()

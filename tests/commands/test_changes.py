@@ -1,0 +1,29 @@
+"""What has changed under a run, a model or a stage is named."""
+
+import pytest
+import tiny
+from using import SMALL
+
+import upweight
+from upweight.errors import UserError
+
+TRAIN = f"train --data logs.jsonl --val none --test none --batch-size 2 {SMALL}"
+
+
+def test_an_adapter_knows_its_base(shell):
+    tiny.save("own", n_layer=1)
+    shell(f"{TRAIN} --model own --method nll --steps 1 --out run")
+    shell(f"{TRAIN} --model own --method reward_model --steps 1 --out scorer")
+    tiny.save("own", n_layer=1, seed=1)
+    for line in (
+        "export run --merge --out merged",
+        "score logs.jsonl --reward hf:scorer --out s.jsonl",
+    ):
+        assert "own have changed since the adapter" in shell.refused(line)
+    upweight.load_policy("run", base_model="own")
+    shell("export run --base-model own --out moved")
+    upweight.load_policy("moved")
+    with pytest.raises(UserError, match="--base-model"):
+        upweight.load_policy("run")
+    tiny.save("own", n_layer=1)
+    upweight.load_policy("run")
