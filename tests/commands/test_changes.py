@@ -1,5 +1,7 @@
 """What has changed under a run, a model or a stage is named."""
 
+from pathlib import Path
+
 import pytest
 import tiny
 from using import SMALL
@@ -27,3 +29,16 @@ def test_an_adapter_knows_its_base(shell):
         upweight.load_policy("run")
     tiny.save("own", n_layer=1)
     upweight.load_policy("run")
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_reward_that_was_edited_before_a_resume_is_named(is_edited, shell):
+    shell(f"{TRAIN} --model tiny --method grpo --reward r.py:nice --steps 1 --out run")
+    Path("r.py").write_text(Path("r.py").read_text().replace("/ 4", "/ 2" if is_edited else "/ 4"))
+    for resumes in range(2):
+        Path("run/summary.json").unlink()
+        assert ("start in another --out" in shell("train --resume --out run")) == (
+            is_edited and not resumes
+        )
+        warnings = upweight.Run.at("run").summary["warnings"]
+        assert sum("r.py was edited after update 1" in one for one in warnings) == is_edited

@@ -45,6 +45,7 @@ from upweight.training.optimizer import check_optimizer
 from upweight.training.run_folder import (
     SplitIdentity,
     claimed,
+    note_edited_code,
     require_free,
     require_same_models,
     write_config,
@@ -91,12 +92,14 @@ def fit(
         require_same_models(run, {key: signature(source) for key, source in models.items()})
         # Until the run has begun, its settings are free to change.
         loop.prepare(settings.resume and on_first(lambda: run.begun))
+        edits = note_edited_code(run, settings.resolved(), loop.state.global_step)
         write_config(run, settings.resolved())
         name = settings.definition.name
         log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
         loop.run(settings.resolved())
         save_model(run.model)
-        _publish(run, settings, models["model"].base, _final_results(settings, loop, validator))
+        results = _final_results(settings, loop, validator, edits)
+        _publish(run, settings, models["model"].base, results)
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
     del loop, validator, save_model
     if is_large:
@@ -195,7 +198,9 @@ def _changes(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, Interva
     }
 
 
-def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> Results:
+def _final_results(
+    settings: TrainConfig, loop: Loop, validator: Validator, edits: Sequence[str]
+) -> Results:
     state, rewards, splits, learner = (
         loop.state,
         loop.rewards,
@@ -208,7 +213,7 @@ def _final_results(settings: TrainConfig, loop: Loop, validator: Validator) -> R
     loop.load_weights(0)
     measured_before, before = validator.test(with_kl=bool(settings.reference))
     gold = validator.gold()
-    warnings = overlap_warnings(splits)
+    warnings = [*overlap_warnings(splits), *edits]
     if isinstance(learner, PolicyLearner) and trains_on_logs(settings, splits):
         warnings += cut_answer_warnings(learner.policy.codec, splits.train)
     if state.skipped:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
 from upweight.run import Run
+from upweight.runtime.cache import digest
 from upweight.runtime.files import expanded, remove_partial, write_text, writing
 from upweight.runtime.locks import LOCK, locked, require_unclaimed
 from upweight.runtime.processes import entered_by_first, first_only
@@ -160,6 +161,34 @@ def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
                 "began. Restore them, or choose another --out."
             )
     _store_identity(run, stored | {"models": signatures})
+
+
+@first_only
+def note_edited_code(run: Run, settings: Mapping[str, Any], step: int) -> list[str]:
+    """Warn of edits to the user's files, and return all such warnings of the run.
+
+    They are not refused, since a reward that failed is mended and the run then resumed.
+    """
+    stored = _identity(run)
+    code = {str(file): digest(file.read_bytes()) for file in _code_files(settings)}
+    edits = list(stored.get("edits", ()))
+    for file, was in stored.get("code", {}).items():
+        if code.get(file, was) != was:
+            edits.append(f"{file} was edited after update {step}, so the run used two versions.")
+            log.warning(
+                "%s If it now scores or acts otherwise, restore it or start in another --out.",
+                edits[-1],
+            )
+    _store_identity(run, stored | {"code": code, "edits": edits})
+    return edits
+
+
+def _code_files(settings: Mapping[str, Any]) -> list[Path]:
+    """Those of every FILE.py:NAME."""
+    uses = [reward["use"] for reward in settings["reward"]]
+    uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
+    files = (Path(str(use).rpartition(":")[0]) for use in uses)
+    return [file for file in files if file.suffix == ".py" and file.is_file()]
 
 
 def held_test_prompts(run: Run) -> bool:
