@@ -31,8 +31,8 @@ def chosen(shell):
 @pytest.mark.parametrize(
     ("flags", "method", "rounds", "reason"),
     [
-        ("--data logs.jsonl", "a_reg", None, "holds scored answers"),
-        ("--data logs.jsonl --reward r.py:nice", "a_reg", None, "holds scored answers"),
+        ("--data logs.jsonl", "a_topr", None, "holds scored answers"),
+        ("--data logs.jsonl --reward r.py:nice", "a_topr", None, "holds scored answers"),
         ("--data logs.jsonl --reward r.py:nice --rounds 2", "a_reg", 2, "--rounds"),
         ("--data pairs.jsonl", "dpo", None, "compares answers"),
         (
@@ -43,9 +43,16 @@ def chosen(shell):
         ),
         ("--data answers.jsonl", "nll", None, "imitated"),
         ("--data liked.jsonl", "nll", None, "imitated"),
-        ("--data answers.jsonl --reward r.py:nice", "a_reg", None, "can score"),
-        ("--data answers.jsonl --reward token_f1", "a_reg", 4, "a reward to call"),
-        ("--data prompts.jsonl --reward r.py:nice --samples 3", "a_reg", 4, "a reward to call"),
+        ("--data answers.jsonl --reward r.py:nice", "a_topr", None, "can score"),
+        ("--data answers.jsonl --reward token_f1", "grpo", None, "a reward to call"),
+        ("--data prompts.jsonl --reward r.py:nice --samples 3", "grpo", None, "a reward to call"),
+        ("--data prompts.jsonl --reward judge:human,rubric=Kind?", "a_reg", 4, "costly"),
+        # What only an earlier choice of auto's can go with still gets that one.
+        ("--data prompts.jsonl --reward r.py:nice --samples 1", "a_reg", 4, "--samples is given"),
+        ("--data prompts.jsonl --reward r.py:nice --rollout-size 5", "a_reg", 4, "size is given"),
+        ("--data prompts.jsonl --reward r.py:nice --max-value 2", "a_reg", 4, "value is given"),
+        ("--data logs.jsonl --kl-weight 0.1", "a_reg", None, "--kl-weight is given"),
+        ("--data logs.jsonl --select regression_loss", "a_reg", None, "--select is given"),
         ("--data logs.jsonl --sampling good_random", "a_lol", None, "--sampling is given"),
         ("--data prompts.jsonl --reward r.py:nice --gamma 0.9", "ppo", None, "--gamma is given"),
     ],
@@ -72,6 +79,22 @@ def test_a_longer_run_takes_smaller_steps(flags, lr, chosen):
 
 
 @pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--data logs.jsonl", {"epochs": 3}),
+        ("--data logs.jsonl --steps 2", {"epochs": None}),
+        ("--data prompts.jsonl --reward r.py:nice", {"batch_size": 2, "kl_weight": 0.04}),
+        (
+            "--data prompts.jsonl --reward r.py:nice --batch-size 4 --kl-weight 0",
+            {"rollout_size": 4, "kl_weight": 0},
+        ),
+    ],
+)
+def test_little_data_still_gets_enough_updates_unless_the_user_decides(flags, expected, chosen):
+    assert expected.items() <= chosen(flags)[1].items()
+
+
+@pytest.mark.parametrize(
     ("memory", "flags", "expected"),
     [
         (10**9, "", (False, "none")),
@@ -93,7 +116,7 @@ def test_memory_is_saved_only_if_it_must_be_and_may_be(
     ("flags", "message"),
     [
         ("--data prompts.jsonl", "has only prompts. Give a --reward"),
-        ("--data logs.jsonl --gamma 0.9", "would choose a_reg"),
+        ("--data logs.jsonl --gamma 0.9", "would choose a_topr"),
         ("--data disliked.jsonl", "Every score in disliked.jsonl is 0"),
         ("--data partly.jsonl", "Every score in partly.jsonl is 1"),
     ],
@@ -133,7 +156,7 @@ def test_a_stopped_run_keeps_its_choice_on_another_machine(recipe, shell, monkey
     run, whole = (Path(name, "only" * bool(recipe)) for name in ("run", "whole"))
     assert weights(run) == weights(whole)
     assert rows(run / "metrics.jsonl")[-1] == rows(whole / "metrics.jsonl")[-1]
-    assert "Chose a_reg" in (run / "train.log").read_text()
+    assert "Chose a_topr" in (run / "train.log").read_text()
 
 
 @pytest.fixture

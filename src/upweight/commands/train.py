@@ -74,9 +74,9 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     goes_by_scores = settings.method == "auto" and not settings.reward
-    dataset, reason = read_dataset(settings.data, settings, asks=goes_by_scores), None
+    dataset, choice = read_dataset(settings.data, settings, asks=goes_by_scores), None
     if settings.method == "auto":
-        settings, reason = with_method(settings, dataset)
+        settings, choice = with_method(settings, dataset)
         settings = for_episodes(settings)
     source = settings.definition.source
     splits = read_splits(settings, source.compares_answers, dataset=dataset)
@@ -91,8 +91,8 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
 
     check_runnable(settings)
     if settings.dry_run or not stand_in:  # An earlier stage's model will bring its own.
-        settings = _with_prompt_defaults(settings, splits, stand_in, is_auto=bool(reason))
-    return with_sound_settings(settings, splits, reason, stand_in) if reason else settings, splits
+        settings = _with_prompt_defaults(settings, splits, stand_in, is_auto=bool(choice))
+    return with_sound_settings(settings, splits, choice, stand_in) if choice else settings, splits
 
 
 def _with_prompt_defaults(

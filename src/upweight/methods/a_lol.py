@@ -11,7 +11,7 @@ _GOOD = good_answers("advantage")
 _variant = partial(Method, settings=WeightedSettings, defaults={"clip": 0.9, "kl_weight": 0.0})
 
 A_LOL = _variant(
-    "a_lol", _GOOD, importance_weighted_nll, auto={"scores": 2, "unscored": 2, "rounds": 2}
+    "a_lol", _GOOD, importance_weighted_nll, auto={"scores": 3, "unscored": 3, "rounds": 2}
 )
 A_LOL_SEQ = _variant("a_lol_seq", _GOOD, partial(importance_weighted_nll, per_token=True))
 A_LOL_KL = _variant("a_lol_kl", _GOOD, weighted_nll, defaults={"clip": 0.9, "kl_weight": 0.2})

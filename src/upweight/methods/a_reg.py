@@ -58,5 +58,5 @@ A_REG = Method(
     RegressionSettings,
     # Rounds pass over the same answers often, so D comes nearer to A / β.
     {"kl_weight": lambda given: 0.1 if given.get("rounds") else 0.05},
-    auto={"scores": 1, "unscored": 1, "prompts": 1, "rounds": 1, "pairs": 3},
+    auto={"judged": 1, "rounds": 1, "scores": 2, "unscored": 2, "prompts": 2, "pairs": 3},
 )

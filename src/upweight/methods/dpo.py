@@ -24,5 +24,5 @@ DPO = Method(
     dpo_loss,
     BetaSettings,
     {"beta": 0.1},
-    auto={"pairs": 1, "scores": 3},
+    auto={"pairs": 1, "scores": 4},
 )

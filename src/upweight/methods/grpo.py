@@ -25,5 +25,5 @@ GRPO = Method(
     grpo_loss,
     PolicyGradientSettings,
     {"clip": 0.2, "kl_weight": 0.0},
-    auto={"prompts": 2, "unscored": 3},
+    auto={"prompts": 1, "judged": 2, "unscored": 4},
 )

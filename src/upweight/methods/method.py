@@ -9,9 +9,9 @@ from upweight.losses.records import Loss
 from upweight.settings.base import Settings
 from upweight.sources.source import Source
 
-DataKind = Literal["demonstrations", "scores", "pairs", "unscored", "prompts", "rounds"]
+DataKind = Literal["demonstrations", "scores", "pairs", "unscored", "prompts", "judged", "rounds"]
 """What `auto` finds: answers to imitate, scored or compared ones, ones that a reward can score,
-prompts alone, or a wish for --rounds."""
+prompts alone, the same with a judge, whose calls are costly, or a wish for --rounds."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,5 +40,5 @@ PPO = Method(
     ppo_loss,
     PPOSettings,
     {"clip": 0.2, "kl_weight": 0.05, "samples": 1, "rollout_epochs": 2},
-    auto={"prompts": 3, "unscored": 4},
+    auto={"prompts": 3, "judged": 3, "unscored": 5},
 )

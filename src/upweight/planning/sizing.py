@@ -12,6 +12,7 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware, asks_for_shards
 from upweight.models.storage.source import ModelSource
+from upweight.planning.budget import epochs_for
 from upweight.planning.estimate import Estimate, estimate
 
 _STUDY_LR, _STUDY_UPDATES = 1e-3, 32
@@ -30,6 +31,10 @@ def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
         most = _ROUND_PROMPTS["cpu" if hardware.device.type == "cpu" else "accelerator"]
         changes["rollout_size"] = min(most, len(splits.train))
     workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
+    has_length = settings.steps or settings.epochs or settings.rounds
+    if not has_length and (epochs := epochs_for(workload.updates)) > 1:
+        changes["epochs"] = epochs
+        workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
 
     def estimated() -> Estimate:
         with quietly():
