@@ -17,21 +17,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m study", description=__doc__)
     parser.add_argument("sst2", type=Path, help="The folder of SST-2's stsa.binary.* files.")
     parser.add_argument("iwslt", type=Path, help="The folder of IWSLT 2017's en-de files.")
+    parser.add_argument("dailydialog", type=Path, help="DailyDialog's dialogues_text.txt.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=design.SEEDS)
+    parser.add_argument("--only", nargs="+", default=(), help="Entries to run, such as a_topr kto.")
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8))
     given = parser.parse_args()
 
-    budget, sources = design.Budget(), {"sentiment": given.sst2, "translation": given.iwslt}
-    study = Study(given.out.absolute(), sources, budget, design.VARIANTS, design.entries(budget))
+    sources = {"sentiment": given.sst2, "translation": given.iwslt, "chat": given.dailydialog}
+    root = given.out.absolute()
+    study = Study(root, sources, design.Budget(), design.TASKS, given.seeds, given.only)
     workers = ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn"), start_worker)
     try:
-        outcome = study.run(workers)
+        curves = study.run(workers)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     finally:
         workers.shutdown(cancel_futures=True)
-    write_report(outcome, study.root)
+    write_report(curves, study.root)
 
 
 if __name__ == "__main__":

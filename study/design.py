@@ -1,26 +1,26 @@
 """What is compared, on what, and with which budget."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-LEARNING_RATES = (5e-4, 1e-3)
-KL_PRICE = 0.05
-"""A nat of KL costs this many standard deviations of the logged rewards, as in PPO's default."""
 SEEDS = (0, 1, 2)
-FINALISTS = 4
-BEST_SHARE = 0.25
-SHUFFLED_SHARE = 1 / 3
+TRAINING = {"lr": 1e-3, "schedule": "constant", "val": "none", "test": "none"}
+"""For every method. At a constant rate, each checkpoint is where a shorter run would have ended."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    updates: int = 32
-    answers_per_update: int = 16
-    train_prompts: int = 128
-    logged_per_prompt: int = 4
-    val_prompts: int = 192
-    test_prompts: int = 256
+    updates: int = 24
+    points: int = 3
+    """Checkpoints on each curve, evenly spaced."""
+    test_prompts: int = 64
+    """For each seed, which has prompts of its own."""
+
+    @property
+    def checkpoints(self) -> range:
+        every = self.updates // self.points
+        return range(every, self.updates + 1, every)
 
 
 @dataclass(frozen=True)
@@ -29,78 +29,69 @@ class Task:
     settings: Mapping[str, Any]
     """The model, and how it reads and writes."""
     reward: Mapping[str, Any]
-    untrained: Mapping[str, Any]
-    """A reward that no method sees."""
+    answers_per_update: int = 16
+    own_answers: int = 4
+    """How many the model logs for each prompt. With 0, the logs are people's, with thumbs."""
 
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    task: Task
-    noisy: bool = False
+    def train_prompts(self, budget: Budget) -> int:
+        """As many as make one pass over the logs."""
+        return budget.updates * self.answers_per_update // max(self.own_answers, 1)
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    reads: Literal["logs", "best", "best-of-each", "prompts"] = "logs"
-    tuned: bool = True
+    settings: Mapping[str, Any]
+    reads: Literal["logs", "liked", "prompts"] = "logs"
 
 
-SENTIMENT = Task(
-    "sentiment",
-    {"model": "distilbert/distilgpt2", "max_prompt_tokens": 12, "max_completion_tokens": 10},
-    # The opening is scored too, which makes a high reward far easier for some prompts.
-    {"use": "sentiment", "template": "{prompt}{completion}"},
-    {"use": "text_sim"},
+TASKS = (
+    Task(
+        "sentiment",
+        {"model": "distilbert/distilgpt2", "max_prompt_tokens": 12, "max_completion_tokens": 10},
+        # The opening is scored too, which makes a high reward far easier for some prompts.
+        {"use": "sentiment", "template": "{prompt}{completion}"},
+    ),
+    Task(
+        "translation",
+        {
+            "model": "google/flan-t5-small",
+            "prompt_template": "translate English to German: {prompt}",
+            "max_prompt_tokens": 32,
+            "max_completion_tokens": 20,
+        },
+        {"use": "token_f1", "column": "german"},
+    ),
+    Task(
+        "chat",
+        {
+            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "max_prompt_tokens": 48,
+            "max_completion_tokens": 16,
+        },
+        {"use": "sentiment"},
+        answers_per_update=8,
+        own_answers=0,
+    ),
 )
-TRANSLATION = Task(
-    "translation",
-    {
-        "model": "google/flan-t5-small",
-        "prompt_template": "translate English to German: {prompt}",
-        "max_prompt_tokens": 32,
-        "max_completion_tokens": 20,
-    },
-    {"use": "token_f1", "column": "german"},
-    {"use": "text_sim", "model": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"},
-)
-VARIANTS = (
-    Variant("sentiment", SENTIMENT),
-    Variant("translation", TRANSLATION),
-    Variant("noisy sentiment", SENTIMENT, noisy=True),
-)
-
-_PUBLISHED = (
-    *("nll", "wbc", "r_gold", "r_lol"),
-    *("a_lol", "a_lol_ref_free", "a_lol_seq", "a_lol_kl"),
-)
-DEFAULT, PUBLISHED, PPO, FEW_CALLS = "auto", "a_lol", "ppo", "rounds, few calls"
-IN_TARGETS = (DEFAULT, PUBLISHED, PPO, FEW_CALLS)
+DEFAULT, ONLINE_DEFAULT = "a_topr", "grpo"
+_GROUP, _ROUNDS = 8, 4
 
 
-def entries(budget: Budget) -> list[Entry]:
+def entries(task: Task, budget: Budget) -> list[Entry]:
     """Each trains on the same number of answers, and otherwise keeps its method's defaults."""
-    answers = budget.answers_per_update
-    ppo_calls = budget.updates * answers // 2  # It passes over each answer twice.
-
-    def method(name: str, per_item: int = 1) -> dict[str, Any]:
-        return {"method": name, "batch_size": answers // per_item}
-
-    def rounds(count: int, calls: int) -> dict[str, Any]:
-        return method("a_reg") | {"rounds": count, "rollout_size": calls // count // 2}
-
-    return [
-        Entry(DEFAULT, method("auto"), tuned=False),
-        Entry("auto, KL weight 0.1", method("auto") | {"kl_weight": 0.1}, tuned=False),
-        *(Entry(name, method(name)) for name in _PUBLISHED),
-        Entry("best quarter", method("nll"), "best"),
-        Entry("best of each", method("nll"), "best-of-each"),
-        Entry("a_lol, groups", method("a_lol") | {"value_source": "groups"}),
-        Entry("dpo", method("dpo", per_item=2)),
-        Entry(PPO, method("ppo"), "prompts"),
-        Entry("grpo", method("grpo", per_item=8), "prompts"),
-        Entry("rounds", rounds(4, ppo_calls), "prompts"),
-        Entry(FEW_CALLS, rounds(5, ppo_calls // 3), "prompts"),
+    size = task.answers_per_update
+    offline = [
+        *(
+            Entry(name, {"method": name, "batch_size": size})
+            for name in (DEFAULT, "a_lol", "a_lol_seq", "a_reg", "kto")
+        ),
+        Entry("sft", {"method": "sft", "batch_size": size}, "liked"),
     ]
+    if not task.own_answers:
+        return offline
+    # As auto would run them, and with as many calls of the reward as the logs took.
+    online = {"method": ONLINE_DEFAULT, "batch_size": size // _GROUP, "kl_weight": 0.04}
+    rounds = {"method": "a_reg", "batch_size": size, "rounds": _ROUNDS, "samples": 2}
+    rounds["rollout_size"] = budget.updates * size // _ROUNDS // 2
+    return [*offline, Entry(ONLINE_DEFAULT, online, "prompts"), Entry("rounds", rounds, "prompts")]

@@ -2,13 +2,15 @@
 
 import json
 import random
-from collections.abc import Iterable, Sequence
-from itertools import islice
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import upweight
-from study.design import BEST_SHARE, SHUFFLED_SHARE, Budget, Task
+from study.design import Budget, Task
 from upweight.commands.prepare import prepare
 from upweight.runtime.files import json_line, write_text
 
@@ -16,58 +18,40 @@ Row = dict[str, Any]
 
 _OPENING_WORDS = 4
 _SENTENCE_WORDS = range(4, 11)
-_SPLITS = ("train", "val", "test")
+_TURN_WORDS = range(3, 9)
+_SYSTEM = {"role": "system", "content": "Reply briefly."}
 
 
-def write_prompts(task: Task, source: Path, budget: Budget, folder: Path) -> None:
-    """train.jsonl, val.jsonl and test.jsonl, of which no two share a prompt."""
-    prepared = folder / "prepared"
-    if not prepared.exists():
-        prepare("sentiment" if task.name == "sentiment" else "iwslt", str(source), str(prepared))
-    rows = [row for split in _SPLITS for row in read(prepared / f"{split}.jsonl")]
-    chosen = _openings(rows) if task.name == "sentiment" else _short_sentences(rows)
-    remaining = iter({row["prompt"]: row for row in chosen}.values())
-    sizes = budget.train_prompts, budget.val_prompts, budget.test_prompts
-    for split, size in zip(_SPLITS, sizes, strict=True):
-        if len(part := list(islice(remaining, size))) < size:
-            raise upweight.UserError(f"{source} has too few prompts: the study needs {sum(sizes)}.")
-        write(folder / f"{split}.jsonl", part)
+def write_prompts(task: Task, source: Path, folder: Path) -> None:
+    """All that the download has, each once."""
+    if not (folder / "all.jsonl").exists():
+        rows = _READERS[task.name](source, folder / "prepared")
+        write(folder / "all.jsonl", {str(row["prompt"]).lower(): row for row in rows}.values())
 
 
-def write_logs(task: Task, budget: Budget, seed: int, folder: Path) -> None:
-    """The starting model's scored answers, with the forms that are made from them."""
-    answers, logs = folder / f"answers-{seed}.jsonl", logs_of(folder, seed)
-    if not answers.exists():
-        sampling = {"samples": budget.logged_per_prompt, "seed": 100 + seed}
-        upweight.generate(data=folder / "train.jsonl", out=answers, **sampling, **task.settings)
-    if not logs.exists():
-        upweight.score(answers, reward=task.reward, out=logs)
-    clean = [{k: v for k, v in row.items() if k != "reward_components"} for row in read(logs)]
-    noisy = with_noise(clean, seed)
-    write(logs_of(folder, seed, noisy=True), noisy)
-    for rows, is_noisy in ((clean, False), (noisy, True)):
-        write(logs_of(folder, seed, is_noisy, "best"), best_share(rows))
-        write(logs_of(folder, seed, is_noisy, "best-of-each"), best_of_each(rows))
+def write_inputs(task: Task, budget: Budget, seed: int, folder: Path) -> None:
+    """In a folder of the seed's own: test, prompts, logs and liked. No prompt is on both sides."""
+    own, rows = folder / str(seed), read(folder / "all.jsonl")
+    if (own / "liked.jsonl").exists():
+        return
+    if len(rows) < (needed := budget.test_prompts + task.train_prompts(budget)):
+        raise upweight.UserError(f"The {task.name} task needs {needed} prompts, not {len(rows)}.")
+    rows = random.Random(seed).sample(rows, needed)
+    write(own / "test.jsonl", rows[: budget.test_prompts])
+    write(own / "prompts.jsonl", rows[budget.test_prompts :])
 
-
-def logs_of(folder: Path, seed: int, noisy: bool = False, kind: str = "logs") -> Path:
-    return folder / f"{'noisy-' * noisy}{kind}-{seed}.jsonl"
-
-
-def with_noise(rows: Sequence[Row], seed: int) -> list[Row]:
-    """Some answers trade their scores, as with raters who do not look."""
-    draws = random.Random(seed)
-    places = draws.sample(range(len(rows)), round(SHUFFLED_SHARE * len(rows)))
-    traded = dict(zip(places, draws.sample(places, len(places)), strict=True))
-    return [row | {"reward": rows[traded.get(i, i)]["reward"]} for i, row in enumerate(rows)]
-
-
-def best_share(rows: Sequence[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: -row["reward"])[: round(BEST_SHARE * len(rows))]
-
-
-def best_of_each(rows: Sequence[Row]) -> list[Row]:
-    return list({row["prompt"]: row for row in sorted(rows, key=lambda r: r["reward"])}.values())
+    answers, scored = own / "prompts.jsonl", own / "scored.jsonl"
+    if task.own_answers and not (answers := own / "answers.jsonl").exists():
+        sampling = {"samples": task.own_answers, "seed": 100 + seed}
+        upweight.generate(data=own / "prompts.jsonl", out=answers, **sampling, **task.settings)
+    if not scored.exists():
+        upweight.score(answers, reward=task.reward, out=scored)
+    logs = [{k: v for k, v in row.items() if k != "reward_components"} for row in read(scored)]
+    if not task.own_answers:
+        logs = [row | {"reward": round(row["reward"])} for row in logs]
+    mean = fmean(row["reward"] for row in logs)
+    write(own / "logs.jsonl", logs)
+    write(own / "liked.jsonl", (row | {"reward": 1} for row in logs if row["reward"] > mean))
 
 
 def read(path: Path) -> list[Row]:
@@ -78,11 +62,31 @@ def write(path: Path, rows: Iterable[Row]) -> None:
     write_text(path, "".join(map(json_line, rows)))
 
 
-def _openings(rows: Sequence[Row]) -> list[Row]:
-    words = (row["prompt"].split()[:_OPENING_WORDS] for row in rows)
-    return [{"prompt": " ".join(some)} for some in words if len(some) == _OPENING_WORDS]
+def _prepared(task: str, source: Path, folder: Path) -> list[Row]:
+    if not folder.exists():
+        prepare(task, str(source), str(folder))
+    return [row for split in ("train", "val", "test") for row in read(folder / f"{split}.jsonl")]
 
 
-def _short_sentences(rows: Sequence[Row]) -> list[Row]:
-    short = (row for row in rows if len(row["prompt"].split()) in _SENTENCE_WORDS)
-    return [{"prompt": row["prompt"], "german": row["completion"]} for row in short]
+def _openings(source: Path, folder: Path) -> Iterator[Row]:
+    for row in _prepared("sentiment", source, folder):
+        if len(words := row["prompt"].split()[:_OPENING_WORDS]) == _OPENING_WORDS:
+            yield {"prompt": " ".join(words)}
+
+
+def _short_sentences(source: Path, folder: Path) -> Iterator[Row]:
+    for row in _prepared("iwslt", source, folder):
+        if len(row["prompt"].split()) in _SENTENCE_WORDS:
+            yield {"prompt": row["prompt"], "german": row["completion"]}
+
+
+def _short_exchanges(source: Path, _: Path) -> Iterator[Row]:
+    for dialogue in source.read_text(encoding="utf-8").splitlines():
+        # DailyDialog sets its punctuation apart, which no one would type.
+        typed = re.sub(r" (?=[.,!?])", "", dialogue.replace(" \u2019 ", "'"))
+        for said, reply in pairwise(turn.strip() for turn in typed.split("__eou__")):
+            if all(len(turn.split()) in _TURN_WORDS for turn in (said, reply)):
+                yield {"prompt": [_SYSTEM, {"role": "user", "content": said}], "completion": reply}
+
+
+_READERS = {"sentiment": _openings, "translation": _short_sentences, "chat": _short_exchanges}

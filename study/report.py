@@ -2,107 +2,46 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from study import design
-from study.estimates import Pooled, pooled
+from study.curves import Curve, final_gain, final_lead, lead_at_equal_kl, shared_kl
 from study.plot import draw
-from study.stages import Outcome
-from study.trials import Trial
+from study.stages import Curves
 from upweight.evaluation.intervals import Interval
 from upweight.runtime.files import write_text
 
-_MORE_REWARD = 1.25
+_ONLINE = (design.ONLINE_DEFAULT, "rounds")
 
 
-def write_report(outcome: Outcome, folder: Path) -> None:
-    final = {
-        variant: {name: pooled(trials, "test") for name, trials in by_entry.items()}
-        for variant, by_entry in outcome.final.items()
-    }
-    parts = [
-        f"Finalists: {', '.join(outcome.finalists)}.",
-        "### Targets",
-        _table(["Task", "Target", "Gains", "Difference", "KL", "Met"], list(_targets(final))),
-        "### Finalists, on the test prompts",
-        _finals(outcome.final, final),
-    ]
-    for variant, by_entry in outcome.screened.items():
-        parts += [f"### Screen: {variant}", _screen(by_entry)]
-    write_text(folder / "study.md", "\n\n".join(parts) + "\n")
-    draw(outcome.screened, final, folder / "study.png")
+def write_report(curves: Curves, folder: Path) -> None:
+    tables = []
+    for default, is_online in ((design.DEFAULT, False), (design.ONLINE_DEFAULT, True)):
+        leads = [f"`{default}` gains more by: at the end", "At equal KL", "As a ratio"]
+        rows = [
+            row
+            for task, found in curves.items()
+            if default in found
+            for row in _rows(
+                task, default, {k: v for k, v in found.items() if (k in _ONLINE) == is_online}
+            )
+        ]
+        tables.append(_table(["Task", "Method", "Gain at the end", "KL", *leads], rows))
+    write_text(folder / "study.md", "\n\n".join(tables) + "\n")
+    draw(curves, folder / "study.png")
     print(f"Wrote {folder / 'study.md'} and {folder / 'study.png'}.")
 
 
-def standing(difference: Interval) -> str:
-    return "win" if difference.low > 0 else "loss" if difference.high < 0 else "tie"
-
-
-def _targets(final: Mapping[str, Mapping[str, Pooled]]) -> Iterator[list[str]]:
-    for variant, found in final.items():
-        for ours, theirs in ((design.DEFAULT, design.PUBLISHED), (design.FEW_CALLS, design.PPO)):
-            if ours not in found:
-                continue
-            new, old = found[ours], found[theirs]
-            if ours == design.DEFAULT:
-                target = "The default gains 25% more than `a_lol`, at no greater KL"
-                is_met = (
-                    new.gain.mean >= _MORE_REWARD * old.gain.mean and new.kl.mean <= old.kl.mean
-                )
-            else:
-                target = f"Rounds match PPO, on {new.reward_calls} calls for {old.reward_calls}"
-                is_met = new.gain.mean >= old.gain.mean
-            yield [
-                variant,
-                target,
-                f"{new.gain.mean:.3f}, {old.gain.mean:.3f}",
-                _interval(new.against(old)),
-                f"{new.kl.mean:.2f}, {old.kl.mean:.2f}",
-                "Yes" if is_met else "No",
-            ]
-
-
-def _finals(
-    trials: Mapping[str, Mapping[str, Sequence[Trial]]], final: Mapping[str, Mapping[str, Pooled]]
-) -> str:
-    rows = []
-    for variant, found in final.items():
-        for place, name in enumerate(sorted(found, key=lambda name: -found[name].gain.mean)):
-            one, is_base = found[name], name == design.PUBLISHED
-            versus = "" if is_base else standing(one.against(found[design.PUBLISHED]))
-            lead = ["" if place else variant, name, _rate(trials[variant][name][0])]
-            rows.append([*lead, *_figures(one), versus])
-    return _table(["Task", "Method", "lr", *_FIGURES, "Against `a_lol`"], rows)
-
-
-def _screen(by_entry: Mapping[str, Sequence[Trial]]) -> str:
-    chosen = sorted((trials[0] for trials in by_entry.values()), key=Trial.merit, reverse=True)
-    rows = [
-        [trial.entry.name, _rate(trial), f"{trial.merit():.2f}", *_figures(pooled([trial], "val"))]
-        for trial in chosen
-    ]
-    before = fmean(trial.measurement("val").distinct_2_before for trial in chosen)
-    table = _table(["Method", "lr", "Merit", *_FIGURES], rows)
-    return f"{table}\n\nThe starting model's distinct-2 is {before:.2f}."
-
-
-_FIGURES = ("Reward", "Gain", "KL", "Distinct-2", "Untrained", "Calls", "Seconds")
-
-
-def _figures(found: Pooled) -> list[str]:
-    return [
-        f"{found.reward:.3f}",
-        _interval(found.gain),
-        f"{found.kl.mean:.2f}",
-        f"{found.distinct_2:.2f}",
-        f"{found.untrained_gain:+.3f}",
-        str(found.reward_calls),
-        f"{found.seconds:.0f}",
-    ]
-
-
-def _rate(trial: Trial) -> str:
-    return "its own" if trial.lr is None else f"{trial.lr:g}"
+def _rows(task: str, default: str, curves: Mapping[str, Curve]) -> Iterator[list[str]]:
+    ours = curves[default]
+    for name, curve in curves.items():
+        own = [f"`{name}`", _interval(final_gain(curve)), f"{curve.points[0][-1]:.1f}"]
+        if name == default:
+            yield [task, *own, "", "", ""]
+            continue
+        theirs = curve.mean_gain(kl := shared_kl(ours, curve))
+        ratio = f"{ours.mean_gain(kl) / theirs:.2f}" if theirs > 0 else ""
+        leads = final_lead(ours, curve), lead_at_equal_kl(ours, curve)
+        yield ["", *own, *map(_interval, leads), ratio]
 
 
 def _interval(found: Interval) -> str:
