@@ -185,7 +185,7 @@ def note_edited_code(run: Run, settings: Mapping[str, Any], step: int) -> list[s
 
 def _code_files(settings: Mapping[str, Any]) -> list[Path]:
     """Those of every FILE.py:NAME."""
-    uses = [reward["use"] for reward in settings["reward"]]
+    uses = [one if isinstance(one, str) else one["use"] for one in settings["reward"]]
     uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
     files = (Path(str(use).rpartition(":")[0]) for use in uses)
     return [file for file in files if file.suffix == ".py" and file.is_file()]
