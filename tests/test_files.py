@@ -98,24 +98,24 @@ def test_a_bom_overrides_a_named_encoding(tmp_path):
 def test_a_folder_is_kept_until_its_replacement_is_in_place(tmp_path, monkeypatch):
     path, rename = tmp_path / "model", Path.rename
     path.mkdir()
-    (path / "old").touch()
+    (path / "weights").write_text("old")
 
     def failing(source, target):
-        if (source / "new").exists():
+        if (source / "weights").read_text() == "new":
             raise PermissionError
         return rename(source, target)
 
     def replace():
         with atomic(path) as scratch:
             scratch.mkdir()
-            (scratch / "new").touch()
+            (scratch / "weights").write_text("new")
 
     with monkeypatch.context() as patch, pytest.raises(PermissionError):
         patch.setattr(Path, "rename", failing)
         replace()
-    assert [file.name for file in tmp_path.rglob("*")] == ["model", "old"]
+    assert [file.read_text() for file in tmp_path.glob("*/*")] == ["old"]
     replace()
-    assert [file.name for file in tmp_path.rglob("*")] == ["model", "new"]
+    assert [file.read_text() for file in tmp_path.glob("*/*")] == ["new"]
 
 
 def test_the_working_folder_is_filled_and_not_swapped(tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """What has changed under a run, a model or a stage is named."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import tiny
+import toy
 from using import SMALL
 
 import upweight
@@ -42,3 +44,24 @@ def test_a_reward_that_was_edited_before_a_resume_is_named(is_edited, shell):
         )
         warnings = upweight.Run.at("run").summary["warnings"]
         assert sum("r.py was edited after update 1" in one for one in warnings) == is_edited
+
+
+def test_a_run_is_made_longer_however_it_ended_while_it_has_its_checkpoints(shell):
+    given = {"model": "tiny", "data": "logs.jsonl", "method": "nll", "val": "none"}
+    run = toy.train("run", callbacks=[lambda row: True], **given)
+    for flag, steps in (("--epochs 2", 6), ("--steps 7", 7), ("--steps 7", 7)):
+        shell(f"train --resume --out run {flag}")
+        assert run.summary["steps"] == len(toy.updates(run)) == steps
+    shutil.rmtree("run/checkpoints")
+    assert "checkpoints are gone" in shell.refused("train --resume --out run --steps 8")
+    assert run.finished
+
+
+def test_a_stage_is_made_longer_only_while_no_later_one_has_used_it(shell):
+    stages = "[{name: a, method: nll}, {name: b, model: '${a}'}]"
+    Path("two.yaml").write_text(f"{{model: tiny, steps: 1, stages: {stages}}}")
+    line = f"train two.yaml --data logs.jsonl {SMALL} --out out"
+    shell(line)
+    assert "Resuming after update 1" in shell(f"{line} --set b.steps=2")
+    assert len(toy.updates("out/b")) == 2
+    assert "was made from" in shell.refused(f"{line} --steps 2") and len(toy.updates("out/a")) == 1

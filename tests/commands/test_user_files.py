@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import toy
-from using import SMALL, snapshot
+from using import SMALL, snapshot, weights
 
 from upweight.training.checkpoints import Checkpoints
 
@@ -115,3 +115,16 @@ def test_copies_among_the_checkpoints_outlast_the_pruning(tmp_path):
         checkpoints.save_state(step, {}, pinned=(), best=0)
     checkpoints.clear()
     assert snapshot(tmp_path) == before
+
+
+def test_files_put_into_a_finished_run_outlast_its_continuation(shell):
+    shell(f"train --model tiny --data logs.jsonl --method nll --steps 1 {SMALL} --out out")
+    ours, first = snapshot("out"), weights("out")
+    for folder in ("", "model", "model/gguf", "outputs", "checkpoints", "cache"):
+        Path("out", folder).mkdir(exist_ok=True)
+        Path("out", folder, "mine.json").write_text(folder)
+    Path("out/model/link").symlink_to("gguf")
+    theirs = snapshot("out").items() - ours.items()
+    shell("train --resume --out out --steps 2")
+    assert snapshot("out").items() > theirs and weights("out") != first
+    assert Path("out/model/link").readlink() == Path("gguf")

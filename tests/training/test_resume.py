@@ -79,6 +79,15 @@ def test_a_resumed_run_equals_an_uninterrupted_one(settings, train, after_row, c
     assert "Resuming after update 3." in caplog.text
 
 
+@pytest.mark.parametrize("settings", [{"method": "a_reg"}, PPO | SAMPLED])
+def test_a_finished_run_goes_on_as_if_it_had_been_longer(settings, train):
+    settings = settings | {"schedule": "constant"}
+    train(steps=3, **settings)
+    assert_same(train(resume=True, **settings), train("whole", **settings))
+    with pytest.raises(UserError, match="--steps was 6, and is now 5"):
+        train(resume=True, steps=5, **settings)
+
+
 @pytest.mark.parametrize(("step", "validation"), [(2, False), (3, False), (3, True), (6, True)])
 def test_sigterm_saves_before_any_further_update(step, validation, train, after_row, caplog):
     handler = signal.getsignal(signal.SIGTERM)

@@ -45,7 +45,9 @@ from upweight.training.optimizer import check_optimizer
 from upweight.training.run_folder import (
     SplitIdentity,
     claimed,
+    is_extended,
     note_edited_code,
+    reopen,
     require_free,
     require_same_models,
     write_config,
@@ -81,7 +83,7 @@ def fit(
     with claimed(run, identities), ExitStack() as opened:
         # Again, since another run may have begun here meanwhile.
         require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
-        if on_first(lambda: run.finished):
+        if on_first(lambda: run.finished) and not is_extended(run, settings.resolved()):
             log.info("%s is already finished.", run.path)
             return
         _open_log(run, messages)
@@ -93,6 +95,7 @@ def fit(
         # Until the run has begun, its settings are free to change.
         loop.prepare(settings.resume and on_first(lambda: run.begun))
         edits = note_edited_code(run, settings.resolved(), loop.state.global_step)
+        reopen(run)  # First, or a kill would leave a finished run that claims more steps.
         write_config(run, settings.resolved())
         name = settings.definition.name
         log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)

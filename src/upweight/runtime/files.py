@@ -30,7 +30,10 @@ def expanded(place: Place) -> Path:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, which replaces `path` on success."""
+    """Yield a scratch path for a file or folder, which replaces `path` on success.
+
+    What the old folder holds under other names stays, since a user may have put it there.
+    """
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
@@ -50,6 +53,7 @@ def _replace(path: Path, new: Path) -> None:
         for entry in list(new.iterdir()):
             shutil.move(entry, path)
     else:
+        _carry_over(path, new)
         old = path.rename(path.with_name(f".{path.name}.old.{os.getpid()}.partial"))
         try:
             new.rename(path)
@@ -57,6 +61,20 @@ def _replace(path: Path, new: Path) -> None:
             old.rename(path)
             raise
         _remove(old)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """As hard links where possible, so that a kill at any moment loses nothing."""
+    for entry in old.iterdir():
+        target = new / entry.name
+        if entry.is_dir() and not entry.is_symlink() and not target.is_file():
+            target.mkdir(exist_ok=True)
+            _carry_over(entry, target)
+        elif not target.exists():
+            try:
+                os.link(entry, target, follow_symlinks=False)
+            except (OSError, NotImplementedError):
+                shutil.copy2(entry, target, follow_symlinks=False)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from upweight.stages.commands import (
 )
 from upweight.stages.plan import Stage, plan_stages
 from upweight.trainer_state import Callback
-from upweight.training.run_folder import is_run_folder, require_free
+from upweight.training.run_folder import is_extended, is_run_folder, require_free
 
 Values = Mapping[str, Any]
 
@@ -104,10 +104,21 @@ def _check_settings(stages: Sequence[Stage]) -> None:
                 check_rewards(settings.reward)
                 require_metrics(settings.metrics)
                 require_free(Run(stage.out), settings.resolved(), True, settings.method_defaults())
+                if is_extended(Run(stage.out), settings.resolved()):
+                    _require_unused_so_far(stage, stages)
             else:
                 check_command(stage)
         except UserError as error:
             raise UserError(f"Stage {stage.name}: {error}") from None
+
+
+def _require_unused_so_far(stage: Stage, stages: Sequence[Stage]) -> None:
+    for later in stages[stages.index(stage) + 1 :]:
+        if later.begun and later.uses(stage):
+            raise UserError(
+                f"Training it for longer would change what {later.out} was made from. "
+                "Remove that stage first, or choose another --out."
+            )
 
 
 def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage]:

@@ -79,6 +79,8 @@ class Loop:
             self.checkpoints.clear()
             self.checkpoints.save_weights(0, self._weights.stored())
         self.loader.prepare(self.state.global_step)
+        if self._schedule.total_steps != self.state.max_steps:  # It is asked to go further.
+            self.state.stopped = False
         self._track_schedule()
 
     def run(self, config: Mapping[str, Any]) -> None:

@@ -64,12 +64,12 @@ def is_run_folder(run: Run) -> bool:
     return False
 
 
-def _foreign_results(run: Run) -> Iterator[Path]:
+def _foreign_results(run: Run, will_train: bool) -> Iterator[Path]:
     """What lies where the run will write its results, and cannot be from an earlier try."""
     if not run.begun:
         for pattern in (run.model.name, run.report.name, "outputs/*", "checkpoints/model-*"):
             yield from run.path.glob(pattern)
-    elif not run.finished and run.model.exists() and not has_stored_settings(run.model):
+    elif will_train and run.model.exists() and not has_stored_settings(run.model):
         yield run.model
 
 
@@ -96,7 +96,8 @@ def require_free(
     if not is_run_folder(run):
         require_unclaimed(run.path)
         return
-    if in_the_way := next(_foreign_results(run), None):
+    extends = resume and is_extended(run, settings)
+    if in_the_way := next(_foreign_results(run, extends or not run.finished), None):
         raise UserError(
             f"{in_the_way} was not written by this run, which would replace it. "
             "Move it, or choose another --out."
@@ -105,19 +106,54 @@ def require_free(
         _require_inputs_apart(run, settings)
         return
     if not resume:
-        remedy = "" if run.finished else ", or continue it with --resume"
-        raise UserError(f"{run.path} already holds a run. Choose another --out{remedy}.")
-    stored = {**defaults, **load_recipe(run.config)}
+        remedy = "continue it with --resume" + " and more --steps" * run.finished
+        raise UserError(f"{run.path} already holds a run. Choose another --out, or {remedy}.")
+    stored, free = {**defaults, **load_recipe(run.config)}, _FREE
+    if extends:
+        _require_extensible(run, settings)
+        free = _FREE | {"steps", "epochs"}
     changed = [
         f"{flag(key)} was {stored.get(key)!r}, and is now {value!r}"
         for key, value in settings.items()
-        if key not in _FREE and stored.get(key, value) != value
+        if key not in free and stored.get(key, value) != value
     ]
     if changed:
         raise UserError(
             f"Cannot resume {run.path} with other settings: {'; '.join(changed)}. "
             "Restore them, or choose another --out."
         )
+
+
+@first_only
+def is_extended(run: Run, settings: Mapping[str, Any]) -> bool:
+    """Whether these settings ask for more steps or epochs than the run in this folder has."""
+    if not (run.begun and run.config.is_file()):
+        return False
+    stored = load_recipe(run.config)
+    if steps := settings.get("steps"):
+        if not stored.get("steps") and run.finished:
+            return steps > run.summary["steps"]
+        return steps > (stored.get("steps") or steps)
+    return not stored.get("steps") and (settings.get("epochs") or 1) > (stored.get("epochs") or 1)
+
+
+def _require_extensible(run: Run, settings: Mapping[str, Any]) -> None:
+    if settings.get("rounds"):
+        reason = "its updates were divided among its --rounds"
+    elif not any(run.path.glob("checkpoints/state-*.safetensors")):
+        reason = "its checkpoints are gone"
+    else:
+        return
+    raise UserError(
+        f"Cannot train {run.path} for longer: {reason}. "
+        f"Start from its model instead, with --model {run.path} and another --out."
+    )
+
+
+@first_only
+def reopen(run: Run) -> None:
+    """Mark it as unfinished. Its model and report stay until new ones replace them."""
+    (run.path / "summary.json").unlink(missing_ok=True)
 
 
 def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> AbstractContextManager[None]:
