@@ -37,6 +37,7 @@ def test_an_adapter_knows_its_base(shell):
 def test_a_reward_that_was_edited_before_a_resume_is_named(is_edited, shell):
     shell(f"{TRAIN} --model tiny --method grpo --reward r.py:nice --steps 1 --out run")
     Path("r.py").write_text(Path("r.py").read_text().replace("/ 4", "/ 2" if is_edited else "/ 4"))
+    assert ("r.py was edited since" in shell("train --resume --out run")) == is_edited
     for resumes in range(2):
         Path("run/summary.json").unlink()
         assert ("start in another --out" in shell("train --resume --out run")) == (
@@ -65,3 +66,27 @@ def test_a_stage_is_made_longer_only_while_no_later_one_has_used_it(shell):
     assert "Resuming after update 1" in shell(f"{line} --set b.steps=2")
     assert len(toy.updates("out/b")) == 2
     assert "was made from" in shell.refused(f"{line} --steps 2") and len(toy.updates("out/a")) == 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "before", "after"),
+    [
+        ("command: generate, model: tiny", "had 30 rows", "now has 31 rows"),
+        ("command: evaluate, model: tiny", "had 30 rows", "now has 31 rows"),
+        ("command: prepare, task: gsm8k", "had 1,270 bytes in 1 file", "now has 1,313 bytes"),
+        ("method: nll, model: tiny, steps: 1, val: none, test: none", "had 30 prompts", "has 31"),
+    ],
+)
+def test_a_finished_stage_whose_data_grew_is_named(stage, before, after, shell):
+    sums = [{"question": f"{n}?", "answer": f"#### {n}"} for n in range(31)]
+    Path("one.yaml").write_text(f"{{max_completion_tokens: 2, stages: [{{name: a, {stage}}}]}}")
+    line = f"train one.yaml --data {toy.write('sums.jsonl', sums[:30])} --out out"
+    shell(line)
+    toy.write("sums.jsonl", sums)
+    message = shell.refused(line)
+    assert before in message and after in message
+    toy.write("sums.jsonl", sums[:30])
+    assert "already finished" in shell(line)
+    if "command" in stage:
+        Path("sums.jsonl").rename("moved.jsonl")
+        assert "already finished" in shell(line)

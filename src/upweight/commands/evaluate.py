@@ -27,7 +27,7 @@ from upweight.settings.base import as_list
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.train import TrainSettings
-from upweight.training.run_folder import held_test_prompts
+from upweight.training.run_identity import held_test_prompts
 
 log = logging.getLogger(__name__)
 

@@ -43,14 +43,17 @@ from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog, check_trackers
 from upweight.training.optimizer import check_optimizer
 from upweight.training.run_folder import (
-    SplitIdentity,
     claimed,
     is_extended,
-    note_edited_code,
     reopen,
     require_free,
-    require_same_models,
     write_config,
+)
+from upweight.training.run_identity import (
+    SplitIdentity,
+    note_edited_code,
+    require_same_models,
+    warn_of_later_edits,
 )
 from upweight.training.validation import Validator
 
@@ -85,6 +88,7 @@ def fit(
         require_free(run, settings.resolved(), settings.resume, settings.method_defaults())
         if on_first(lambda: run.finished) and not is_extended(run, settings.resolved()):
             log.info("%s is already finished.", run.path)
+            warn_of_later_edits(run, settings.resolved())
             return
         _open_log(run, messages)
         loop, validator, save_model = _build(run, settings, models["model"], splits, callbacks)

@@ -25,6 +25,7 @@ from upweight.settings.base import Settings, anchored, flag
 from upweight.settings.commands import EvaluateSettings, SourceSettings
 from upweight.settings.prompts import FITTED_KEYS
 from upweight.settings.recipes import load_recipe
+from upweight.stages.inputs import data_identity
 from upweight.stages.plan import COMMANDS, Stage
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ def run_command(stage: Stage) -> None:
 @contextmanager
 def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
     record = {"format_version": FORMAT_VERSION, "settings": _identity(settings)}
+    record["data"] = data_identity(settings)
     root = stage.out.parent
     with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
         remove_partial(root)
@@ -74,17 +76,18 @@ def dry_run_command(stage: Stage, inputs_exist: bool) -> None:
 
 
 def check_command(stage: Stage) -> None:
-    """Refuse wrong settings, and an output that was made with other ones."""
+    """Refuse wrong settings, and an output that was made with other ones or from other data."""
     settings = _settings(stage)
     if isinstance(settings, SourceSettings):
         check_options(settings)
     if isinstance(settings, EvaluateSettings):
         check_rewards(settings.reward)
         require_metrics(settings.metrics)
-    stored = stored_record(stage)
-    if stored is None or not stage.finished:
+    record = stored_record(stage)
+    if record is None or not stage.finished:
         require_unused(stage.out)
         return
+    stored = record["settings"]
     for key, value in _identity(settings).items():
         is_unset = key in FITTED_KEYS and value is None
         if stored.get(key, value) != value and not is_unset:
@@ -92,6 +95,14 @@ def check_command(stage: Stage) -> None:
                 f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
                 f"is now {value!r}. Restore it, remove that stage, or choose another --out."
             )
+    if (was := record.get("data")) and (now := data_identity(settings)) and now != was:
+        change = f"It had {was['size']}, and now has {now['size']}"
+        if was["size"] == now["size"]:
+            change = f"It still has {now['size']}, but they differ"
+        raise UserError(
+            f"The data has changed since {stage.out} was made from it. {change}. "
+            "Restore it, remove that stage and those that use it, or choose another --out."
+        )
 
 
 def began_with_version_1(stage: Stage) -> bool:
@@ -100,7 +111,8 @@ def began_with_version_1(stage: Stage) -> bool:
         return False
     if stage.command == "train":
         return stage.begun and load_recipe(Run(stage.out).config).get("data_version") == 1
-    return (stored := stored_record(stage)) is not None and stored.get("data_version", 1) == 1
+    record = stored_record(stage)
+    return record is not None and record["settings"].get("data_version", 1) == 1
 
 
 def _record_path(stage: Stage) -> Path:
@@ -119,8 +131,8 @@ def _identity(settings: Settings) -> dict[str, Any]:
 
 
 def stored_record(stage: Stage) -> dict[str, Any] | None:
-    """The settings that the stage began with. Another program's file in its place is an error."""
+    """What the stage began with. Another program's file in its place is an error."""
     if not (path := _record_path(stage)).exists():
         return None
     remedy = "Restore it, remove it with its stage, or choose another --out."
-    return read_versioned(path, FORMAT_VERSION, remedy, settings=dict)["settings"]
+    return read_versioned(path, FORMAT_VERSION, remedy, settings=dict)

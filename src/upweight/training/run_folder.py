@@ -6,27 +6,24 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import yaml
 from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
 from upweight.run import Run
-from upweight.runtime.cache import digest
 from upweight.runtime.files import expanded, remove_partial, write_text, writing
 from upweight.runtime.locks import LOCK, locked, require_unclaimed
 from upweight.runtime.processes import entered_by_first, first_only
 from upweight.runtime.terminal import printable
-from upweight.runtime.versions import NewerFormatError, read_versioned
 from upweight.settings.base import as_list, flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.prompts import TemplateSettings
 from upweight.settings.recipes import load_recipe
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.stored import has_stored_settings
-
-FORMAT_VERSION = 1
+from upweight.training.run_identity import SplitIdentity, require_same_data
 
 # These may differ when a run resumes, since none changes what it computes.
 _FREE = {
@@ -39,16 +36,6 @@ _FREE = {
 
 _INPUTS = ("data", "val", "test", "model", "base_model", "tokenizer", "reference", "teacher")
 _REWRITTEN = ("model", "outputs", "episodes", "checkpoints", "sampled.jsonl")
-
-log = logging.getLogger(__name__)
-
-
-class SplitIdentity(TypedDict):
-    """What run.json keeps of a split, to notice a change on resuming."""
-
-    prompts: int
-    answers: int
-    digest: str
 
 
 def is_run_folder(run: Run) -> bool:
@@ -165,7 +152,7 @@ def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> AbstractContextManag
 def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
     in_use = f"Another run is writing {run.path}. Choose another --out."
     with writing(run.path), locked(run.path / LOCK, in_use):
-        _require_same_data(run, data)
+        require_same_data(run, data)
         for folder in ("", "checkpoints", "episodes", "outputs", "outputs/images"):
             remove_partial(run.path / folder)
         with _logging_to(run.path / "train.log"):
@@ -184,90 +171,6 @@ class _QuotingDumper(yaml.SafeDumper):
 _QuotingDumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"), None
 )
-
-
-@first_only
-def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
-    """`signatures` are by the setting that names each model."""
-    stored = _identity(run)
-    for key, was in stored.get("models", {}).items():
-        if signatures.get(key) != was:
-            raise UserError(
-                f"Cannot resume {run.path}: the weights of {flag(key)} have changed since it "
-                "began. Restore them, or choose another --out."
-            )
-    _store_identity(run, stored | {"models": signatures})
-
-
-@first_only
-def note_edited_code(run: Run, settings: Mapping[str, Any], step: int) -> list[str]:
-    """Warn of edits to the user's files, and return all such warnings of the run.
-
-    They are not refused, since a reward that failed is mended and the run then resumed.
-    """
-    stored = _identity(run)
-    code = {str(file): digest(file.read_bytes()) for file in _code_files(settings)}
-    edits = list(stored.get("edits", ()))
-    for file, was in stored.get("code", {}).items():
-        if code.get(file, was) != was:
-            edits.append(f"{file} was edited after update {step}, so the run used two versions.")
-            log.warning(
-                "%s If it now scores or acts otherwise, restore it or start in another --out.",
-                edits[-1],
-            )
-    _store_identity(run, stored | {"code": code, "edits": edits})
-    return edits
-
-
-def _code_files(settings: Mapping[str, Any]) -> list[Path]:
-    """Those of every FILE.py:NAME."""
-    uses = [one if isinstance(one, str) else one["use"] for one in settings["reward"]]
-    uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
-    files = (Path(str(use).rpartition(":")[0]) for use in uses)
-    return [file for file in files if file.suffix == ".py" and file.is_file()]
-
-
-def held_test_prompts(run: Run) -> bool:
-    return bool(_identity(run).get("data", {}).get("test", {}).get("prompts"))
-
-
-def _require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
-    stored = _identity(run) if run.begun else {}  # Until then, anything may change.
-    changes = [
-        _change(split, was, data[split])
-        for split, was in stored.get("data", {}).items()
-        if data[split] != was
-    ]
-    if changes:
-        raise UserError(
-            f"Cannot resume {run.path}: the data has changed since it began "
-            f"({'; '.join(changes)}). Restore the files, or choose another --out."
-        )
-    _store_identity(run, stored | {"data": data})
-
-
-def _identity(run: Run) -> dict[str, Any]:
-    """What the run began with."""
-    try:
-        return read_versioned(
-            run.path / "run.json", FORMAT_VERSION, "Changes to the data or model cannot be seen."
-        )
-    except NewerFormatError:
-        raise
-    except UserError as error:
-        log.warning("%s", error)
-        return {}
-
-
-def _store_identity(run: Run, identity: Mapping[str, Any]) -> None:
-    write_text(run.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, **identity}))
-
-
-def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
-    before, after = (f"{s['prompts']:,} prompts with {s['answers']:,} answers" for s in (was, now))
-    if before == after:
-        return f"{split} still has {after}, but their order, text, scores or images differ"
-    return f"{split} had {before}, and now has {after}"
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -1,0 +1,120 @@
+"""run.json: the data, models and code that a run began with, to notice a change."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from upweight.errors import UserError
+from upweight.run import Run
+from upweight.runtime.cache import digest
+from upweight.runtime.files import write_text
+from upweight.runtime.processes import first_only
+from upweight.runtime.versions import NewerFormatError, read_versioned
+from upweight.settings.base import flag
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class SplitIdentity(TypedDict):
+    """What run.json keeps of a split, to notice a change on resuming."""
+
+    prompts: int
+    answers: int
+    digest: str
+
+
+@first_only
+def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
+    """`signatures` are by the setting that names each model."""
+    stored = _identity(run)
+    for key, was in stored.get("models", {}).items():
+        if signatures.get(key) != was:
+            raise UserError(
+                f"Cannot resume {run.path}: the weights of {flag(key)} have changed since it "
+                "began. Restore them, or choose another --out."
+            )
+    _store_identity(run, stored | {"models": signatures})
+
+
+@first_only
+def note_edited_code(run: Run, settings: Mapping[str, Any], step: int) -> list[str]:
+    """Warn of edits to the user's files, and return all such warnings of the run.
+
+    They are not refused, since a reward that failed is mended and the run then resumed.
+    """
+    stored, code = _identity(run), _code_digests(settings)
+    edits = list(stored.get("edits", ()))
+    for file in _edited(stored, code):
+        edits.append(f"{file} was edited after update {step}, so the run used two versions.")
+        log.warning(
+            "%s If it now scores or acts otherwise, restore it or start in another --out.",
+            edits[-1],
+        )
+    _store_identity(run, stored | {"code": code, "edits": edits})
+    return edits
+
+
+@first_only
+def warn_of_later_edits(run: Run, settings: Mapping[str, Any]) -> None:
+    """For a finished run, which its command does not repeat."""
+    for file in _edited(_identity(run), _code_digests(settings)):
+        log.warning("%s was edited since. To train with it as it is now, use another --out.", file)
+
+
+def _edited(stored: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
+    return [file for file, was in stored.get("code", {}).items() if code.get(file, was) != was]
+
+
+def _code_digests(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Of the file of every FILE.py:NAME."""
+    uses = [one if isinstance(one, str) else one["use"] for one in settings["reward"]]
+    uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
+    files = (Path(str(use).rpartition(":")[0]) for use in uses)
+    return {str(f): digest(f.read_bytes()) for f in files if f.suffix == ".py" and f.is_file()}
+
+
+def held_test_prompts(run: Run) -> bool:
+    return bool(_identity(run).get("data", {}).get("test", {}).get("prompts"))
+
+
+def require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
+    stored = _identity(run) if run.begun else {}  # Until then, anything may change.
+    changes = [
+        _change(split, was, data[split])
+        for split, was in stored.get("data", {}).items()
+        if data[split] != was
+    ]
+    if changes:
+        raise UserError(
+            f"Cannot resume {run.path}: the data has changed since it began "
+            f"({'; '.join(changes)}). Restore the files, or choose another --out."
+        )
+    _store_identity(run, stored | {"data": data})
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    """What the run began with."""
+    try:
+        return read_versioned(
+            run.path / "run.json", FORMAT_VERSION, "Changes to the data or model cannot be seen."
+        )
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        log.warning("%s", error)
+        return {}
+
+
+def _store_identity(run: Run, identity: Mapping[str, Any]) -> None:
+    write_text(run.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, **identity}))
+
+
+def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
+    before, after = (f"{s['prompts']:,} prompts with {s['answers']:,} answers" for s in (was, now))
+    if before == after:
+        return f"{split} still has {after}, but their order, text, scores or images differ"
+    return f"{split} had {before}, and now has {after}"
