@@ -11,6 +11,7 @@ from pathlib import Path
 import chatting
 import playing
 import pytest
+import torch
 from playing import Counter, PaidByTurn, Stage, call, replies
 
 from upweight.data.records import episode_counts
@@ -148,6 +149,34 @@ def test_episodes_call_their_tools_side_by_side():
 
     episodes = Stage(tools=[meet, gather]).run(call("meet"), call("gather"), "ok", samples=4)
     assert [sorted(told) for told in zip(*map(replies, episodes), strict=True)] == [[*"0123"]] * 2
+
+
+@pytest.mark.parametrize("threads", [True, False])
+def test_a_tools_file_keeps_its_folder_and_its_gradient_mode_to_itself(threads, tmp_path):
+    source = f"import os, torch\nos.chdir({str(tmp_path)!r})\ntorch.set_grad_enabled(False)\n"
+    source += "def read() -> str:\n    torch.set_grad_enabled(False)\n    return os.listdir()[0]"
+    (tmp_path / "t.py").write_text(source)
+    home = Path.cwd()
+    [one] = Stage(tools=f"{tmp_path}/t.py:read", tool_threads=threads).run(call("read"), "ok")
+    assert replies(one) == ["t.py"] and Path.cwd() == home and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("tool", [leave, doze])
+def test_a_tool_that_only_exits_or_hangs_is_an_error(tool):
+    stage, turn = Stage(tools=tool, tool_timeout=0.2 if tool is doze else 60), call(tool.__name__)
+    for _ in range(2):
+        stage.run(turn, "ok", samples=10)
+    with pytest.raises(UserError, match=f"{tool.__name__} hung or exited on its last 21 calls"):
+        stage.run(turn, "ok")
+
+
+def test_a_tool_that_exits_on_some_arguments_is_not():
+    def check(code: int) -> str:
+        return sys.exit(code) if code else "fine"
+
+    stage, turns = Stage(tools=check), [call("check", f'{{"code": {n}}}') for n in (1, 0)]
+    for _ in range(4):
+        assert replies(stage.run(*turns, "ok", samples=10)[0]) == ["Error: SystemExit: 1", "fine"]
 
 
 def test_the_working_folder_is_restored(tmp_path):

@@ -117,3 +117,14 @@ def test_without_a_limit_a_reward_may_use_signals():
         return [1]
 
     assert totals(reward, "a") == [1]
+
+
+def test_a_reward_that_takes_long_without_a_limit_is_named(monkeypatch, caplog):
+    def slow(completions):
+        deadline = time.monotonic() + 60
+        while not caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return [1]
+
+    monkeypatch.setattr("upweight.rewards.functions._NOTICE_SECONDS", 0.01)
+    assert totals(slow, "a") == [1] and "slow has not returned" in caplog.text

@@ -5,8 +5,8 @@ import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from upweight.settings.rewards import RewardSpec, address
 from upweight.trainer_state import TrainerState
 
 _TIMEOUT_STREAK = 10
+_NOTICE_SECONDS = 300.0
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class _Caller:
         is_apart = self._timeout or threading.current_thread() is not self._home
         if is_apart and not self._thread:
             self._thread = CallThread()
-        [result] = call_all([(self._thread if is_apart else None, job)], self._timeout)
+        with self._noticed_if_slow():
+            [result] = call_all([(self._thread if is_apart else None, job)], self._timeout)
         self._timeouts = self._timeouts + 1 if result.timed_out else 0
         if result.raised is not None:
             raise result.raised
@@ -72,6 +74,22 @@ class _Caller:
             )
         log.warning("Reward %s gave %s (--reward-timeout).", self._name, result.error)
         raise TimeoutError(result.error)
+
+    @contextmanager
+    def _noticed_if_slow(self) -> Iterator[None]:
+        """Without a time limit, a reward that hangs would look like a slow run."""
+        message = (
+            f"The reward {self._name} has not returned for {_NOTICE_SECONDS:g} s. "
+            "Ctrl-C saves the run, and --reward-timeout sets a limit."
+        )
+        notice = threading.Timer(_NOTICE_SECONDS, log.warning, [message])
+        notice.daemon = True
+        if not self._timeout:
+            notice.start()
+        try:
+            yield
+        finally:
+            notice.cancel()
 
 
 def function_reward(

@@ -13,9 +13,12 @@ from upweight.errors import UserError
 from upweight.rewards.base import finite
 from upweight.rollout.episodes.toolset import REWARD, TURN_REWARD, USER_MESSAGE, Toolset
 from upweight.runtime.user_calls import CallResult, CallThread, call_all
+from upweight.runtime.user_code import process_state_kept, repeat_setup
 from upweight.settings.episodes import EpisodeSettings
 
 _NEEDS_MAIN_THREAD = ("main thread", "same thread")
+# A model's own arguments can make a tool hang or exit, so it counts as broken only after both.
+_LOST_CALLS, _LOST_BATCHES = 20, 3
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +69,12 @@ class Sessions:
         self._open: dict[str, _Session] = {}
         self._idle: list[_Session] = []
         self._failures: Counter[str] = Counter()
+        self._batch = 0
+        self._lost: dict[str, Counter[int]] = {}
+        """For each tool, the calls in a row that hung or exited, by their batch of episodes."""
 
     def start(self, rows: Mapping[str, Mapping[str, Any]]) -> dict[str, Feedback]:
+        self._batch += 1
         self.release(list(rows))
         for name in rows:
             self._open[name] = self._idle.pop() if self._idle else _Session(self._thread())
@@ -129,7 +136,20 @@ class Sessions:
                 failure = "timeout" if result.timed_out else "exception"
                 results[name] = ToolResult(f"Error: {result.error}", failure)
                 self._warn(f"The tool {calls[name]['name']}", result.error)
+            self._require_responsive(calls[name]["name"], result)
         return results
+
+    def _require_responsive(self, tool: str, result: CallResult) -> None:
+        if not (result.timed_out or isinstance(result.raised, SystemExit)):
+            self._lost.pop(tool, None)
+            return
+        lost = self._lost.setdefault(tool, Counter())
+        lost[self._batch] += 1
+        if lost.total() >= _LOST_CALLS and len(lost) >= _LOST_BATCHES:
+            raise UserError(
+                f"The tool {tool} hung or exited on its last {lost.total()} calls "
+                f"({result.error}). Mend it{', or raise --tool-timeout' * result.timed_out}."
+            )
 
     def _ask(
         self,
@@ -167,7 +187,10 @@ class Sessions:
         self, jobs: Mapping[str, Callable[[], Any]], read: Callable[[Any], Any]
     ) -> dict[str, CallResult]:
         placed = [(self._open[name].thread, job) for name, job in jobs.items()]
-        results = dict(zip(jobs, call_all(placed, self._timeout), strict=True))
+        with process_state_kept():
+            for file in self._toolset.files:
+                repeat_setup(file)
+            results = dict(zip(jobs, call_all(placed, self._timeout), strict=True))
         for name, result in results.items():
             if result.timed_out:  # The call may go on, so its environment is not used again.
                 self._open[name].thread, self._open[name].is_sound = self._thread(), False

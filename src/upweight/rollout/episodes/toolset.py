@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,8 @@ class Toolset:
     """Makes an environment."""
     methods: Mapping[str, Callable[..., Any]]
     """The environment's public methods, unbound."""
+    files: Sequence[Path]
+    """Those that define them, where they were given as FILE.py:NAME."""
 
     @classmethod
     def load(cls, settings: EpisodeSettings) -> Self:
@@ -39,7 +41,8 @@ class Toolset:
         names = [*(tool.__name__ for tool in tools), *methods.keys() - _NOT_TOOLS]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"Two tools are called {twice}. Rename one.")
-        return cls({tool.__name__: tool for tool in tools}, factory or None, methods)
+        files = [_file(c) for c in (*settings.tools, settings.environment) if isinstance(c, str)]
+        return cls({tool.__name__: tool for tool in tools}, factory or None, methods, files)
 
     @property
     def gives_reward(self) -> bool:
@@ -86,13 +89,17 @@ def _loaded(code: str | Callable[..., Any], flag: str) -> Callable[..., Any]:
             f"{name} was a Python object that no file defines, so it cannot be loaded. "
             f"Pass it again from Python, or put it in a file and give {flag} FILE.py:NAME."
         )
-    if not (path := Path(file).expanduser().resolve()).is_file():
+    if not (path := _file(code)).is_file():
         raise UserError(f"The file {file} does not exist. Check the path in {flag}.")
     module = run_file(path)
     if not callable(found := getattr(module, name, None)):
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
         raise UserError(f"{file} defines no {name!r}. It has: {', '.join(own) or 'nothing'}.")
     return found
+
+
+def _file(code: str) -> Path:
+    return Path(code.rpartition(":")[0]).expanduser().resolve()
 
 
 @functools.cache
