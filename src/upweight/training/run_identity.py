@@ -71,7 +71,7 @@ def _edited(stored: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
 
 def _code_digests(settings: Mapping[str, Any]) -> dict[str, str]:
     """Of the file of every FILE.py:NAME."""
-    uses = [one if isinstance(one, str) else one["use"] for one in settings["reward"]]
+    uses = [one if isinstance(one, str) else one["use"] for one in settings.get("reward", ())]
     uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
     files = (Path(str(use).rpartition(":")[0]) for use in uses)
     return {str(f): digest(f.read_bytes()) for f in files if f.suffix == ".py" and f.is_file()}
