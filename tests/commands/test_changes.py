@@ -18,7 +18,11 @@ def test_an_adapter_knows_its_base(shell):
     tiny.save("own", n_layer=1)
     shell(f"{TRAIN} --model own --method nll --steps 1 --out run")
     shell(f"{TRAIN} --model own --method reward_model --steps 1 --out scorer")
+    first = upweight.score("logs.jsonl", reward="hf:scorer", out="first.jsonl")
     tiny.save("own", n_layer=1, seed=1)
+    second = upweight.score("logs.jsonl", reward="hf:scorer", out="second.jsonl")
+    assert first.read_bytes() == second.read_bytes()  # A reward model has its own copy of the base.
+    Path("scorer/model/model.safetensors").unlink()
     for line in (
         "export run --merge --out merged",
         "score logs.jsonl --reward hf:scorer --out s.jsonl",
@@ -73,7 +77,7 @@ def test_a_stage_is_made_longer_only_while_no_later_one_has_used_it(shell):
     [
         ("command: generate, model: tiny", "had 30 rows", "now has 31 rows"),
         ("command: evaluate, model: tiny", "had 30 rows", "now has 31 rows"),
-        ("command: prepare, task: gsm8k", "had 1,270 bytes in 1 file", "now has 1,313 bytes"),
+        ("command: prepare, task: gsm8k", "had 1,210 bytes in 1 file", "now has 1,251 bytes"),
         ("method: nll, model: tiny, steps: 1, val: none, test: none", "had 30 prompts", "has 31"),
     ],
 )

@@ -90,7 +90,8 @@ def check_command(stage: Stage) -> None:
     stored = record["settings"]
     for key, value in _identity(settings).items():
         is_unset = key in FITTED_KEYS and value is None
-        if stored.get(key, value) != value and not is_unset:
+        is_gone = key == "data" and stored.get(key) == str(Path(str(value)).expanduser().absolute())
+        if stored.get(key, value) != value and not (is_unset or is_gone):
             raise UserError(
                 f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
                 f"is now {value!r}. Restore it, remove that stage, or choose another --out."
