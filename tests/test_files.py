@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import sqlite3
@@ -19,6 +20,13 @@ def test_a_failed_write_leaves_the_old_contents_and_no_scraps(tmp_path):
         scratch.write_text("new")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_full_disk_is_explained_by_the_name_that_the_user_gave(tmp_path):
+    named = pytest.raises(UserError, match=r"disk is full, so \S*/out/page could not")
+    with named, created(tmp_path / "out") as folder, atomic(folder / "page"):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert not any(tmp_path.iterdir())
 
 
 def test_only_a_killed_writers_scraps_of_the_same_output_are_cleared(tmp_path):

@@ -1,6 +1,7 @@
 """Memory and disk that run out, and caches that rot."""
 
 import errno
+import logging
 import os
 import sqlite3
 from contextlib import closing
@@ -15,8 +16,10 @@ from safetensors import SafetensorError
 from upweight.engine.causal import CausalEngine
 from upweight.errors import UserError
 from upweight.models.policy import Policy
+from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.training import checkpoints
+from upweight.training.run_folder import claimed
 
 PPO = {"method": "ppo", "reward": toy.reward, "batch_size": 8, "rollout_size": 16, "samples": 2}
 
@@ -77,6 +80,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(file, train, monkeypatch, 
         train(method="nll", save_every=1)
     assert_close(train(resume=True), train("whole", method="nll"))
     assert "Resuming after update 2." in caplog.text
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
+def test_a_log_on_a_full_disk_is_one_error_without_tracebacks(tmp_path, capsys):
+    (tmp_path / "train.log").symlink_to("/dev/full")
+    with pytest.raises(UserError, match="The disk is full"), claimed(Run(tmp_path), {}):
+        logging.getLogger("upweight").warning("A message.")
+    assert "Traceback" not in capsys.readouterr().err
 
 
 def test_answers_that_a_reward_could_not_score_are_kept(train, spy):

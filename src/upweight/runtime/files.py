@@ -87,8 +87,9 @@ def writing(path: Path) -> Iterator[None]:
     except Exception as error:
         if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             raise
+        final = re.sub(r"\.([^/]+)\.\d+\.partial", r"\1", str(path))
         raise UserError(
-            f"The disk is full, so {path} could not be written. What was saved before is whole. "
+            f"The disk is full, so {final} could not be written. What was saved before is whole. "
             "Free some space and repeat the command, with --resume if it is train."
         ) from error
 

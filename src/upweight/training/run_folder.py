@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -173,8 +174,12 @@ _QuotingDumper.add_implicit_resolver(
 )
 
 
-class _PrintableFormatter(logging.Formatter):
-    """Spells out control characters in the log file."""
+class _LogFile(logging.FileHandler):
+    """Spells out control characters, and leaves a full disk for the run's next save to explain."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
@@ -183,8 +188,7 @@ class _PrintableFormatter(logging.Formatter):
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     logger = logging.getLogger("upweight")
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(_PrintableFormatter())
+    handler = _LogFile(path, encoding="utf-8")
     logger.addHandler(handler)
     try:
         yield
