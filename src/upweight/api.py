@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from upweight.data.reading.in_memory import holds_rows, save_rows
 from upweight.data.records import Example
@@ -74,13 +74,21 @@ def score(data: Data, **settings: Any) -> Path:
         return score(command_settings(ScoreSettings, named))
 
 
-def generate(**settings: Any) -> Path:
-    """Write the answers of `model` to the prompts in `data` to `out`, and return that file."""
+@overload
+def generate(*, out: Place, **settings: Any) -> Path: ...
+@overload
+def generate(*, prompt: str, out: None = None, **settings: Any) -> list[str]: ...
+def generate(**settings: Any) -> Path | list[str]:
+    """Write the answers of `model` to the prompts in `data` to `out`, and return that file.
+
+    Given one `prompt` and no `out`, return the text of each answer.
+    """
     show_messages()
-    from upweight.commands.generate import generate
+    from upweight.commands.generate import generate, generate_texts
 
     with _by_name(settings) as named:
-        return generate(command_settings(GenerateSettings, named))
+        parsed = command_settings(GenerateSettings, named)
+        return generate(parsed) if parsed.out else generate_texts(parsed)
 
 
 def evaluate(**settings: Any) -> Run:

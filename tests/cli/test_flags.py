@@ -10,6 +10,7 @@ import upweight
 from upweight.methods.config import config_class
 from upweight.settings.base import flag
 from upweight.settings.commands import (
+    ChatSettings,
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
@@ -69,6 +70,7 @@ def test_mistakes_in_settings_and_data_are_found_before_torch_loads(shell):
     ("command", "settings"),
     [
         ("train", config_class()),
+        ("chat", ChatSettings),
         ("generate", GenerateSettings),
         ("evaluate", EvaluateSettings),
         ("score", ScoreSettings),
@@ -92,7 +94,7 @@ def test_a_runs_own_flags_come_first_with_their_placeholders(shell):
 def test_the_commands_and_the_version_are_shown(shell):
     listed = re.findall(r"^\W ([a-z]+)  ", shell("--help"), re.MULTILINE)
     assert " ".join(listed) == (
-        "demo inspect prepare score train generate evaluate compare judge correct export serve"
+        "demo inspect prepare score train chat generate evaluate compare judge correct export serve"
     )
     assert shell("--version").strip() == upweight.__version__
 

@@ -20,15 +20,17 @@ _COMMANDS = {
     "prepare": "Convert a public data set's own files to train, val and test.",
     "score": "Add rewards to a file of answers.",
     "train": "Train a model, and judge whether it got better.",
-    "generate": "Write a model's answers to a file of prompts.",
+    "chat": "Talk to a model, alone or beside the one that it started from.",
+    "generate": "Write a model's answers to a file of prompts, or print its answer to one.",
     "evaluate": "Measure a model's answers, beside those of the model it started from.",
     "compare": "Put runs side by side, with paired intervals.",
     "judge": "Reply to a hand-off folder's requests, with a model or by hand.",
     "correct": "Have a teacher mend generated answers, to fine-tune on.",
-    "export": "Copy a run's model, or merge its adapter into the base model.",
+    "export": "Copy a run's model, merge its adapter, or push it to the Hugging Face Hub.",
     "serve": "Start a vLLM server for --generator, or print its command.",
 }
-_TEXT_FLAGS = ("--stop", "--add-tokens", "--prompt-template")
+_ONE_TEXT_FLAGS = ("--prompt", "--prompt-template", "--system-prompt")
+_TEXT_FLAGS = ("--stop", "--add-tokens", *_ONE_TEXT_FLAGS)
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,7 @@ def _with_text_attached(words: Sequence[str]) -> list[str]:
             if attached[-1] == flag:
                 attached.pop()
             word = f"{flag}={word}"
-            flag = "" if flag == "--prompt-template" else flag  # It takes only one.
+            flag = "" if flag in _ONE_TEXT_FLAGS else flag
         attached.append(word)
     return attached
 

@@ -14,7 +14,9 @@ from upweight.methods.config import config_class
 from upweight.methods.registry import find_method
 from upweight.planning.layers import command_settings
 from upweight.runtime.progress import console
+from upweight.runtime.terminal import printable
 from upweight.settings.commands import (
+    ChatSettings,
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
@@ -99,7 +101,23 @@ def train_with_flags_of(method: str) -> Command:
 
 @flags_from(GenerateSettings)
 def generate(*, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
-    upweight.generate(task=task, recipe=recipe, **flags)
+    console.stderr = "out" not in flags
+    answers = upweight.generate(task=task, recipe=recipe, **flags)
+    if isinstance(answers, list):
+        print("\n\n".join(printable(text.strip()) for text in answers))
+
+
+@flags_from(ChatSettings)
+def chat(
+    model: Annotated[str, _text("MODEL", "A run folder, a model folder, an adapter or a hub id.")],
+    **flags: Any,
+) -> None:
+    console.stderr = True
+    settings = command_settings(ChatSettings, {"model": model, **flags})
+    from upweight.cli.chat_view import converse
+    from upweight.commands.chat import open_chat
+
+    converse(open_chat(settings, fills_context="max_prompt_tokens" not in flags))
 
 
 @flags_from(EvaluateSettings)

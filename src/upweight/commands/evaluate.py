@@ -4,11 +4,16 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
 
 from upweight.commands.announce import announce
 from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import require_columns, rewards_for, splits_to_read
+from upweight.commands.inputs import (
+    require_columns,
+    rewards_for,
+    run_settings,
+    splits_to_read,
+    starting_settings,
+)
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
@@ -25,7 +30,6 @@ from upweight.runtime.files import created, require_unused
 from upweight.runtime.processes import first_only, together
 from upweight.settings.base import as_list
 from upweight.settings.commands import EvaluateSettings
-from upweight.settings.recipes import load_recipe
 from upweight.settings.train import TrainSettings
 from upweight.training.run_identity import held_test_prompts
 
@@ -125,9 +129,7 @@ def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
         return None
     if settings.reference:
         return settings.with_model(settings.reference)
-    if not (began := _run_settings(settings.model)):
-        return None
-    return settings.model_copy(update={k: began[k] for k in ("model", "base_model", "tokenizer")})
+    return starting_settings(settings)
 
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:
@@ -147,7 +149,7 @@ def _seen_in_training(model: str, examples: Sequence[Example]) -> list[str]:
 
 def _run_splits(model: str) -> Splits | None:
     """The data of the run that `model` names, if it is one and its files are still there."""
-    began = _run_settings(model)
+    began = run_settings(model)
     if not began or not Path(as_list(began["data"])[0]).exists():
         return None
     try:
@@ -158,8 +160,3 @@ def _run_splits(model: str) -> Splits | None:
     except UserError as error:
         log.info("The run's own data is not compared with this: %s", error)
         return None
-
-
-def _run_settings(model: str) -> dict[str, Any] | None:
-    run = Run.at(model)
-    return load_recipe(run.config) if run.finished and run.config.is_file() else None

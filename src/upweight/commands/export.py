@@ -1,8 +1,9 @@
-"""`export`: a run's model as a folder of its own."""
+"""`export`: a run's model as a folder of its own, or on the Hugging Face Hub."""
 
 import logging
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,12 +15,9 @@ from upweight.models.adapters import merged
 from upweight.models.build import build_codec
 from upweight.models.critic import CRITIC_FOLDER
 from upweight.models.hardware import Hardware
-from upweight.models.storage.saving import (
-    has_chat_setup,
-    save_chat_setup,
-    save_weights,
-    write_model_card,
-)
+from upweight.models.storage.hub import HubRepository
+from upweight.models.storage.model_card import carry_model_card
+from upweight.models.storage.saving import has_chat_setup, save_chat_setup, save_weights
 from upweight.models.storage.source import ModelSource, read_json
 from upweight.models.storage.weights import load_language_model, load_weights
 from upweight.models.value_head import HEAD_FILE, MARKER_FILE
@@ -27,16 +25,23 @@ from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
-from upweight.settings.stored import model_folder, store_settings, stored_settings
+from upweight.settings.stored import (
+    model_folder,
+    store_settings,
+    stored_settings,
+    stored_system_prompt,
+)
 
 _LABEL_KEYS = ("id2label", "label2id", "problem_type")
 
 log = logging.getLogger(__name__)
 
 
-def export(settings: ExportSettings) -> Path:
-    out = Path(settings.out).expanduser()
-    require_unused(out)
+def export(settings: ExportSettings) -> Path | None:
+    """Returns the folder, unless the model was only pushed."""
+    out = Path(settings.out).expanduser() if settings.out else None
+    if out:
+        require_unused(out)
     stored = stored_settings(settings.run)
     loading = ModelSettings(
         model=settings.run,
@@ -47,38 +52,60 @@ def export(settings: ExportSettings) -> Path:
         **{key: value for key, value in stored.items() if key in ModelSettings.model_fields},
     )
     source, folder = ModelSource.find(loading), Path(model_folder(settings.run))
-    merges = settings.merge and source.adapter
-    if not merges:
+    if not (settings.merge and source.adapter):
         if not folder.is_dir():
             raise UserError(f"{settings.run} is no run folder or model folder.")
-        if out.resolve().is_relative_to(folder.resolve()):
+        if out and out.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{out} lies inside the model. Choose another --out.")
-    with created(out) as scratch:
-        if merges:
-            save_weights(_merged(source, loading).to(getattr(torch, settings.dtype)), scratch)
-            _copy_critic(folder, scratch)
-            if stored:
-                store_settings(stored | {"quantize": "none"}, scratch)
-            facts = {"adapter": settings.run, "base_model": source.base}
-            write_model_card(scratch, source.base, facts, "The adapter is merged into the weights.")
-        else:
-            shutil.copytree(folder, scratch)
-            if settings.base_model:
-                config = PeftConfig.from_pretrained(folder)
-                config.base_model_name_or_path = source.base
-                config.save_pretrained(scratch)
-                if stored:  # Without the signature of the base that it had.
-                    store_settings(stored, scratch)
-        if not source.is_classifier:
-            prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
-            codec = build_codec(None, source, PromptSettings.parse(prompts))
-            # A copy needs it only if an earlier version saved the model.
-            if merges or not has_chat_setup(codec, source.generation_config):
-                save_chat_setup(codec, source.generation_config, scratch)
-        elif merges:
-            source.tokenizer.save_pretrained(scratch)
-    log.info("Wrote %s.", out)
+    # Before merging, which takes long.
+    hub = HubRepository(settings.push_to_hub, settings.public) if settings.push_to_hub else None
+    with TemporaryDirectory() as temporary:
+        written = out or Path(temporary, "model")
+        with created(written) as scratch:
+            _write(settings, loading, source, scratch)
+        if out:
+            log.info("Wrote %s.", out)
+        if hub:
+            hub.push(written)
+            log.info("Pushed to %s, which is %s.", hub.url, hub.visibility)
+            if source.adapter and not settings.merge and Path(source.base).exists():
+                log.warning(
+                    "The adapter needs %s, a folder that only this machine has. For use "
+                    "elsewhere, push with --merge, or with that model's hub id as --base-model.",
+                    source.base,
+                )
     return out
+
+
+def _write(
+    settings: ExportSettings, loading: ModelSettings, source: ModelSource, out: Path
+) -> None:
+    folder, stored = Path(model_folder(settings.run)), stored_settings(settings.run)
+    note = ""
+    if merges := settings.merge and source.adapter:
+        save_weights(_merged(source, loading).to(getattr(torch, settings.dtype)), out)
+        _copy_critic(folder, out)
+        stored = stored and stored | {"quantize": "none"}
+        note = f"The adapter was merged into {settings.dtype} weights"
+    else:
+        shutil.copytree(folder, out)
+        if settings.base_model:
+            config = PeftConfig.from_pretrained(folder)
+            config.base_model_name_or_path = source.base
+            config.save_pretrained(out)
+            note = "The model under the adapter was named anew"
+    if note:
+        if stored:  # Without the signature of the base that it had.
+            store_settings(stored, out, system_prompt=stored_system_prompt(settings.run))
+        carry_model_card(folder, out, source.base, f"{note}, and not measured again.")
+    if not source.is_classifier:
+        prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
+        codec = build_codec(None, source, PromptSettings.parse(prompts))
+        # A copy needs it only if an earlier version saved the model.
+        if merges or not has_chat_setup(codec, source.generation_config):
+            save_chat_setup(codec, source.generation_config, out)
+    elif merges:
+        source.tokenizer.save_pretrained(out)
 
 
 def _copy_critic(folder: Path, out: Path) -> None:

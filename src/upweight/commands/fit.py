@@ -17,12 +17,12 @@ from upweight.evaluation.intervals import Interval, change_interval, paired_chan
 from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
-from upweight.models.storage.saving import write_model_card
+from upweight.models.storage.model_card import write_model_card
 from upweight.models.storage.signature import base_signature, signature
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.micro_batch import with_micro_batch
-from upweight.planning.prompts import as_trained
+from upweight.planning.prompts import as_trained, usual_system_prompt
 from upweight.planning.splits import overlap_warnings, splits_digest
 from upweight.planning.workload import trains_on_logs
 from upweight.rollout.answers import sampling_params
@@ -156,7 +156,7 @@ def _build(
     select = settings.select or ("reward" if rewards.trained else own)
     validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)
     base = on_first(lambda: base_signature(model.base))
-    save_model = partial(_save_model, learner, as_trained(settings, splits.train), base)
+    save_model = partial(_save_model, learner, settings, splits.train, base)
 
     def keep_model(step: int) -> None:
         save_model(run.path / "checkpoints" / f"model-{step}")
@@ -181,18 +181,23 @@ def _build(
 @first_only
 def _publish(run: Run, settings: TrainConfig, base: str, results: Results) -> None:
     facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
-    write_model_card(run.model, base, facts, results.summary.verdict)
+    summary = results.summary
+    warnings = (f"Warning: {warning}" for warning in summary.warnings)
+    write_model_card(run.model, base, facts, [summary.verdict, *summary.notes, *warnings])
     results.save(run.path)
     announce(results.summary)
     log.info("Model: %s\nReport: %s", run.model, run.report)
 
 
-def _save_model(learner: Learner, settings: TrainConfig, base: str, path: Path) -> None:
+def _save_model(
+    learner: Learner, settings: TrainConfig, train: Sequence[Example], base: str, path: Path
+) -> None:
     def save() -> None:
         with atomic(path) as folder:
             learner.save(folder)
             is_adapter = (folder / "adapter_config.json").exists()
-            store_settings(settings, folder, base if is_adapter else None)
+            asked, system = as_trained(settings, train), usual_system_prompt(train)
+            store_settings(asked, folder, base if is_adapter else None, system)
 
     with gathered() if learner.hardware.sharded else nullcontext():
         on_first(save)

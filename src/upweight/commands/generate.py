@@ -1,6 +1,7 @@
-"""`generate`: a model's answers to a file of prompts."""
+"""`generate`: a model's answers to a file of prompts, or to one."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import require_columns, splits_to_read
+from upweight.commands.inputs import require_columns, splits_to_read, system_turns
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
 from upweight.data.reading.episodes import episode_row
@@ -16,6 +17,7 @@ from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
+from upweight.runtime.terminal import counted
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
@@ -39,7 +41,20 @@ def generate(settings: GenerateSettings) -> Path:
     return out
 
 
+def generate_texts(settings: GenerateSettings) -> list[str]:
+    """The answers to --prompt. Of an episode, its last turn."""
+    settings = for_episodes(settings)
+    with together(settings.device):
+        answers = list(_answers(_examples(settings), settings))
+    if cut := sum(answer.truncated for answer in answers):
+        log.warning("%s cut off. Raise --max-completion-tokens.", counted(cut, "answer"))
+    return [answer.text for answer in answers]
+
+
 def _examples(settings: GenerateSettings) -> Sequence[Example]:
+    if text := settings.prompt:
+        opening = system_turns(settings)
+        return with_tools([Example([*opening, *as_messages(text)] if opening else text)], settings)
     splits = splits_to_read(settings.data, settings.split)
     records = (record for split in splits for record in stream(settings.data, settings, split))
     examples = [_asked(record.example) for record in records]
@@ -74,12 +89,14 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     from upweight.rollout.episodes.runner import EpisodeRunner
 
     source = ModelSource.find(settings)
-    settings = with_prompt_defaults(settings, source, examples, samples=True)
+    is_typed = bool(settings.prompt)
+    settings = with_prompt_defaults(settings, source, examples, samples=True, chooses_chat=is_typed)
     policy = build_policy(source, settings, settings)
     warn_of_cut_prompts(policy.codec, examples)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     episodes = EpisodeRunner.of(settings, policy.codec)
-    with closing(open_generator(policy, settings, folder_beside(settings.out))) as generator:
+    folder = folder_beside(settings.out or f"upweight-{os.getpid()}")
+    with closing(open_generator(policy, settings, folder)) as generator:
         if episodes:
             for some in episodes.answers(generator, examples, params, settings.seed):
                 yield from (generated.answer for _, generated in some)

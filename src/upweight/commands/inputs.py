@@ -1,19 +1,30 @@
-"""What several commands do with their data before a model loads."""
+"""What several commands do with their inputs before a model loads."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from typing import Any
+from textwrap import shorten
+from typing import Any, TypeVar
 
 from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.locations import has_split
-from upweight.data.records import Example
-from upweight.data.tokenizing.prompts import wrap
+from upweight.data.records import Example, Message
+from upweight.data.tokenizing.prompts import template_columns, wrap
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
+from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import expanded
 from upweight.settings.base import Data, Settings
+from upweight.settings.commands import TypedPromptSettings
+from upweight.settings.model import ModelSettings
+from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import RewardSettings
+from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
+
+Chosen = TypeVar("Chosen", bound=ModelSettings)
+
+log = logging.getLogger(__name__)
 
 
 def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
@@ -52,6 +63,33 @@ def require_columns(
         raise UserError(
             f"--knowledge-column: no column {knowledge!r} holds text. Columns: {known}."
         )
+
+
+def system_turns(settings: TypedPromptSettings) -> list[Message]:
+    """What comes before a typed prompt. Refuses a template that needs more than the prompt."""
+    template, text = settings.prompt_template or "", settings.system_prompt
+    if columns := template_columns(template):
+        raise UserError(
+            f"The prompt template {template!r} takes {{{columns[0]}}} from a column, which a typed "
+            "prompt lacks. Give a --prompt-template with that text written in."
+        )
+    is_plain = settings.chat is False
+    if text is None and not is_plain and (text := stored_system_prompt(settings.model)):
+        log.info("System prompt, as in training: %s", shorten(text, 200, placeholder=" ..."))
+    return [Message(role="system", content=text)] if text else []
+
+
+def run_settings(model: str) -> dict[str, Any] | None:
+    """Those of the finished run that `model` names, if it is one."""
+    run = Run.at(model)
+    return load_recipe(run.config) if run.finished and run.config.is_file() else None
+
+
+def starting_settings(settings: Chosen) -> Chosen | None:
+    """If the model is a run, the settings that load the one that it started from."""
+    if not (began := run_settings(settings.model)):
+        return None
+    return settings.model_copy(update={k: began[k] for k in ("model", "base_model", "tokenizer")})
 
 
 def rewards_for(

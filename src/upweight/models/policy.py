@@ -166,12 +166,13 @@ class Policy:
     ) -> list[list[Rollout]]:
         """`params.samples` completions for each prompt. A prompt's key seeds its draws."""
         size, world_size = params.samples, processes.count()
+        has_ended = partial(self.has_ended, params.stop)
 
         def decode(batch: list[int]) -> list[list[Rollout]]:
             with self.hardware.autocast():
                 chosen = [prompts[index] for index in batch]
                 own_keys = [keys[index] for index in batch]
-                rows = self._decode(chosen, own_keys, params, value_head, prefixes)
+                rows = self._decode(chosen, own_keys, params, has_ended, value_head, prefixes)
             advance(len(batch) * world_size)
             return [rows[start : start + size] for start in range(0, len(rows), size)]
 
@@ -192,6 +193,24 @@ class Policy:
                 shrink=shrink,
             )
 
+    @torch.no_grad()
+    def stream(
+        self,
+        prompt: Ids,
+        key: Sequence[int],
+        params: SamplingParams,
+        watch: Callable[[Ids], None],
+        prefixes: PrefixCache | None = None,
+    ) -> Rollout:
+        """One completion, without beams. `watch` gets its ids so far, as they are sampled."""
+
+        def has_ended(ids: Ids, new: int = 1) -> bool:
+            watch(ids)
+            return self.has_ended(params.stop, ids, new)
+
+        with self.hardware.autocast():
+            return self._decode([prompt], [key], params, has_ended, None, prefixes)[0]
+
     def prefix_cache(self) -> PrefixCache:
         """For several calls of `sample`, between which the weights must not change."""
         return PrefixCache(self._budget.prefix_tokens(self.hardware))
@@ -206,10 +225,10 @@ class Policy:
         prompts: Sequence[Ids],
         keys: Sequence[Sequence[int]],
         params: SamplingParams,
+        has_ended: Callable[..., bool],
         value_head: Callable[[Tensor], Tensor] | None,
         prefixes: PrefixCache | None,
     ) -> list[Rollout]:
-        has_ended = partial(self.has_ended, params.stop)
         if params.beams > 1:
             stop_ids = sorted(self.codec.stop_ids)
             return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)

@@ -2,13 +2,14 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from typing import Any, TypeVar
 
-from upweight.data.records import Example
+from upweight.data.records import Example, as_messages
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.data.tokenizing.prompts import plain_text
 from upweight.models.build import build_codec
@@ -87,6 +88,13 @@ def as_trained(settings: Chosen, train: Sequence[Example]) -> Chosen:
     """The settings to ask the model with: one that was trained on chats is asked as a chat."""
     is_chat = settings.data_version > 1 and are_chats(train)
     return settings.model_copy(update={"chat": True}) if is_chat else settings
+
+
+def usual_system_prompt(train: Sequence[Example]) -> str | None:
+    """The one that more than half of the prompts begin with."""
+    firsts = (turn for example in train for turn in as_messages(example.prompt)[:1])
+    counts = Counter(turn["content"] for turn in firsts if turn["role"] in ("system", "developer"))
+    return next((text for text, count in counts.items() if 2 * count > len(train)), None)
 
 
 def _with_usual_limits(settings: Chosen) -> Chosen:

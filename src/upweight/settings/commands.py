@@ -1,12 +1,12 @@
 """The settings of the commands other than `train` and `score`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several
 from upweight.settings.data import ReadSettings
-from upweight.settings.decoding import DecodingSettings, MetricSettings
+from upweight.settings.decoding import MetricSettings, SamplingSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
@@ -24,8 +24,31 @@ class LoadSettings(PromptSettings, ModelSettings):
     """What `load_policy` takes."""
 
 
+class TypedPromptSettings(LoadSettings):
+    """For prompts that are typed, and not read from data."""
+
+    system_prompt: Annotated[str, Field(min_length=0)] | None = None
+    """Opens the conversation. Default: the one that most training prompts had. '' for none."""
+
+
+class ChatSettings(SamplingSettings, TypedPromptSettings):
+    """What `chat` takes."""
+
+    compare: bool = False
+    """Show beside each answer that of the model that the run started from."""
+    reference: Location | None = None
+    """Compare with this model instead."""
+
+    @field_validator("beams")
+    @classmethod
+    def _streams(cls, beams: int) -> int:
+        if beams > 1:
+            raise ValueError("beam search cannot stream. Use it in `upweight generate --prompt`.")
+        return beams
+
+
 class AnswerSettings(
-    GeneratorSettings, EpisodeSettings, DecodingSettings, ReadSettings, LoadSettings
+    GeneratorSettings, EpisodeSettings, SamplingSettings, ReadSettings, LoadSettings
 ):
     """What `generate` and `evaluate` share."""
 
@@ -35,14 +58,10 @@ class AnswerSettings(
     """The splits of a folder or hub data set to read. Default: test, or else val."""
     samples: PositiveInt = 1
     """Answers per prompt."""
-    temperature: NonNegativeFloat | None = None
-    """0 is greedy. Default: 0, or 1 with --samples, --top-k or --top-p."""
 
     @property
     def sampling_temperature(self) -> float:
-        if self.temperature is not None:
-            return self.temperature
-        return float(self.beams == 1 and bool(self.samples > 1 or self.top_k or self.top_p))
+        return self.temperature_for(self.samples)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -55,13 +74,29 @@ class AnswerSettings(
         return self
 
 
-class GenerateSettings(AnswerSettings):
+class GenerateSettings(TypedPromptSettings, AnswerSettings):
     """What `generate` takes."""
 
-    out: JsonLinesFile
-    """The JSONL file to write."""
+    data: Data = ""
+    """The prompts: files, a folder of splits or a hub data set id."""
+    prompt: Annotated[str, Field(min_length=1)] | None = None
+    """One prompt, in place of --data."""
+    out: JsonLinesFile = ""
+    """The JSONL file to write. Without it, the answers to --prompt are printed."""
     max_prompts: PositiveInt | None = None
     """Answer at most this many prompts, chosen at random."""
+
+    @model_validator(mode="after")
+    def _has_prompts(self) -> Self:
+        if bool(self.data) == bool(self.prompt):
+            raise ValueError("Give either --data or --prompt.")
+        if self.data and not self.out:
+            raise ValueError("--out is required with --data.")
+        if self.data and self.system_prompt is not None:
+            raise ValueError("--system-prompt is for --prompt. Give --data a system column.")
+        if self.prompt and self.split:
+            raise ValueError("--split is for --data. Leave it out with --prompt.")
+        return self
 
 
 class EvaluateSettings(MetricSettings, RewardSettings, AnswerSettings):
@@ -89,8 +124,12 @@ class ExportSettings(Settings):
 
     run: Location
     """A run folder, or an adapter."""
-    out: Location
+    out: Location | None = None
     """The folder to write."""
+    push_to_hub: Location | None = None
+    """Upload the model to this repository of the Hugging Face Hub. A new one is private."""
+    public: bool = False
+    """Make a new repository public, or push to one that is."""
     merge: bool = False
     """Fold the adapter into the base model's weights."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -99,6 +138,14 @@ class ExportSettings(Settings):
     """The model under the adapter, in place of the one that the adapter names."""
     trust_remote_code: bool = False
     """Allow the model to run its own Python code."""
+
+    @model_validator(mode="after")
+    def _has_destination(self) -> Self:
+        if not (self.out or self.push_to_hub):
+            raise ValueError("--out is required, or --push-to-hub.")
+        if self.public and not self.push_to_hub:
+            raise ValueError("--public is for --push-to-hub. Give that, or leave it out.")
+        return self
 
 
 class ScienceQASettings(Settings):

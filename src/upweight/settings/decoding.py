@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from upweight.settings.base import Settings, Several
 
@@ -34,6 +34,18 @@ class DecodingSettings(Settings):
             ),
             (samples > 1 and temperature == 0, f"Greedy answers are all alike. Set {name}."),
         ]
+
+
+class SamplingSettings(DecodingSettings):
+    """Outside training, where answers are greedy unless sampling is asked for."""
+
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. Default: 0, or 1 with --top-k, --top-p or several samples."""
+
+    def temperature_for(self, samples: int) -> float:
+        if self.temperature is not None:
+            return self.temperature
+        return float(self.beams == 1 and bool(samples > 1 or self.top_k or self.top_p))
 
 
 class MetricSettings(Settings):

@@ -24,7 +24,10 @@ def model_folder(name: str) -> str:
 
 
 def store_settings(
-    values: Settings | dict[str, Any], folder: Path, base_signature: str | None = None
+    values: Settings | dict[str, Any],
+    folder: Path,
+    base_signature: str | None = None,
+    system_prompt: str | None = None,
 ) -> None:
     """`base_signature` is of the model under an adapter."""
     kept = {key: value for key, value in dict(values).items() if key in _KEYS}
@@ -33,6 +36,8 @@ def store_settings(
     content = {"format_version": FORMAT_VERSION, "settings": kept}
     if base_signature:
         content["base_signature"] = base_signature
+    if system_prompt:
+        content["system_prompt"] = system_prompt
     (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
@@ -42,6 +47,11 @@ def has_stored_settings(folder: Path) -> bool:
 
 def stored_settings(model: str) -> dict[str, Any]:
     return _stored(model).get("settings", {})
+
+
+def stored_system_prompt(model: str) -> str | None:
+    """It came from the training data, so it is no setting, and other data does not get it."""
+    return _stored(model).get("system_prompt")
 
 
 def stored_base_signature(adapter: str) -> str | None:

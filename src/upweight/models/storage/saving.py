@@ -1,19 +1,15 @@
 """Writing a model in plain transformers or PEFT format."""
 
 import copy
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from peft import PeftModel
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from upweight import __version__
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.models.storage.source import eos_ids
-from upweight.settings.stored import stored_settings
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -82,25 +78,3 @@ def _chat_template(codec: TextCodec) -> Any:
         writes_bos = "bos_token" in template or tokenizer.bos_token in template
         prefix += "" if writes_bos else "{{ bos_token }}"
     return prefix + template.removeprefix(prefix)
-
-
-def write_model_card(folder: Path, base: str, facts: Mapping[str, object], verdict: str) -> None:
-    is_adapter = (folder / "adapter_config.json").exists()
-    loading = f"It loads with {'PEFT' if is_adapter else 'transformers'} alone."
-    if stored_settings(str(folder)).get("image_features"):
-        loading = "It is a fusion T5, which transformers lacks: use `upweight.load_policy`."
-    header: dict[str, object] = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "tags": ["upweight"],
-    }
-    if not Path(base).exists():
-        header["base_model"] = base
-    lines = [
-        f"---\n{yaml.safe_dump(header)}---\n",
-        f"# A model trained with upweight {__version__}\n",
-        f"{verdict}\n",
-        # Indented, so that nothing in a user's paths or templates is read as markup.
-        *(f"    {line}" for line in yaml.safe_dump(dict(facts), sort_keys=False).splitlines()),
-        f"\n{loading} `upweight.json`, where present, records how its prompts were laid out.\n",
-    ]
-    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")
