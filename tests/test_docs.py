@@ -16,11 +16,11 @@ from upweight.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These only have to parse: they need a public data set, or wait for a person. The tests of
-# tasks, ARES, images, agents and hand-off folders run their like.
+# These only have to parse: they need a public data set or a server, or wait for a person. Other
+# tests run their like.
 NOT_RUN = re.compile(
     r"^demo|downloads/|ScienceQA|data/(hh|sq|sentiment)|pictures\.jsonl|handoff|runs/offline"
-    r"|runs/orders"
+    r"|runs/orders|^chat|--push-to-hub|^serve|vllm:"
 )
 OWN_METHOD = re.compile(r"--method (\w+\.py)")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
