@@ -1,6 +1,7 @@
 """The folder that `train` or `evaluate` wrote."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,9 +34,23 @@ class Run:
         return self.path / "episodes"
 
     @property
+    def rollouts(self) -> Path:
+        """The folder of --keep-rollouts, with a file for each rollout."""
+        return self.path / "rollouts"
+
+    @property
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
         return json.loads((self.path / "summary.json").read_bytes())
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl so far, up to any that is damaged or half written."""
+        rows = []
+        with suppress(FileNotFoundError, ValueError):
+            for line in (self.path / "metrics.jsonl").read_bytes().splitlines():
+                rows.append(json.loads(line))
+        return rows
 
     @property
     def config(self) -> Path:

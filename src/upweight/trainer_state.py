@@ -30,3 +30,8 @@ class TrainerState:
     skipped_streak: int = 0
     stopped: bool = False
     """Whether a callback ended the run before `max_steps`."""
+
+
+def seconds_left(step: int, max_steps: int, seconds: float) -> float | None:
+    """At the pace so far, validations included."""
+    return seconds / step * (max_steps - step) if step else None

@@ -94,7 +94,8 @@ def test_a_runs_own_flags_come_first_with_their_placeholders(shell):
 def test_the_commands_and_the_version_are_shown(shell):
     listed = re.findall(r"^\W ([a-z]+)  ", shell("--help"), re.MULTILINE)
     assert " ".join(listed) == (
-        "demo inspect prepare score train chat generate evaluate compare judge correct export serve"
+        "demo inspect prepare score train report chat generate evaluate compare judge correct "
+        "export serve"
     )
     assert shell("--version").strip() == upweight.__version__
 

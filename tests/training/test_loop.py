@@ -9,6 +9,7 @@ import torch
 import toy
 from pytest import approx
 
+from upweight.data.records import Group
 from upweight.errors import UserError
 from upweight.losses.records import Loss, Mean
 from upweight.models.hardware import Hardware
@@ -19,8 +20,9 @@ from upweight.trainer_state import TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.loader import Loader, Update
 from upweight.training.loop import Loop, Validation
-from upweight.training.metrics_log import MetricsLog, check_trackers
+from upweight.training.metrics_log import MetricsLog
 from upweight.training.schedule import Schedule
+from upweight.training.trackers import Trackers, check_trackers
 
 
 class Slope(Loader):
@@ -40,7 +42,9 @@ class Slope(Loader):
         return set()
 
     def update(self, step):
-        items = [SimpleNamespace(group=None, slope=slope) for slope in self.batches[step]]
+        items = [
+            SimpleNamespace(group=Group([1], [[2]]), slope=slope) for slope in self.batches[step]
+        ]
         return Update(items, len(items))
 
     def micro_batches(self, groups):
@@ -66,7 +70,7 @@ def run(tmp_path):
             OptimizerSettings.parse(usual | changes),
             TrainerState(),
             Checkpoints(tmp_path / "checkpoints"),
-            MetricsLog(tmp_path, trackers),
+            MetricsLog(tmp_path, Trackers(tmp_path, trackers)),
             scores and (lambda step: Validation({"score": scores[step]}, scores[step])),
         )
         loop.prepare(resume=False)

@@ -20,6 +20,7 @@ _COMMANDS = {
     "prepare": "Convert a public data set's own files to train, val and test.",
     "score": "Add rewards to a file of answers.",
     "train": "Train a model, and judge whether it got better.",
+    "report": "Draw a run's report page, also while it is still training.",
     "chat": "Talk to a model, alone or beside the one that it started from.",
     "generate": "Write a model's answers to a file of prompts, or print its answer to one.",
     "evaluate": "Measure a model's answers, beside those of the model it started from.",

@@ -99,6 +99,12 @@ def train_with_flags_of(method: str) -> Command:
     return flags_from(config_class(find_method(method)), method_notes())(unwrap(train))
 
 
+def report(run: Annotated[str, _text("RUN", "A folder of train or evaluate.")]) -> None:
+    from upweight.commands.report import report
+
+    report(upweight.Run.at(run))
+
+
 @flags_from(GenerateSettings)
 def generate(*, task: Task = None, recipe: Recipe = None, **flags: Any) -> None:
     console.stderr = "out" not in flags

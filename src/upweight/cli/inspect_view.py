@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, RewardSummary, Stretch
-from upweight.runtime.terminal import printable
+from upweight.runtime.terminal import printable, without_middle
 
 EXCERPT_CHARS = 240
 SHOWN_TURNS = 4
@@ -44,7 +44,8 @@ def _show_sequences(console: Console, sequences: list[list[Stretch]]) -> None:
     for sequence in sequences:
         line = Text()
         for stretch in sequence:
-            text = _shown(_without_middle(stretch.text).replace("\n", "\\n"), console.encoding)
+            text = without_middle(stretch.text, EXCERPT_CHARS).replace("\n", "\\n")
+            text = printable(text, console.encoding)
             if stretch.trained:
                 line.append(opening + text + closing, "green")
             else:
@@ -52,24 +53,12 @@ def _show_sequences(console: Console, sequences: list[list[Stretch]]) -> None:
         console.print(Padding(line, (0, 0, 1, 2), expand=False))
 
 
-def _without_middle(text: str) -> str:
-    """The ends are where a template's headers and end tokens are."""
-    if len(text) <= 3 * EXCERPT_CHARS:
-        return text
-    left_out = len(text) - 2 * EXCERPT_CHARS
-    return f"{text[:EXCERPT_CHARS]} ... {left_out:,} characters ... {text[-EXCERPT_CHARS:]}"
-
-
-def _shown(text: str, encoding: str) -> str:
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
-
-
 def _table(entries: Iterable[tuple[str, str]], encoding: str) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", overflow="fold", max_width=24)
     table.add_column(overflow="fold")
     for entry in entries:
-        table.add_row(*(Text(_shown(cell, encoding)) for cell in entry))
+        table.add_row(*(Text(printable(cell, encoding)) for cell in entry))
     return table
 
 

@@ -40,7 +40,7 @@ from upweight.training.evaluator import Evaluator, EvaluatorSettings, reward_fac
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Learner
 from upweight.training.loop import Loop
-from upweight.training.metrics_log import MetricsLog, check_trackers
+from upweight.training.metrics_log import MetricsLog
 from upweight.training.optimizer import check_optimizer
 from upweight.training.run_folder import (
     claimed,
@@ -55,6 +55,7 @@ from upweight.training.run_identity import (
     require_same_models,
     warn_of_later_edits,
 )
+from upweight.training.trackers import Trackers, check_trackers
 from upweight.training.validation import Validator
 
 _WORTH_COLLECTING = 10**7
@@ -66,7 +67,7 @@ log = logging.getLogger(__name__)
 def check_runnable(settings: TrainConfig) -> None:
     """The checks that need torch, but no model."""
     check_optimizer(settings, sharded=Hardware.choose(settings).sharded)
-    check_trackers(settings.trackers)
+    check_trackers(settings.trackers, settings.keep_rollouts)
 
 
 def fit(
@@ -168,7 +169,7 @@ def _build(
         settings.model_copy(update={"lr": settings.peak_lr}).part(OptimizerSettings),
         state,
         Checkpoints.of_run(settings.out),
-        MetricsLog(run.path, settings.trackers),
+        MetricsLog(run.path, Trackers(run.path, settings.trackers, settings.keep_rollouts)),
         validate=validator.validate if splits.val else None,
         save_every=settings.save_every,
         after_save=keep_model if settings.keep_models else None,

@@ -10,7 +10,7 @@ from upweight.evaluation.labels import in_reading_order
 from upweight.evaluation.pages import render
 from upweight.evaluation.records import Output, Rows, component_names, is_number, series
 from upweight.evaluation.summary import Summary
-from upweight.evaluation.verdict import verdict_of
+from upweight.evaluation.verdict import Verdict, verdict_of
 from upweight.rewards.base import finite
 
 SAMPLES = 8
@@ -19,6 +19,7 @@ TILES = (
     *("accuracy", "longer_wins", "weighted_nll", "perplexity", "kl", "length"),
 )
 TILES_IF_ROOM = ("distinct_2", "stop_rate")
+_NOT_CHARTED = ("step", "seconds", "max_steps")
 
 
 class AnswerPair(NamedTuple):
@@ -39,10 +40,12 @@ def render_report(
     after: Sequence[Output],
     gold: Sequence[Output],
     rows: Rows,
+    verdict: Verdict | None = None,
 ) -> str:
+    """A run that is still going gives a `verdict` that says so."""
     sides = {"before": summary.before, "after": summary.after, "gold": summary.gold}
     sides = {side: metrics for side, metrics in sides.items() if _measured(metrics)}
-    logged = dict.fromkeys(name for row in rows for name in row if name not in ("step", "seconds"))
+    logged = dict.fromkeys(name for row in rows for name in row if name not in _NOT_CHARTED)
     validation = _curves(rows, [n for n in logged if n.startswith("val/")], summary.best_step)
     training = [name for name in logged if not name.startswith("val/")]
     training.sort(key=lambda name: (name.partition("/")[0] != "loss", name == "lr"))
@@ -52,7 +55,7 @@ def render_report(
     return render(
         "report.html.jinja",
         summary=summary,
-        verdict=verdict_of(summary),
+        verdict=verdict or verdict_of(summary),
         tiles=[name for name in TILES + TILES_IF_ROOM if name in _measured(summary.after)][:4],
         sides=sides,
         metrics=in_reading_order(name for side in sides.values() for name in _measured(side)),

@@ -47,9 +47,11 @@ class Results:
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
         if episodes := [json_line(output.episode) for output in self.after if output.episode]:
             write_text(folder / "outputs" / "episodes.jsonl", "".join(episodes))
-        page = render_report(self.summary, self.before, self.after, self.gold, self.rows)
-        write_text(folder / "report.html", page)
+        write_text(folder / "report.html", self.page())
         write_text(folder / "summary.json", json_line(self.summary.model_dump(), indent=2))
+
+    def page(self) -> str:
+        return render_report(self.summary, self.before, self.after, self.gold, self.rows)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import FAILURES, Example, episode_counts
 from upweight.engine.decode.sampler import Rollout, SamplingParams
+from upweight.evaluation.records import Output
 from upweight.rewards.total import Rewards, Score
 from upweight.rollout.answers import Generated
 from upweight.rollout.episodes.credit import credited
 from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator, KeyedPrompt
-from upweight.runtime.files import json_line, write_text
-from upweight.runtime.processes import first_only
+from upweight.rollout.rollout_log import RolloutLog, scored_row
 
 Metrics = dict[str, float | str]
 
@@ -45,10 +45,10 @@ class Collector:
         params: SamplingParams,
         seed: int,
         episodes: EpisodeRunner | None = None,
-        log_folder: Path | None = None,
+        log: RolloutLog | None = None,
     ) -> None:
-        """With `episodes`, each completion is one. `log_folder` gets a file for each rollout."""
-        self.episodes, self._log_folder = episodes, log_folder
+        """With `episodes`, each completion is one. `log` gets all that is scored."""
+        self.episodes, self._log = episodes, log
         self.generator, self._rewards, self._seed = generator, rewards, seed
         self.policy, self.examples = generator.policy, examples
         # Training needs samples from the policy's own distribution.
@@ -69,7 +69,7 @@ class Collector:
         return self.generator.generate(prompts, self.params)
 
     def score(
-        self, rows: Sequence[int], sampled: Sequence[Sequence[Rollout]]
+        self, rows: Sequence[int], sampled: Sequence[Sequence[Rollout]], number: int
     ) -> list[ScoredRollout]:
         """End to end, prompt by prompt."""
         flat = [
@@ -86,8 +86,32 @@ class Collector:
         ]
         if self.episodes:
             self.episodes.release(sampled)
-            self._log(scored)
+        if self._log:
+            self._log.write(number, map(self._row, scored))
         return scored
+
+    def continue_after(self, number: int) -> None:
+        """The run starts or resumes with this many rollouts or rounds behind it."""
+        if self._log:
+            self._log.drop_after(number)
+
+    def outputs(self, scored: Sequence[ScoredRollout]) -> list[Output]:
+        """As they are shown, each with the prompt that the data gave."""
+        outputs = []
+        for one in scored:
+            example, answer, score = self.examples[one.row], one.generated.answer, one.score
+            outputs.append(
+                Output(
+                    example.prompt,
+                    answer.text,
+                    score.total,
+                    score.components,
+                    images=example.images,
+                    context=example.context,
+                    episode=episode_row(answer, score.total) if answer.episode else None,
+                )
+            )
+        return outputs
 
     def decoded(self, row: int, rollouts: Sequence[Rollout]) -> list[Generated]:
         if self.episodes:
@@ -97,12 +121,11 @@ class Collector:
             Generated.of(self.policy, example, prompt, one, self.params.stop) for one in rollouts
         ]
 
-    @first_only
-    def _log(self, scored: Sequence[ScoredRollout]) -> None:
-        if self._log_folder:
-            _, number, *_ = scored[0].rollout.key
-            rows = (episode_row(one.generated.answer, one.score.total) for one in scored)
-            write_text(self._log_folder / f"{number:06}.jsonl", "".join(map(json_line, rows)))
+    def _row(self, one: ScoredRollout) -> dict[str, Any]:
+        answer, score = one.generated.answer, one.score
+        row = scored_row(self.examples[one.row], answer, score.total, score.sentence_rewards)
+        row["reward_components"] = score.components
+        return row if answer.episode else row | {"stopped": one.generated.stopped}
 
     def _prompt(self, row: int) -> list[int]:
         return self.policy.codec.prompt_ids(self.examples[row])

@@ -11,14 +11,18 @@ from upweight.runtime.terminal import printable
 console = Console(markup=False, highlight=False, emoji=False)
 
 
+def is_live() -> bool:
+    """Whether progress is wanted, and there is a terminal that can redraw it."""
+    return console.is_interactive and logging.getLogger("upweight").isEnabledFor(logging.INFO)
+
+
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar by a count."""
     from rich.progress import MofNCompleteColumn, Progress  # too slow for `upweight --help`
 
-    shown = console.is_terminal and logging.getLogger("upweight").isEnabledFor(logging.INFO)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not shown) as bars:
+    with Progress(*columns, console=console, transient=True, disable=not is_live()) as bars:
         task = bars.add_task(label, total=total, completed=done)
         yield lambda count: bars.advance(task, count)
 
@@ -27,7 +31,7 @@ class _ConsoleHandler(logging.Handler):
     """Prints log messages above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = printable(self.format(record))
+        text = printable(self.format(record), console.encoding)
         if record.levelno >= logging.WARNING:
             console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
         else:

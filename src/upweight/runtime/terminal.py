@@ -7,9 +7,20 @@ import re
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
-    r"""`text` with its control characters spelled out, as in `\x1b`. Newlines and tabs stay."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+def printable(text: str, encoding: str = "utf-8") -> str:
+    r"""`text` with its control characters spelled out, as in `\x1b`. Newlines and tabs stay.
+
+    So are characters that `encoding` lacks.
+    """
+    safe = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return safe.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def without_middle(text: str, kept: int) -> str:
+    """A long text's first and last `kept` characters."""
+    if len(text) <= 3 * kept:
+        return text
+    return f"{text[:kept]} ... {len(text) - 2 * kept:,} characters ... {text[-kept:]}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -68,6 +68,8 @@ class RolloutSettings(Settings):
     """The temperature at which rollouts are sampled."""
     rollout_size: PositiveInt | None = None
     """Prompts per rollout or round. Default: 1 or 4 batches, by the method; all for a round."""
+    keep_rollouts: bool = False
+    """Keep every sample with its prompt and scores in rollouts/, and send them to --trackers."""
 
 
 class OnlineSettings(Settings):

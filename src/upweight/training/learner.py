@@ -33,6 +33,7 @@ from upweight.rollout.choice import open_generator
 from upweight.rollout.collector import Collector
 from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator, LocalGenerator
+from upweight.rollout.rollout_log import RolloutLog
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.settings.serving import GeneratorSettings
@@ -178,11 +179,12 @@ class PolicyLearner:
     def collector(self, settings: TrainSettings, splits: Splits, rewards: Rewards) -> Collector:
         params = sampling_params(self.policy, settings, settings.temperature, settings.samples or 1)
         episodes = EpisodeRunner.of(settings, self.policy.codec) if settings.samples else None
-        folder = (
-            None if settings.rounds else Run.at(settings.out).episodes
-        )  # Rounds keep their own.
+        run = Run.at(settings.out)
+        # Episodes are always kept, and those of rounds are already in sampled.jsonl.
+        is_kept = settings.keep_rollouts or (episodes and not settings.rounds)
+        kept = RolloutLog(run.episodes if episodes else run.rollouts) if is_kept else None
         return Collector(
-            self.generator, rewards, splits.train, params, settings.seed, episodes, folder
+            self.generator, rewards, splits.train, params, settings.seed, episodes, kept
         )
 
     def pinned_steps(self) -> set[int]:

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from upweight.data.records import Group
 from upweight.data.splits import HeldOut
 from upweight.evaluation.intervals import Interval
+from upweight.evaluation.records import Output
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.batch import Batch
 from upweight.losses.records import Loss, LossFunction
@@ -33,6 +34,8 @@ class Update:
     mismatched_kl: float = 0.0
     skipped: Sequence[Any] = ()
     """Items whose loss and gradient are zero. They count only in the divisors and the metrics."""
+    samples: Sequence[Output] = ()
+    """All that was sampled and scored, to be shown. Only a rollout's first update has any."""
 
     @cached_property
     def tokens(self) -> int:

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 
 from upweight.errors import UserError
+from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.models.adapters import lora_dropout
 from upweight.rewards.total import Rewards
 from upweight.runtime import processes
 from upweight.runtime.interrupts import deferred_interrupts
-from upweight.runtime.progress import progress
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
+from upweight.training.display import Display
 from upweight.training.gradient import accumulate
 from upweight.training.loader import Loader, Update
 from upweight.training.metrics_log import MetricsLog
@@ -38,6 +39,7 @@ class Validation:
     metrics: Mapping[str, float]
     score: float
     """The metric that chooses the best model, signed so that higher is better."""
+    answers: Sequence[Output] = ()
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Loop:
             hardware.device.type, 2.0**10, enabled=hardware.dtype == torch.float16
         )
         self._logged_rows = 0
+        self._display = Display(self.state)
 
     def prepare(self, resume: bool) -> None:
         """Take up the last checkpoint if asked to, and let the loader get ready."""
@@ -102,18 +105,19 @@ class Loop:
         state = self.state
         self._validate_and_save()
         began = time.perf_counter() - state.seconds
-        bar = progress("Training", state.max_steps, state.global_step)
-        with deferred_interrupts() as interrupted, bar as advance:
+        with deferred_interrupts() as interrupted, self._display:
             while not self._is_done and not interrupted():
+                started = time.perf_counter()
                 with self._saving_on_failure():
                     update = self.loader.update(state.global_step)
                 metrics = self._apply(update)
                 state.global_step += 1
                 state.seconds = time.perf_counter() - began
                 self._track_schedule()
-                advance(1)
+                self._display.count(update.tokens, time.perf_counter() - started)
+                metrics |= {"seconds": state.seconds, "max_steps": state.max_steps}
                 with self._saving_on_failure():
-                    self._log({**metrics, "seconds": state.seconds})
+                    self._log(metrics, update.samples)
                 self._stop_if_diverged()
                 if not interrupted():
                     self._validate_and_save()
@@ -155,9 +159,10 @@ class Loop:
         self.state.max_steps = self._schedule.total_steps
         self.state.epoch = self.state.global_step / self._schedule.steps_per_epoch
 
-    def _log(self, metrics: Mapping[str, Any]) -> None:
-        row = self.metrics_log.add({"step": self.state.global_step, **metrics})
+    def _log(self, metrics: Mapping[str, Any], samples: Sequence[Output]) -> None:
+        row = self.metrics_log.add({"step": self.state.global_step, **metrics}, samples)
         self.state.log_history.append(row)
+        self._display.show(row, samples)
         if self.callbacks:
             stops = processes.on_first(
                 lambda: [_is_true(call(dict(row))) for call in self.callbacks]
@@ -183,7 +188,8 @@ class Loop:
             state.best_step, state.best_score = step, validation.score
             self._track_schedule()
         state.validated_step = step
-        self._log({f"val/{name}": value for name, value in validation.metrics.items()})
+        metrics = {f"val/{name}": value for name, value in validation.metrics.items()}
+        self._log(metrics, validation.answers)
         return improved
 
     def _stop_if_diverged(self) -> None:

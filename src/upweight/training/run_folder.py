@@ -30,13 +30,13 @@ from upweight.training.run_identity import SplitIdentity, require_same_data
 _FREE = {
     *("out", "cache_dir", "device", "micro_batch_tokens", "activation_checkpointing"),
     *("parallel", "save_every", "keep_models", "trackers", "max_reward_failures"),
-    *("reward_timeout", "tool_timeout", "tool_threads"),
+    *("reward_timeout", "tool_timeout", "tool_threads", "keep_rollouts"),
     *GeneratorSettings.model_fields,
     *(JudgeSettings.model_fields.keys() - {"judge_model", *TemplateSettings.model_fields}),
 }
 
 _INPUTS = ("data", "val", "test", "model", "base_model", "tokenizer", "reference", "teacher")
-_REWRITTEN = ("model", "outputs", "episodes", "checkpoints", "sampled.jsonl")
+_REWRITTEN = ("model", "outputs", "episodes", "rollouts", "checkpoints", "sampled.jsonl")
 
 
 def is_run_folder(run: Run) -> bool:

@@ -40,6 +40,7 @@ class Validator:
 
     def validate(self, step: int) -> Validation:
         metrics, learner = dict(self.loader.measure("val", self.loss).metrics), self.loader.learner
+        outputs: list[Output] = []
         if self.evaluator and isinstance(learner, PolicyLearner):
             if self._scores_answers:
                 outputs = self.evaluator.outputs(learner.generator, self.splits.val)
@@ -57,11 +58,11 @@ class Validator:
         value = metrics.get(self.select or "")
         log.info("Update %d: validation %s %s.", step, self.select, number(value))
         if value is None or math.isnan(value):
-            return Validation(metrics, -math.inf)
+            return Validation(metrics, -math.inf, outputs)
         is_loss = self.select == self.own_metric or lower_is_better(
             self.select or "", self.evaluator.settings.reward if self.evaluator else ()
         )
-        return Validation(metrics, -value if is_loss else value)
+        return Validation(metrics, -value if is_loss else value, outputs)
 
     def test(self, with_kl: bool) -> tuple[HeldOutMetrics, list[Output]]:
         """On the test prompts or, where there are none, on the validation prompts."""

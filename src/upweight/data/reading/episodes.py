@@ -96,7 +96,7 @@ def bare_task(example: Example) -> Example:
 def task_columns(example: Example) -> dict[str, Any]:
     """Those that episodes of one task share."""
     is_logged = any(one.episode for one in example.completions)
-    own = named(example.columns, [COLUMN, "round", *_ABOUT_ONE]) if is_logged else ()
+    own = named(example.columns, [COLUMN, "round", "rollout", *_ABOUT_ONE]) if is_logged else ()
     return {name: value for name, value in example.columns.items() if name not in own}
 
 

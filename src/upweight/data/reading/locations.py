@@ -27,7 +27,7 @@ _ALIASES = {
     "test": ("test",),
 }
 _SUFFIX = re.compile(rf"\.({'|'.join(TABLE_KINDS)})(\.gz)?$", re.IGNORECASE)
-_SHARD = re.compile(r"[-_.]\d+(-of-\d+(-[0-9a-f]+)?)?$")
+_SHARD = re.compile(r"[-_.]\d+(-of-\d+(-[0-9a-f]+)?)?$|^\d{6,}$")  # or a run's rollouts
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}", re.ASCII)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from upweight.data.splits import HeldOut
+from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.rollout.collector import Metrics
 from upweight.runtime.cache import Cache
@@ -63,13 +64,14 @@ class LogLoader(Loader):
         self.learner.reference.release()
 
     def update(self, step: int) -> Update:
-        metrics = self._next_round(step) if step >= self._steps.stop else {}
+        metrics, samples = self._next_round(step) if step >= self._steps.stop else ({}, [])
         rows, drawn = self._sampler.rows(step, self._steps.start)
         answers, weights = self._logs.answers["train"], self._weights["train"]
         metrics["weight"] = sum(max(answers[r].priority(weights[r]), 0) for r in rows) / drawn
         if self._rounds.count:
             metrics["round"] = self._rounds.begun
-        return Update([self._experience("train", row) for row in rows], drawn, metrics)
+        items = [self._experience("train", row) for row in rows]
+        return Update(items, drawn, metrics, samples=samples)
 
     def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         rows = [
@@ -146,10 +148,10 @@ class LogLoader(Loader):
             rewards=torch.tensor([answer.reward]),
         )
 
-    def _next_round(self, step: int) -> Metrics:
+    def _next_round(self, step: int) -> tuple[Metrics, list[Output]]:
         rounds = self._rounds
         earlier = rounds.sampled.copy(), self._weights
-        metrics = rounds.begin()
+        metrics, samples = rounds.begin()
         message = "Round %d of %d: its answers have a mean reward of %.3g."
         log.info(message, rounds.begun, rounds.count, metrics["reward"])
         try:
@@ -159,4 +161,4 @@ class LogLoader(Loader):
         except Exception:  # The loop saves the state, which must not hold half a round.
             rounds.sampled, self._weights = earlier
             raise
-        return metrics
+        return metrics, samples

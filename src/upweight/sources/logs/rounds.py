@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from upweight.data.reading import sentence_column
-from upweight.data.reading.answer_rows import answer_row
-from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Completion, Example, Group, Sentence
 from upweight.engine.decode.sampler import Rollout
+from upweight.evaluation.records import Output
 from upweight.rewards.total import RewardFailure
 from upweight.rollout.answers import Generated
 from upweight.rollout.collector import Collector, Metrics, rollout_metrics
+from upweight.rollout.rollout_log import scored_row
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.processes import first_only
 from upweight.training.order import shuffled_batch
@@ -57,7 +56,7 @@ class Rounds:
             return range(total)
         return range(max(self.begun - 1, 0) * total // self.count, self.begun * total // self.count)
 
-    def begin(self) -> Metrics:
+    def begin(self) -> tuple[Metrics, list[Output]]:
         """Sample and score the next round's answers. If that fails, nothing has changed."""
         number, count = self.begun + 1, len(self._examples)
         # One shuffled order of the prompts, which wraps around so that no round is short.
@@ -65,8 +64,9 @@ class Rounds:
         rows = [
             order[place % count] for place in range(self.begun * self._size, number * self._size)
         ]
+        self._collector.continue_after(self.begun)
         self._collector.generator.sync_weights()
-        scored = self._collector.score(rows, self._collector.sample(rows, number))
+        scored = self._collector.score(rows, self._collector.sample(rows, number), number)
         fresh = [
             Sampled(number, one.row, one.generated, one.score.total, one.score.sentence_rewards)
             for one in scored
@@ -79,7 +79,7 @@ class Rounds:
             )
         self._write([*self.sampled, *fresh])
         self.sampled += fresh
-        return rollout_metrics(scored)
+        return rollout_metrics(scored), self._collector.outputs(scored)
 
     def as_logs(self) -> tuple[list[Example], list[Group]]:
         """Each answer as if it had been logged, and its ids, which text may not give back."""
@@ -143,15 +143,7 @@ class Rounds:
         """Scores may have been paid for, so they are kept as a log that any run can read."""
         lines = []
         for one in sampled:
-            answer = one.generated.answer
-            has_answers = bool(self._examples[one.example].completions)
-            row = (
-                episode_row(answer, one.reward)
-                if answer.episode
-                else answer_row(answer, has_answers)
-            )
-            row |= {"reward": one.reward, "round": one.round}
-            if one.sentences:
-                row[sentence_column.COLUMN] = sentence_column.to_cell(answer.text, one.sentences)
-            lines.append(json_line(row))
+            example, answer = self._examples[one.example], one.generated.answer
+            row = scored_row(example, answer, one.reward, one.sentences)
+            lines.append(json_line(row | {"round": one.round}))
         write_text(Path(self._out, FILE).expanduser(), "".join(lines))

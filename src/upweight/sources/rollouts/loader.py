@@ -14,6 +14,7 @@ import torch
 
 from upweight.data.splits import HeldOut
 from upweight.errors import UserError
+from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.rewards.total import RewardFailure, Score
 from upweight.rollout.collector import Collector, Metrics, ScoredRollout, rollout_metrics
@@ -68,9 +69,12 @@ class RolloutLoader(Loader):
             raise UserError("--truncation-buffer cannot be above --max-completion-tokens.")
         schedule.plan(len(collector.examples), passes_each=settings.rollout_epochs or 1)
 
+    def prepare(self, step: int) -> None:
+        self._collector.continue_after(self._rollouts)
+
     def update(self, step: int) -> Update:
         is_new = not self._queue
-        metrics = self._roll_out(step) if is_new else {}
+        metrics, samples = self._roll_out(step) if is_new else ({}, [])
         drawn = [one for index in self._queue.pop(0) for one in self._groups[index]]
         items = [one for one in drawn if one.stopped or not self._settings.mask_truncated]
         metrics["rollout"] = self._rollouts
@@ -79,7 +83,9 @@ class RolloutLoader(Loader):
         # sharded processes could not make those apart.
         if self._may_skip and items and (is_new or not self.learner.hardware.sharded):
             items, skipped = _by_advantage(items)
-        return Update(items, len(drawn), metrics, on_policy=is_new, skipped=skipped)
+        return Update(
+            items, len(drawn), metrics, on_policy=is_new, skipped=skipped, samples=samples
+        )
 
     def after_update(self, metrics: Mapping[str, float]) -> None:
         if metrics.get("approx_kl", 0.0) > (self._settings.target_kl or math.inf):
@@ -109,7 +115,7 @@ class RolloutLoader(Loader):
     def close(self) -> None:
         self._pipeline.wait()
 
-    def _roll_out(self, step: int) -> Metrics:
+    def _roll_out(self, step: int) -> tuple[Metrics, list[Output]]:
         updates = self._updates_on(len(self._rows(self._rollouts)))
         is_last = step + updates >= self.schedule.total_steps
         for number in range(self._rollouts, self._rollouts + _UNUSABLE_ROLLOUTS):
@@ -147,7 +153,7 @@ class RolloutLoader(Loader):
         self._queue = self._minibatches()
         self._rollouts = number + resamples + 1
         self._pipeline.drop_before(self._rollouts)
-        return metrics | own_metrics
+        return metrics | own_metrics, self._collector.outputs(scored)
 
     def _rows(self, number: int) -> list[int]:
         size = self._settings.rollout_size or self.schedule.budget.batch_size

@@ -43,7 +43,7 @@ class RolloutPipeline:
         self._samples[number] = self._collector.sample(self._rows(number), number + 1)
 
     def _score(self, number: int) -> list[ScoredRollout]:
-        return self._collector.score(self._rows(number), self._samples[number])
+        return self._collector.score(self._rows(number), self._samples[number], number + 1)
 
 
 class OverlappedPipeline(RolloutPipeline):
