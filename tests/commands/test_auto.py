@@ -46,7 +46,7 @@ def chosen(shell):
         ("--data answers.jsonl --reward r.py:nice", "a_topr", None, "can score"),
         ("--data answers.jsonl --reward token_f1", "grpo", None, "a reward to call"),
         ("--data prompts.jsonl --reward r.py:nice --samples 3", "grpo", None, "a reward to call"),
-        ("--data prompts.jsonl --reward judge:hf:tiny,rubric=Kind?", "a_reg", 4, "costly"),
+        ("--data prompts.jsonl --reward judge:hf:tiny,rubric=quality", "a_reg", 4, "costly"),
         # What only an earlier choice of auto's can go with still gets that one.
         ("--data prompts.jsonl --reward r.py:nice --samples 1", "a_reg", 4, "--samples is given"),
         ("--data prompts.jsonl --reward r.py:nice --rollout-size 5", "a_reg", 4, "size is given"),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -143,8 +142,13 @@ def _layered(
     if command != "train":
         return values
     method = values.get("method") or "auto"
-    usual = auto_choices("scores")[0] if method == "auto" else method
-    taken = partial(taken_by, usual, rounds=values.get("rounds"))
+    # auto's first choices for logs. Settings of its later ones are taken to be for other stages.
+    usual = auto_choices("scores")[:2] if method == "auto" else [method]
+
+    def taken(layer: Values) -> dict[str, Any]:
+        rounds = values.get("rounds")
+        return {k: v for one in usual for k, v in taken_by(one, layer, rounds).items()}
+
     written = overlay(taken(shared), own)
     return with_flags(written, overlay(taken(given), changes)) | {"resume": False}
 
