@@ -180,6 +180,8 @@ def taking_turns(work: Callable[..., Result]) -> Callable[..., Result]:
 
 
 class _Turns:
+    """What this process knows of whose pass comes next."""
+
     peers: ClassVar[processes.World | None] = None
     within_pass: ClassVar[bool] = False
     gathered: ClassVar[set[int]] = set()

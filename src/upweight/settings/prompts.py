@@ -55,6 +55,8 @@ class TemplateSettings(DataVersionSettings):
 
 
 class PromptSettings(TemplateSettings):
+    """How a prompt and its answer become tokens."""
+
     prompt_template: str | None = None
     """Wraps each prompt, as in 'Question: {prompt} Answer:'. Takes any {column}, and {eos}."""
     chat: bool | None = None

@@ -21,7 +21,7 @@ Corpus = Literal["wow", "faithdial", "model"]
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class GroundedTurn:
     """One answer in a dialogue, with the knowledge that it draws on."""
 
     corpus: Corpus
@@ -55,7 +55,7 @@ def convert(source: TaskSource, train_on: Sequence[Corpus]) -> Converted:
             yield replace(row, folder="wow")  # The published runs fit TF-IDF on these alone.
 
 
-def _row(turn: Turn, source: TaskSource) -> PreparedRow | Dropped:
+def _row(turn: GroundedTurn, source: TaskSource) -> PreparedRow | Dropped:
     history = [text.strip() for text in turn.history if text.strip()]
     if not history:
         return Dropped("the turn has no history")
@@ -68,7 +68,7 @@ def _row(turn: Turn, source: TaskSource) -> PreparedRow | Dropped:
     return exchange(prompt, turn.answer, turn.split, opening, knowledge=turn.knowledge)
 
 
-def _turns(record: SourceRow) -> Iterator[Turn]:
+def _turns(record: SourceRow) -> Iterator[GroundedTurn]:
     if record.has("dialog"):
         yield from _wizard_turns(record)
     elif record.has("utterances"):
@@ -79,28 +79,28 @@ def _turns(record: SourceRow) -> Iterator[Turn]:
         yield _annotated_turn(record)
 
 
-def _wizard_turns(dialogue: SourceRow) -> Iterator[Turn]:
+def _wizard_turns(dialogue: SourceRow) -> Iterator[GroundedTurn]:
     history: list[str] = []
     for utterance in dialogue.children("dialog"):
         text = utterance.text("text")
         if "wizard" in utterance.text("speaker").lower():
             checked = utterance.values.get("checked_sentence") or {}
             knowledge = next(iter(checked.values()), "").strip()
-            yield Turn("wow", dialogue.split, knowledge, tuple(history), text)
+            yield GroundedTurn("wow", dialogue.split, knowledge, tuple(history), text)
         history.append(text)
 
 
-def _faithdial_turn(record: SourceRow) -> Turn:
+def _faithdial_turn(record: SourceRow) -> GroundedTurn:
     history = record.items("history", str)
-    return Turn(
+    return GroundedTurn(
         "faithdial", record.split, record.text("knowledge"), history, record.text("response")
     )
 
 
-def _annotated_turn(record: SourceRow) -> Turn:
+def _annotated_turn(record: SourceRow) -> GroundedTurn:
     """A WoW turn from the tables of Q², BEGIN or the FaithDial audit, which are pooled."""
     label = record.text("BEGIN", "begin_label") if record.has("BEGIN", "begin_label") else ""
-    return Turn(
+    return GroundedTurn(
         corpus="model" if record.has("model_name") else "wow",
         split=None,
         knowledge=record.text("knowledge", "evidence"),
