@@ -86,7 +86,7 @@ def inspect(shell, flags):
 
 def test_inspect_counts_words_or_a_tokenizers_tokens(shell):
     toy.write("one.jsonl", [{"prompt": "a film?", "completion": "very good.", "reward": 1}])
-    assert "How it was read" in shell("inspect one.jsonl")
+    assert {"How it was read", "Rewards", "Notes"} <= {*shell("inspect one.jsonl").splitlines()}
     words = inspect(shell, "one.jsonl")
     assert (words["length_unit"], words["prompt_lengths"]["spread"]["max"]) == ("words", 2)
     tokens = inspect(shell, "one.jsonl --tokenizer tiny --max-completion-tokens 3")

@@ -61,7 +61,12 @@ def test_data_with_nothing_to_learn_says_so(capsys):
     show(describe(dataset(Example("q", [Completion("a")]))))
     show(describe(dataset(Example("q", [Completion("a", 1), Completion("b c", 1)])), None, [0, 0]))
     printed = capsys.readouterr().out
-    for note in ("no answers", "No answer has a reward", "reward is the same", "No answer beats"):
+    for note in (
+        "only prompts",
+        "No answer has a reward",
+        "reward is the same",
+        "No answer is better",
+    ):
         assert note in printed
 
 

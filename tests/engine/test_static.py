@@ -343,7 +343,7 @@ def test_what_it_cannot_serve_is_decoded_as_usual(llama, t5, caplog):
     with caplog.at_level(logging.INFO):
         asked, short = tiny.policy(t5, engine="static"), replace(WARM, max_tokens=4)
     assert samples(asked, short) == samples(tiny.policy(t5), short)
-    assert "Decoding as usual" in caplog.text
+    assert "--engine static is ignored" in caplog.text
 
 
 def test_it_is_chosen_on_cuda_or_when_asked_but_never_for_shards(llama):

@@ -76,20 +76,20 @@ def drifting_judge():
 @pytest.mark.parametrize(
     ("rows", "settings", "source"),
     [
-        (toy.logs(), {"reward": toy.reward}, "the reference's answers"),
-        (unscored(toy.logs()), {"reward": drifting_judge()}, "the reference's answers"),
-        (stars(toy.logs()), {"reward": toy.reward}, "the logged rewards"),
-        (toy.logs(), {"reward": toy.reward, "value_source": "logs"}, "the logged rewards"),
-        (toy.logs(), {}, "the logged rewards"),
+        (toy.logs(), {"reward": toy.reward}, "the reference model's answers"),
+        (unscored(toy.logs()), {"reward": drifting_judge()}, "the reference model's answers"),
+        (stars(toy.logs()), {"reward": toy.reward}, "the rest of the logs"),
+        (toy.logs(), {"reward": toy.reward, "value_source": "logs"}, "the rest of the logs"),
+        (toy.logs(), {}, "the rest of the logs"),
     ],
 )
 def test_generations_are_used_only_if_the_reward_scored_the_logs(
     rows, settings, source, values, caplog
 ):
     fitted = values(rows, **settings)
-    assert f"fitted on {source}" in caplog.text
+    assert f"predicted from {source}" in caplog.text
     # The logs average 3/8. The untrained model is far less nice.
-    assert (sum(v for _, v in fitted) / len(fitted) > 0.3) == (source == "the logged rewards")
+    assert (sum(v for _, v in fitted) / len(fitted) > 0.3) == (source == "the rest of the logs")
 
 
 def test_insisting_on_generations_of_another_scale_is_warned_of(values, caplog):

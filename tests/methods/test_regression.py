@@ -44,9 +44,12 @@ def test_a_wild_reward_trains_as_the_lowest_ordinary_one(method, gpt2, tmp_path,
         return toy.updates(toy.train(tmp_path / name, **BARE | settings))[0]["grad_norm"]
 
     lowest = norm("lowest", 1)
-    assert "Far from" not in caplog.text
+    assert "far from" not in caplog.text
     assert norm("wild", -999) == approx(lowest)
-    assert "from 1 to 5, lie 1 of 64, such as -999" in caplog.text
+    assert (
+        "1 of 64 rewards, such as -999, lie far from the others, which run from 1 to 5"
+        in caplog.text
+    )
     if method == "a_reg":
         assert norm("released", -999, data_version=1) != approx(lowest, rel=0.1)
 
@@ -66,7 +69,7 @@ def test_rejected_answers_are_pushed_down(train, spy):
     assert found == {tiny.VOCABULARY["good"]: [1, 1], tiny.VOCABULARY["bad"]: [-1, -1]}
 
 
-@pytest.mark.parametrize(("answers", "told"), [(4, "other answers"), (1, "cross-fitted")])
+@pytest.mark.parametrize(("answers", "told"), [(4, "other answers"), (1, "rest of the logs")])
 def test_the_baseline_suits_the_logs_and_calls_no_reward(answers, told, train, caplog):
     run = train(toy.logs(8, answers), reward=toy.reward, steps=1, value_epochs=1, **BARE)
     assert told in caplog.text
@@ -84,7 +87,7 @@ def test_without_a_reward_held_out_logs_say_whether_it_learnt(held_out, is_kept,
 
 def test_several_ratings_of_one_answer_are_not_compared_with_each_other(train, caplog):
     run = train(toy.logs(8, 1) * 3, steps=1, value_epochs=1, **BARE)
-    assert "cross-fitted" in caplog.text
+    assert "rest of the logs" in caplog.text
     assert run.summary["advantages"]["std"] > 0.2
 
 

@@ -43,8 +43,8 @@ def after_row(monkeypatch):
     """Do something once, as soon as the update or the validation of a step is logged."""
     add, plans = MetricsLog.add, {}
 
-    def adding(self, row):
-        written = add(self, row)
+    def adding(self, row, *samples):
+        written = add(self, row, *samples)
         plans.pop((row["step"], "loss" not in row), lambda: None)()
         return written
 
@@ -161,7 +161,7 @@ def test_what_every_checkpoint_shares_is_made_again(file, crashed, train, caplog
 def test_damaged_best_weights_give_way_to_later_ones(crashed, train, caplog):
     (crashed / "checkpoints/weights-3.safetensors").write_bytes(b"")
     assert train(resume=True).summary["best_step"] == 6
-    assert "best weights, of update 3, are damaged" in caplog.text
+    assert "Update 3's weights are damaged" in caplog.text
 
 
 def test_lost_metrics_do_not_cost_the_run(crashed, train, caplog):

@@ -24,7 +24,7 @@ def show(inspection: Inspection) -> None:
         "First example": _example(inspection.first_example),
         "Counts": _counts(inspection),
         f"Lengths in {inspection.length_unit}": _lengths(inspection),
-        "RewardSummary": _rewards(inspection.rewards, "#" if console.options.ascii_only else "█"),
+        "Rewards": _rewards(inspection.rewards, "#" if console.options.ascii_only else "█"),
         "What there is to learn": _signal(inspection),
         "Notes": (("-", note) for note in inspection.notes),
     }
@@ -67,7 +67,7 @@ def _reading(found: Inspection) -> Entries:
     for role, column in found.columns.items():
         yield role.replace("_", " "), f"column '{column}'"
     if found.first_example.other_columns:
-        yield "also kept", _excerpt(", ".join(found.first_example.other_columns))
+        yield "other columns", _excerpt(", ".join(found.first_example.other_columns))
     for reason, count in found.dropped.items():
         yield "rows left out", f"{count:,} ({reason})"
 
@@ -133,13 +133,16 @@ def _rewards(rewards: RewardSummary | None, block: str) -> Entries:
 
 def _signal(found: Inspection) -> Entries:
     if rewards := found.rewards:
-        yield "contrast", f"{rewards.prompts_with_contrast:,} prompts have unequal rewards"
+        yield "unequal rewards", f"{rewards.prompts_with_contrast:,} prompts"
         if rewards.length_correlation is not None:
             yield "reward and length", f"correlation {rewards.length_correlation:+.2f}"
     if pairs := found.preferences:
         yield "ranked pairs", f"{pairs.pairs:,}; the longer answer wins {pairs.longer_wins:.0%}"
     if advantages := found.advantages:
-        yield "positive advantage", f"{advantages.positive_share:.1%} of {advantages.count:,}"
+        yield (
+            "better than usual",
+            f"{advantages.positive_share:.1%} of {advantages.count:,} answers",
+        )
         yield "effective sample size", f"{advantages.effective_sample_size:,.0f}"
 
 

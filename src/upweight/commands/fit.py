@@ -103,7 +103,7 @@ def fit(
         reopen(run)  # First, or a kill would leave a finished run that claims more steps.
         write_config(run, settings.resolved())
         name = settings.definition.name
-        log.info("%s: %d updates of %d.", name, loop.state.max_steps, settings.batch_size)
+        log.info(f"{name}: {loop.state.max_steps} updates, with batch size {settings.batch_size}.")
         loop.run(settings.resolved())
         save_model(run.model)
         results = _final_results(settings, loop, validator, edits)

@@ -39,7 +39,7 @@ def judge(settings: WorkerSettings) -> None:
         if not settings.watch:
             break
         time.sleep(PAUSE)
-    log.info("Every round is answered or taken.")
+    log.info("Every request has a reply, or someone else is answering it.")
     if isinstance(worker, Judge):
         log.info("Judge: %s.", worker.meter)
 

@@ -15,10 +15,10 @@ def advise(found: Inspection) -> list[str]:
 def _on_rewards(found: Inspection) -> Iterator[str]:
     counts, rewards = found.counts, found.rewards
     if not counts.answers:
-        yield "There are no answers. These prompts serve `generate`, and `train` with a --reward."
+        yield "There are only prompts. Use them with `generate`, or with `train` and a --reward."
     elif rewards is None:
         yield (
-            "No answer has a reward, so this data serves nll as it is. "
+            "No answer has a reward, so training would imitate them all. "
             "Add rewards with `upweight score`, or name their column with --reward-column."
         )
     else:
@@ -40,18 +40,18 @@ def _on_advantages(found: Inspection) -> Iterator[str]:
     advantages = found.advantages
     if advantages is None:
         if found.rewards:
-            yield "Give --model to see the share with positive advantage."
+            yield "Give --model to see how many answers are better than is usual for their prompt."
     elif not advantages.positive_share:
-        yield "No answer beats its prompt's baseline, so these scores hold nothing to learn."
+        yield "No answer is better than is usual for its prompt, so there is nothing to learn."
     elif advantages.effective_sample_size < NOTABLE_SHARE * advantages.count:
-        yield "A few answers carry most of the advantage. Keep runs short, or they are memorised."
+        yield "A few answers stand far above the rest. Keep runs short, or they are memorised."
 
 
 def _on_repeats(found: Inspection) -> Iterator[str]:
     counts = found.counts
     if counts.duplicate_answers > NOTABLE_SHARE * counts.answers:
         share = counts.duplicate_answers / counts.answers
-        yield f"{share:.0%} of the answers repeat one to the same prompt. Every copy counts."
+        yield f"{share:.0%} of the answers are duplicates. Each copy is trained on."
 
 
 def _on_lengths(found: Inspection) -> Iterator[str]:

@@ -41,8 +41,8 @@ def wild_rewards(rewards: Sequence[float]) -> str:
         return ""
     example = max(wild, key=lambda reward: abs(reward - low))
     return (
-        f"Far from the other rewards, which run from {low:g} to {high:g}, lie {len(wild):,} of "
-        f"{len(rewards):,}, such as {example:g}. If that means unrated, empty those cells."
+        f"{len(wild):,} of {len(rewards):,} rewards, such as {example:g}, lie far from the others, "
+        f"which run from {low:g} to {high:g}. If that means unrated, empty those cells."
     )
 
 

@@ -172,7 +172,9 @@ def _static_decoder(
         is_chosen = is_asked or kernels_for(hardware.device).graphs
         return StaticDecoder(engine, hardware.dtype) if is_chosen else None
     if is_asked:
-        log.info("Decoding as usual: --engine static needs an unsharded causal model that packs.")
+        log.info(
+            "--engine static is ignored: it needs an unsharded causal model on the fast engine."
+        )
     return None
 
 

@@ -116,7 +116,7 @@ class InspectSettings(RewardSettings, ReadSettings, LoadSettings):
     data: Data
     """One or more files, a folder of splits or a hub data set id."""
     model: Location = ""
-    """Also estimate advantages, with this model as the reference."""
+    """Also show the tokens that this model would be trained on, and which answers stand out."""
 
 
 class ExportSettings(Settings):

@@ -46,7 +46,7 @@ class BudgetSettings(Settings):
     epochs: PositiveFloat | None = None
     """Passes over the data, in place of --steps. Default: 1."""
     batch_size: PositiveInt = 16
-    """Per update: answers offline, pairs or rankings for preferences, prompts online."""
+    """How many logged answers, pairs or (for online methods) prompts make one update."""
     eval_every: PositiveInt | None = None
     """Updates between validations. Default: from --validations."""
     validations: PositiveInt = 4

@@ -24,9 +24,10 @@ class BaselineSettings(Settings):
     max_value: PositiveFloat | None = None
     """The highest possible reward, where they are not rescaled. Default: from the data."""
     value_source: Literal["auto", "generations", "logs", "groups"] = "auto"
-    """The baseline: fitted on the reference's answers or the logs, or a prompt's other answers."""
+    """Where the baseline, a prompt's usual reward, comes from. It is predicted from the reference's
+    answers (generations) or from the logs, or is the mean of its other answers (groups)."""
     value_epochs: PositiveInt = 10
-    """Passes of the baseline's fit."""
+    """Passes over the data when the baseline is predicted."""
     value_lr: PositiveFloat = 1e-4
     """The learning rate of the baseline's fit."""
     value_batch_size: PositiveInt = 16
@@ -34,14 +35,14 @@ class BaselineSettings(Settings):
     value_prompts: PositiveInt = 2048
     """At most this many prompts' hidden states are held in memory for the baseline's fit."""
     rounds: PositiveInt | None = None
-    """So many times: sample from the model, score, add to the logs, refit the baseline, train."""
+    """This many times, add new scored answers from the model to the logs, and train on."""
 
 
 class DrawSettings(Settings):
     """How the good ones among logged answers are drawn."""
 
     sampling: Literal["none", "good_priority", "good_random", "all_priority"] | None = None
-    """How answers are drawn."""
+    """How answers are picked: in shuffled passes, or the good ones by their score or evenly."""
     shrink_steps: bool = False
     """Multiply --steps and --eval-every by the share with positive advantage, as published."""
     refresh_threshold: NonNegativeFloat | None = None

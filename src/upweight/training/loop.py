@@ -241,7 +241,7 @@ class Loop:
         self.rewards.load_state(saved["rewards"])
         log.info("Resuming after update %d.", state.global_step)
         if self.checkpoints.has_lost(best := state.best_step):
-            log.warning("The best weights, of update %d, are damaged. Later ones compete.", best)
+            log.warning("Update %d's weights are damaged, so the best is chosen anew.", best)
             state.best_step, state.best_score = state.global_step, None
 
 

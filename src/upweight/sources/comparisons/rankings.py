@@ -39,9 +39,15 @@ def distinct(
     """Without those whose answers all have the same tokens, as truncation can make them."""
     kept = [r for r in rankings if len({tuple(tokens(r.example, p)) for p in r.places}) > 1]
     if announce and len(kept) < len(rankings):
-        log.warning("Left out %d comparisons of identical tokens.", len(rankings) - len(kept))
+        log.warning(
+            "Left out %d comparisons whose answers are the same, or are cut to the same.",
+            len(rankings) - len(kept),
+        )
     if announce and not kept:
-        raise UserError("Every comparison is of identical tokens. Raise --max-completion-tokens.")
+        raise UserError(
+            "Every comparison's answers are the same, or are cut to the same. "
+            "Raise --max-completion-tokens."
+        )
     return kept
 
 

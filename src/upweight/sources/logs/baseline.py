@@ -77,16 +77,19 @@ class Baseline:
         if self.may_generate and scaling.live:
             targets, fit = self._generated_rewards(reference, scaling.live), _fit_once
             log.info(
-                "The baseline is fitted on the reference's answers to %d prompts.", len(targets)
+                "Each answer is compared with the reward that its prompt usually gets, as "
+                "predicted from the reference model's answers to %d prompts.",
+                len(targets),
             )
         else:
             targets, fit = _means((row.group.prompt, row.reward) for row in train), _cross_fit
             if len(targets) < FOLDS:
-                log.info(
-                    "With so few prompts, an answer's baseline is the other answers' mean reward."
-                )
+                log.info("With so few prompts, each answer is compared with all the other answers.")
                 return _against_the_others(train, held_out)
-            log.info("The baseline is cross-fitted on the logged rewards, in %d folds.", FOLDS)
+            log.info(
+                "Each answer is compared with the reward that its prompt usually gets, as "
+                "predicted from the rest of the logs."
+            )
         if len(distinct := set(targets.values())) == 1:
             # An estimator's rounding would pass for advantages.
             (value,) = distinct
@@ -222,7 +225,8 @@ def _grouped(answers: Sequence[LoggedAnswer], sampled: bool) -> Grouped:
 def _against_siblings(train: Grouped, held_out: Grouped) -> list[float]:
     fitted = GroupBaseline.fit(train)
     log.info(
-        "The baseline is the other answers to each prompt. Prompts explain %.0f%% of the rewards.",
+        "Each answer is compared with the other answers to its prompt and with the overall mean. "
+        "%.0f%% of the variation in rewards is due to the prompt.",
         100 * fitted.prompt_share,
     )
     return [*fitted.advantages(train), *fitted.advantages(held_out)]

@@ -62,11 +62,11 @@ class ShuffledSampler:
     validates_on_loss = True
 
     def plan(self, answers: Answers, weights: Sequence[float]) -> AdvantageStats:
-        # HeldOutMetrics in their own spread, weights let one --kl-weight suit rewards of any scale.
+        # Measured in their own spread, weights let one --kl-weight suit rewards of any scale.
         spread = math.sqrt(fmean(map(LoggedAnswer.mean_square, answers, weights)))
         if not spread and not self.in_rounds:
             raise UserError(
-                "No answer's reward differs from its prompt's baseline, so there is nothing to "
+                "No answer is better or worse than is usual for its prompt, so there is nothing to "
                 "learn. If these are the right answers, imitate them with --method nll, or have "
                 "the --reward score the model's own with --rounds 4."
             )
@@ -124,7 +124,8 @@ class PrioritySampler:
             self.schedule.plan(preferred, share=kept / preferred if self.shrinks else 1.0)
         if self.weight != "advantage":
             return None
-        log.info(f"{kept:,} of {len(pool):,} answers ({kept / len(pool):.0%}) beat the baseline.")
+        share = f"{kept:,} of {len(pool):,} answers ({kept / len(pool):.0%})"
+        log.info("%s are better than is usual for their prompt, and are imitated.", share)
         return AdvantageStats.of(pool)
 
     def rows(self, step: int, first_step: int) -> tuple[list[int], int]:

@@ -117,7 +117,7 @@ class Scaler:
         if gaps and fmean(map(abs, gaps)) <= 0.03 * span + 1e-3:
             return True
         if self.settings.value_source == "auto":
-            log.info("%s, so it only judges the run.", _DISAGREE)
+            log.info("%s, so it is used only for validation and the verdict.", _DISAGREE)
             return False
         log.warning("%s, so advantages mix two scales. Try --value-source logs.", _DISAGREE)
         return True
@@ -149,7 +149,7 @@ def _warn_of_wild(rewards: Sequence[float], scale: RewardScale) -> None:
     if scale.low <= min(rewards) and max(rewards) <= scale.high:
         log.warning("%s On this scale, the others can hardly be told apart.", wild)
     else:
-        log.warning("%s They count as the nearest end, unless --reward-scale is minmax.", wild)
+        log.warning("%s They count as the lowest or highest of the others.", wild)
 
 
 def _rewarded(completion: Completion, score: Score) -> Completion:
