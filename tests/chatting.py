@@ -46,11 +46,11 @@ def codec(template=PLAIN, encoder_decoder=False, **settings):
     return TextCodec(characters(template), parsed, encoder_decoder=encoder_decoder)
 
 
-def save(folder, template=PLAIN, stops=("<eos>", "<end>"), positions=4096):
+def save(folder, template=PLAIN, stops=("<eos>", "<end>"), positions=4096, controls=CONTROLS):
     """A tiny Llama with that tokenizer. It is instruction-tuned if it stops at <end>."""
     import tiny
 
-    tokenizer = characters(template)
+    tokenizer = characters(template, controls)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.convert_tokens_to_ids([*stops])}
     tiny.save(folder, "llama", max_position_embeddings=positions, **ids)
     tokenizer.save_pretrained(folder)

@@ -2,32 +2,41 @@
 
 import csv
 import re
+import runpy
 import shlex
 from pathlib import Path
 
+import chatting
 import pytest
 import tiny
 import toy
 import transformers
 from judging import mock, own_cache  # noqa: F401
-from using import base, shell  # noqa: F401
+from using import base, rows, shell  # noqa: F401
 
 from upweight.cli.app import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These only have to parse: they need a public data set or a server, or wait for a person. Other
 # tests run their like.
 NOT_RUN = re.compile(
-    r"^demo|downloads/|ScienceQA|data/(hh|sq|sentiment)|pictures\.jsonl|handoff|runs/offline"
-    r"|runs/orders|^chat|--push-to-hub|^serve|vllm:"
+    r"^demo|downloads/|ScienceQA|data/(hh|sq|gsm|sentiment)|pictures\.jsonl|handoff|runs/offline"
+    r"|runs/orders/check|--judge me|^chat|--push-to-hub|^serve|vllm:"
 )
-OWN_METHOD = re.compile(r"--method (\w+\.py)")
+OWN_METHOD = re.compile(r"--method \w+\.py")
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TURNS = "{% for turn in messages %}{{ turn.content }} {{ eos_token }} {% endfor %}"
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
 def blocks(page):
     return re.findall(r"```(sh|python|yaml)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def named_files(page):
+    """The blocks that follow a file's name and a colon."""
+    return re.findall(r"`(\w+\.\w+)`:\n\n```\w+\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 def commands(code):
@@ -63,11 +72,12 @@ def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     causal = tiny.save(folder / "causal", n_layer=1, n_positions=16)
     classifier = tiny.save(folder / "classifier", "bert", auto=CLASSIFIER)
+    chat = tiny.save(folder / "chat", "llama", num_hidden_layers=1, max_position_embeddings=16)
+    Path(chat, "chat_template.jinja").write_text(TURNS)
     labels = {"id2label": {0: "contradiction", 1: "entailment"}}
     return {
         "distilbert/distilgpt2": causal,
-        "openai-community/gpt2": causal,
-        "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        CHAT_MODEL: chat,
         "google/flan-t5-small": causal,
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
         "facebook/bart-large-mnli": tiny.save(folder / "nli", "bert", auto=CLASSIFIER, **labels),
@@ -96,6 +106,20 @@ def folder(shell, hub):  # noqa: F811
     Path("rubric.txt").write_text("Say how nice it is, from 0 to 1.")
 
 
+def prepare_for_agents(monkeypatch):
+    """Their models must be able to spell a call."""
+    example = ROOT / "examples" / "orders"
+    template, controls = (example / "template.jinja").read_text(), ["<|im_start|>", "<|im_end|>"]
+    chatting.save("speller", template, stops=controls[1:], controls=controls)
+    for name in map(Path, (CHAT_MODEL, "Qwen/Qwen2.5-0.5B-Instruct")):
+        name.parent.mkdir(exist_ok=True)
+        name.unlink(missing_ok=True)
+        name.symlink_to(Path("speller").absolute())
+    Path("examples").symlink_to(example.parent)
+    monkeypatch.syspath_prepend(example)
+    runpy.run_path(example / "make_data.py")["main"](Path("runs/orders/data"))
+
+
 def make_inputs(shell, words):  # noqa: F811
     """Those that another page's commands write."""
     for seed, run in enumerate(("runs/first", "runs/second")):
@@ -106,6 +130,18 @@ def make_inputs(shell, words):  # noqa: F811
             shell(f"train --method wbc --model distilbert/distilgpt2 {given}")
     if words[1] == "answers.jsonl":
         toy.write("answers.jsonl", toy.logs(2))
+    if words[0] == "train" and (log := "runs/orders/episodes.jsonl") in words:
+        # A random model never succeeds, and logs of failures alone are refused.
+        toy.write(log, [row | {"reward": place % 2} for place, row in enumerate(rows(log))])
+
+
+def shortened(line, page):
+    """A recipe's budget, and a guide's, is for a real model."""
+    if page.stem.startswith("guide"):
+        less = {"train": " --steps 2 --eval-prompts 4", "generate": " --max-prompts 4"}
+        line = re.sub(r" --(steps|epochs|max-prompts) \d+", "", line)
+        return line + less.get(line.split()[0], "") * ("--data" in line)
+    return line + " --steps 2" * bool(re.match(r"train \w", line))
 
 
 def judge(call):
@@ -117,23 +153,20 @@ def judge(call):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if runnable(p) or p.stem == "python"], ids=lambda page: page.stem
 )
-def test_examples_run(page, folder, shell, mock):  # noqa: F811
+def test_examples_run(page, folder, shell, mock, monkeypatch):  # noqa: F811
     mock.script = judge
+    for name, text in named_files(page):
+        Path(name).write_text(text)
+    if page.stem == "guide-agent":
+        prepare_for_agents(monkeypatch)
     for language, code in blocks(page):
         if language == "python":
-            Path("checks.py").write_text(code)
             exec(code, {})
         for words in commands(code):
             if NOT_RUN.search(line := shlex.join(words)):
                 continue
-            if "mine.yaml" in words:
-                Path("mine.yaml").write_text(next(c for kind, c in blocks(page) if kind == "yaml"))
-            if own := OWN_METHOD.search(line):
-                Path(own[1]).write_text(next(c for kind, c in blocks(page) if kind == "python"))
             make_inputs(shell, words)
-            # A recipe's own budget is for a real model.
-            shorter = " --steps 2" * (words[0] == "train" and not words[1].startswith("--"))
-            printed = shell(line.replace("http://localhost:8000/v1", mock.url) + shorter)
+            printed = shell(shortened(line, page).replace("http://localhost:8000/v1", mock.url))
             assert printed
             if "--out" in words and "--dry-run" not in words:
                 assert Path(words[words.index("--out") + 1]).exists()
