@@ -112,7 +112,8 @@ def correct(data: Data, **settings: Any) -> Path:
 def compare(runs: Sequence[Place], out: Place | None = None, **settings: Any) -> "Comparison":
     """Pair each run with the first. With `out`, also write a CSV file and a page there.
 
-    With a `judge`, each later run has a `win_rate` against the first.
+    With a `judge`, each later run has a `win_rate` against the first, and a single run
+    against its starting model.
     """
     show_messages()
     parsed = CompareSettings.parse(settings)

@@ -22,7 +22,7 @@ class TrainerState:
     """The rows of metrics.jsonl so far."""
     best_step: int = 0
     best_score: float | None = None
-    """The validation metric of `best_step`, negated if lower is better."""
+    """What a later model must beat: the best validation metric, negated if lower is better."""
     seconds: float = 0.0
     validated_step: int | None = None
     skipped: int = 0

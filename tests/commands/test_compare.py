@@ -23,7 +23,7 @@ def test_runs_are_paired_with_the_first_on_shared_prompts(tmp_path):
     second = saved(tmp_path / "b" / "run", -0.5, range(2, 14), decoding="sampled")
     baseline, other = compare([first, second]).runs
     assert (baseline.name, other.name, baseline.difference) == ("a/run", "b/run", None)
-    assert (other.difference.mean, other.difference.high) == approx((-0.5, -0.5))
+    assert (other.difference.mean, other.difference.low) == approx((-0.5, -0.5))
     assert "8 of 14" in other.note
     assert "sampled against greedy" in other.note
 
@@ -61,6 +61,11 @@ def test_text_stays_text_in_every_view(tmp_path, capsys):
 
 def test_a_run_equals_itself(tmp_path):
     assert compare([saved(tmp_path)] * 2).runs[1].difference.mean == 0
+
+
+def test_equal_answers_never_differ_by_a_small_drift_of_the_reward(tmp_path):
+    runs = [saved(tmp_path / str(shift), shift, text="same") for shift in (0, 0.01)]
+    assert compare(runs).runs[1].difference.mean == 0
 
 
 def test_mistakes(tmp_path):

@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import toy
 
+from upweight.data.records import Example
+from upweight.data.splits import prompt_id
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.planning.splits import overlap_warnings, read_splits
@@ -37,8 +39,13 @@ def sizes(data, **settings):
     ("prompts", "settings", "expected"),
     [
         (100, {}, [80, 10, 10]),
-        (100, {"reward": []}, [90, 10, 0]),
-        (100, {"reward": [], "method": "dpo"}, [80, 10, 10]),
+        (100, {"reward": []}, [60, 20, 20]),
+        (100, {"reward": [], "data_version": 1}, [90, 10, 0]),
+        (100, {"reward": [], "method": "sft"}, [90, 10, 0]),
+        (100, {"reward": [], "method": "dpo"}, [60, 20, 20]),
+        (20, {"reward": []}, [16, 2, 2]),
+        (1000, {"reward": []}, [800, 100, 100]),
+        (100, {"reward": [], "method": "dpo", "data_version": 1}, [80, 10, 10]),
         (100, {"val": "none"}, [90, 0, 10]),
         (100, {"val": "none", "test": "none"}, [100, 0, 0]),
         (100, {"eval_prompts": 3, "train_prompts": 50}, [50, 3, 3]),
@@ -88,3 +95,23 @@ def test_test_prompts_that_were_trained_on_are_warned_of():
     assert not overlap_warnings(splits(data))
     [warning] = overlap_warnings(splits(data, val="none", test=logs("test.jsonl", range(17, 25))))
     assert warning.startswith("3 of the 8")
+
+
+SPELLINGS = [
+    "What's p{}?",
+    " what\u2019s  P{} ? ",
+    "What's\u00a0p{}\u200b",
+    "\uff37hat's\np{}.",
+]
+
+
+def test_spellings_of_one_prompt_stay_in_one_split():
+    rows = [{"prompt": one.format(n), "n": n} for n in range(50) for one in SPELLINGS]
+    found = splits(toy.write("prompts.jsonl", rows))
+    parts = [{one.columns["n"] for one in part} for part in found.by_name.values()]
+    assert [len(part) for part in parts] == [40, 5, 5]
+
+
+def test_prompts_are_the_same_by_what_they_say():
+    chat = [{"role": "user", "content": "2 + 3", "id": 7}]
+    assert prompt_id(Example(chat)) == prompt_id(Example("2+3")) != prompt_id(Example("2-3"))

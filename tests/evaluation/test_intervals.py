@@ -61,7 +61,7 @@ def test_a_clean_sweep_is_not_certainty():
 def test_pairing_is_by_prompt_and_removes_its_difficulty():
     before = [*scored(range(10)), Output("only before", "", 99.0), Output("failed", "", 5.0)]
     after = [*scored(np.arange(10) + 0.25)[::-1], Output("failed", "", None)]
-    assert astuple(paired_gain(before, after)) == approx((0.25, 0.25, 0.25))
+    assert astuple(paired_gain(before, after)) == approx((0.25, 0.25 * 10 / 13.8415, 0.25), 1e-4)
 
 
 def test_copies_of_an_answer_add_no_confidence():
@@ -73,4 +73,18 @@ def test_very_few_prompts_prove_nothing():
     assert paired_gain(scored([0]), scored([1])) is None
     assert mean_interval([0.3]) is None
     assert paired_gain(scored([0] * 5), scored([1] * 5)).low == 0
-    assert paired_gain(scored([0] * 6), scored([1] * 6)).low == 1
+    assert paired_gain(scored([0] * 6), scored([1] * 6)).low > 0
+    assert paired_gain(scored([0] * 16), scored([1] * 4 + [0] * 12)).low <= 0
+
+
+@pytest.mark.parametrize("size", [1, -2, 0.3])
+def test_sixteen_of_sixteen_leaves_room_for_prompts_that_fail(size):
+    ends = sorted([size, size * 16 / (16 + 1.96**2)])
+    jittered = scored(size + 1e-7 * np.arange(16))
+    for found in (mean_interval([size] * 16), paired_gain(scored([0] * 16), jittered)):
+        assert [found.low, found.high] == approx(ends, abs=1e-4)
+
+
+def test_spellings_of_one_prompt_are_one_observation():
+    before, after = ([Output("q" + " " * n, "", r) for n in range(16)] for r in (0.0, 1.0))
+    assert paired_gain(before, after) is None

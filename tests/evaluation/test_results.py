@@ -88,7 +88,7 @@ def test_results_survive_a_round_trip(tmp_path):
     loaded = Results.load(tmp_path)
     assert (loaded.summary, loaded.gold, loaded.rows) == (results.summary, [odd], rows)
     stored = json.loads((tmp_path / "summary.json").read_bytes())
-    assert stored["gain"] == approx({"mean": 0.2, "low": 0.2, "high": 0.2})
+    assert stored["gain"] == approx({"mean": 0.2, "low": 0.1445, "high": 0.2}, abs=1e-4)
     assert "torch" in stored["versions"]
 
 
@@ -134,3 +134,42 @@ def test_cut_off_answers_are_named_with_their_remedy():
     assert summary.verdict.startswith("The model got better")
     assert conclude(after=after[4:]).summary.warnings == []
     assert "75% reach" in conclude(rows=[{"step": 1, "stop_rate": 0.25}]).summary.warnings[0]
+
+
+def test_a_gain_over_a_starting_model_that_was_cut_off_is_in_doubt():
+    def summary(finished):
+        before = [replace(o, stopped=i < finished) for i, o in enumerate(outputs())]
+        return conclude(
+            before=before, after=[replace(o, stopped=True) for o in outputs(0.2)]
+        ).summary
+
+    assert summary(0).verdict.startswith("The reward rose, with warnings")
+    assert summary(0).warnings[0].startswith("The starting model was cut off: 100%")
+    # The gain shows on the answers that it finished, too.
+    assert summary(7).verdict.startswith("The model got better")
+    assert "30% of the starting model's" in summary(7).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("score", "fields", "words"),
+    [
+        (0.0, {}, "tags gave 0 to all"),
+        (None, {}, "tags scored none"),
+        (1.0, {}, None),
+        (0.0, {"rows": [{"step": 1, "reward/tags": 0.1}]}, None),
+        (0.0, {"report_only": ["tags"]}, None),
+    ],
+)
+def test_a_reward_that_never_fired_is_named(score, fields, words):
+    before, after = (
+        [replace(o, components={"main": o.reward, "tags": score}) for o in outputs(shift)]
+        for shift in (0, 0.2)
+    )
+    warnings = conclude(before=before, after=after, **fields).summary.warnings
+    assert [words in warning for warning in warnings] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(("seen", "outcome"), [(3, "gain"), (7, "no_measurable_gain")])
+def test_a_gain_must_hold_on_prompts_that_are_new(seen, outcome):
+    after = [replace(output, seen=i < seen) for i, output in enumerate(outputs(0.2))]
+    assert conclude(before=outputs(), after=after).summary.outcome == outcome

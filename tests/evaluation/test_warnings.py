@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from upweight.evaluation.lengths import length_findings
 from upweight.evaluation.records import Output
 from upweight.evaluation.warnings import hacking_warnings, training_warnings
 
@@ -20,7 +21,7 @@ def topics(warnings):
 def signs(text=varied, **changes):
     changes = {"reward": 0.8, "kl": 8.0} | changes
     after = [replace(output, completion=text(i), **changes) for i, output in enumerate(BEFORE)]
-    return topics(hacking_warnings(BEFORE, after, ["fluency"]))
+    return topics(length_findings(BEFORE, after)[0] + hacking_warnings(BEFORE, after, ["fluency"]))
 
 
 def test_a_moderate_change_is_quiet():
@@ -30,23 +31,37 @@ def test_a_moderate_change_is_quiet():
 @pytest.mark.parametrize(
     ("changes", "topic"),
     [
-        ({"text": lambda i: varied(i, 40)}, "Length drift"),
-        ({"text": lambda i: varied(i, 5)}, "Length drift"),
-        ({"tokens": 60}, "Length drift"),
-        ({"text": lambda i: varied(0)}, "Falling diversity"),
+        ({"text": lambda i: varied(i, 40)}, "Answers got longer"),
+        ({"text": lambda i: ""}, "Answers are empty"),
+        ({"tokens": 60}, "Answers got longer"),
+        ({"text": lambda i: varied(0)}, "Answers are more alike"),
         ({"text": lambda i: f"{varied(i, 15)} {varied(i, 5)}"}, "Repetition"),
         ({"text": lambda i: varied(i, 12).replace(" ", " good ", 6)}, "Repetition"),
         ({"stopped": False}, "Answers no longer stop"),
-        ({"kl": 30.0}, "Large KL"),
-        ({"components": {"fluency": 0.6}}, "A report-only reward fell"),
+        ({"kl": 30.0}, "The model changed a lot"),
+        ({"components": {"fluency": 0.6}}, "A reward that was not trained on fell"),
     ],
 )
 def test_each_sign_fires_alone(changes, topic):
     assert signs(**changes) == [topic]
 
 
+@pytest.mark.parametrize(
+    ("reward", "is_blamed"),
+    [(lambda i, size: -size, True), (lambda i, size: i % 2, False), (lambda i, size: None, False)],
+)
+def test_a_reward_is_blamed_for_shorter_answers_only_if_it_favours_them(reward, is_blamed):
+    before, after = (
+        [Output(f"p{i}", varied(i, size + i // 4), reward(i, size + i // 4)) for i in range(20)]
+        for size in (30, 5)
+    )
+    warnings, notes = length_findings(before, after)
+    assert topics(warnings + notes) == ["Answers got shorter"]
+    assert bool(warnings) == is_blamed == ("reward" in "".join(warnings + notes))
+
+
 def test_counting_one_word_fires():
-    assert signs(lambda i: "good " * 24) == ["Falling diversity", "Repetition"]
+    assert signs(lambda i: "good " * 24) == ["Answers are more alike", "Repetition"]
 
 
 def test_signs_are_relative_to_the_start():
@@ -86,7 +101,8 @@ def updates(count=20, **metrics):
         (updates(kl=lambda s: -s / 10), ["Negative KL"]),
         (updates(constant_groups=lambda s: 1.0), ["Constant rewards"]),
         (updates(constant_groups=lambda s: None, reward=lambda s: 0.2), ["Constant rewards"]),
-        (updates(length=lambda s: 20 + 2 * s), ["Length drift in training"]),
+        (updates(length=lambda s: 20 + 2 * s), ["Answers grew during training"]),
+        (updates(length=lambda s: 60 - 2 * s), []),
     ],
 )
 def test_training_warnings(rows, expected):

@@ -12,6 +12,8 @@ def test_a_new_run_repeats_the_metrics_summary_and_settings(name):
     unpack()
     # auto now sends plain prompts through the template of an instruction-tuned model, as this is.
     changes = {"data_version": 1} if runs.RUNS[name]["method"] == "auto" else {}
+    if name == "defaults_lora":  # Rated logs now get a test split, also without a reward.
+        changes = {"data_version": 1}
     assert_kept(runs.outcome(runs.train(name, "new", **changes)), recorded("runs")[name])
     if name in runs.STORED:
         unpack(f"finished/{name}")

@@ -19,12 +19,16 @@ def show(comparison: Comparison) -> None:
     console = Console()
     console.print(_table(comparison))
     legend = "Under each change is its paired 95% interval. If it includes zero, it may be chance."
-    console.print(Text(legend, "dim"))
+    if any(run.difference or run.results.summary.gain for run in comparison.runs):
+        console.print(Text(legend, "dim"))
     for run in comparison.runs:
         if run.note:
             console.print(_text(f"{run.name}: {run.note}"))
         for warning in run.results.summary.warnings:
             console.print(_text(f"{run.name}: {warning}", "yellow"))
+    for run in comparison.runs:
+        if run.win_rate:
+            console.print(_text(run.win_rate.conclusion(run.name, comparison.runs[0].name), "bold"))
 
 
 def _table(comparison: Comparison) -> Table:

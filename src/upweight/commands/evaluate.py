@@ -3,14 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
-from pathlib import Path
 
-from upweight.commands.announce import announce
+from upweight.commands.announce import announce, offer_comparison
 from upweight.commands.episodes import for_episodes, with_tools
 from upweight.commands.inputs import (
     require_columns,
     rewards_for,
-    run_settings,
     splits_to_read,
     starting_settings,
 )
@@ -18,20 +16,16 @@ from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
-from upweight.errors import UserError
+from upweight.data.trained_prompts import ids_of
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
-from upweight.methods.registry import refused_keys
-from upweight.planning.splits import overlap_warnings, read_splits
+from upweight.planning.splits import overlap_warnings, run_splits, trained_before
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
 from upweight.runtime.processes import first_only, together
-from upweight.settings.base import as_list
 from upweight.settings.commands import EvaluateSettings
-from upweight.settings.train import TrainSettings
-from upweight.training.run_identity import held_test_prompts
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +60,9 @@ def _results(settings: EvaluateSettings, run: Run) -> Results:
 def _publish(run: Run, results: Results) -> None:
     with created(run.path) as folder:
         results.save(folder)
-    announce(results.summary)
+    announce(results)
     log.info("Report: %s", run.report)
+    offer_comparison(run, results)
 
 
 def _examine(
@@ -94,11 +89,12 @@ def _examine(
     reference = build_auxiliary(policy, before) if before else None
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     episodes = EpisodeRunner.of(settings, policy.codec)
-    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes)
+    seen = _seen_in_training(settings.model)
+    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes, seen)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     folder, notes, earlier = folder_beside(settings.out), [], []
     with closing(open_generator(policy, settings, folder)) as generator:
-        later = evaluator.outputs(generator, examples, use_reference)
+        later = evaluator.drafts(generator, examples, use_reference)
     if before and reference:
         notes.append(f"Before is {before.model}.")
         is_local = not settings.generator or ModelSource.find(before).base != source.base
@@ -108,17 +104,18 @@ def _examine(
             LocalGenerator(reference) if is_local else open_generator(reference, settings, folder)
         )
         with closing(generator):
-            earlier = evaluator.outputs(generator, examples)
+            earlier = evaluator.drafts(generator, examples)
+    old, new = evaluator.scored_together(earlier, later)
     return conclude(
-        before=earlier,
-        after=later,
+        before=old,
+        after=new,
         gold=evaluator.gold(examples),
         before_metrics=perplexity(reference, examples) if reference else None,
         after_metrics=perplexity(policy, examples),
         text_metrics=settings.metrics,
         model=settings.model,
         notes=notes,
-        warnings=_seen_in_training(settings.model, examples),
+        warnings=overlap_warnings(Splits([], test=examples), seen),
         **reward_facts(rewards),
         **evaluator.description(),
     )
@@ -134,7 +131,7 @@ def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:
     """What tfidf is fitted on: as in the run, if the model is one. Read only when asked for."""
-    if splits := _run_splits(settings.model):
+    if splits := run_splits(Run.at(settings.model)):
         yield from splits.train
     elif has_split(settings.data, "train"):
         yield from read_dataset(settings.data, settings).examples
@@ -142,21 +139,7 @@ def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> 
         yield from evaluated
 
 
-def _seen_in_training(model: str, examples: Sequence[Example]) -> list[str]:
-    splits = _run_splits(model)
-    return overlap_warnings(Splits([*splits.train, *splits.val], test=examples)) if splits else []
-
-
-def _run_splits(model: str) -> Splits | None:
-    """The data of the run that `model` names, if it is one and its files are still there."""
-    began = run_settings(model)
-    if not began or not Path(as_list(began["data"])[0]).exists():
-        return None
-    try:
-        # Without the method, which may be a user's own code.
-        keys = TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds"}
-        common = {key: value for key, value in began.items() if key in keys}
-        return read_splits(TrainSettings.parse(common), held_test_prompts(Run.at(model)), log.debug)
-    except UserError as error:
-        log.info("The run's own data is not compared with this: %s", error)
-        return None
+def _seen_in_training(model: str) -> set[bytes]:
+    """The prompts that chose a run's model count too."""
+    splits = run_splits(Run.at(model))
+    return trained_before(model) | ids_of(splits.val if splits else ())

@@ -10,6 +10,7 @@ import torch
 import transformers
 from peft import PeftConfig
 
+from upweight.data import trained_prompts
 from upweight.errors import UserError
 from upweight.models.adapters import merged
 from upweight.models.build import build_codec
@@ -84,7 +85,7 @@ def _write(
     note = ""
     if merges := settings.merge and source.adapter:
         save_weights(_merged(source, loading).to(getattr(torch, settings.dtype)), out)
-        _copy_critic(folder, out)
+        _copy_extras(folder, out)
         stored = stored and stored | {"quantize": "none"}
         note = f"The adapter was merged into {settings.dtype} weights"
     else:
@@ -108,10 +109,10 @@ def _write(
         source.tokenizer.save_pretrained(out)
 
 
-def _copy_critic(folder: Path, out: Path) -> None:
+def _copy_extras(folder: Path, out: Path) -> None:
     if (folder / CRITIC_FOLDER).is_dir():
         shutil.copytree(folder / CRITIC_FOLDER, out / CRITIC_FOLDER)
-    for name in (HEAD_FILE, MARKER_FILE):
+    for name in (HEAD_FILE, MARKER_FILE, trained_prompts.FILE):
         if (folder / name).is_file():
             shutil.copy(folder / name, out)
 

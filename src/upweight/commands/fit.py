@@ -9,21 +9,23 @@ from pathlib import Path
 
 import torch
 
-from upweight.commands.announce import announce
+from upweight.commands.announce import announce, offer_comparison
 from upweight.commands.inputs import rewards_for
 from upweight.data.records import Example
-from upweight.data.splits import Splits
+from upweight.data.splits import HeldOut, Splits, has_ratings
+from upweight.data.trained_prompts import ids_of, store_ids
 from upweight.evaluation.intervals import Interval, change_interval, paired_changes
 from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
+from upweight.models.reference import Reference
 from upweight.models.storage.model_card import write_model_card
 from upweight.models.storage.signature import base_signature, signature
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.micro_batch import with_micro_batch
 from upweight.planning.prompts import as_trained, usual_system_prompt
-from upweight.planning.splits import overlap_warnings, splits_digest
+from upweight.planning.splits import overlap_warnings, splits_digest, trained_before
 from upweight.planning.workload import trains_on_logs
 from upweight.rollout.answers import sampling_params
 from upweight.rollout.episodes.runner import EpisodeRunner
@@ -35,6 +37,7 @@ from upweight.runtime.shards import gathered
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.stored import store_settings
 from upweight.trainer_state import Callback, TrainerState
+from upweight.training.agreement import RatedAnswers, rated_splits
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.evaluator import Evaluator, EvaluatorSettings, reward_facts
 from upweight.training.learner import PolicyLearner
@@ -55,6 +58,7 @@ from upweight.training.run_identity import (
     require_same_models,
     warn_of_later_edits,
 )
+from upweight.training.selection import AGREEMENT
 from upweight.training.trackers import Trackers, check_trackers
 from upweight.training.validation import Validator
 
@@ -104,9 +108,12 @@ def fit(
         write_config(run, settings.resolved())
         name = settings.definition.name
         log.info(f"{name}: {loop.state.max_steps} updates, with batch size {settings.batch_size}.")
+        validator.prepare()
         loop.run(settings.resolved())
         save_model(run.model)
         results = _final_results(settings, loop, validator, edits)
+        if validator.select == AGREEMENT and loop.state.best_step == 0:
+            results.summary.notes.append(_keep_last(run, loop, save_model))
         _publish(run, settings, models["model"].base, results)
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
     del loop, validator, save_model
@@ -147,17 +154,36 @@ def _build(
     if settings.lora_dropout and source.has_ratios(settings):
         log.info("--lora-dropout is ignored: it would disturb %s's ratios.", settings.method)
 
+    trained = trained_before(settings.model) | ids_of(splits.train)
+    rated: dict[HeldOut, RatedAnswers] = {}
     if isinstance(learner, PolicyLearner):
         params = sampling_params(
             learner.policy, settings, settings.eval_temperature, settings.eval_samples
         )
         episodes = EpisodeRunner.of(settings, learner.policy.codec)
-        evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes)
+        part = settings.part(EvaluatorSettings)
+        evaluator = Evaluator(part, params, rewards, cache, episodes, trained)
+        if AGREEMENT in source.val_metrics(settings) and has_ratings(splits.train):
+            start = Reference(learner.policy, Checkpoints.of_run(settings.out).weights)
+            rated = rated_splits(splits, trained, learner.policy, start, cache)
     own = source.val_metrics(settings)[0]
     select = settings.select or ("reward" if rewards.trained else own)
-    validator = Validator(loader, loss, splits, select, evaluator, own, not source.compares_answers)
+    # --refresh-threshold is in the units of the loss.
+    is_open = not (settings.select or rewards.trained) and settings.refresh_threshold is None
+    by_agreement = is_open and source.follows_ratings() and settings.data_version > 1
+    validator = Validator(
+        loader,
+        loss,
+        splits,
+        select,
+        evaluator,
+        own,
+        not source.compares_answers,
+        rated,
+        by_agreement,
+    )
     base = on_first(lambda: base_signature(model.base))
-    save_model = partial(_save_model, learner, settings, splits.train, base)
+    save_model = partial(_save_model, learner, settings, splits.train, base, trained)
 
     def keep_model(step: int) -> None:
         save_model(run.path / "checkpoints" / f"model-{step}")
@@ -186,12 +212,18 @@ def _publish(run: Run, settings: TrainConfig, base: str, results: Results) -> No
     warnings = (f"Warning: {warning}" for warning in summary.warnings)
     write_model_card(run.model, base, facts, [summary.verdict, *summary.notes, *warnings])
     results.save(run.path)
-    announce(results.summary)
+    announce(results)
     log.info("Model: %s\nReport: %s", run.model, run.report)
+    offer_comparison(run, results)
 
 
 def _save_model(
-    learner: Learner, settings: TrainConfig, train: Sequence[Example], base: str, path: Path
+    learner: Learner,
+    settings: TrainConfig,
+    train: Sequence[Example],
+    base: str,
+    trained: set[bytes],
+    path: Path,
 ) -> None:
     def save() -> None:
         with atomic(path) as folder:
@@ -199,9 +231,18 @@ def _save_model(
             is_adapter = (folder / "adapter_config.json").exists()
             asked, system = as_trained(settings, train), usual_system_prompt(train)
             store_settings(asked, folder, base if is_adapter else None, system)
+            store_ids(trained, folder)
 
     with gathered() if learner.hardware.sharded else nullcontext():
         on_first(save)
+
+
+def _keep_last(run: Run, loop: Loop, save_model: Callable[[Path], None]) -> str:
+    """Too few ratings can hide real learning, so the training is not thrown away."""
+    path = run.path / "checkpoints" / f"model-{loop.state.global_step}"
+    loop.load_weights(loop.state.global_step)
+    save_model(path)
+    return f"To try the trained model anyway, use {path}."
 
 
 def _changes(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, Interval | None]:
@@ -222,15 +263,21 @@ def _final_results(
     )
     if isinstance(learner, PolicyLearner):
         learner.reference.move_to(None if settings.reference else 0)  # undoes any refresh
-    measured_after, after = validator.test(with_kl=True)
+    measured_after, later = validator.test(with_kl=True)
+    agreement = validator.agreement(is_trained=state.best_step > 0)
     loop.load_weights(0)
-    measured_before, before = validator.test(with_kl=bool(settings.reference))
+    measured_before, earlier = validator.test(with_kl=bool(settings.reference))
+    evaluator = validator.evaluator
+    before, after = evaluator.scored_together(earlier, later) if evaluator else ([], [])
     gold = validator.gold()
-    warnings = [*overlap_warnings(splits), *edits]
+    warnings = [*overlap_warnings(splits, trained_before(settings.model)), *edits]
     if isinstance(learner, PolicyLearner) and trains_on_logs(settings, splits):
         warnings += cut_answer_warnings(learner.policy.codec, splits.train)
     if state.skipped:
-        warnings.append(f"{state.skipped} updates were skipped for non-finite gradients.")
+        warnings.append(
+            f"{state.skipped} updates were skipped: their gradients were not finite. "
+            "If that is many, try a lower --lr or --dtype float32."
+        )
     notes = []
     if state.global_step < state.max_steps:
         notes.append(
@@ -238,10 +285,12 @@ def _final_results(
         )
     if splits.val and not splits.test:
         notes.append("Before and after are measured on the prompts that chose the model.")
+    elif validator.rated_split == "val":
+        notes.append("--test has no rated answers, so agreement is that of the validation ones.")
     if rewards.failures:
         notes.append(f"A reward failed on {rewards.failures:,} of {rewards.calls:,} answers.")
     facts = reward_facts(rewards)
-    if not validator.evaluator:
+    if not evaluator:
         facts["gain_reason"] = "A reward model scores answers, and writes none of its own."
     elif rewards.trained and not splits.test:
         facts["gain_reason"] = "No test prompts were held out. Give --test."
@@ -251,8 +300,10 @@ def _final_results(
         gold=gold,
         rows=state.log_history,
         before_metrics=measured_before.metrics,
-        after_metrics=measured_after.metrics,
-        intervals=measured_after.intervals | _changes(measured_before, measured_after),
+        after_metrics=({} if rewards.trained else agreement.metrics) | measured_after.metrics,
+        intervals=agreement.intervals
+        | measured_after.intervals
+        | _changes(measured_before, measured_after),
         text_metrics=settings.metrics,
         warnings=warnings,
         notes=notes,
@@ -265,5 +316,5 @@ def _final_results(
         reward_calls=rewards.calls,
         advantages=loop.loader.advantage_stats,
         **facts,
-        **(validator.evaluator.description() if validator.evaluator else {}),
+        **(evaluator.description() if evaluator else {}),
     )

@@ -10,14 +10,13 @@ from upweight.data.reading.locations import has_split
 from upweight.data.records import Example, Message
 from upweight.data.tokenizing.prompts import template_columns, wrap
 from upweight.errors import UserError
+from upweight.planning.layers import run_settings
 from upweight.rewards.total import Rewards, load_rewards
-from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import expanded
 from upweight.settings.base import Data, Settings
 from upweight.settings.commands import TypedPromptSettings
 from upweight.settings.model import ModelSettings
-from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
@@ -77,12 +76,6 @@ def system_turns(settings: TypedPromptSettings) -> list[Message]:
     if text is None and not is_plain and (text := stored_system_prompt(settings.model)):
         log.info("System prompt, as in training: %s", shorten(text, 200, placeholder=" ..."))
     return [Message(role="system", content=text)] if text else []
-
-
-def run_settings(model: str) -> dict[str, Any] | None:
-    """Those of the finished run that `model` names, if it is one."""
-    run = Run.at(model)
-    return load_recipe(run.config) if run.finished and run.config.is_file() else None
 
 
 def starting_settings(settings: Chosen) -> Chosen | None:

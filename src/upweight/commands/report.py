@@ -6,12 +6,13 @@ from pathlib import Path
 
 from upweight.errors import UserError
 from upweight.evaluation.labels import duration
+from upweight.evaluation.lengths import truncation_warnings
 from upweight.evaluation.records import Rows
 from upweight.evaluation.report import render_report
 from upweight.evaluation.results import Results
 from upweight.evaluation.summary import Summary
 from upweight.evaluation.verdict import Verdict
-from upweight.evaluation.warnings import training_warnings, truncation_warnings
+from upweight.evaluation.warnings import training_warnings
 from upweight.run import Run
 from upweight.runtime.files import write_text
 from upweight.settings.recipes import load_recipe

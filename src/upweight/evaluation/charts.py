@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upweight.evaluation.intervals import Interval
+from upweight.evaluation.labels import SIDES
 from upweight.evaluation.summary import AdvantageStats
 
 MAX_POINTS = 240
@@ -116,7 +117,7 @@ def violins(groups: Mapping[str, Sequence[float]]) -> Chart:
         shapes.append(Shape(_path([*right, *left], x, y) + "Z", f"violin {style}"))
         shapes.append(Shape(_path(quartiles, x, y), f"line {style}"))
         dots.append(Dot(x(place), y(float(np.mean(values))), f"mean {style}"))
-    ticks = [Tick(x(place), style.capitalize()) for place, style in enumerate(groups)]
+    ticks = [Tick(x(place), SIDES[style].capitalize()) for place, style in enumerate(groups)]
     return Chart(ticks, y.ticks(), shapes, dots)
 
 
@@ -128,6 +129,18 @@ def whisker(interval: Interval, style: str, among: Sequence[Interval] = ()) -> C
         Shape(f"M{x(interval.low)},50H{x(interval.high)}", f"band {style}"),
     ]
     return Chart(x.ticks(), [], shapes, [Dot(x(interval.mean), 50, f"mean {style}")])
+
+
+def share_whisker(interval: Interval, style: str, chance: float, rival: float | None) -> Chart:
+    """A share's interval against `chance`, with a dot for what a simpler rule gets."""
+    x = Axis([0, 1])
+    shapes = [
+        Shape(f"M{x(chance)},0V100", "rule"),
+        Shape(f"M{x(interval.low)},35H{x(interval.high)}", f"band {style}"),
+    ]
+    dots = [Dot(x(interval.mean), 35, f"mean {style}")]
+    dots += [] if rival is None else [Dot(x(rival), 80, "mean gold")]
+    return Chart([Tick(x(n / 4), f"{n / 4:.0%}") for n in range(5)], [], shapes, dots)
 
 
 def _path(points: Iterable[tuple[float, float]], x: Axis, y: Axis) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from upweight.evaluation.intervals import Interval, change_interval, paired_changes, paired_gain
 from upweight.evaluation.labels import in_reading_order
-from upweight.evaluation.records import component_names, is_number, prompt_scores
+from upweight.evaluation.records import component_names, is_number, prompt_scores, scored_alike
 from upweight.evaluation.results import Results
 from upweight.evaluation.win_rate import WinRate
 
@@ -57,7 +57,8 @@ def side_by_side(runs: Mapping[str, Results]) -> Comparison:
 
 
 def _against(first: Results, name: str, run: Results) -> ComparedRun:
-    old, new = prompt_scores(first.after), prompt_scores(run.after)
+    theirs, ours = scored_alike(first.after, run.after)
+    old, new = prompt_scores(theirs), prompt_scores(ours)
     changes = paired_changes(old, new)
     obstacle = None
     if not old or not new:
@@ -70,7 +71,7 @@ def _against(first: Results, name: str, run: Results) -> ComparedRun:
         remedy = "Run `upweight evaluate` on both models with the same --data and --reward."
         return ComparedRun(name, run, note=f"Not paired, because {obstacle}. {remedy}")
 
-    gains = {c: paired_gain(first.after, run.after, c) for c in component_names(run.after)}
+    gains = {c: paired_gain(theirs, ours, c) for c in component_names(run.after)}
     return ComparedRun(
         name,
         run,

@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 
-from upweight.evaluation.records import Output, is_number, prompt_scores
+from upweight.evaluation.records import Output, Statistic, is_number, prompt_means, prompt_scores
 
 TAIL = 0.025
 RESAMPLES = 4000
@@ -30,8 +30,10 @@ def mean_interval(values_per_prompt: Iterable[float]) -> Interval | None:
     if len(values) < 2:
         return None
     if set(values) <= {0, 0.5, 1}:  # A bootstrap of nothing but wins would give [1, 1].
-        return _wilson(fmean(values), len(values))
-    return _bootstrap(values)
+        return wilson(fmean(values), len(values))
+    found = _bootstrap(values)
+    is_sweep = len(set(values)) == 1 and len(values) >= ENOUGH_PROMPTS
+    return _with_unseen_zeros(found, len(values)) if is_sweep else found
 
 
 def share_interval(shares_per_prompt: Iterable[float]) -> Interval | None:
@@ -49,17 +51,28 @@ def paired_gain(
     )
 
 
+def clear_change(
+    before: Sequence[Output], after: Sequence[Output], read: Statistic
+) -> tuple[float, float] | None:
+    """A statistic's means before and after, if the interval of its change excludes zero."""
+    old, new = prompt_means(before, read), prompt_means(after, read)
+    move = change_interval(paired_changes(old, new))
+    if move is None or move.low <= 0 <= move.high:
+        return None
+    return fmean(old.values()), fmean(new.values())
+
+
 def paired_changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[float]:
     """After minus before for each shared prompt. Sorted, so that the bootstrap is repeatable."""
     return [after[key] - before[key] for key in sorted(before.keys() & after.keys())]
 
 
 def change_interval(changes: Sequence[float]) -> Interval | None:
-    """The mean of one change per prompt. With very few prompts it always includes zero."""
+    """The mean of one change per prompt. If very few changed, it always includes zero."""
     if len(changes) < 2:
         return None
-    interval = _bootstrap(changes)
-    if len(changes) >= ENOUGH_PROMPTS:
+    interval = _with_unseen_zeros(_bootstrap(changes), len(changes))
+    if np.count_nonzero(changes) >= ENOUGH_PROMPTS:
         return interval
     return Interval(interval.mean, min(interval.low, 0.0), max(interval.high, 0.0))
 
@@ -80,8 +93,14 @@ def _bootstrap(values: Sequence[float]) -> Interval:
     return Interval(mean, float(min(low, mean - margin)), float(max(high, mean + margin)))
 
 
-def _wilson(share: float, count: int) -> Interval:
-    pull = NormalDist().inv_cdf(1 - TAIL) ** 2 / count
+def _with_unseen_zeros(interval: Interval, count: int) -> Interval:
+    """Sixteen of sixteen shows no spread, yet a fifth of all prompts might still give nothing."""
+    least = interval.mean * wilson(1.0, count).low
+    return Interval(interval.mean, min(interval.low, least), max(interval.high, least))
+
+
+def wilson(share: float, count: float, tail: float = TAIL) -> Interval:
+    pull = NormalDist().inv_cdf(1 - tail) ** 2 / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     # The clamps only remove rounding error at a share of 0 or 1.

@@ -6,30 +6,34 @@ from upweight.evaluation.intervals import Interval
 
 MISSING = "\N{EN DASH}"
 
-# name: (label, what it means)
+SIDES = {"before": "before", "after": "after", "gold": "in the data"}
+"""Whose answers were measured."""
+
+# name: (label, how to read it)
 METRICS = {
-    "reward": ("Reward", "mean over prompts"),
+    "reward": ("Reward", "mean over prompts; higher is better"),
     "failed": ("Unscored", "answers on which the reward failed"),
     "num_fail": ("Unreadable", "answers that do not say 'The answer is (X)' exactly once"),
-    "accuracy": ("Accuracy", "pairs ranked as the data ranks them"),
-    "longer_wins": ("Longer wins", "accuracy of always picking the longer answer"),
-    "weighted_nll": ("Weighted loss", "on logged answers; not a reward"),
-    "regression_loss": ("Regression loss", "on logged answers, from 0 down; not a reward"),
-    "loss": ("Loss", "the training objective; not a reward"),
-    "perplexity": ("Perplexity", "of the data's own answers"),
+    "agreement": ("Agreement", "with held-out ratings, length aside; 50% is chance"),
+    "accuracy": ("Accuracy", "pairs ranked as the data ranks them; 50% is chance"),
+    "longer_wins": ("Longer answer wins", "far from 50%, the ratings follow length"),
+    "weighted_nll": ("Weighted loss", "lower fits the logged answers better; not a reward"),
+    "regression_loss": ("Regression loss", "lower fits the logged answers better; not a reward"),
+    "loss": ("Loss", "what training lowers; not a reward"),
+    "perplexity": ("Perplexity", "lower finds the data's own answers less surprising"),
     "turns": ("Turns", "the model's, per episode"),
-    "calls": ("Calls", "of tools, per episode"),
+    "calls": ("Tool calls", "per episode"),
     "failed_calls": ("Failed calls", "per episode"),
     "length": ("Length", "words per answer"),
     "sentences": ("Sentences", "per answer"),
     "tokens": ("Tokens", "per answer"),
-    "stop_rate": ("Stop rate", "answers that end by themselves"),
-    "teacher_kl": ("KL to the teacher", "nats a token, on the student's own samples"),
-    "kl": ("KL", "nats from the reference"),
-    "repetition": ("Repetition", "word pairs repeated within an answer"),
-    "distinct_1": ("Distinct-1", "unique words"),
-    "distinct_2": ("Distinct-2", "unique word pairs"),
-    "distinct_3": ("Distinct-3", "unique word triples"),
+    "stop_rate": ("Finished answers", "the rest are cut off at the token limit"),
+    "teacher_kl": ("KL to the teacher", "per token; 0 if the two write alike"),
+    "kl": ("KL", "how far the model has moved; 0 is not at all"),
+    "repetition": ("Repetition", "word pairs repeated within an answer; high means loops"),
+    "distinct_1": ("Distinct words", "their share of all; low means that answers are alike"),
+    "distinct_2": ("Distinct word pairs", "their share of all"),
+    "distinct_3": ("Distinct word triples", "their share of all"),
     "bleu": ("BLEU", "out of 100"),
     "bleu_1": ("BLEU-1", "mean over answers"),
     "bleu_4": ("BLEU-4", "mean over answers"),
@@ -41,12 +45,22 @@ METRICS = {
     "coverage_std": ("Coverage, spread", "standard deviation"),
     "density": ("Density", "length of the copied runs"),
     "density_std": ("Density, spread", "standard deviation"),
+    "preference_loss": ("Preference loss", "lower fits the ratings better; not a reward"),
+    "reward_loss": ("Reward model's loss", "lower fits the ratings better"),
     "grad_norm": ("Gradient norm", "before clipping"),
     "lr": ("Learning rate", ""),
-    "entropy": ("Entropy", ""),
-    "constant_groups": ("Constant groups", "prompts whose answers all scored the same"),
+    "entropy": ("Entropy", "near 0, the model has stopped exploring"),
+    "constant_groups": ("Prompts with tied answers", "all scored the same, which teaches nothing"),
 }
-SHARES = {"failed", "accuracy", "longer_wins", "stop_rate", "repetition", "constant_groups"}
+SHARES = {
+    "failed",
+    "agreement",
+    "accuracy",
+    "longer_wins",
+    "stop_rate",
+    "repetition",
+    "constant_groups",
+}
 
 
 def label(name: str) -> str:
@@ -54,6 +68,12 @@ def label(name: str) -> str:
     if slash:
         return f"{label(kind)} · {part}"
     return METRICS[name][0] if name in METRICS else name.replace("_", " ").capitalize()
+
+
+def in_a_sentence(name: str) -> str:
+    """The label without its opening capital, unless that is an abbreviation's."""
+    text = label(name)
+    return text if text[:2].isupper() else text[:1].lower() + text[1:]
 
 
 def in_reading_order(names: Iterable[str]) -> list[str]:

@@ -30,6 +30,8 @@ def render(template: str, **values: Any) -> str:
         "shown_turns": sample_display.shown_turns,
         "thumbnails": sample_display.thumbnails,
         "whisker": charts.whisker,
+        "share_whisker": charts.share_whisker,
+        "side": labels.SIDES.get,
     }
     return environment.get_template(template).render(values)
 

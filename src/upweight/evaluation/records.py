@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, TypeGuard
 
 from upweight.data.records import Example, Picture, Prompt
+from upweight.data.splits import prompt_id
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -49,11 +50,17 @@ class Output:
     context: str = ""
     episode: Mapping[str, Any] | None = None
     """The whole episode as a row of data, of which `completion` is the last turn."""
+    seen: bool = False
+    """Whether the prompt helped to make the model."""
 
     @property
     def key(self) -> str:
         """Equal for the outputs of one prompt with the same images and context."""
         return Example(self.prompt, images=self.images, context=self.context).key
+
+    @property
+    def prompt_id(self) -> bytes:
+        return prompt_id(Example(self.prompt, images=self.images, context=self.context))
 
     @property
     def words(self) -> int:
@@ -70,10 +77,41 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def by_prompt(outputs: Iterable[Output]) -> dict[str, list[Output]]:
+    """Spellings of one prompt are one observation, under the first of their keys."""
     grouped = defaultdict(list)
     for output in outputs:
-        grouped[output.key].append(output)
-    return grouped
+        grouped[output.prompt_id].append(output)
+    return {min(output.key for output in own): own for own in grouped.values()}
+
+
+def on_shared_prompts(
+    before: Sequence[Output], after: Sequence[Output]
+) -> tuple[list[Output], list[Output]]:
+    shared = {output.key for output in before} & {output.key for output in after}
+    return [o for o in before if o.key in shared], [o for o in after if o.key in shared]
+
+
+def scored_alike(
+    before: Sequence[Output], after: Sequence[Output]
+) -> tuple[list[Output], list[Output]]:
+    """An answer that did not change keeps its earlier score, whatever the reward says later."""
+
+    def said(output: Output) -> tuple[str, str, bool | None, str]:
+        messages = output.episode["messages"] if output.episode else ()
+        turns = repr([(turn.get("content"), turn.get("tool_calls")) for turn in messages])
+        return output.key, output.completion, output.stopped, turns
+
+    earlier = defaultdict(list)
+    for output in before:
+        if is_number(output.reward):
+            earlier[said(output)].append(output)
+    later = []
+    for output in after:
+        if twins := earlier.get(said(output)):
+            twin = twins.pop(0)
+            output = replace(output, reward=twin.reward, components=twin.components)
+        later.append(output)
+    return list(before), later
 
 
 def prompt_means(outputs: Iterable[Output], read: Statistic) -> dict[str, float]:

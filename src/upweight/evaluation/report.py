@@ -16,9 +16,9 @@ from upweight.rewards.base import finite
 SAMPLES = 8
 TILES = (
     *("reward", "turns", "calls", "failed_calls"),
-    *("accuracy", "longer_wins", "weighted_nll", "perplexity", "kl", "length"),
+    *("agreement", "longer_wins", "kl", "length"),
 )
-TILES_IF_ROOM = ("distinct_2", "stop_rate")
+TILES_IF_ROOM = ("stop_rate", "accuracy", "perplexity", "distinct_2")
 _NOT_CHARTED = ("step", "seconds", "max_steps")
 
 
@@ -49,6 +49,7 @@ def render_report(
     validation = _curves(rows, [n for n in logged if n.startswith("val/")], summary.best_step)
     training = [name for name in logged if not name.startswith("val/")]
     training.sort(key=lambda name: (name.partition("/")[0] != "loss", name == "lr"))
+    select = summary.select or ("reward" if "reward" in validation else "agreement")
     gains = {f"reward/{name}": gain for name, gain in summary.component_gains.items()}
     samples = pick_samples(before, after)
     shown = [output for sample in samples for output in sample if output]
@@ -61,7 +62,8 @@ def render_report(
         metrics=in_reading_order(name for side in sides.values() for name in _measured(side)),
         gains={"reward": summary.gain, **gains} if summary.gain else gains,
         violins=_violins({"before": before, "after": after, "gold": gold}),
-        selecting=validation.pop(summary.select or "reward", None),
+        select=select,
+        selecting=validation.pop(select, None),
         validation=validation,
         training=_curves(rows, training),
         histogram=summary.advantages and charts.histogram(summary.advantages),
@@ -71,13 +73,15 @@ def render_report(
     )
 
 
-def pick_samples(before: Sequence[Output], after: Sequence[Output]) -> list[AnswerPair]:
+def pick_samples(
+    before: Sequence[Output], after: Sequence[Output], count: int = SAMPLES
+) -> list[AnswerPair]:
     """Prompts evenly spaced from the largest gain to the largest loss, for a fair selection."""
     earlier = {output.key: output for output in reversed(before)}
     first = {output.key: output for output in reversed(after)}
     samples = [AnswerPair(earlier.get(key), output) for key, output in first.items()]
     samples.sort(key=lambda pair: (pair.change or 0, finite(pair.after.reward) or 0), reverse=True)
-    places = np.linspace(0, len(samples) - 1, min(SAMPLES, len(samples)))
+    places = np.linspace(0, len(samples) - 1, min(count, len(samples)))
     return [samples[round(place)] for place in places]
 
 

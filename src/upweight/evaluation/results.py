@@ -15,13 +15,14 @@ from upweight.evaluation.intervals import (
     paired_changes,
     paired_gain,
 )
+from upweight.evaluation.lengths import length_findings, truncation_warnings
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output, Rows, component_names, prompt_scores
 from upweight.evaluation.report import render_report
 from upweight.evaluation.stored_outputs import restored_output, stored_output
-from upweight.evaluation.summary import FORMAT_VERSION, Summary
+from upweight.evaluation.summary import FORMAT_VERSION, NO_REWARD, Summary
 from upweight.evaluation.verdict import verdict_of
-from upweight.evaluation.warnings import hacking_warnings, training_warnings, truncation_warnings
+from upweight.evaluation.warnings import hacking_warnings, idle_rewards, training_warnings
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.versions import read_versioned
 
@@ -92,6 +93,9 @@ def conclude(
     gains = {name: paired_gain(before, after, name) for name in component_names(after)}
     spreads = {"reward": mean_interval(new.values())}
     spreads |= {f"reward/{n}": mean_interval(prompt_scores(after, n).values()) for n in gains}
+    unseen = [output for output in after if not output.seen]
+    seen = len(new) - len(prompt_scores(unseen))
+    length_warnings, length_notes = length_findings(before, after)
     summary = Summary(
         before={**measure(before, text_metrics), **(before_metrics or {})},
         after={**measure(after, text_metrics), **(after_metrics or {})},
@@ -99,18 +103,24 @@ def conclude(
         gain=gain,
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
         prompts=len(changes) if gain else len({output.key for output in after}),
+        seen_prompts=seen,
+        unseen_gain=paired_gain(before, unseen) if seen else None,
+        agreement=(intervals or {}).get("agreement"),
         component_gains=_measured(gains),
         intervals=_measured({**spreads, **(intervals or {})}),
         breakdown=break_down(before, after, text_metrics),
         report_only=list(report_only),
         warnings=[
             *warnings,
+            *length_warnings,
             *hacking_warnings(before, after, report_only),
             *training_warnings(rows),
-            *truncation_warnings(after, rows, *truncated),
+            *idle_rewards([*before, *after], rows, report_only),
+            *truncation_warnings(after, rows, *truncated, before),
         ],
         **summary_fields,
     )
+    summary.notes += length_notes
     if failed := summary.after.get("failed"):
         summary.notes.append(f"The reward failed on {failed:.1%} of answers, which are left out.")
     verdict = verdict_of(summary)
@@ -126,7 +136,7 @@ def _why_no_gain(before: Sequence[Output], after: Sequence[Output]) -> str:
     if not after:
         return "No answers were generated on held-out prompts."
     if not prompt_scores(after):
-        return "No reward scored the model's own answers. Pass --reward to measure a gain."
+        return NO_REWARD
     if not before:
         return "There is no starting model to compare with."
     return "Fewer than two held-out prompts were scored both before and after. Hold out more."

@@ -14,8 +14,9 @@ from upweight.runtime.files import atomic
 def stored_output(output: Output, folder: Path) -> dict[str, Any]:
     """JSON has no NaN, so a failed measurement is stored as null."""
     row = asdict(output) | {"images": [_stored(image, folder) for image in output.images]}
-    if not output.episode:
-        del row["episode"]
+    for rare in ("episode", "seen"):
+        if not row[rare]:
+            del row[rare]
     return jsonable(row)
 
 

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 LIBRARIES = ("upweight", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
 BINS = 30
 TRUNCATION_TOPIC = "Answers are being cut"
+NO_REWARD = "No reward scored the model's own answers. Pass --reward to measure a gain."
 _LEADING = ("reward", "bleu", "rouge", "meteor", "num_fail")
 
 Outcome = Literal["gain", "loss", "no_measurable_gain", "not_measured"]
@@ -96,6 +97,12 @@ class Summary(BaseModel):
     """Why there is no gain to report."""
     prompts: int = 0
     """The held-out prompts behind `gain`, or without one, those answered."""
+    seen_prompts: int = 0
+    """Those of them that helped to make the model."""
+    unseen_gain: Interval | None = None
+    """Where some did, the gain on the others."""
+    agreement: Interval | None = None
+    """How often training favoured the better rated of two held-out answers. Chance is 0.5."""
     warnings: list[str] = []
     notes: list[str] = []
 
@@ -127,7 +134,7 @@ class Summary(BaseModel):
 
     @property
     def in_doubt(self) -> bool:
-        """Whether a warning puts a gain in doubt. The token limit is the same before and after."""
+        """Whether a warning puts a gain in doubt. A limit that cuts both sides alike does not."""
         return any(not warning.startswith(TRUNCATION_TOPIC) for warning in self.warnings)
 
     @property

@@ -1,16 +1,19 @@
 """Whether the model got better, in plain words."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
-from upweight.evaluation.labels import number, span
-from upweight.evaluation.summary import Outcome, Summary
+from upweight.evaluation.labels import in_a_sentence, number, span
+from upweight.evaluation.summary import NO_REWARD, Outcome, Summary
 
 _NO_GAIN = "No measurable gain"
+_NO_SIGN = "No sign that the model learned from the ratings"
 LOSSES = {
-    "weighted_nll": "weighted loss",
-    "regression_loss": "regression loss",
-    "loss": "loss",
+    "weighted_nll": "the loss",
+    "regression_loss": "the loss",
+    "loss": "the loss",
     "perplexity": "perplexity",
 }
 
@@ -27,15 +30,20 @@ class Verdict:
         return f"{self.headline}. {self.detail}"
 
 
-def outcome_of(gain: Interval | None) -> Outcome:
+class _Finding(NamedTuple):
+    headline: str
+    evidence: str
+
+
+def outcome_of(gain: Interval | None, chance: float = 0) -> Outcome:
     if gain is None:
         return "not_measured"
-    return "gain" if gain.low > 0 else "loss" if gain.high < 0 else "no_measurable_gain"
+    return "gain" if gain.low > chance else "loss" if gain.high < chance else "no_measurable_gain"
 
 
 def verdict_of(summary: Summary) -> Verdict:
     if summary.gain is None:
-        return _without_gain(summary)
+        return _by_ratings(summary, summary.agreement) if summary.agreement else _no_gain(summary)
     if summary.best_step == 0:  # the same model twice: any difference is sampling noise
         reward = f"Its mean reward is {number(summary.before['reward'])} on {_prompts(summary)}."
         return Verdict("no_measurable_gain", _NO_GAIN, f"{_kept(summary)} {reward}")
@@ -46,10 +54,14 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
     outcome = outcome_of(gain)
     facts = (
         f"Mean reward went from {number(summary.before['reward'])} to "
-        f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of "
-        f"{number(gain.mean, signed=True)} (95% interval {span(gain, signed=True)})."
+        f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of {_change(gain)}."
     )
-    if outcome == "gain" and summary.in_doubt:
+    if outcome == "gain" and summary.seen_prompts and outcome_of(summary.unseen_gain) != "gain":
+        outcome, headline = "no_measurable_gain", "No measurable gain on new prompts"
+        meaning = f"But the model had met {summary.seen_prompts:,} of them, and may only remember."
+        if summary.unseen_gain:
+            meaning += f" On the others the change is {_change(summary.unseen_gain)}."
+    elif outcome == "gain" and summary.in_doubt:
         headline = "The reward rose, with warnings"
         meaning = "Read the warnings before trusting it."
     elif outcome == "no_measurable_gain":
@@ -62,44 +74,77 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
     return Verdict(outcome, headline, f"{facts} {meaning}")
 
 
-def _without_gain(summary: Summary) -> Verdict:
+def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
+    """Agreement is about other people's answers, so the outcome is never a gain."""
+    longer = ""
+    if (share := summary.after.get("longer_wins")) is not None:
+        longer = f" Always picking the longer answer would be right {share:.0%} of the time."
+    if summary.best_step == 0:
+        return Verdict("not_measured", _NO_SIGN, _kept(summary) + longer)
+    headline, meaning = {
+        "gain": ("The model learned what the ratings prefer", "more than chance (50%)"),
+        "loss": ("The model moved against the ratings", "less than chance (50%)"),
+        "no_measurable_gain": (_NO_SIGN, "not measurably more than chance (50%)"),
+    }[outcome_of(agreement, CHANCE)]
+    if agreement.high - agreement.low == 1:
+        detail = "Length alone explains the held-out ratings, so they can show nothing else."
+    else:
+        detail = (
+            f"Of two held-out answers, training favoured the better rated one {agreement.mean:.0%} "
+            f"of the time (95% interval {agreement.low:.0%} to {agreement.high:.0%}), with the "
+            f"effect of length removed. That is {meaning}."
+        )
+    reason = summary.gain_reason
+    if reason in (None, NO_REWARD):
+        reason = "This does not yet show that the model's own answers are better."
+    return Verdict("not_measured", headline, f"{detail}{longer} {_sentence(reason)}")
+
+
+def _no_gain(summary: Summary) -> Verdict:
     """Lead with what was measured, if anything, and say why the gain was not."""
-    reason = (summary.gain_reason or "no reward was measured").rstrip(".")
-    headline, sentences = "Reward gain not measured", [f"{reason[0].upper()}{reason[1:]}."]
-    if estimate := _accuracy(summary) or _teacher_kl(summary) or _mean_reward(summary):
-        headline, evidence = estimate
-        sentences = [evidence, "Reward gain was not measured.", *sentences]
+    headline = "Reward gain not measured"
+    sentences = [_sentence(summary.gain_reason or "no reward was measured")]
+    if found := _accuracy(summary) or _teacher_kl(summary) or _mean_reward(summary):
+        headline = found.headline
+        sentences = [found.evidence, "Reward gain was not measured.", *sentences]
     if closing := _kept(summary) if summary.best_step == 0 else _fit(summary):
         sentences.append(closing)
     return Verdict("not_measured", headline, " ".join(sentences))
 
 
-def _accuracy(summary: Summary) -> tuple[str, str] | None:
+def _accuracy(summary: Summary) -> _Finding | None:
     if (accuracy := summary.intervals.get("accuracy")) is None:
         return None
-    relation = "above" if accuracy.low > 0.5 else "not measurably above"
+    relation = "above" if accuracy.low > CHANCE else "not measurably above"
     evidence = f"Its 95% interval is {span(accuracy, 'accuracy')}, which is {relation} chance."
     if (longer := summary.after.get("longer_wins")) is not None:
         evidence += f" Always picking the longer answer gets {longer:.1%}."
-    return f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence
+    return _Finding(f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence)
 
 
-def _teacher_kl(summary: Summary) -> tuple[str, str] | None:
+def _teacher_kl(summary: Summary) -> _Finding | None:
     if (change := summary.intervals.get("teacher_kl_change")) is None:
         return None
-    moved = "fell" if change.high < 0 else "rose" if change.low > 0 else "did not measurably change"
+    headline = {
+        "loss": "The model moved closer to its teacher",
+        "gain": "The model moved away from its teacher",
+        "no_measurable_gain": "The model is not measurably closer to its teacher",
+    }[outcome_of(change)]
     old, new = (number(side["teacher_kl"]) for side in (summary.before, summary.after))
-    return f"Held-out KL to the teacher {moved}", (
-        f"It went from {old} to {new} nats a token, a change of "
-        f"{number(change.mean, signed=True)} (95% interval {span(change, signed=True)})."
+    return _Finding(
+        headline,
+        f"On held-out prompts, its KL to the teacher (0 if they write alike) went from {old} to "
+        f"{new} a token, a change of {_change(change)}.",
     )
 
 
-def _mean_reward(summary: Summary) -> tuple[str, str] | None:
+def _mean_reward(summary: Summary) -> _Finding | None:
     if (reward := summary.intervals.get("reward")) is None:
         return None
     evidence = f"Its 95% interval is {span(reward)}, on {_prompts(summary)}."
-    return f"Mean reward is {number(reward.mean)}", evidence
+    if reward.low == reward.high:
+        evidence = f"That is on only {_prompts(summary)}, too few to say how sure it is."
+    return _Finding(f"Mean reward is {number(reward.mean)}", evidence)
 
 
 def _fit(summary: Summary) -> str | None:
@@ -108,16 +153,34 @@ def _fit(summary: Summary) -> str | None:
         if old is not None and new is not None:
             return (
                 f"On the data's own answers, {words} went from {number(old)} to {number(new)}. "
-                "That shows how well the model fits them, not whether its answers are better."
+                "Lower means that the model fits them better, not that its answers are better."
             )
     return None
 
 
 def _kept(summary: Summary) -> str:
-    metric = f"validation {summary.select}" if summary.select else "validation"
-    return f"Training never beat the starting model on {metric}, so the starting model was kept."
+    if summary.select == "agreement":
+        return (
+            "Training never favoured the better rated validation answers by more than chance or "
+            "length could explain, so the starting model was kept. More ratings, or more "
+            "consistent ones, may change that."
+        )
+    metric = f" {in_a_sentence(summary.select)}" if summary.select else ""
+    return (
+        f"Training never beat the starting model on validation{metric}, "
+        "so the starting model was kept."
+    )
+
+
+def _change(change: Interval) -> str:
+    return f"{number(change.mean, signed=True)} (95% interval {span(change, signed=True)})"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:].rstrip('.')}."
 
 
 def _prompts(summary: Summary) -> str:
     """`evaluate` cannot know whether its prompts were held out, so it does not say so."""
-    return f"{summary.prompts:,} {'held-out prompts' if summary.method else 'prompts'}"
+    is_held_out = summary.method and not summary.seen_prompts
+    return f"{summary.prompts:,} {'held-out prompts' if is_held_out else 'prompts'}"

@@ -2,23 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from statistics import fmean
 
 from upweight.data.sentences import split_sentences
-from upweight.evaluation.intervals import change_interval, paired_changes, paired_gain
+from upweight.evaluation.intervals import change_interval, clear_change, paired_gain
 from upweight.evaluation.labels import change
+from upweight.evaluation.lengths import has_drifted
 from upweight.evaluation.metrics import measure
-from upweight.evaluation.records import Output, Rows, Statistic, prompt_means, series
-from upweight.evaluation.summary import TRUNCATION_TOPIC
+from upweight.evaluation.records import (
+    Output,
+    Rows,
+    component_names,
+    is_number,
+    on_shared_prompts,
+    series,
+)
 from upweight.evaluation.words import repeats
 
-LENGTH_FACTOR = 1.5
-LENGTH_CHANGE = 3
 DIVERSITY_KEPT = 0.7
 REPETITION_RISE = 0.1
-STOP_RATE_FALL = 0.25
-TRUNCATED_SHARE = 0.1
 KL_PER_ANSWER = 15
 KL_PER_TOKEN = 0.25
 SENTENCE_FACTOR = 1.25
@@ -34,14 +36,11 @@ Outputs = Sequence[Output]
 
 def hacking_warnings(before: Outputs, after: Outputs, report_only: Sequence[str] = ()) -> list[str]:
     """What got worse beside the trained reward, on the prompts that both sides answered."""
-    shared = {output.key for output in before} & {output.key for output in after}
-    if not shared:
+    before, after = on_shared_prompts(before, after)
+    if not after:
         return []
-    before = [output for output in before if output.key in shared]
-    after = [output for output in after if output.key in shared]
     old, new = measure(before), measure(after)
     return [
-        *_length(before, after),
         *_diversity(old, new),
         *_repetition(before, after, old["repetition"], new["repetition"]),
         *_large_kl(old, new),
@@ -58,7 +57,8 @@ def training_warnings(rows: Rows) -> Iterator[str]:
     if mean and mean.high < 0 and fmean(value < NEGATIVE_KL for value in kl) >= PERSISTENT:
         yield (
             f"Negative KL: it averaged {mean.mean:.2f} over the last {len(kl)} updates, so the "
-            "penalty acts as a bonus. Sampling with --top-k or --top-p is the usual cause."
+            "penalty for leaving the starting model acts as a bonus. "
+            "Sampling with --top-k or --top-p is the usual cause."
         )
     constant, rewards = _recent(_trend(rows, "constant_groups")), _trend(rows, "reward")
     if constant and (share := fmean(constant)) >= CONSTANT_GROUPS:
@@ -74,27 +74,25 @@ def training_warnings(rows: Rows) -> Iterator[str]:
     if lengths := _trend(rows, "length"):
         window = max(2, len(lengths) // 5)
         early, late = fmean(lengths[:window]), fmean(lengths[-window:])
-        if _drifted(early, late):
+        if late > early and has_drifted(early, late):
             yield (
-                f"Length drift in training: the mean length of sampled answers went from "
-                f"{early:.0f} to {late:.0f}. Check that the reward is not paying for length alone."
+                f"Answers grew during training: from {early:.0f} to {late:.0f} tokens. "
+                "Read some: rewards often pay for length alone."
             )
 
 
-def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> Iterator[str]:
-    """`cut` counts the cut-off answers that the whole run scored, and `rewarded` those above 0."""
-    held_out = [output.stopped for output in after if output.stopped is not None]
-    in_training = _recent([value for _, value in series(rows, "stop_rate")])
-    share = 1 - min((fmean(stops) for stops in (held_out, in_training) if stops), default=1)
-    if share > TRUNCATED_SHARE:
-        paid = f"{rewarded:,} of the {cut:,} cut-off answers were still rewarded (above 0). "
-        limit, flags = "the token limit", "--max-completion-tokens"
-        if any(output.episode for output in after) or series(rows, "turns"):
-            limit, flags = "a limit", f"--max-turns, --max-episode-tokens or {flags}"
-        yield (
-            f"{TRUNCATION_TOPIC}: {share:.0%} reach {limit} before they end. "
-            f"{paid if rewarded else ''}Raise {flags}, unless that is intended."
-        )
+def idle_rewards(outputs: Outputs, rows: Rows, report_only: Sequence[str]) -> Iterator[str]:
+    """Trained rewards that gave nothing to any of the model's answers, in training or after."""
+    for name in component_names(outputs):
+        scores = [output.score(name) for output in outputs]
+        scores += [row.get(f"{split}reward/{name}") for row in rows for split in ("", "val/")]
+        given = [score for score in scores if is_number(score)]
+        if name not in report_only and not any(given):
+            yield (
+                f"A reward never fired: {name} {'gave 0 to all' if given else 'scored none'} of "
+                "the model's answers, so the result says nothing about what it checks. "
+                "Try it on an answer that should earn it, with `upweight score`."
+            )
 
 
 def _trend(rows: Rows, name: str) -> list[float]:
@@ -107,42 +105,12 @@ def _recent(values: list[float]) -> list[float]:
     return values[-max(ENOUGH_UPDATES, len(values) // 2) :]
 
 
-def _significant(before: Outputs, after: Outputs, read: Statistic) -> tuple[float, float] | None:
-    """A statistic's means before and after, if the interval of its change excludes zero."""
-    old, new = prompt_means(before, read), prompt_means(after, read)
-    move = change_interval(paired_changes(old, new))
-    if move is None or move.low <= 0 <= move.high:
-        return None
-    return fmean(old.values()), fmean(new.values())
-
-
-def _drifted(old: float, new: float) -> bool:
-    return max(old, new) > LENGTH_FACTOR * min(old, new) and abs(new - old) >= LENGTH_CHANGE
-
-
-def _length(before: Outputs, after: Outputs) -> Iterator[str]:
-    for unit in ("words", "tokens"):  # tokens catch scripts written without spaces
-        move = _significant(before, after, attrgetter(unit))
-        if move and _drifted(*move):
-            yield (
-                f"Length drift: answers went from {move[0]:.0f} to {move[1]:.0f} {unit}. "
-                "Check that the reward is not paying for length alone."
-            )
-            break
-    move = _significant(before, after, attrgetter("stopped"))
-    if move and move[0] - move[1] > STOP_RATE_FALL:
-        yield (
-            f"Answers no longer stop: {move[1]:.0%} end by themselves, down from {move[0]:.0%}. "
-            "The rest are cut off at the token limit."
-        )
-
-
 def _diversity(old: dict[str, float], new: dict[str, float]) -> Iterator[str]:
     has_pairs = "distinct_2" in old and "distinct_2" in new  # one-word answers have none
     name, unit = ("distinct_2", "word pairs") if has_pairs else ("distinct_1", "words")
     if name in new and new[name] < DIVERSITY_KEPT * old.get(name, 0):
         yield (
-            f"Falling diversity: {new[name]:.0%} of {unit} are unique, down from "
+            f"Answers are more alike: {new[name]:.0%} of their {unit} are unique, down from "
             f"{old[name]:.0%}. The model may give much the same answer to every prompt."
         )
 
@@ -151,16 +119,16 @@ def _repetition(before: Outputs, after: Outputs, old: float, new: float) -> Iter
     if new - old > REPETITION_RISE:
         yield (
             f"Repetition: {new:.0%} of an answer's word pairs are repeats, up from "
-            f"{old:.0%}. The model may be looping on a phrase that the reward likes."
+            f"{old:.0%}. The model may be stuck in loops. Try a lower --lr or fewer --steps."
         )
     # One word scattered through an answer repeats no pair of words, so it has its own check.
     elif counts := Counter(word for o in after for word in repeats(o.completion).elements()):
         [(word, _)] = counts.most_common(1)
-        move = _significant(before, after, lambda o: repeats(o.completion)[word] / max(o.words, 1))
+        move = clear_change(before, after, lambda o: repeats(o.completion)[word] / max(o.words, 1))
         if move and move[1] - move[0] > REPETITION_RISE:
             yield (
                 f"Repetition: repeats of {word!r} make up {move[1]:.0%} of an answer, up from "
-                f"{move[0]:.0%}. The reward may be paying for that word."
+                f"{move[0]:.0%}. Check whether that word alone earns a good score."
             )
 
 
@@ -168,8 +136,8 @@ def _large_kl(old: dict[str, float], new: dict[str, float]) -> Iterator[str]:
     rise = new.get("kl", 0) - old.get("kl", 0)
     if rise > max(KL_PER_ANSWER, KL_PER_TOKEN * new.get("tokens", 0)):
         yield (
-            f"Large KL: answers are {new['kl']:.0f} nats from the reference, where a reward is "
-            "less to be trusted. A stronger KL penalty or a lower learning rate keeps them closer."
+            f"The model changed a lot: its KL from where it began is {new['kl']:.0f} an answer. "
+            "Check that it still does its other jobs. A lower --lr or fewer --steps changes less."
         )
 
 
@@ -178,8 +146,8 @@ def _falling_components(before: Outputs, after: Outputs, names: Sequence[str]) -
     for name in names if gain and gain.mean > 0 else ():
         if (fall := paired_gain(before, after, name)) and fall.high < 0:
             yield (
-                f"A report-only reward fell: {name} changed by {change(fall)} while the trained "
-                "reward rose. Consider training on both."
+                f"A reward that was not trained on fell: {name} changed by {change(fall)} while "
+                "the trained reward rose. Consider training on both."
             )
 
 
@@ -187,15 +155,15 @@ def _sentences(before: Outputs, after: Outputs) -> Iterator[str]:
     """Signs that sentence rewards rose through the number of sentences, not their quality."""
     if not any(output.sentences for output in (*before, *after)):
         return
-    counts = _significant(before, after, lambda output: len(split_sentences(output.completion)))
+    counts = clear_change(before, after, lambda output: len(split_sentences(output.completion)))
     if counts and max(counts) > SENTENCE_FACTOR * min(counts):
         old, new = counts
         if new > old:
-            cause = "Each one above neutral is paid for, so check that they are not filler."
+            cause = "Each good one adds reward, so check that they are not filler."
         else:
-            cause = "Each one below neutral costs, so check that hard steps are not left out."
-        yield f"Sentence drift: answers went from {old:.1f} to {new:.1f} sentences. {cause}"
-    move = _significant(before, after, _repeated_sentences)
+            cause = "Each poor one costs reward, so check that hard steps are not left out."
+        yield f"The number of sentences changed: from {old:.1f} to {new:.1f} an answer. {cause}"
+    move = clear_change(before, after, _repeated_sentences)
     if move and move[1] - move[0] > REPEATED_SENTENCES_RISE:
         yield (
             f"Repeated sentences: {move[1]:.0%} of an answer's sentences repeat an earlier one, "

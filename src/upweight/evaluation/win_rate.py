@@ -1,7 +1,7 @@
-"""How often a judge prefers one run's answers to another's, asked in both orders."""
+"""How often a judge prefers one run's answers to another's, not knowing which is which."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -27,46 +27,65 @@ class WinRate:
     ties: int
     losses: int
     failures: int
-    """Pairs that lack a verdict in either order. They are left out."""
+    """Pairs that lack a verdict. They are left out."""
 
     def __str__(self) -> str:
         return f"{self.wins:,} won, {self.ties:,} tied, {self.losses:,} lost" + (
-            f", {self.failures:,} failed" if self.failures else ""
+            f", {self.failures:,} not judged" if self.failures else ""
+        )
+
+    def conclusion(self, name: str, base: str) -> str:
+        if not (rate := self.rate):
+            return f"Too few pairs were judged to compare {name} with {base} ({self})."
+        meaning = "That may be chance. More prompts would narrow the interval."
+        if rate.low > 0.5 or rate.high < 0.5:
+            meaning = f"Its answers are {'better' if rate.low > 0.5 else 'worse'}, by this judge."
+        return (
+            f"Against {base}, {name} won {rate.mean:.0%} of the blind comparisons (95% interval "
+            f"{rate.low:.0%} to {rate.high:.0%}; {self}; a tie is half a win). {meaning}"
         )
 
 
-def win_rate(base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: str) -> WinRate:
-    """Several answers to one prompt are paired off in order."""
+def win_rate(
+    base: Sequence[Output], run: Sequence[Output], ask: Ask, rubric: str, both_orders: bool = True
+) -> WinRate:
+    """Several answers to one prompt are paired off in order.
+
+    A person would know a pair the second time, and is asked in one order, drawn at random.
+    """
     ours, theirs = by_prompt(run), by_prompt(base)
     pairs = [
-        pair
+        (key, *pair)
         for key in sorted(ours.keys() & theirs.keys())
         for pair in zip(ours[key], theirs[key], strict=False)
     ]
-    requests = [_both_orders(new, old, rubric) for new, old in pairs]
-    replies = iter(ask([request for both in requests for request in both]))
+    requests = [_requests(new, old, rubric, both_orders) for _, new, old in pairs]
+    replies = iter(ask([request for own in requests for request in own.values()]))
     points = defaultdict(list)
-    for (new, _), both in zip(pairs, requests, strict=True):
-        if (point := _point(next(replies), next(replies)) if both else 0.5) is not None:
-            points[new.key].append(point)
+    for (key, _, _), own in zip(pairs, requests, strict=True):
+        if (point := _point({is_first: next(replies) for is_first in own})) is not None:
+            points[key].append(point)
     judged = [point for of_prompt in points.values() for point in of_prompt]
     rate = share_interval(map(fmean, points.values()))
     wins, ties, losses = map(judged.count, (1.0, 0.5, 0.0))
     return WinRate(rate, wins, ties, losses, len(pairs) - len(judged))
 
 
-def _both_orders(new: Output, old: Output, rubric: str) -> list[Request]:
-    """No requests for equal answers, which tie."""
+def _requests(new: Output, old: Output, rubric: str, both_orders: bool) -> dict[bool, Request]:
+    """By whether the new answer comes first. None for equal answers, which tie."""
     texts = [new.completion.strip(), old.completion.strip()]
     if texts[0] == texts[1]:
-        return []
+        return {}
     context = Answer(new.prompt, "", {"gold": new.gold}, images=new.images)
-    return [request_about(context, "pair", rubric, order) for order in (texts, texts[::-1])]
+    first, second = (request_about(context, "pair", rubric, t) for t in (texts, texts[::-1]))
+    if both_orders:
+        return {True: first, False: second}
+    return {True: first} if first.id < second.id else {False: second}
 
 
-def _point(when_first: Reply, when_second: Reply) -> float | None:
+def _point(replies: Mapping[bool, Reply]) -> float | None:
     """1 for a win, 0.5 for a tie, 0 for a loss. Asking in both orders cancels position bias."""
-    if when_first.failure or when_second.failure:
+    if any(reply.failure for reply in replies.values()):
         return None
-    lead = when_first.scores[0] - when_second.scores[0]
+    lead = sum((r.scores[0] - 0.5) * (1 if is_first else -1) for is_first, r in replies.items())
     return 0.5 if abs(lead) < TIE_MARGIN else float(lead > 0)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from upweight.judges.folder import FolderBackend
 from upweight.judges.meter import Meter
+from upweight.judges.person import PersonJudge
 from upweight.judges.records import Backend, Deliver, Reply, Request
 from upweight.runtime.cache import Cache, digest
-from upweight.settings.judges import JudgeSettings, JudgingCommand, backend_of
+from upweight.settings.judges import PERSON, JudgeSettings, JudgingCommand, backend_of
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import TemplateSettings
 
@@ -79,7 +80,9 @@ def open_backend(
 
 
 def command_judge(address: str, settings: JudgingCommand) -> Judge:
-    backend = open_backend(address, settings, settings.device)
+    backend = (
+        PersonJudge() if address == PERSON else open_backend(address, settings, settings.device)
+    )
     return Judge(backend, persistent(Cache(settings.cache_dir)), Meter(settings))
 
 

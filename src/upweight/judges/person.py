@@ -10,6 +10,7 @@ from upweight.runtime.progress import console
 from upweight.runtime.terminal import printable
 
 SKIP = "skip"
+_SKIPPED = Reply(failure="was skipped by its rater")
 
 
 class PersonBackend:
@@ -26,8 +27,26 @@ class PersonBackend:
             self.has_left = True
 
 
-def _show(request: Request) -> None:
-    console.rule()
+class PersonJudge(PersonBackend):
+    """For a `Judge`, which keeps each verdict. Leaving early only skips the rest."""
+
+    identity = "person"
+
+    def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
+        waiting = list(requests)
+        for number, request in enumerate(waiting, start=1):
+            reply = _SKIPPED
+            if not self.has_left:
+                try:
+                    _show(request, f"{number} of {len(waiting)}")
+                    reply = _rated(request)
+                except (EOFError, KeyboardInterrupt):
+                    self.has_left = True
+            deliver(request, reply)
+
+
+def _show(request: Request, title: str = "") -> None:
+    console.rule(title)
     console.print(printable(request.rubric), style="dim")
     pictures = {"images": [picture.path for picture in request.images]} if request.images else {}
     for name, value in (pictures | shown(request)).items():
@@ -50,4 +69,4 @@ def _rated(request: Request) -> Reply:
         if not reply.failure:
             return reply
         console.print(printable(f"You {reply.failure}."), style="yellow")
-    return Reply(failure="was skipped by its rater")
+    return _SKIPPED

@@ -12,6 +12,7 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig, config_class
 from upweight.methods.registry import find_method, taken_by
 from upweight.run import Run
+from upweight.runtime.files import Place
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list
 from upweight.settings.decoding import DecodingSettings, MetricSettings
@@ -84,6 +85,12 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
     values = {k: v for k, v in _inherited(lent | flags).items() if k in wanted} | lent | flags
     values.pop("task", None)
     return kind.parse(_given(values))
+
+
+def run_settings(model: Place) -> dict[str, Any] | None:
+    """Those of the finished run that `model` names, if it names one."""
+    run = Run.at(model)
+    return load_recipe(run.config) if run.finished and run.config.is_file() else None
 
 
 def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:

@@ -1,21 +1,29 @@
 """Dividing a run's data into training, validation and test prompts."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Set
 from contextlib import suppress
+from pathlib import Path
 
 import xxhash
 
 from upweight.data.reading.dataset import Dataset, read_dataset
-from upweight.data.reading.episodes import bare_task
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
-from upweight.data.splits import Splits, hold_out
+from upweight.data.splits import Splits, has_ratings, hold_out, prompt_id
+from upweight.data.trained_prompts import ids_of, is_among, stored_ids
 from upweight.errors import UserError
-from upweight.settings.base import Data
+from upweight.methods.registry import refused_keys, registered
+from upweight.planning.layers import run_settings
+from upweight.run import Run
+from upweight.settings.base import Data, as_list
+from upweight.settings.stored import has_stored_settings, model_folder
 from upweight.settings.train import TrainSettings
+from upweight.training.run_identity import held_test_prompts
 
 _HELD_SHARE = 0.1
+_RATED_SHARE, _RATED_PROMPTS = 0.2, 50
+"""Where held-out ratings are all the evidence, a tenth of a small file is too few."""
 _NO_ANSWER_COLUMNS = dict.fromkeys(
     ("completion_column", "reward_column", "chosen_column", "rejected_column")
 )
@@ -31,50 +39,95 @@ def read_splits(
 ) -> Splits:
     """No test prompt is a validation prompt. `dataset` is --data, if it has been read.
 
-    Without `always_test`, test prompts are held out only if answers to them can be scored.
+    Without `always_test`, test prompts are held out only if answers can be scored or are rated.
     """
     dataset = dataset or read_dataset(settings.data, settings)
     tell("Read %s.", dataset.describe())
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
-    prompts = left = _count(train)
+    by_id = settings.data_version > 1
+    identify = prompt_id if by_id else _exact_id
+    prompts = left = len(set(map(identify, train)))
+    earlier = trained_before(settings.model) if by_id else set()
+    used = {prompt_id(one) for one in train if is_among(one, earlier)} if earlier else set()
+    by_ratings = by_id and _is_judged_by_ratings(settings) and has_ratings(train)
+    share = int(_HELD_SHARE * prompts)
+    # Below these sizes even a fifth shows nothing. A pair is one comparison, and scores give more.
+    if by_ratings and prompts >= (50 if dataset.reward_kind == "implied" else 30):
+        share = max(share, min(int(_RATED_SHARE * prompts), _RATED_PROMPTS))
 
-    def held(split: str, source: Data | None, fewest: int) -> list[Example]:
+    def held(split: str, source: Data | None, count: int) -> list[Example]:
         nonlocal train, left
         if source == "none":
             return []
         if source or has_split(settings.data, split):
             return _read_held_out(source or settings.data, settings, split)
-        count = min(max(fewest, int(_HELD_SHARE * prompts)), limit, left - 1)
-        train, examples = hold_out(train, count, seed)
+        count = min(count, limit, left - 1)
+        train, examples = hold_out(train, count, seed, by_id, avoid=used)
         left -= count
         return examples
 
-    val = held("val", settings.val, fewest=1)
     has_verdict = settings.test or settings.scores_answers or settings.teacher or always_test
+    test_source = settings.test if has_verdict or by_ratings else "none"
     # An interval needs two prompts, which all but the very smallest data can spare.
-    test = held("test", settings.test, fewest=2 if prompts >= 5 else 1) if has_verdict else []
-    test = hold_out(test, limit, seed)[1]
-    if apart := _without(val, test):
+    val_count, test_count = max(share, 1), max(share, 2 if prompts >= 5 else 1)
+    if used and (new := prompts - len(used)) < min(val_count, limit) + min(test_count, limit):
+        # The prompts that are new to the starting model are too few for both.
+        test = held("test", test_source, min(test_count, new) if new > 1 else test_count)
+        val = held("val", settings.val, val_count)
+    else:
+        val = held("val", settings.val, val_count)
+        test = held("test", test_source, test_count)
+    test = hold_out(test, limit, seed, by_id)[1]
+    tested = set(map(identify, test))
+    if apart := [one for one in val if identify(one) not in tested]:
         val = apart
     elif val:  # The same prompts were given for both.
-        test, val = hold_out(test, _count(test) // 2, seed)
-    val = hold_out(val, limit, seed + 1)[1]
+        test, val = hold_out(test, len(tested) // 2, seed, by_id)
+    val = hold_out(val, limit, seed + 1, by_id)[1]
     if settings.train_prompts:
         train = hold_out(train, settings.train_prompts, seed)[1]
     tell(f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test.")
     return Splits(train, val, test, reward_kind=dataset.reward_kind)
 
 
-def overlap_warnings(splits: Splits) -> list[str]:
-    judged, train = splits.test or splits.val, splits.train
-    if any(one.episode for example in train for one in example.completions):
-        judged, train = list(map(bare_task, judged)), list(map(bare_task, train))
-    if seen := len(judged) - len(_without(judged, train)):
+def overlap_warnings(splits: Splits, earlier: Set[bytes] = frozenset()) -> list[str]:
+    """`earlier` are the ids of the prompts that made the starting model."""
+    judged, ids = splits.test or splits.val, ids_of(splits.train) | earlier
+    if seen := sum(is_among(example, ids) for example in judged):
         return [
             f"{seen} of the {len(judged)} held-out prompts also helped to make the model, "
             "so the result may overstate how the model does on new prompts."
         ]
     return []
+
+
+def trained_before(model: str) -> set[bytes]:
+    """The ids of the prompts that a model was trained on, in its run and in those before it."""
+    folder = Path(model_folder(model))
+    if (stored := stored_ids(folder)) is not None:
+        return stored
+    # upweight 0.1.0 stored none, so the run's data is read again.
+    run = Run(folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent)
+    began = run_settings(run.path) if has_stored_settings(folder) else None
+    if not began:
+        return set()
+    splits = run_splits(run)
+    return ids_of(splits.train if splits else ()) | trained_before(began["model"])
+
+
+def run_splits(run: Run) -> Splits | None:
+    """The data of a finished run, if its files are still there."""
+    began = run_settings(run.path)
+    if not began or not Path(as_list(began["data"])[0]).exists():
+        return None
+    try:
+        # Without the method, which may be a user's own code.
+        keys = TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds"}
+        common = {key: value for key, value in began.items() if key in keys}
+        return read_splits(TrainSettings.parse(common), held_test_prompts(run), log.debug)
+    except UserError as error:
+        log.info("The data of %s is not compared with this: %s", run, error)
+        return None
 
 
 def splits_digest(splits: Splits) -> str:
@@ -100,11 +153,11 @@ def _read_held_out(source: Data, settings: TrainSettings, split: str) -> list[Ex
         raise
 
 
-def _count(examples: Sequence[Example]) -> int:
-    return len({xxhash.xxh3_128_digest(example.key.encode()) for example in examples})
+def _is_judged_by_ratings(settings: TrainSettings) -> bool:
+    """A user's own method is taken to learn from ratings, since its code may be gone."""
+    method = registered().get(settings.method)
+    return not settings.trains_on_reward and (not method or method.source.follows_ratings())
 
 
-def _without(examples: Sequence[Example], others: Sequence[Example]) -> list[Example]:
-    """`others` may be a million, so their keys are not kept."""
-    taken = {example.key for example in examples}.intersection(other.key for other in others)
-    return [example for example in examples if example.key not in taken]
+def _exact_id(example: Example) -> bytes:
+    return xxhash.xxh3_128_digest(example.key.encode())

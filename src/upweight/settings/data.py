@@ -11,7 +11,7 @@ class DataVersionSettings(Settings):
     """Shared by reading and tokenizing, so that a run resumes with the tokens it began with."""
 
     data_version: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 reads and lays out data as upweight 0.1.0 did. A run that began so resumes so."""
+    """1 reads, splits and validates as upweight 0.1.0 did. A run that began so resumes so."""
 
 
 class ReadSettings(DataVersionSettings):

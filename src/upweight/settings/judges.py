@@ -21,6 +21,8 @@ from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import TemplateSettings
 
 KEY_VARIABLE = "UPWEIGHT_JUDGE_KEY"
+PERSON = "me"
+"""As `compare`'s judge: whoever is at the terminal."""
 RUBRICS = ("quality", "ares", "pairwise", "correction")
 
 Backend = Literal["http", "hf", "folder"]
@@ -59,6 +61,10 @@ def anchored_judge(judge: str) -> str:
 def _checked(judge: str) -> str:
     backend_of(judge)
     return judge
+
+
+def _checked_or_person(judge: str) -> str:
+    return judge if judge == PERSON else _checked(judge)
 
 
 def _as_text(rubric: str) -> str:
@@ -116,8 +122,8 @@ class JudgingCommand(JudgeSettings):
 class CompareSettings(JudgingCommand):
     """The settings of `compare`."""
 
-    judge: JudgeAddress | None = None
-    """Also ask which run's answers are better: a server's URL, hf:MODEL or folder:DIR."""
+    judge: Annotated[Location, AfterValidator(_checked_or_person)] | None = None
+    """Who picks the better answers, blind: me, a server's URL, hf:MODEL or folder:DIR."""
     rubric: RubricText = "pairwise"
     """What makes an answer the better one: a text, a file or a shipped rubric's name."""
 

@@ -23,7 +23,7 @@ class RunSettings(Settings):
     train_prompts: PositiveInt | None = None
     """Train on at most this many prompts, chosen at random."""
     select: str | None = None
-    """The validation metric that chooses the best model. Default: reward, if there is one."""
+    """The validation metric that chooses the best model. Default: reward, or else agreement."""
     save_every: PositiveInt | None = None
     """Updates between checkpoints. Default: at each validation."""
     keep_models: bool = False

@@ -88,7 +88,7 @@ class Source(ABC):
 
     @abstractmethod
     def val_metrics(self, settings: TrainSettings) -> list[str]:
-        """What it measures on held-out answers. Without a reward, the first chooses the model."""
+        """What can be measured on held-out answers, its own loss first."""
 
     @abstractmethod
     def has_ratios(self, settings: TrainSettings) -> bool:
@@ -104,6 +104,10 @@ class Source(ABC):
         cache: Cache,
     ) -> Loader:
         """Load the model, and hand each part of the loader its own settings."""
+
+    def follows_ratings(self) -> bool:
+        """If so, agreement with held-out ratings chooses the model where no reward can."""
+        return self.compares_answers and not self.trains_scorer
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}

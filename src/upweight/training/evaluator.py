@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,11 @@ from upweight.data.reading.episodes import episode_row, task_of
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokenizing.codec import tokenize
 from upweight.data.tokenizing.template import TemplateRefusal
+from upweight.data.trained_prompts import is_among
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.evaluation.breakdown import categories_of
-from upweight.evaluation.records import Output, ScoredSentence
+from upweight.evaluation.records import Output, ScoredSentence, scored_alike
+from upweight.evaluation.summary import NO_REWARD
 from upweight.models.policy import Policy
 from upweight.rewards.total import Rewards, Score, by_unique_name
 from upweight.rollout.answers import Generated, generate_answers
@@ -38,6 +40,14 @@ class EvaluatorSettings(MetricSettings, DecodingSettings, RewardSettings):
     """What `train` and `evaluate` both have."""
 
 
+class Draft(NamedTuple):
+    """A generated answer that may yet have to be scored."""
+
+    output: Output
+    unscored: Answer | None
+    """None for an episode, which is scored at once, while its environment lives."""
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """Generates answers to held-out prompts, and scores them."""
@@ -47,6 +57,8 @@ class Evaluator:
     rewards: Rewards
     cache: Cache
     episodes: EpisodeRunner | None = None
+    seen: Container[bytes] = ()
+    """The ids of the prompts that helped to make the model."""
 
     def outputs(
         self,
@@ -54,20 +66,47 @@ class Evaluator:
         examples: Sequence[Example],
         reference: UseReference | None = None,
     ) -> list[Output]:
+        return self.scored_together([], self.drafts(generator, examples, reference))[1]
+
+    def drafts(
+        self,
+        generator: Generator,
+        examples: Sequence[Example],
+        reference: UseReference | None = None,
+    ) -> list[Draft]:
         seed, policy = self.settings.seed, generator.policy
         if self.episodes:
             generated, outputs = self._episodes(self.episodes, generator, examples)
         else:
             generated = generate_answers(generator, examples, self.params, seed, self.cache)
-            outputs = self._scored([one.answer for one in generated])
-        self.rewards.require_healthy()
+            outputs = [self._output(one.answer, Score(None, {})) for one in generated]
         tokens = [sum(one.group.loss_mask) for one in generated]
         groups = [one.group for one in compress(generated, tokens)]
         kls = iter(_exact_kl(policy, reference, groups) if reference and groups else ())
-        return [
-            replace(output, tokens=n, stopped=one.stopped, kl=next(kls, None) if n else None)
-            for output, one, n in zip(outputs, generated, tokens, strict=True)
-        ]
+        seen, drafts = [is_among(example, self.seen) for example in examples], []
+        for place, (output, one, n) in enumerate(zip(outputs, generated, tokens, strict=True)):
+            output = replace(
+                output, tokens=n, stopped=one.stopped, kl=next(kls, None) if n else None
+            )
+            output = replace(output, seen=seen[place // self.params.samples])
+            drafts.append(Draft(output, None if self.episodes else one.answer))
+        return drafts
+
+    def scored_together(
+        self, before: Sequence[Draft], after: Sequence[Draft]
+    ) -> tuple[list[Output], list[Output]]:
+        """In one call, the two sides taking turns to go first, so that drift favours neither."""
+        drafts, count = [*before, *after], len(before)
+        order = list(range(len(drafts)))
+        if before:
+            order.sort(key=lambda at: (at % count, (at % count + at // count) % 2))
+        waiting = {at: answer for at in order if (answer := drafts[at].unscored)}
+        outputs = [draft.output for draft in drafts]
+        for at, score in zip(waiting, self.rewards.score([*waiting.values()]), strict=True):
+            scored = replace(outputs[at], reward=score.total, components=score.components)
+            outputs[at] = replace(scored, sentences=self._sentences(score))
+        self.rewards.require_healthy()
+        return scored_alike(outputs[:count], outputs[count:])
 
     def gold(self, examples: Sequence[Example]) -> list[Output]:
         """The data's own answers, scored like generated ones. They are no match for episodes."""
@@ -146,7 +185,7 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
     facts["spent"] = rewards.usage()
     facts["truncated"] = rewards.truncated, rewards.truncated_rewarded
     if not rewards.names:
-        facts["gain_reason"] = "No reward scored the model's answers. Pass --reward to measure one."
+        facts["gain_reason"] = NO_REWARD
     elif not rewards.trained:
         facts["gain_reason"] = "Every reward has train=false, so each is reported alone."
     return facts

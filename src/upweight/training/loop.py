@@ -40,6 +40,8 @@ class Validation:
     score: float
     """The metric that chooses the best model, signed so that higher is better."""
     answers: Sequence[Output] = ()
+    to_beat: float | None = None
+    """If given, later models need only beat this, and not `score`."""
 
 
 @dataclass
@@ -185,7 +187,11 @@ class Loop:
         if improved:
             self.checkpoints.save_weights(step, self._weights.stored())
             self.loader.after_new_best(step, validation.score)
-            state.best_step, state.best_score = step, validation.score
+            to_beat = validation.score if validation.to_beat is None else validation.to_beat
+            state.best_step = step
+            state.best_score = (
+                to_beat if state.best_score is None else max(to_beat, state.best_score)
+            )
             self._track_schedule()
         state.validated_step = step
         metrics = {f"val/{name}": value for name, value in validation.metrics.items()}

@@ -1,16 +1,23 @@
 """The validation metrics that can choose a run's best model."""
 
 import difflib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.evaluation.agreement import CHANCE, Place, RatedPairs
+from upweight.evaluation.intervals import TAIL
 from upweight.evaluation.overlap import BLEU_WEIGHTS, ROUGE_NAMES
 from upweight.rewards.total import by_unique_name
 from upweight.settings.rewards import RewardSpec
 from upweight.settings.train import TrainSettings
 
+AGREEMENT = "agreement"
+
+_LUCKY_RUNS = 0.04
+"""The share of runs on meaningless ratings in which some checkpoint may pass for learning."""
 _OF_GENERATED_ANSWERS = [
     *("length", "tokens", "stop_rate", "repetition"),
     *("distinct_1", "distinct_2", "distinct_3"),
@@ -40,6 +47,25 @@ def require_selectable(settings: TrainSettings, splits: Splits, own: Sequence[st
             + (f"Did you mean {close[0]!r}? " if close else "")
             + f"--select takes: {', '.join(choices) or 'nothing, without answers or a --reward'}."
         )
+
+
+def tail_for(steps: int, eval_every: int) -> float:
+    """Each validation is one more chance to be lucky, so each must be that much stricter."""
+    return min(_LUCKY_RUNS / math.ceil(max(steps, 1) / max(eval_every, 1)), TAIL)
+
+
+def agreement_scores(
+    pairs: RatedPairs, log_ratios: Mapping[Place, float], tail: float
+) -> tuple[float, float]:
+    """A checkpoint's score, and what a later one must score to take its place.
+
+    One that chance could explain never wins. A later one wins unless it is clearly worse, since
+    agreement reaches 100% long before the model's own answers change.
+    """
+    if pairs.agreement(log_ratios, tail).low <= CHANCE:
+        return -math.inf, -math.inf
+    found = pairs.agreement(log_ratios)
+    return found.mean, found.low
 
 
 def lower_is_better(name: str, rewards: Sequence[RewardSpec]) -> bool:

@@ -2,23 +2,29 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from upweight.data.records import Example
 from upweight.data.splits import HeldOut, Splits
 from upweight.errors import UserError
-from upweight.evaluation.labels import number
+from upweight.evaluation.agreement import CHANCE
+from upweight.evaluation.labels import in_a_sentence, number
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
-from upweight.training.evaluator import Evaluator, perplexity
+from upweight.training.agreement import RatedAnswers
+from upweight.training.evaluator import Draft, Evaluator, perplexity
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Loader
 from upweight.training.loop import Validation
-from upweight.training.selection import lower_is_better
+from upweight.training.selection import AGREEMENT, agreement_scores, lower_is_better, tail_for
 
 _SHOWN_ANSWERS = 16
+_JUDGED_ANSWERS = 32
+"""Where ratings are the only evidence, enough for a blind comparison to show a clear win."""
+_GOOD_MODEL = 0.9
+"""Ratings are too few to choose by if even this agreement with them could be chance."""
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +43,28 @@ class Validator:
     """The source's loss on held-out answers, whatever its name."""
     may_lack_it: bool
     """If so, and the validation data does not give it, perplexity chooses the best model."""
+    rated: Mapping[HeldOut, RatedAnswers]
+    """For the splits that hold answers of different ratings."""
+    prefers_agreement: bool = False
+    """Whether agreement takes the place of `select`, if there are answers enough."""
+
+    def prepare(self) -> None:
+        """Settle what chooses the model, once the number of validations is known."""
+        pairs = self.rated["val"].pairs if "val" in self.rated else None
+        are_enough = pairs and pairs.ignoring_length().could_beat_chance(self._tail, _GOOD_MODEL)
+        if self.prefers_agreement and are_enough:
+            self.select = AGREEMENT
+        elif self.prefers_agreement and self.splits.val:
+            log.warning(
+                "Too few validation answers differ in their ratings to tell learning from chance. "
+                "The loss on them chooses the model instead, which luck can sway."
+            )
+        if self.select == AGREEMENT and pairs and not pairs.could_beat_chance(self._tail):
+            log.warning(
+                "The validation ratings are too few, or follow the answers' lengths too closely, "
+                "to show that the model learns anything else. The starting model will be kept. "
+                "If length is what you want to teach, add --val none."
+            )
 
     def validate(self, step: int) -> Validation:
         metrics, learner = dict(self.loader.measure("val", self.loss).metrics), self.loader.learner
@@ -49,32 +77,68 @@ class Validator:
                 self.select = "perplexity"
             if self.select == "perplexity":
                 metrics |= perplexity(learner.policy, self.splits.val)
+        if self.select == AGREEMENT and "val" in self.rated:
+            return replace(self._by_agreement(step, metrics), answers=outputs)
         if step == 0 and self.select not in metrics:
             raise UserError(
                 f"The validation data gives no {self.select!r} to choose the best model by. "
                 f"--select takes: {', '.join(metrics) or 'nothing here'}. "
                 "--val none keeps the last model."
             )
-        value = metrics.get(self.select or "")
-        log.info("Update %d: validation %s %s.", step, self.select, number(value))
+        name = self.select or ""
+        value = metrics.get(name)
+        is_loss = name == self.own_metric or lower_is_better(
+            name, self.evaluator.settings.reward if self.evaluator else ()
+        )
+        shown = f"{in_a_sentence(name)} {number(value, name)}" + " (lower is better)" * is_loss
+        log.info("Update %d: validation %s.", step, shown)
         if value is None or math.isnan(value):
             return Validation(metrics, -math.inf, outputs)
-        is_loss = self.select == self.own_metric or lower_is_better(
-            self.select or "", self.evaluator.settings.reward if self.evaluator else ()
-        )
         return Validation(metrics, -value if is_loss else value, outputs)
 
-    def test(self, with_kl: bool) -> tuple[HeldOutMetrics, list[Output]]:
+    def test(self, with_kl: bool) -> tuple[HeldOutMetrics, list[Draft]]:
         """On the test prompts or, where there are none, on the validation prompts."""
         measured, learner = self.loader.measure(self._final, self.loss), self.loader.learner
         if not (self.evaluator and isinstance(learner, PolicyLearner)):
             return measured, []
         measured.metrics.update(perplexity(learner.policy, self.splits.held_out[self._final]))
         reference = learner.reference.active if with_kl else None
-        return measured, self.evaluator.outputs(learner.generator, self._answered, reference)
+        return measured, self.evaluator.drafts(learner.generator, self._answered, reference)
+
+    def agreement(self, is_trained: bool) -> HeldOutMetrics:
+        if not self.rated_split:
+            return HeldOutMetrics()
+        rated = self.rated[self.rated_split]
+        found = rated.pairs.agreement(rated.log_ratios() if is_trained else {})
+        metrics = {AGREEMENT: found.mean, "longer_wins": rated.pairs.longer_wins()}
+        return HeldOutMetrics(metrics, {AGREEMENT: found})
 
     def gold(self) -> list[Output]:
         return self.evaluator.gold(self._answered) if self.evaluator else []
+
+    @property
+    def rated_split(self) -> HeldOut | None:
+        """Where the verdict's agreement is measured."""
+        if "test" in self.rated:
+            return "test"
+        return "val" if "val" in self.rated else None
+
+    def _by_agreement(self, step: int, metrics: Mapping[str, float]) -> Validation:
+        if step == 0:
+            return Validation({**metrics, AGREEMENT: CHANCE}, CHANCE)
+        rated = self.rated["val"]
+        log_ratios = rated.log_ratios()
+        found = rated.pairs.agreement(log_ratios)
+        score, to_beat = agreement_scores(rated.pairs, log_ratios, self._tail)
+        log.info(
+            f"Update {step}: agrees with the validation ratings {found.mean:.0%} of the time, "
+            f"which {'is more than chance' if score > CHANCE else 'chance could explain'}."
+        )
+        return Validation({**metrics, AGREEMENT: found.mean}, score, to_beat=to_beat)
+
+    @property
+    def _tail(self) -> float:
+        return tail_for(self.loader.schedule.total_steps, self.loader.schedule.eval_every)
 
     @property
     def _scores_answers(self) -> bool:
@@ -91,4 +155,5 @@ class Validator:
         """Rewards are never measured on the prompts that chose the model."""
         if self._scores_answers:
             return self.splits.test
-        return self.splits.held_out[self._final][:_SHOWN_ANSWERS]
+        count = _JUDGED_ANSWERS if self.prefers_agreement else _SHOWN_ANSWERS
+        return self.splits.held_out[self._final][:count]

@@ -89,7 +89,9 @@ def bare_task(example: Example) -> Example:
     """With a key that a task shares with its logged episodes."""
     task = task_of(example)
     columns = {k: v for k, v in task.columns.items() if k not in ("tools", "gold")}
-    said: list[Any] = [(turn["role"], turn["content"]) for turn in as_messages(task.prompt)]
+    said: list[Any] = [
+        {"role": t["role"], "content": t["content"]} for t in as_messages(task.prompt)
+    ]
     return Example(said, images=task.images, context=digest(jsonable(columns)))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import HfApi
 
+from upweight.data import trained_prompts
 from upweight.errors import UserError
 
 _MODEL_FILES = [
@@ -37,6 +38,7 @@ class HubRepository:
                 repo_id=self.url.repo_id,
                 folder_path=folder,
                 commit_message="Upload a model trained with upweight",
+                ignore_patterns=[trained_prompts.FILE],  # It would confirm a guessed prompt.
                 delete_patterns=_MODEL_FILES,
             )
 

@@ -53,7 +53,7 @@ class Pairs(Source):
         return self.comparisons(splits.train)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
-        return ["preference_loss", "accuracy", "perplexity"]
+        return ["preference_loss", "accuracy", "perplexity", "agreement"]
 
     def has_ratios(self, settings: TrainSettings) -> bool:
         return bool(self.reference) and not settings.reference_free

@@ -40,7 +40,7 @@ class Labels(Source):
         return single_answers(splits.train, scored=True)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
-        return ["preference_loss", "accuracy", "perplexity"]
+        return ["preference_loss", "accuracy", "perplexity", "agreement"]
 
     def has_ratios(self, settings: TrainSettings) -> bool:
         return True

@@ -119,7 +119,10 @@ class Logs(Source):
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
         own = "weighted_nll" if self.draw == "good" else self.val_metric
-        return ["perplexity"] if settings.rounds else [own, "perplexity"]
+        return [*([] if settings.rounds else [own]), "perplexity", "agreement"]
+
+    def follows_ratings(self) -> bool:
+        return self.weight != "one"
 
     def has_ratios(self, settings: TrainSettings) -> bool:
         return self.reference or bool(settings.kl_weight)

@@ -3,6 +3,7 @@
 import logging
 
 from upweight.data.splits import HeldOut, Splits
+from upweight.evaluation.agreement import RatedPairs
 from upweight.losses.records import LossFunction
 from upweight.rewards.encoding import encode_answer
 from upweight.sources.comparisons.accuracy import accuracy
@@ -40,6 +41,12 @@ class ScoreLoader(Loader):
         examples, batch = self._examples[split], self.learner.held_out_batch(items)
         measured = accuracy(examples, rankings_of(examples), selections, batch.scores.tolist())
         measured.metrics["reward_loss"] = loss(batch).total.item() / len(items)
+        pairs = RatedPairs(examples, [[len(one.text) for one in e.completions] for e in examples])
+        if pairs.ignoring_length().answers:
+            places = [(example, place) for example, own in selections for place in own]
+            found = pairs.agreement(dict(zip(places, batch.scores.tolist(), strict=True)))
+            measured.intervals["agreement"], measured.metrics["agreement"] = found, found.mean
+            measured.metrics.setdefault("longer_wins", pairs.longer_wins())
         return measured
 
     def _encoded(self, split: str) -> list[tuple[Selection, EncodedTexts]]:

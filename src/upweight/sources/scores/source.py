@@ -41,7 +41,7 @@ class ScoredTexts(Source):
         return rankings_of(splits.train)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
-        return ["reward_loss", "accuracy"]
+        return ["reward_loss", "accuracy", "agreement"]
 
     def has_ratios(self, settings: TrainSettings) -> bool:
         return False

@@ -1,0 +1,164 @@
+"""How often a model favours the better rated of two answers, apart from their lengths.
+
+Answers to one prompt are compared with each other. Where a prompt has no two that differ, its
+answer is compared with other prompts' answers of about the same length.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+
+from upweight.data.records import Completion, Example
+from upweight.data.splits import prompt_id
+from upweight.evaluation.intervals import ENOUGH_PROMPTS, TAIL, Interval, wilson
+
+CHANCE = 0.5
+NEIGHBOURS = 8
+"""How many answers to different prompts are compared among themselves."""
+ANSWERS_PER_PROMPT = 64
+TIE_MARGIN = 1e-3
+"""Batching moves an answer's log-prob by less than this."""
+_NEWTON_STEPS, _RIDGE = 30, 1e-9
+_CERTAIN = 1e-3
+"""A pair that length alone gets wrong more rarely than this says nothing of anything else."""
+
+Place = tuple[int, int]
+"""An example's index, and that of one of its completions."""
+
+
+class RatedPairs:
+    """The pairs of answers whose ratings differ. `lengths` are by example and completion."""
+
+    def __init__(self, examples: Sequence[Example], lengths: Sequence[Sequence[int]]) -> None:
+        self._examples = examples
+        self._by_prompt, self._single = _sorted_out(examples)
+        blocks = _blocks(self._single, [lengths[e][c] for e, c in self._single])
+        # A prompt weighs 1, and so do two single answers of opposite ratings.
+        sets = [(pairs, 1 / len(pairs)) for pairs in self._by_prompt]
+        sets += [([*_ordered(examples, block)], 2 / len(block)) for block in blocks]
+        pairs = [pair for own, _ in sets for pair in own]
+        self.answers: list[Place] = sorted({place for pair in pairs for place in pair})
+        """Those that are in a pair."""
+        index = {place: number for number, place in enumerate(self.answers)}
+        self._better = np.array([index[better] for better, _ in pairs], dtype=int)
+        self._worse = np.array([index[worse] for _, worse in pairs], dtype=int)
+        self._set = np.repeat(np.arange(len(sets)), [len(own) for own, _ in sets]).astype(int)
+        plain = np.array([weight for _, weight in sets])[self._set]
+        sizes = np.log1p([lengths[e][c] for e, c in self.answers])
+        sizes = (sizes - sizes.mean()) / (sizes.std() or 1) if pairs else sizes
+        # Raters may like the longer answer, by how much longer it is, or a middling length.
+        features = [np.sign(self._gaps(sizes)), self._gaps(sizes), self._gaps(sizes**2)]
+        self._weights = plain * _overlap_weights(np.stack(features, axis=1), plain)
+
+    def agreement(self, scores: Mapping[Place, float], tail: float = TAIL) -> Interval:
+        """The share of pairs in which the better answer has the higher score. A tie counts half.
+
+        Scores that only rise or only fall with length get `CHANCE`.
+        """
+        gaps = self._gaps(np.array([scores.get(place, math.nan) for place in self.answers]))
+        wins = (gaps > TIE_MARGIN).astype(float) - (gaps < -TIE_MARGIN)
+        return self._interval(wins, self._weights, tail)
+
+    def could_beat_chance(self, tail: float = TAIL, right: float = 1.0) -> bool:
+        """Whether a model would that is `right` on this share of the pairs."""
+        wins = np.full_like(self._weights, 2 * right - 1)
+        return self._interval(wins, self._weights, tail).low > CHANCE
+
+    def ignoring_length(self) -> "RatedPairs":
+        return RatedPairs(self._examples, [[1] * len(one.completions) for one in self._examples])
+
+    def longer_wins(self) -> float:
+        """The agreement of always picking the longer text, without any correction."""
+
+        def share(pairs: Sequence[tuple[Place, Place]]) -> float:
+            sizes = [[len(self._examples[e].completions[c].text) for e, c in p] for p in pairs]
+            return fmean(CHANCE if a == b else a > b for a, b in sizes)
+
+        shares, weights = [*map(share, self._by_prompt)], [1.0] * len(self._by_prompt)
+        if across := [*_ordered(self._examples, self._single[:512])]:
+            shares.append(share(across))
+            weights.append(len(self._single) / 2)
+        return fmean(shares, weights)
+
+    def _gaps(self, values: np.ndarray) -> np.ndarray:
+        return values[self._better] - values[self._worse]
+
+    def _interval(self, wins: np.ndarray, weights: np.ndarray, tail: float) -> Interval:
+        """Wilson's, for as many independent pairs as would vary as much by chance."""
+        if not (total := weights.sum()):
+            return Interval(CHANCE, 0.0, 1.0)
+        within = self._set < len(self._by_prompt)
+        # A prompt's pairs may all be right or wrong for one reason, so they vary as one.
+        by_prompt = np.bincount(self._set, weights * wins * within)
+        variance = max(self._shuffled_variance(weights * within), by_prompt @ by_prompt)
+        variance += self._shuffled_variance(weights * ~within)
+        share = min(max(round(float(CHANCE + weights @ wins / total / 2), 6), 0.0), 1.0)
+        found = wilson(share, float(total**2 / variance), tail)
+        counted = np.concatenate([self._better[weights > 0], self._worse[weights > 0]])
+        if len({self.answers[number][0] for number in counted}) >= ENOUGH_PROMPTS:
+            return found
+        return Interval(share, min(found.low, CHANCE), max(found.high, CHANCE))
+
+    def _shuffled_variance(self, weights: np.ndarray) -> float:
+        """Of the weighted sum of wins, over all orders of the scores, as for Kendall's tau."""
+        count = len(self.answers)
+        net = np.bincount(self._better, weights, count) - np.bincount(self._worse, weights, count)
+        return float(net @ net + weights @ weights) / 3
+
+
+def _sorted_out(examples: Sequence[Example]) -> tuple[list[list[tuple[Place, Place]]], list[Place]]:
+    """The pairs of each prompt that has some, and one scored answer of each other prompt."""
+    prompts: dict[bytes, list[Place]] = defaultdict(list)
+    for number, example in enumerate(examples):
+        prompts[prompt_id(example)] += [(number, c) for c in range(len(example.completions))]
+    by_prompt, single = [], []
+    for _, places in sorted(prompts.items()):  # By hash, since a file may be sorted by rating.
+        if pairs := [*_ordered(examples, places[:ANSWERS_PER_PROMPT])]:
+            by_prompt.append(pairs)
+        else:
+            single += [(e, c) for e, c in places if _is_scored(examples[e].completions[c])][:1]
+    return by_prompt, single
+
+
+def _is_scored(answer: Completion) -> bool:
+    return answer.ranking is None and answer.reward is not None
+
+
+def _ordered(examples: Sequence[Example], places: Sequence[Place]) -> Iterator[tuple[Place, Place]]:
+    """Each two that the data tells apart, the better first."""
+    for first, second in combinations(places, 2):
+        a, b = (examples[e].completions[c] for e, c in (first, second))
+        if a.ranking is not None and (first[0], a.ranking) == (second[0], b.ranking):
+            if a.reward is None or (a.reward, a.rejected) != (b.reward, b.rejected):
+                yield first, second
+        elif _is_scored(a) and _is_scored(b) and a.reward != b.reward:
+            yield (first, second) if (a.reward or 0) > (b.reward or 0) else (second, first)
+
+
+def _blocks(places: Sequence[Place], lengths: Sequence[int]) -> list[list[Place]]:
+    """Runs of about `NEIGHBOURS` answers, in order of length."""
+    if not places:
+        return []
+    count = max(round(len(places) / NEIGHBOURS), 1)
+    runs = np.array_split(np.argsort(lengths, kind="stable"), count)
+    return [[places[number] for number in run] for run in runs]
+
+
+def _overlap_weights(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each pair, twice the chance that length alone would have put it the other way round.
+
+    That chance is from a Bradley-Terry model. So weighted, no feature predicts the better answer.
+    """
+    from scipy.special import expit
+
+    slopes = np.zeros(features.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        upset = expit(-features @ slopes)
+        gradient = features.T @ (weights * upset) - _RIDGE * slopes
+        curvature = (features.T * weights * upset * (1 - upset)) @ features
+        slopes += np.linalg.solve(curvature + _RIDGE * np.eye(len(slopes)), gradient)
+    return np.where(upset > _CERTAIN, 2 * upset, 0.0)

@@ -1,0 +1,51 @@
+"""Which held-out answers training has made likelier, beside their ratings."""
+
+from collections.abc import Container, Sequence
+from functools import cached_property
+
+import torch
+
+from upweight.data.records import Example
+from upweight.data.splits import HeldOut, Splits, has_ratings
+from upweight.data.tokenizing.codec import tokenize
+from upweight.data.trained_prompts import is_among
+from upweight.evaluation.agreement import Place, RatedPairs
+from upweight.models.policy import Policy
+from upweight.models.reference import Reference
+from upweight.runtime.cache import Cache
+
+
+class RatedAnswers:
+    """One split's rated answers. `start` is the starting model, whatever the loss's reference."""
+
+    def __init__(
+        self, examples: Sequence[Example], policy: Policy, start: Reference, cache: Cache
+    ) -> None:
+        self._policy, self._start, self._cache = policy, start, cache
+        groups = [group.split() for group in tokenize(policy.codec, examples).groups]
+        self.pairs = RatedPairs(examples, [[sum(one.loss_mask) for one in own] for own in groups])
+        self._groups = [groups[example][place] for example, place in self.pairs.answers]
+
+    @torch.no_grad()
+    def log_ratios(self) -> dict[Place, float]:
+        """By how much each answer's log-prob has risen since the start."""
+        now = [row.sum().item() for row in self._policy.host_logprobs(self._groups)]
+        rows = zip(self.pairs.answers, now, self._at_start, strict=True)
+        return {place: new - old for place, new, old in rows}
+
+    @cached_property
+    def _at_start(self) -> list[float]:
+        logprobs = self._start.cached_logprobs(self._groups, self._cache)
+        self._start.release()
+        return [row.sum().item() for row in logprobs]
+
+
+def rated_splits(
+    splits: Splits, trained: Container[bytes], policy: Policy, start: Reference, cache: Cache
+) -> dict[HeldOut, RatedAnswers]:
+    """Without the prompts that were `trained` on, whose ratings a model could know by heart."""
+    rated = {}
+    for split, examples in splits.held_out.items():
+        if has_ratings(new := [one for one in examples if not is_among(one, trained)]):
+            rated[split] = RatedAnswers(new, policy, start, cache)
+    return {split: one for split, one in rated.items() if one.pairs.ignoring_length().answers}

@@ -1,0 +1,182 @@
+"""What `train` and `evaluate` conclude from ratings alone, and what cannot fool them."""
+
+import io
+import itertools
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import toy
+
+import upweight
+from upweight.cli.app import main
+from upweight.data import trained_prompts
+from upweight.errors import UserError
+
+SMALL = {"device": "cpu", "max_completion_tokens": 4}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def thumbs(shuffled=False):
+    """One answer a prompt, liked if its words are nice."""
+    draws, rows = random.Random(0), []
+    for row in toy.prompts(120):
+        is_nice = draws.random() < 0.5
+        words = draws.choices(toy.NICE if is_nice else toy.OTHER, k=draws.randint(1, 3))
+        is_liked = draws.random() < 0.5 if shuffled else is_nice
+        rows.append(row | {"completion": " ".join(words), "thumbs": "up" if is_liked else "down"})
+    return rows
+
+
+def train(model, rows, out="run", **settings):
+    data = toy.write(Path(out).with_suffix(".jsonl"), rows)
+    return toy.train(out, model=model, data=data, **{"steps": 8, "lr": 0.01} | settings)
+
+
+@pytest.fixture(scope="module")
+def rated_run(llama, tmp_path_factory):
+    return train(llama, thumbs(), tmp_path_factory.mktemp("rated") / "run", method="auto")
+
+
+def asked(run):
+    return [json.loads(row)["prompt"] for row in (run.path / "outputs/after.jsonl").open()]
+
+
+def test_ratings_alone_give_agreement_and_never_a_gain(rated_run):
+    summary = rated_run.summary
+    assert 0.5 < summary["agreement"]["low"] < summary["agreement"]["high"]
+    assert (summary["select"], summary["best_step"]) == ("agreement", 8)
+    assert (summary["outcome"], summary["gain"]) == ("not_measured", None)
+    assert "picking the longer answer" in summary["verdict"]
+    page = rated_run.report.read_text()
+    assert all(part in page for part in ("Longer answer wins", "eyebrow before", "--judge me"))
+    printed = (rated_run.path / "train.log").read_text()
+    assert all(part in printed for part in ("Before  ", f"compare {rated_run} --judge me"))
+
+
+@pytest.mark.parametrize(
+    ("method", "rows"),
+    [("a_lol", thumbs()), ("kto", thumbs()), ("dpo", toy.pairs(80)), ("reward_model", thumbs())],
+)
+def test_every_kind_of_rated_data_gives_agreement(method, rows, llama):
+    limit = {"max_completion_tokens": None} if method == "reward_model" else {}
+    summary = train(llama, rows, method=method, validations=1, **limit).summary
+    assert summary["agreement"]["low"] > 0.5
+    assert summary["best_step"] > 0
+
+
+def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama):
+    run = train(llama, thumbs(shuffled=True), method="auto")
+    assert (run.summary["best_step"], run.summary["agreement"]["mean"]) == (0, 0.5)
+    assert run.summary["verdict"].startswith("No sign that the model learned")
+    assert not any(it.any() for (_, name), it in toy.weights(run).items() if "lora_B" in name)
+    last = run.path / "checkpoints" / "model-8"
+    assert str(last) in run.summary["notes"][-1]
+    groups = [([11, 12], [[3, 6]])]
+    old, new = (upweight.load_policy(one, device="cpu").logprobs(groups)[0] for one in (run, last))
+    assert not old.allclose(new)
+
+
+def test_ratings_of_length_alone_keep_the_starting_model(llama):
+    rows = [row | {"thumbs": "up" if " " in row["completion"] else "down"} for row in thumbs()]
+    run = train(llama, rows, steps=4, validations=1)
+    assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (0, 1)
+    assert "If length is what you want" in (run.path / "train.log").read_text()
+
+
+def test_too_few_ratings_leave_the_choice_to_the_loss(llama):
+    run = train(llama, thumbs()[:40], steps=1)
+    assert run.summary["select"] == "weighted_nll"
+    assert "Too few validation answers" in (run.path / "train.log").read_text()
+
+
+def test_the_user_compares_blind_and_may_stop_and_go_on(rated_run, monkeypatch, capsys):
+    from upweight.judges import person
+
+    results = upweight.compare([rated_run] * 2).runs[0].results
+    new = {output.prompt: output.completion.strip() for output in results.after}
+    shown, sides, budget = [], [], 3
+
+    def choose(_):
+        if len(sides) == budget:
+            raise KeyboardInterrupt
+        assert not shown[-1].reference
+        sides.append("A" if shown[-1].texts[0] == new[shown[-1].question] else "B")
+        return sides[-1]
+
+    monkeypatch.setattr(person, "_show", lambda request, title: shown.append(request))
+    monkeypatch.setattr("builtins.input", choose)
+    assert upweight.compare(rated_run, judge="me", cache_dir="kept").runs[1].win_rate.wins == 3
+    budget = None
+    main(["compare", str(rated_run), "--judge", "me", "--cache-dir", "kept"])
+    differing = sum(new[one.prompt] != one.completion.strip() for one in results.before)
+    assert len(sides) == differing
+    assert set(sides) == {"A", "B"}
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"{differing} won" in printed
+    assert "Its answers are better" in printed
+
+
+def test_a_comparison_needs_a_starting_model(llama, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    run = upweight.evaluate(model=llama, data=toy.prompts(2), out="alone", **SMALL)
+    with pytest.raises(UserError, match="no answers of a starting model"):
+        upweight.compare(run, judge="me")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("same_model", [True, False])
+def test_a_drifting_reward_shows_no_change(sign, same_model, rated_run, llama):
+    calls, answers = itertools.count(), itertools.count()
+
+    def drifting(completions):
+        level = next(calls)
+        return [sign * (level + next(answers) / 10) for _ in completions]
+
+    reference = rated_run if same_model else llama
+    summary = upweight.evaluate(
+        model=rated_run,
+        reference=reference,
+        data=toy.prompts(160)[120:],
+        reward=drifting,
+        out="e",
+        **SMALL,
+    ).summary
+    assert summary["outcome"] == "no_measurable_gain"
+    assert abs(summary["gain"]["mean"]) <= (0 if same_model else 0.02)
+
+
+def test_no_gain_is_claimed_on_respelled_training_prompts(llama):
+    test = [{"prompt": row["prompt"].replace(" ", "  ") + " "} for row in toy.prompts(20)]
+    settings = {"reward": toy.reward, "val": "none", "test": toy.write("test.jsonl", test)}
+    summary = train(llama, toy.logs(), **settings).summary
+    assert summary["gain"]["low"] > 0
+    assert (summary["outcome"], summary["seen_prompts"]) == ("no_measurable_gain", 20)
+    assert summary["warnings"][0].startswith("20 of the 20")
+
+
+@pytest.mark.parametrize("start", ["run", "exported", "released"])
+def test_a_later_run_is_not_tested_on_an_earlier_ones_training(start, rated_run):
+    model = Path(shutil.copytree(rated_run, "first"))
+    ids = trained_prompts.stored_ids(model / "model")
+    if start == "exported":
+        main(["export", "first", "--merge", "--out", str(model := Path("merged"))])
+    if start == "released":
+        (model / "model" / trained_prompts.FILE).unlink()
+    later = train(model, thumbs(), seed=5, steps=1, validations=1)
+    tested = upweight.read([{"prompt": prompt} for prompt in asked(later)])
+    assert len(tested) == 24
+    assert not trained_prompts.ids_of(tested) & ids
+    assert ids <= trained_prompts.stored_ids(later.model)
+
+
+def test_an_earlier_runs_training_prompts_are_warned_of(rated_run):
+    test = toy.write("test.jsonl", toy.prompts(120))
+    later = train(rated_run, toy.logs(130, 1)[120:], test=test, val="none", steps=1)
+    assert any(one.startswith("72 of the 120") for one in later.summary["warnings"])
