@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 import torch
@@ -119,3 +120,21 @@ def test_scores_that_read_the_state_are_not_cached(tmp_path):
     for step in (1, 2):
         state.global_step = step
         assert rewards.score(answers("a"))[0].components == {"f": step, "g": 0}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "read", "told"),
+    [
+        ("hi", lambda one: one[0]["content"], "as a string"),
+        ([{"role": "user", "content": "hi"}], lambda one: one.strip(), "as a list of messages"),
+        ([{"role": "user", "content": "hi"}], lambda one: re.match("a", one), "list of messages"),
+        ("hi", lambda one: one.split()[5], None),
+        ("hi", float, None),
+    ],
+)
+def test_a_function_that_fails_on_the_shape_of_completions_is_told_it(prompt, read, told):
+    rewards = load(lambda completions: list(map(read, completions)), max_failures=0.5)
+    rewards.score([Answer(prompt, "a")] * 2)
+    with pytest.raises(UserError, match=told or "raised") as error:
+        rewards.require_healthy()
+    assert ("It was given" in str(error.value)) == bool(told)

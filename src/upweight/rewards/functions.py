@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from upweight.trainer_state import TrainerState
 
 _TIMEOUT_STREAK = 10
 _NOTICE_SECONDS = 300.0
+_ABOUT_SHAPE = re.compile(r"\b(str|dict|string ind(ex|ices)|list(?! index out))\b")
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +116,12 @@ def function_reward(
 
     def call(answers: Sequence[Answer], state: TrainerState) -> list[Any]:
         offered = _images(function, answers) | {"trainer_state": state} | _keywords(answers)
-        result = caller(functools.partial(evaluate, _accepted(function, spec.name, offered)))
+        try:
+            result = caller(functools.partial(evaluate, _accepted(function, spec.name, offered)))
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
+            if _ABOUT_SHAPE.search(str(error)):
+                error.add_note(_shape(answers[0]))
+            raise
         return _one_each(result, spec.name, len(answers))
 
     def key(answer: Answer) -> str:
@@ -204,6 +211,20 @@ def _completion(answer: Answer) -> Any:
         return answer.episode["turns"]
     is_text = isinstance(answer.prompt, str)
     return answer.text if is_text else [{"role": "assistant", "content": answer.text}]
+
+
+def _shape(answer: Answer) -> str:
+    if isinstance(answer.prompt, str) and not answer.episode:
+        return (
+            "It was given each of `completions` as a string, since the prompts are plain text. "
+            'Use it as it is, without [0]["content"]'
+        )
+    turns = "an episode's turns" if answer.episode else "since the prompts are chats"
+    return (
+        f"It was given each of `completions` as a list of messages, {turns}: "
+        '[{"role": "assistant", "content": TEXT}]. Read completion[-1]["content"], or take the '
+        "keyword `final_answers`, which always holds strings"
+    )
 
 
 def _images(function: Callable[..., Any], answers: Sequence[Answer]) -> dict[str, Any]:

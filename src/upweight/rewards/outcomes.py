@@ -60,7 +60,7 @@ class Component(NamedTuple):
             raise
         except (Exception, SystemExit, CancelledError) as error:
             if len(answers) == 1:
-                return [Failure(f"raised {error!r}")]
+                return [Failure(". ".join([f"raised {error!r}", *getattr(error, "__notes__", ())]))]
             # One bad answer must not cost the others their scores.
             logger.debug("Reward %s raised on a batch.", self.name, exc_info=True)
             return [outcome for answer in answers for outcome in self._attempt([answer])]
