@@ -151,7 +151,9 @@ def judge(call):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if runnable(p) or p.stem == "python"], ids=lambda page: page.stem
+    "page",
+    [p for p in PAGES if runnable(p) or p.stem in ("python", "trl")],
+    ids=lambda page: page.stem,
 )
 def test_examples_run(page, folder, shell, mock, monkeypatch):  # noqa: F811
     mock.script = judge
@@ -160,7 +162,7 @@ def test_examples_run(page, folder, shell, mock, monkeypatch):  # noqa: F811
     if page.stem == "guide-agent":
         prepare_for_agents(monkeypatch)
     for language, code in blocks(page):
-        if language == "python":
+        if language == "python" and "from trl import" not in code:
             exec(code, {})
         for words in commands(code):
             if NOT_RUN.search(line := shlex.join(words)):

@@ -85,10 +85,20 @@ def test_every_setting_is_a_described_flag(shell, command, settings):
 
 
 def test_a_runs_own_flags_come_first_with_their_placeholders(shell):
-    shown = shell("train --help")
+    shown = shell("train --help").partition("All flags follow")[2]
     wanted = ["--method NAME", "--data DATA", "--steps N", "--model MODEL", "--lr NUMBER"]
     assert sorted(wanted, key=shown.index) == wanted
     assert " STR" not in shown
+
+
+def test_the_common_flags_fit_the_first_screen(shell, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = shell("train --help")
+    first, rest = "\n".join(shown.splitlines()[:24]), shown.partition("All flags follow")[2]
+    common = re.findall(r"^  (--[\w-]+(?: [A-Z]+\b)?)", first, re.MULTILINE)
+    assert "All flags follow" in first and len(common) == 13
+    assert [one for one in common if one not in rest] == []
+    assert "--lr" not in shell("--help")
 
 
 def test_the_commands_and_the_version_are_shown(shell):

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from cyclopts import App, CycloptsError, Group
+from cyclopts import App, CycloptsError, Group, UnknownOptionError
 
 from upweight import __version__
 from upweight.errors import OutOfStep, UserError
 from upweight.runtime.progress import console, show_messages
 from upweight.runtime.terminal import printable
+from upweight.settings import trl
 
 _COMMANDS = {
     "demo": "Sample, score, train and judge a small real model, in a few minutes.",
@@ -30,6 +31,26 @@ _COMMANDS = {
     "export": "Copy a run's model, merge its adapter, or push it to the Hugging Face Hub.",
     "serve": "Start a vLLM server for --generator, or print its command.",
 }
+_COMMON_FLAGS = """
+
+  upweight train --model MODEL --data logs.csv --out runs/first
+
+  --model MODEL       A hub id, a folder or an earlier run.
+  --data DATA         Rated answers, pairs, conversations, or prompts alone.
+  --out PATH          A new folder, for the model and its report.
+  --reward REWARD     Scores new answers: FILE.py:FUNCTION, hf:MODEL, math...
+  --method NAME       sft, dpo, kto, grpo, ppo... Default: chosen for the data.
+  --steps N           The number of updates, or --epochs. Default: one epoch.
+  --batch-size N      Answers, pairs or prompts in an update.
+  --lr NUMBER         The peak learning rate.
+  --lora-rank N       Default: 16. 0 trains all weights.
+  --samples N         Answers sampled for each prompt, in grpo and its like.
+  --max-completion-tokens N   The longest answer. Default: fits the data.
+  --dry-run           Check the settings and data, and estimate the memory.
+  --resume            Continue the run in --out.
+
+All flags follow, by topic. Give one of TRL's, and the error names ours."""
+_HELP = _COMMANDS | {"train": _COMMANDS["train"] + _COMMON_FLAGS}
 _ONE_TEXT_FLAGS = ("--prompt", "--prompt-template", "--system-prompt")
 _TEXT_FLAGS = ("--stop", "--add-tokens", *_ONE_TEXT_FLAGS)
 
@@ -46,7 +67,7 @@ _new_app = partial(
     group_parameters=Group("Options", sort_key=-1),
 )
 app = _new_app()
-for place, (name, summary) in enumerate(_COMMANDS.items()):
+for place, (name, summary) in enumerate(_HELP.items()):
     app.command(f"upweight.cli.commands:{name}", name=name, help=summary, sort_key=place)
 
 
@@ -61,13 +82,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (UserError, CycloptsError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:
             raise  # With a file's name it explains itself. Without, only its traceback does.
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(_explained(error, words))}", file=sys.stderr)
         sys.exit(2)
     except OutOfStep as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         os._exit(1)  # An orderly exit would wait for the other processes.
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _explained(error: Exception, words: Sequence[str]) -> str:
+    """The parser stops at the first unknown flag, but a command written for TRL has many."""
+    if words and words[0] in trl.METHODS:
+        return (
+            f"{words[0]} is TRL's command: use `upweight train --method {trl.METHODS[words[0]]}`."
+        )
+    if not isinstance(error, UnknownOptionError):
+        return str(error)
+    known = {one.field_info.name for one in error.argument_collection}
+    flags = (word.partition("=")[0] for word in words if word.startswith("--"))
+    unknown = [flag for flag in flags if flag[2:].replace("-", "_") not in known]
+    advised = {flag: advice for flag in unknown if (advice := trl.advice(flag, known))}
+    first = (error.token.keyword or error.token.value).partition("=")[0]
+    return "\n".join([str(error)] * (first not in advised) + [*advised.values()])
 
 
 def _app_for(words: Sequence[str]) -> App:
@@ -78,7 +115,7 @@ def _app_for(words: Sequence[str]) -> App:
     from upweight.cli.commands import train_with_flags_of
 
     own = _new_app()
-    own.command(train_with_flags_of(named[1]), name="train", help=_COMMANDS["train"])
+    own.command(train_with_flags_of(named[1]), name="train", help=_HELP["train"])
     return own
 
 

@@ -23,6 +23,7 @@ from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.processes import together
 from upweight.runtime.progress import recorded_messages
+from upweight.settings import trl
 from upweight.trainer_state import Callback
 from upweight.training.run_folder import require_free
 from upweight.training.selection import require_selectable
@@ -78,6 +79,7 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     if settings.method == "auto":
         settings, choice = with_method(settings, dataset)
         settings = for_episodes(settings)
+    _warn_of_ignored_beta(settings)
     source = settings.definition.source
     splits = read_splits(settings, source.compares_answers, dataset=dataset)
     listed: dict[str, Any] = {k: with_tools(part, settings) for k, part in splits.by_name.items()}
@@ -93,6 +95,13 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     if settings.dry_run or not stand_in:  # An earlier stage's model will bring its own.
         settings = _with_prompt_defaults(settings, splits, stand_in, is_auto=bool(choice))
     return with_sound_settings(settings, splits, choice, stand_in) if choice else settings, splits
+
+
+def _warn_of_ignored_beta(settings: TrainConfig) -> None:
+    """Any other value is refused, but every method has always accepted a setting's default."""
+    takes = settings.definition.takes()
+    if "beta" in settings.model_fields_set - takes and (hint := trl.beta_hint(takes)):
+        log.warning("%s ignores --beta.%s", settings.definition.name, hint)
 
 
 def _with_prompt_defaults(

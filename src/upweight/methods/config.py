@@ -13,6 +13,7 @@ from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.methods.method import Method
 from upweight.methods.registry import find_method, refused_keys, registered
 from upweight.runtime.user_code import UNSAVED
+from upweight.settings import trl
 from upweight.settings.base import Settings, anchored, flag
 from upweight.settings.recipes import overlay
 from upweight.settings.run import RunSettings
@@ -51,6 +52,7 @@ class TrainConfig(TrainSettings):
         if method:
             for key in sorted(refused_keys(method, config.rounds) & config.changed()):
                 hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
+                hint += trl.beta_hint(method.takes()) * (key == "beta")
                 raise UserError(f"{method.name} does not take {flag(key)}. Leave it out.{hint}")
             config = kind.parse({**values, **overlay(method.defaults_for(dict(config)), stated)})
             config._method = method

@@ -19,6 +19,7 @@ from upweight.planning.reward_logits import with_logits, with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.runtime.user_code import UNSAVED
+from upweight.settings import trl
 from upweight.settings.base import flag
 from upweight.settings.prompts import FITTED_KEYS
 from upweight.settings.recipes import load_recipe
@@ -65,9 +66,10 @@ def with_method(settings: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, C
             continue
         reason += f" and {obstacles[0]} is given" if obstacles else ""
         return _amended(settings, {"method": method.name, **own}), Choice(reason, own)
+    hint = trl.beta_hint(methods[0].takes()) * (obstacles[0] == "--beta")
     raise UserError(
         f"--method auto would choose {methods[0].name}, since {reason}, and that does not "
-        f"take {obstacles[0]}. Leave it out, or name a --method."
+        f"take {obstacles[0]}. Leave it out, or name a --method.{hint}"
     )
 
 

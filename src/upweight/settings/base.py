@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from upweight.errors import UserError
 from upweight.runtime.files import expanded
+from upweight.settings import trl
 
 Item = TypeVar("Item")
 Part = TypeVar("Part", bound="Settings")
@@ -106,6 +107,8 @@ class Settings(BaseModel):
             return message
         name, *inner = map(str, problem["loc"])
         if problem["type"] == "extra_forbidden" and not inner:
+            if advice := trl.advice(name, cls.model_fields):
+                return advice
             close = difflib.get_close_matches(name.replace("-", "_"), cls.model_fields, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "See --help for the settings."
             return f"Unknown setting {name!r}. {hint}"
