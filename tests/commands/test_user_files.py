@@ -19,6 +19,7 @@ NAMES = [
     *("sft/run.json", "sft/.lock", "sft/model/config.json", "answers.settings.json"),
     *("answers.jsonl", "train.jsonl", "data/logs.jsonl", "compare.csv", ".answers.jsonl.lock"),
     *("episodes/000001.jsonl", "checkpoints/shards-state-1-0123abcd/x", "checkpoints/served/x"),
+    "rollouts/000001.jsonl",
 ]
 CONTENTS = ["", "mine", "{}", '{"format_version": 1, "data": {}}', '{"loss": 1}', "lr: 1"]
 STAGES = """
@@ -65,6 +66,14 @@ def test_arbitrary_user_files_never_change(command, shell, trained, tmp_path, mo
         monkeypatch.chdir(folder)
         assert shell.refused(f"{line} --out {(Path() if trial % 2 else folder) / file}")
         assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("summary", CONTENTS)
+def test_a_report_is_not_drawn_over_another_programs(summary, shell, tmp_path):
+    fill(tmp_path / "theirs", random.Random(summary), always=["report.html"])
+    Path("theirs/summary.json").write_text(summary)
+    before = snapshot("theirs")
+    assert shell.refused("report theirs") and snapshot("theirs") == before
 
 
 @pytest.mark.parametrize("command", ["generate", "score"])

@@ -29,6 +29,8 @@ def report(run: Run) -> Path:
         write_text(run.report, _page_so_far(run))
     if run.finished:  # Perhaps only since a moment ago, and then its own page was just replaced.
         results = Results.load(run.path)
+        if not results.summary.verdict:  # Other programs write a summary.json too.
+            raise UserError(f"{run.path} holds no run. Name the --out folder of `train`.")
         write_text(run.report, results.page())
         log.info("%s", results.summary.verdict)
     log.info("Report: %s", run.report)

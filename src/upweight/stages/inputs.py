@@ -38,8 +38,9 @@ def data_identity(settings: Settings) -> DataIdentity | None:
 
 
 def _of_rows(settings: AnswerSettings | CorrectSettings) -> DataIdentity:
-    is_split = isinstance(settings, AnswerSettings)
-    splits = splits_to_read(settings.data, settings.split) if is_split else ["train"]
+    splits = ["train"]
+    if isinstance(settings, AnswerSettings):
+        splits = [*splits_to_read(settings.data, settings.split)]
     rows, contents = 0, xxhash.xxh3_128()
     for split in splits:
         for source in as_list(settings.data):
