@@ -240,7 +240,7 @@ def test_a_datas_question_and_answer_reach_the_environment_and_the_reward(agent,
 def test_auto_takes_an_environment_for_a_reward_only_if_it_gives_one(agent, tasks, logs, shell):
     Path("e.py").write_text("from playing import Counter\nclass Bare:\n    def reset(self): ...")
     line = f"train --model {agent} --out run --dry-run --environment e.py"
-    assert "Chose a_reg, since there are prompts" in shell(f"{line}:Counter --data {tasks}")
+    assert "Chose grpo, since there are prompts" in shell(f"{line}:Counter --data {tasks}")
     assert "has only prompts" in shell.refused(f"{line}:Bare --data {tasks}")
     assert "since the data holds scored answers" in shell(f"{line}:Bare --data {logs}")
 
