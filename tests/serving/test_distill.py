@@ -59,7 +59,7 @@ def test_held_out_kl_to_the_teacher_falls(served, teacher, llama, vllm, train, s
     assert (summary["select"], summary["best_step"]) == ("teacher_kl", 8)
     change = summary["after"]["teacher_kl"] - summary["before"]["teacher_kl"]
     assert summary["intervals"]["teacher_kl_change"]["mean"] == approx(change)
-    assert summary["verdict"].startswith("Held-out KL to the teacher fell")
+    assert summary["verdict"].startswith("The model moved closer to its teacher")
 
 
 def test_a_reward_adds_grpos_gradient(teacher, train):

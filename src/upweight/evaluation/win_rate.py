@@ -31,7 +31,7 @@ class WinRate:
 
     def __str__(self) -> str:
         return f"{self.wins:,} won, {self.ties:,} tied, {self.losses:,} lost" + (
-            f", {self.failures:,} not judged" if self.failures else ""
+            f", {self.failures:,} failed or skipped" if self.failures else ""
         )
 
     def conclusion(self, name: str, base: str) -> str:
