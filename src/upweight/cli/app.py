@@ -16,7 +16,7 @@ from upweight.runtime.terminal import printable
 from upweight.settings import trl
 
 _COMMANDS = {
-    "demo": "Sample, score, train and judge a small real model, in a few minutes.",
+    "demo": "Teach a small chat model to write JSON tickets, in a few minutes.",
     "inspect": "Show how data is read, and what there is to learn from it.",
     "prepare": "Convert a public data set's own files to train, val and test.",
     "score": "Add rewards to a file of answers.",

@@ -1,8 +1,7 @@
 """What each command takes, and which function it calls."""
 
 from inspect import unwrap
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -13,6 +12,7 @@ from upweight.data.reading.locations import looks_like_data
 from upweight.methods.config import config_class
 from upweight.methods.registry import find_method
 from upweight.planning.layers import command_settings
+from upweight.runtime.files import expanded
 from upweight.runtime.progress import console
 from upweight.runtime.terminal import printable
 from upweight.settings.commands import (
@@ -36,12 +36,16 @@ Data = Annotated[list[str], _text("DATA", "Files, a folder of splits or a hub da
 Task = Annotated[str | None, _text("NAME", "Take a published task's layout and rewards.")]
 Recipe = Annotated[str | None, _text("RECIPE", "Take a training recipe's layout and rewards.")]
 Folder = Annotated[str, _text("DIR", "The folder to write.")]
+Demo = Annotated[
+    Literal["tickets", "sentiment"],
+    _text("NAME", "A chat model learns to write JSON tickets, or distilgpt2 to sound positive."),
+]
 
 
-def demo(*, out: Folder = "runs/demo") -> None:
-    from upweight.commands.demo import demo
+def demo(name: Demo = "tickets", *, out: Folder = "runs/demo") -> None:
+    from upweight.commands.demos import sentiment, tickets
 
-    demo(Path(out).expanduser())
+    {"tickets": tickets, "sentiment": sentiment}[name].demo(expanded(out))
 
 
 @flags_from(InspectSettings)

@@ -1,14 +1,14 @@
-"""`demo`: the whole workflow in small. Sample, score, train, and judge on unseen prompts."""
+"""distilgpt2 learns to praise: sample, score, train, and judge on unseen prompts."""
 
 import json
 import logging
 from itertools import product
 from pathlib import Path
 
+from upweight.commands.demos.ending import show_ending
 from upweight.commands.generate import generate
 from upweight.commands.score import score
 from upweight.commands.train import train
-from upweight.evaluation.results import Results
 from upweight.methods.config import TrainConfig
 from upweight.run import Run
 from upweight.runtime.files import require_unused, write_text
@@ -38,7 +38,6 @@ _SUBJECTS = {
     "cartoon ferry blender gallery soundtrack campsite",
 }
 _SAMPLING = {"model": MODEL, "max_completion_tokens": 20, "top_k": 50, "stop": ["\n"]}
-_SHOWN = 5
 
 log = logging.getLogger(__name__)
 
@@ -73,18 +72,5 @@ def demo(out: Path) -> Run:
         "eval_samples": 2,
     }
     run = train(TrainConfig.of(_SAMPLING | training), shares_folder=True)
-    _show_examples(Results.load(run.path))
+    show_ending(run)
     return run
-
-
-def _show_examples(results: Results) -> None:
-    log.info("\nAnswers to unseen prompts with their rewards, from the best change to the worst:")
-    pairs = sorted(
-        zip(results.before, results.after, strict=True),
-        key=lambda pair: (pair[0].reward or 0) - (pair[1].reward or 0),
-    )
-    for place in range(_SHOWN):
-        before, after = pairs[place * (len(pairs) - 1) // (_SHOWN - 1)]
-        log.info("\n%s", before.prompt)
-        for side, output in (("before", before), ("after", after)):
-            log.info("  %-6s %.2f %s", side, output.reward, output.completion)
