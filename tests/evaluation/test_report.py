@@ -65,6 +65,12 @@ def test_sparse_results_draw_without_gaps(tmp_path, fields):
     assert not re.search(r"\b(nan|inf|None)\b", html)
 
 
+def test_the_only_trained_reward_is_not_drawn_twice(tmp_path):
+    after = [Output(f"p{i}", "x", i, {"main": i, "side": 1}, stopped=i > 0) for i in range(4)]
+    html = page(tmp_path, after=after, report_only=["side"])
+    assert (html.count('class="violin'), html.count("· cut off")) == (2, 1)
+
+
 def test_samples_run_from_best_to_worst():
     before = [Output(str(i), "", 0.0) for i in range(15)]
     after = [Output(str(i), "", i - 4.0) for i in range(15)]

@@ -94,7 +94,7 @@ class RatedPairs:
         within = self._set < len(self._by_prompt)
         # A prompt's pairs may all be right or wrong for one reason, so they vary as one.
         by_prompt = np.bincount(self._set, weights * wins * within)
-        variance = max(self._shuffled_variance(weights * within), by_prompt @ by_prompt)
+        variance = max(self._shuffled_variance(weights * within), float(by_prompt @ by_prompt))
         variance += self._shuffled_variance(weights * ~within)
         share = min(max(round(float(CHANCE + weights @ wins / total / 2), 6), 0.0), 1.0)
         found = wilson(share, float(total**2 / variance), tail)

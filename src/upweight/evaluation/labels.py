@@ -16,7 +16,7 @@ METRICS = {
     "num_fail": ("Unreadable", "answers that do not say 'The answer is (X)' exactly once"),
     "agreement": ("Agreement", "with held-out ratings, length aside; 50% is chance"),
     "accuracy": ("Accuracy", "pairs ranked as the data ranks them; 50% is chance"),
-    "longer_wins": ("Longer answer wins", "far from 50%, the ratings follow length"),
+    "longer_wins": ("Longer answer wins", "if far from 50%, raters mind length"),
     "weighted_nll": ("Weighted loss", "lower fits the logged answers better; not a reward"),
     "regression_loss": ("Regression loss", "lower fits the logged answers better; not a reward"),
     "loss": ("Loss", "what training lowers; not a reward"),
@@ -47,7 +47,14 @@ METRICS = {
     "density_std": ("Density, spread", "standard deviation"),
     "preference_loss": ("Preference loss", "lower fits the ratings better; not a reward"),
     "reward_loss": ("Reward model's loss", "lower fits the ratings better"),
-    "grad_norm": ("Gradient norm", "before clipping"),
+    "grad_norm": ("Gradient norm", "spikes mean unstable training"),
+    "ratio": ("Probability ratio", "against the sampling model; should stay near 1"),
+    "approx_kl": ("KL since sampling", "spikes call for a lower learning rate"),
+    "clipped_share": ("Clipped tokens", "if many, updates are too large"),
+    "sampling_gap": ("Sampling gap", "between sampler and trainer; should be near 0"),
+    "log_ratio": ("Log-ratio", "how much likelier the answers have become"),
+    "nll": ("Surprise (NLL)", "lower finds the logged answers likelier"),
+    "skipped": ("Skipped updates", "for gradients that were not finite"),
     "lr": ("Learning rate", ""),
     "entropy": ("Entropy", "near 0, the model has stopped exploring"),
     "constant_groups": ("Prompts with tied answers", "all scored the same, which teaches nothing"),
@@ -84,6 +91,11 @@ def in_reading_order(names: Iterable[str]) -> list[str]:
 
 def meaning(name: str) -> str:
     return METRICS[name][1] if name in METRICS else ""
+
+
+def meaning_in_training(name: str) -> str:
+    """An update logs its samples' length in tokens."""
+    return "tokens per answer" if name == "length" else meaning(name)
 
 
 def number(value: float | None, name: str = "", signed: bool = False) -> str:

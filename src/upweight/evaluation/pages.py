@@ -22,6 +22,7 @@ def render(template: str, **values: Any) -> str:
     environment.filters |= {
         "label": labels.label,
         "meaning": labels.meaning,
+        "in_training": labels.meaning_in_training,
         "number": labels.number,
         "span": labels.span,
         "duration": labels.duration,

@@ -61,7 +61,7 @@ def render_report(
         sides=sides,
         metrics=in_reading_order(name for side in sides.values() for name in _measured(side)),
         gains={"reward": summary.gain, **gains} if summary.gain else gains,
-        violins=_violins({"before": before, "after": after, "gold": gold}),
+        violins=_violins({"before": before, "after": after, "gold": gold}, summary.report_only),
         select=select,
         selecting=validation.pop(select, None),
         validation=validation,
@@ -89,10 +89,13 @@ def _measured(metrics: Mapping[str, float | None]) -> list[str]:
     return [name for name, value in metrics.items() if value is not None]
 
 
-def _violins(sides: Mapping[str, Sequence[Output]]) -> dict[str, charts.Chart]:
+def _violins(
+    sides: Mapping[str, Sequence[Output]], report_only: Sequence[str]
+) -> dict[str, charts.Chart]:
     components = component_names(output for outputs in sides.values() for output in outputs)
     plots = {}
-    for component in [None, *components] if len(components) > 1 else [None]:
+    has_one_trained = len(set(components) - set(report_only)) == 1  # It would repeat the total.
+    for component in [None, *(c for c in components if c in report_only or not has_one_trained)]:
         scores = {
             side: [score for output in outputs if is_number(score := output.score(component))]
             for side, outputs in sides.items()

@@ -87,7 +87,7 @@ def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
         "no_measurable_gain": (_NO_SIGN, "not measurably more than chance (50%)"),
     }[outcome_of(agreement, CHANCE)]
     if agreement.high - agreement.low == 1:
-        detail = "Length alone explains the held-out ratings, so they can show nothing else."
+        detail = "The held-out ratings are too few, or follow length too closely, to tell."
     else:
         detail = (
             f"Of two held-out answers, training favoured the better rated one {agreement.mean:.0%} "
