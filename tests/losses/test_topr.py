@@ -23,12 +23,13 @@ def test_a_good_answer_is_imitated_however_far_it_has_moved():
 
 
 @pytest.mark.parametrize("weight", [0.5, 1.0])
-def test_the_push_on_a_bad_token_is_capped_and_fades_as_it_falls(weight):
-    loss, gradient = run([-0.5, -2 - math.log(4)], [-2.0, -2.0], negative_weight=weight)
-    assert loss == approx(2 * weight * (1.5 + (1 / 4 - 1)))
-    assert gradient == approx([2 * weight, 2 * weight / 4])
+@pytest.mark.parametrize(("fallen", "push"), [(0, 2), (10, 1.5), (40, 0), (90, 0)])
+def test_the_push_on_a_bad_answer_fades_as_tokens_fall_whatever_others_gain(weight, fallen, push):
+    loss, gradient = run([-0.5, -2.0 - fallen], [-2.0, -2.0], negative_weight=weight)
+    assert loss == approx(weight * push * (1.5 - fallen))
+    assert gradient == approx([weight * push] * 2)
 
 
 def test_what_good_and_bad_answers_share_is_raised_from_the_start():
     loss, (good, bad) = run([-2.0, -2.0], [1.0, -1.0])
-    assert (loss, good, bad) == (0, -1, 0.5)
+    assert (loss, good, bad) == (0, -1, approx(0.8))

@@ -1,13 +1,13 @@
-"""TOPR (Le Roux et al., 2025) on advantages, and token by token.
+"""REINFORCE on logs that tapers off for bad answers, as in TOPR (Le Roux et al., 2025).
 
-A good answer is imitated. A bad one is pushed down under the importance weight min(1, π / π_ref),
-so the push on a token fades as it falls. With d a token's log(π / π_ref):
+With D an answer's log(π / π_ref), and F the nats that its falling tokens have lost together:
 
-    A > 0:  -A·d
-    A < 0:  -w·A·elu(d),  whose slope in d is that weight
+    A > 0:  -A · D
+    A < 0:  w · [max(0, |A| - F / 20)] · D,  with no gradient through the bracket
 
-With w = 1, what good and bad answers share would cancel, such as a format that the model has yet
-to learn. With w = 0, half of the logs would teach nothing.
+So a good answer is imitated, and a bad one is pushed down by a bounded amount. Tokens that rose
+do not count against F, or learning a format would keep the push on the rest going for ever. With
+w below 1, what good and bad answers share is imitated too, where it would otherwise cancel.
 """
 
 from pydantic import NonNegativeFloat
@@ -19,20 +19,24 @@ from upweight.methods.method import Method
 from upweight.settings.base import Settings
 from upweight.sources.logs.source import Logs
 
+_TAPER_NATS = 20
+"""As far as a_reg lowers an answer whose advantage is -1."""
+
 
 class TOPRSettings(Settings):
     """w in the loss."""
 
-    negative_weight: NonNegativeFloat = 0.5
+    negative_weight: NonNegativeFloat = 0.8
     """How hard bad answers are pushed down, where good ones are raised with a weight of 1."""
 
 
 def topr_loss(batch: Batch, settings: TOPRSettings) -> Loss:
     """Summed over completions. It is 0 for the reference itself."""
     log_ratios, advantages = batch.log_ratios, masked(batch.advantages, batch.mask)
-    tapered = log_ratios.where(log_ratios > 0, log_ratios.clamp(max=0).expm1())
+    fallen = -log_ratios.detach().clamp(max=0).sum(-1, keepdim=True)
+    push = (-advantages - fallen / _TAPER_NATS).clamp(min=0)
     good = -batch.sum(advantages.clamp(min=0) * log_ratios)
-    bad = -settings.negative_weight * batch.sum(advantages.clamp(max=0) * tapered)
+    bad = settings.negative_weight * batch.sum(push * log_ratios)
     metrics = {
         "nll": Mean.of(-batch.logprobs, batch.mask),
         "log_ratio": Mean.of(log_ratios.sum(-1)),
