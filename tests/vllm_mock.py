@@ -86,7 +86,9 @@ class MockVLLM(ThreadingHTTPServer):
             return reply("unload" if self.models.pop(body["lora_name"], None) else "unload twice")
         if path == "/collective_rpc" and "no dev mode" not in self.faults:
             weights = load_file(Path(body["kwargs"]["weights_path"], "model.safetensors"))
-            self.models[self.name] = model = copy.deepcopy(self.original)
+            self.models[self.name] = model = copy.deepcopy(self.models[self.name])
+            # As on a CPU, where even a tied head is a copy that changes only when it is named.
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
             assert not model.load_state_dict(weights, strict=False).unexpected_keys
             return reply("reload")
         return reply({"/health": "health", "/reset_prefix_cache": "reset"}.get(path, "no route"))

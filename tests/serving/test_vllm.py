@@ -57,6 +57,14 @@ def test_every_rollout_is_of_the_present_weights(settings, vllm, train):
     assert not (run.path / "checkpoints" / "served").exists()
 
 
+def test_a_tied_head_is_sent_and_restored_with_all_weights(vllm, train, tmp_path):
+    tied = tiny.save(tmp_path / "tied", "llama", tie_word_embeddings=True)
+    server = vllm(model=tied)
+    run = train(model=tied, generator=server.address, lora_rank=0)
+    assert max(row["sampling_gap"] for row in toy.updates(run)) < 1e-4
+    assert torch.equal(server.models[tied].lm_head.weight, server.original.lm_head.weight)
+
+
 def test_the_servers_ids_are_trained_on_and_its_gap_is_weighted(vllm, train, spy):
     server, updates = vllm("rounds badly"), spy(RolloutLoader, "update")
     run = train(generator=server.address, rollout_epochs=2, steps=2, lr=0, importance_cap=1.05)

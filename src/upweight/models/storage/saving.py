@@ -23,7 +23,8 @@ def save_policy(model: Any, codec: TextCodec, folder: Path) -> None:
     save_chat_setup(codec, model.generation_config, folder)
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def save_weights(model: Any, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
+    """`state_dict` stands for a whole model's own."""
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
         embeddings = getattr(model, "saves_embeddings", False)
@@ -32,12 +33,12 @@ def save_weights(model: Any, folder: Path) -> None:
         # transformers loads generation settings that it refuses to save, such as an unused top_p.
         generation, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=state_dict)
         finally:
             model.generation_config = generation
         generation.to_json_file(folder / GENERATION_CONFIG_NAME)
     else:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state_dict)
 
 
 def save_chat_setup(codec: TextCodec, generation: GenerationConfig, folder: Path) -> None:

@@ -40,6 +40,8 @@ class ServedWeights:
     owner: str
     """Tells one run's adapters from another's, on a server that they share."""
     is_adapter: bool
+    starting: Path | None = None
+    """The untrained weights, where the server's own files would not restore its tied head."""
 
     @property
     def name(self) -> str:
@@ -84,8 +86,10 @@ class VLLMServer:
         names = await self._models()
         if weights.is_adapter:
             await self._unload_adapters(weights.owner, set(names))
-        else:
-            await self._reload(self.base["root"])
+            return
+        if weights.starting:
+            await self._reload(str(weights.starting))
+        await self._reload(self.base["root"])
 
     async def ask(self, route: str, body: Json) -> Json:
         """Of the weights that it holds."""

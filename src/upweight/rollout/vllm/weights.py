@@ -4,6 +4,7 @@ import re
 import shutil
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from peft import PeftModel
 from torch import Tensor
@@ -29,6 +30,11 @@ class WeightExporter:
         self._policy, self._folder = policy, folder.absolute()
         # By the folder, so that a resumed run knows the adapter that a killed one left loaded.
         self._owner = on_first(lambda: f"upweight-{digest(str(self._folder))[:8]}")
+        self._starting: Path | None = None
+        self._tied = [] if isinstance(policy.model, PeftModel) else _tied_head(policy.model)
+        # Now, since a resumed run is yet to load its checkpoint.
+        if self._tied and (starting := self.export()):
+            self._starting = starting.folder
 
     def export(self) -> ServedWeights | None:
         """None for a model without an adapter or trained weights, which the servers have."""
@@ -45,17 +51,18 @@ class WeightExporter:
                 if is_adapter:
                     model.save_pretrained(scratch, state_dict=weights, save_embedding_layers=False)
                 else:
-                    save_weights(model, scratch)
+                    state = model.state_dict()
+                    save_weights(model, scratch, state | {k: state[k].clone() for k in self._tied})
 
         if not on_first(folder.is_dir):
             with gathered() if self._policy.hardware.sharded and not is_adapter else nullcontext():
                 on_first(save)
-        return ServedWeights(folder, self._owner, is_adapter)
+        return ServedWeights(folder, self._owner, is_adapter, self._starting)
 
     @first_only
     def drop_all_but(self, kept: ServedWeights | None) -> None:
         for folder in self._exports():
-            if not kept or folder != kept.folder:
+            if not kept or folder not in (kept.folder, kept.starting):
                 shutil.rmtree(folder)
 
     def remove(self) -> None:
@@ -70,3 +77,11 @@ class WeightExporter:
     def _adapter(self) -> dict[str, Tensor]:
         named = self._policy.model.named_parameters()
         return {name: whole(weight.detach()).cpu() for name, weight in named if "lora_" in name}
+
+
+def _tied_head(model: Any) -> list[str]:
+    """Checkpoints leave it out, but vLLM on a CPU has a copy that only its own name reloads."""
+    head = model.get_output_embeddings()
+    if head is None or head.weight is not model.get_input_embeddings().weight:
+        return []
+    return [f"{name}.weight" for name, module in model.named_modules() if module is head]
