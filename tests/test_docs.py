@@ -78,6 +78,7 @@ def hub(tmp_path_factory):
     return {
         "distilbert/distilgpt2": causal,
         CHAT_MODEL: chat,
+        "HuggingFaceTB/SmolLM2-360M-Instruct": chat,
         "google/flan-t5-small": causal,
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
         "facebook/bart-large-mnli": tiny.save(folder / "nli", "bert", auto=CLASSIFIER, **labels),

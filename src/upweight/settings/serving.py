@@ -70,7 +70,7 @@ class TeacherSettings(Settings):
     """The model that a student imitates."""
 
     teacher: Annotated[Location, AfterValidator(_model_or_server)] | None = None
-    """A model with the student's vocabulary, or vllm:URL for the one that a server has."""
+    """A model with the student's vocabulary, or vllm:URL of a server without --enable-lora."""
 
     @property
     def local_teacher(self) -> str | None:
@@ -85,7 +85,7 @@ class ServeSettings(Settings):
     base_model: Location | None = None
     """The model under an adapter, in place of the one that the adapter names."""
     lora_rank: Annotated[int, Field(ge=0, le=512)] | None = None
-    """As in the run to come. 0 trains all weights. Default: 16, or the adapter's rank."""
+    """As in the run to come. 0 is for all weights, or a teacher. Default: 16, or the adapter's."""
     host: str = "127.0.0.1"
     """The address to listen on. Whoever can reach it can change the server's weights."""
     port: Annotated[int, Field(gt=0, lt=2**16)] = 8000
