@@ -32,7 +32,7 @@ _END_CHARACTERS = 80
 _SHOWN = (
     {"loss": "loss"},
     {"reward": "reward", "accuracy": "accuracy"},
-    {"val/reward": "val reward", "val/accuracy": "val accuracy"},
+    {"val/reward": "val reward", "val/accuracy": "val accuracy", "val/agreement": "val agreement"},
     {"teacher_kl": "teacher KL", "kl": "KL", "log_ratio": "log-ratio"},
     {"length": "length", "val/tokens": "val length"},
 )
