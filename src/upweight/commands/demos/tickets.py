@@ -4,6 +4,7 @@ import csv
 import logging
 import shlex
 import shutil
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from upweight.runtime.files import atomic, require_unused
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = (
-    'Turn this message into a ticket. Reply with JSON only, as {"order": 123, "product": "...", '
-    '"request": "..."}. The request is refund, replacement or repair.\n\nMessage: {prompt}'
+    "Turn the last message into a ticket. The request is refund, replacement or repair. "
+    "Reply with JSON only.\n\n"
+    "Message: My mug leaks. Refund it. Order 52.\n"
+    'Ticket: {"order": 52, "product": "mug", "request": "refund"}\n\n'
+    "Message: {prompt}\nTicket:"
 )
 MESSAGES = {"train": 81, "val": 9, "test": 30}
 SETTINGS = {"epochs": 1, "batch_size": 6, "validations": 3, "max_completion_tokens": 48}
@@ -40,12 +44,12 @@ def demo(out: Path) -> Run:
 
     log.info(
         "%s learns to turn customers' messages into JSON tickets.\n\n"
-        "It is asked: %s\n\n"
+        "Before and after, it is asked:\n\n%s\n\n"
         "It learns from %s, a spreadsheet of good and bad answers with 1 to 5 stars. The "
         "messages, answers and stars are generated. On messages that it never saw, %s gives 0 "
         "for anything but JSON, and otherwise the share of the fields that are right.\n",
         MODEL,
-        INSTRUCTION.partition("\n")[0],
+        textwrap.indent(INSTRUCTION, "  "),
         data / "rated.csv",
         data / "checker.py",
     )
