@@ -49,7 +49,7 @@ def carry_model_card(adapter: Path, folder: Path, base: str, note: str) -> None:
         raise UserError(f"Cannot read {adapter / _FILE}. Mend or remove it.\n{error}") from None
     for key, value in _origin(folder, base).items():
         card.data[key] = value
-    if card.data.library_name == "transformers":
+    if card.data.get("library_name") == "transformers":
         card.text = card.text.replace(_LOADS.format("PEFT"), _LOADS.format("transformers"))
     card.text = f"{card.text.rstrip()}\n\n{_as_text(note)}\n"
     card.save(folder / _FILE)
