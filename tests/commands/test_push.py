@@ -68,16 +68,22 @@ def hub(monkeypatch):
     huggingface_hub.set_client_factory(default_client_factory)
 
 
+def published(folder):
+    """All of a model's files but the hashes of its training prompts."""
+    files = {path.name: data for path, data in snapshot(folder).items()}
+    del files["trained_prompts.json"]
+    return files
+
+
 def test_a_model_is_pushed_whole_and_privately(hub, shell, trained):
     printed = shell(f"export {trained} --push-to-hub tickets")
     assert hub.private == {"me/tickets": True} and "me/tickets, which is private" in printed
-    assert hub.files["me/tickets"] == {p.name: data for p, data in snapshot(trained.model).items()}
+    assert hub.files["me/tickets"] == published(trained.model)
     assert "only this machine has" in printed
 
     hub.files["me/tickets"]["LICENSE"] = b"mine"
     shell(f"export {trained} --merge --out merged --push-to-hub me/tickets")
-    merged = {path.name: data for path, data in snapshot("merged").items()}
-    assert hub.files["me/tickets"] == merged | {"LICENSE": b"mine"}
+    assert hub.files["me/tickets"] == published("merged") | {"LICENSE": b"mine"}
 
 
 def test_nothing_becomes_public_unasked(hub, shell, trained):
