@@ -83,11 +83,12 @@ def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama):
     assert not old.allclose(new)
 
 
-def test_ratings_of_length_alone_keep_the_starting_model(llama):
+def test_ratings_of_length_alone_are_learnt_but_prove_nothing(llama):
     rows = [row | {"thumbs": "up" if " " in row["completion"] else "down"} for row in thumbs()]
-    run = train(llama, rows, steps=4, validations=1)
-    assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (0, 1)
-    assert "If length is what you want" in (run.path / "train.log").read_text()
+    run = train(llama, rows, method="auto", validations=1)
+    assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (8, 1)
+    assert run.summary["agreement"]["low"] <= 0.5
+    assert "Length alone explains" in (run.path / "train.log").read_text()
 
 
 def test_too_few_ratings_leave_the_choice_to_the_loss(llama):

@@ -6,15 +6,25 @@ from release.stored import assert_kept, recorded, unpack
 
 import upweight
 
+AS_AUTO_CHOSE = {
+    "auto_logs": {"kl_weight": 0.05},
+    "auto_prompts": {"rounds": 4},
+    "auto_texts": {"epochs": 1},
+}
+"""The settings that docs/upgrading.md gives for the release's choices."""
+
 
 @pytest.mark.parametrize("name", recorded("runs") | runs.RUNS)
 def test_a_new_run_repeats_the_metrics_summary_and_settings(name):
     unpack()
     # auto now sends plain prompts through the template of an instruction-tuned model, as this is.
     changes = {"data_version": 1} if runs.RUNS[name]["method"] == "auto" else {}
+    changes |= AS_AUTO_CHOSE.get(name, {})
     if name == "defaults_lora":  # Rated logs now get a test split, also without a reward.
         changes = {"data_version": 1}
-    assert_kept(runs.outcome(runs.train(name, "new", **changes)), recorded("runs")[name])
+    then = recorded("runs")[name]
+    then = then | {"settings": then["settings"] | AS_AUTO_CHOSE.get(name, {})}
+    assert_kept(runs.outcome(runs.train(name, "new", **changes)), then)
     if name in runs.STORED:
         unpack(f"finished/{name}")
         assert_kept(runs.weights("new"), runs.weights(f"finished/{name}"))

@@ -87,6 +87,7 @@ def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
         "no_measurable_gain": (_NO_SIGN, "not measurably more than chance (50%)"),
     }[outcome_of(agreement, CHANCE)]
     if agreement.high - agreement.low == 1:
+        headline = "The ratings cannot show what the model learned"
         detail = "The held-out ratings are too few, or follow length too closely, to tell."
     else:
         detail = (

@@ -1,11 +1,12 @@
 """Which held-out answers training has made likelier, beside their ratings."""
 
 from collections.abc import Container, Sequence
+from copy import copy
 from functools import cached_property
 
 import torch
 
-from upweight.data.records import Example
+from upweight.data.records import Example, Group
 from upweight.data.splits import HeldOut, Splits, has_ratings
 from upweight.data.tokenizing.codec import tokenize
 from upweight.data.trained_prompts import is_among
@@ -22,9 +23,15 @@ class RatedAnswers:
         self, examples: Sequence[Example], policy: Policy, start: Reference, cache: Cache
     ) -> None:
         self._policy, self._start, self._cache = policy, start, cache
-        groups = [group.split() for group in tokenize(policy.codec, examples).groups]
-        self.pairs = RatedPairs(examples, [[sum(one.loss_mask) for one in own] for own in groups])
-        self._groups = [groups[example][place] for example, place in self.pairs.answers]
+        self._all = [group.split() for group in tokenize(policy.codec, examples).groups]
+        lengths = [[sum(one.loss_mask) for one in own] for own in self._all]
+        self.pairs = RatedPairs(examples, lengths)
+
+    def ignoring_length(self) -> "RatedAnswers":
+        """The same answers, for an agreement that is not corrected for length."""
+        plain = copy(self)
+        plain.pairs = self.pairs.ignoring_length()
+        return plain
 
     @torch.no_grad()
     def log_ratios(self) -> dict[Place, float]:
@@ -32,6 +39,10 @@ class RatedAnswers:
         now = [row.sum().item() for row in self._policy.host_logprobs(self._groups)]
         rows = zip(self.pairs.answers, now, self._at_start, strict=True)
         return {place: new - old for place, new, old in rows}
+
+    @property
+    def _groups(self) -> list[Group]:
+        return [self._all[example][place] for example, place in self.pairs.answers]
 
     @cached_property
     def _at_start(self) -> list[float]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from upweight.data.records import Example
 from upweight.data.splits import HeldOut, Splits
@@ -47,6 +47,7 @@ class Validator:
     """For the splits that hold answers of different ratings."""
     prefers_agreement: bool = False
     """Whether agreement takes the place of `select`, if there are answers enough."""
+    _choosing: RatedAnswers | None = field(default=None, init=False)
 
     def prepare(self) -> None:
         """Settle what chooses the model, once the number of validations is known."""
@@ -59,11 +60,18 @@ class Validator:
                 "Too few validation answers differ in their ratings to tell learning from chance. "
                 "The loss on them chooses the model instead, which luck can sway."
             )
-        if self.select == AGREEMENT and pairs and not pairs.could_beat_chance(self._tail):
+        if self.select != AGREEMENT or not pairs or pairs.could_beat_chance(self._tail):
+            return
+        if are_enough:  # Length may be the very thing to teach, as with concise answers.
+            self._choosing = self.rated["val"].ignoring_length()
             log.warning(
-                "The validation ratings are too few, or follow the answers' lengths too closely, "
-                "to show that the model learns anything else. The starting model will be kept. "
-                "If length is what you want to teach, add --val none."
+                "Length alone explains the validation ratings, so the model is chosen without "
+                "correcting for it. It may learn nothing but to write longer or shorter answers."
+            )
+        else:
+            log.warning(
+                "The validation ratings are too few to tell learning from chance, so the starting "
+                "model will be kept. Give more of them, or another --select."
             )
 
     def validate(self, step: int) -> Validation:
@@ -126,7 +134,7 @@ class Validator:
     def _by_agreement(self, step: int, metrics: Mapping[str, float]) -> Validation:
         if step == 0:
             return Validation({**metrics, AGREEMENT: CHANCE}, CHANCE)
-        rated = self.rated["val"]
+        rated = self._choosing or self.rated["val"]
         log_ratios = rated.log_ratios()
         found = rated.pairs.agreement(log_ratios)
         score, to_beat = agreement_scores(rated.pairs, log_ratios, self._tail)
