@@ -83,8 +83,10 @@ def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama):
     assert not old.allclose(new)
 
 
-def test_ratings_of_length_alone_are_learnt_but_prove_nothing(llama):
-    rows = [row | {"thumbs": "up" if " " in row["completion"] else "down"} for row in thumbs()]
+def test_ratings_that_length_alone_explains_are_learnt_but_prove_nothing(llama):
+    rows = thumbs()
+    for row in rows:
+        row["completion"] = " ".join(row["completion"].split()[:1] * (1 + (row["thumbs"] == "up")))
     run = train(llama, rows, method="auto", validations=1)
     assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (8, 1)
     assert run.summary["agreement"]["low"] <= 0.5
