@@ -33,7 +33,8 @@ def _assert_nearly_same(run, other):
 
 
 def _rows(run):
-    return [row | {"seconds": 0} for row in toy.metrics(run)]
+    """Without the timings, and the planned length, which a run that was continued has changed."""
+    return [row | {"seconds": 0, "max_steps": 0} for row in toy.metrics(run)]
 
 
 def _roughly(row, share=1e-4):
