@@ -55,7 +55,7 @@ def test_bad_data_is_named_and_leaves_no_folder(shell, contents, named):
         (f"{TRAIN} --reward lenght", "Did you mean 'length'"),
         (f"{TRAIN} --reward length,weight=x", "--reward weight: Input should be a valid number"),
         (f"{TRAIN} --reward length --select reward/lenght", "Did you mean 'reward/length'"),
-        (f"{TRAIN} --select reward", "--select takes: loss, perplexity."),
+        (f"{TRAIN} --select reward", "--select takes: loss, perplexity, agreement."),
         (f"{TRAIN} --val prompts.jsonl", "only prompts"),
         (f"{TRAIN} --task imbd", "Did you mean 'imdb'"),
         (f"{TRAIN} --chat-template absent.jinja", "--chat-template: give Jinja source"),
