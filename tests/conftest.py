@@ -1,5 +1,6 @@
 """Tiny models and toy data, made once for all tests. Nothing may write into them."""
 
+import gc
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,6 +27,10 @@ def pytest_configure(config):
             choose_device(name)
         except UserError as error:
             raise pytest.UsageError(str(error)) from error
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every run collects garbage, and would walk all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

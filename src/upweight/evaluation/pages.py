@@ -1,5 +1,6 @@
 """Fills the HTML templates, so that whatever a user wrote stays text."""
 
+from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -11,6 +12,11 @@ from upweight.runtime.terminal import printable
 
 
 def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("upweight.evaluation"),
         autoescape=True,
@@ -34,7 +40,7 @@ def render(template: str, **values: Any) -> str:
         "share_whisker": charts.share_whisker,
         "side": labels.SIDES.get,
     }
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _spell_out_controls(value: Any) -> Any:
