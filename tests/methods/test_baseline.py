@@ -121,7 +121,7 @@ def test_a_reward_that_fails_on_every_generation_is_an_error(values):
 
 @pytest.mark.parametrize("reward", [[], toy.reward])
 def test_a_second_run_takes_reference_and_values_from_the_cache(reward, values, spy, tmp_path):
-    work = [spy(Policy, name) for name in ("logprobs", "prompt_states", "sample")]
+    work = [spy(Policy, name) for name in ("host_logprobs", "prompt_states", "sample")]
     settings = {"reward": reward, "cache_dir": tmp_path, "val": "none", "eval_temperature": 1}
     first = values(toy.logs(), **settings)
     assert all(any(call.result for call in calls) for calls in work[: 3 if reward else 2])
@@ -132,7 +132,7 @@ def test_a_second_run_takes_reference_and_values_from_the_cache(reward, values, 
 
 
 def test_the_cache_serves_nothing_that_a_change_made_stale(values, llama, spy, tmp_path):
-    logprobs, fits = spy(Policy, "logprobs"), spy(baseline, "fit_value")
+    logprobs, fits = spy(Policy, "host_logprobs"), spy(baseline, "fit_value")
     rows = toy.logs(10)
     settings = {"cache_dir": tmp_path, "val": "none", "batch_size": 400, "value_epochs": 1}
     values(rows, **settings)

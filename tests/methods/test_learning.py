@@ -12,7 +12,7 @@ CASES = [
     ("nll", "llama", "toy_pairs", {}),
     *((method, "llama", "toy_logs", {"lora_rank": 0, "steps": 24}) for method in OFFLINE),
     ("a_lol", "t5", "toy_logs", {}),
-    ("a_topr", "llama", "toy_logs", {}),
+    ("a_topr", "llama", "toy_logs", {"steps": 24}),
     ("a_reg", "llama", "toy_logs", {}),
     ("a_reg", "t5", "toy_logs", {"steps": 24}),
     ("a_reg", "llama", "toy_prompts", {"rounds": 4, "rollout_size": 16, "samples": 4}),

@@ -33,6 +33,11 @@ def updates(spy):
     return spy(RolloutLoader, "update")
 
 
+def drawn(call):
+    """With the answers that have no advantage, and so need no backward pass."""
+    return [*call.result.items, *call.result.skipped]
+
+
 def test_the_sampled_ids_are_trained_on_and_empty_answers_are_scored(train, updates, spy):
     rollouts, scored, texts = spy(Policy, "sample"), spy(Policy, "score"), []
 
@@ -57,7 +62,7 @@ def test_failed_rewards_are_counted_and_left_out(method, train, updates):
         return [None, float("nan"), None, 3, None, float("inf"), 5, 3] + [4] * 8
 
     [row] = toy.updates(train(method=method, reward=patchy, rollout_size=4))
-    rewards = sorted(item.token_rewards.sum().item() for item in updates[0].result.items)
+    rewards = sorted(item.token_rewards.sum().item() for item in drawn(updates[0]))
     assert rewards == [3] * (2 if method == "ppo" else 1) + [4] * 8 + [5]
     assert (row["reward_failures"], row["reward"]) == (5, approx(43 / 11))
 
@@ -107,7 +112,7 @@ def test_group_advantages_compare_answers_to_one_prompt(train, updates, tmp_path
         **settings,
     )
     grpo, rloo, penalized = (
-        sorted(call.result.items, key=lambda item: item.token_rewards.sum()) for call in updates
+        sorted(drawn(call), key=lambda item: item.token_rewards.sum()) for call in updates
     )
     spread = stdev([0, 1, 5]) + 1e-4
     assert [a.advantages[0] * spread for a in grpo] == approx([-2, -1, 3, 0, 0, 0])
@@ -204,7 +209,7 @@ def test_a_rollout_is_left_once_the_policy_passes_the_target_kl(target, rollouts
 
 def test_an_epoch_takes_each_prompt_once_for_each_pass(train, updates):
     train(rollout_size=32, batch_size=16, rollout_epochs=2, samples=2, steps=None, epochs=1)
-    batches = [{tuple(item.group.prompt) for item in call.result.items} for call in updates]
+    batches = [{tuple(item.group.prompt) for item in drawn(call)} for call in updates]
     assert [len(batch) for batch in batches] == [16, 16, 16, 16, 8, 8]
     assert batches[0] | batches[1] == batches[2] | batches[3]
     assert batches[0] not in batches[2:]
@@ -297,6 +302,6 @@ def test_prompts_with_equal_rewards_are_replaced_by_the_next_ones(
     first, second = toy.updates(train(reward=one_in_four, samples=2, max_resamples=most, steps=2))
     assert (first["resamples"], first["constant_groups"]) == (resamples, 0.75)
     assert len(set(asked)) == 2 * 4 * (resamples + 1)
-    items = updates[0].result.items
+    items = drawn(updates[0])
     assert (len(items), sum(item.advantages[0] > 0 for item in items)) == (8, varied)
     assert second["rollout"] == 2 * (resamples + 1)

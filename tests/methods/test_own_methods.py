@@ -97,7 +97,7 @@ def test_an_object_resumes_when_it_is_passed_again(gpt2, toy_logs, tmp_path):
     with pytest.raises(UserError, match="Pass it again from Python"):
         upweight.train(out=tmp_path / "run", resume=True)
     resumed = toy.train(tmp_path / "run", resume=True, **settings)
-    assert resumed.summary["select"] == "loss"
+    assert resumed.summary["select"] == "agreement"
     assert_close(resumed, toy.train(tmp_path / "whole", **settings))
 
 

@@ -93,10 +93,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _explained(error: Exception, words: Sequence[str]) -> str:
     """The parser stops at the first unknown flag, but a command written for TRL has many."""
-    if words and words[0] in trl.METHODS:
-        return (
-            f"{words[0]} is TRL's command: use `upweight train --method {trl.METHODS[words[0]]}`."
-        )
+    from upweight.methods.registry import BY_TRL_COMMAND
+
+    if words and (method := BY_TRL_COMMAND.get(words[0])):
+        return f"{words[0]} is TRL's command: use `upweight train --method {method}`."
     if not isinstance(error, UnknownOptionError):
         return str(error)
     known = {one.field_info.name for one in error.argument_collection}

@@ -17,6 +17,9 @@ from upweight.runtime.user_code import UNSAVED, run_file
 from upweight.settings.sources import RolloutSettings
 from upweight.sources.source import POLICY_KEYS
 
+BY_TRL_COMMAND = {name: name for name in ("sft", "dpo", "kto", "grpo", "rloo")}
+BY_TRL_COMMAND |= {"reward": "reward_model", "distillation": "distill"}
+
 
 @cache
 def registered() -> dict[str, Method]:

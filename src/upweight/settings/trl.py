@@ -109,10 +109,6 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
 }
 COUNTERPARTS = {name: ours for names, ours in _COUNTERPARTS.items() for name in names.split()}
 
-METHODS = {name: name for name in ("sft", "dpo", "kto", "grpo", "rloo")}
-METHODS |= {"reward": "reward_model", "distillation": "distill"}
-"""Ours, by the commands of `trl`."""
-
 
 def beta_hint(settings: Container[str]) -> str:
     """A sentence to append, for a method that has these `settings` and no beta."""
