@@ -185,3 +185,16 @@ def test_the_same_command_resumes_with_the_logit_and_names_the_token_limit(shell
     assert "cut-off answers were still rewarded" in printed
     assert "--max-completion-tokens" in printed
     assert "already finished" in shell(f"{command} --resume")
+
+
+def test_a_run_names_its_method_as_typed_and_the_update_that_it_keeps(shell):
+    Path("peak.py").write_text(
+        "def first(completions, trainer_state, **columns):\n"
+        "    return [float(trainer_state.global_step == 1)] * len(completions)\n"
+    )
+    printed = shell(
+        f"train --model tiny --out run {SMALL} --data logs.jsonl --method sft --steps 2"
+        " --eval-every 1 --reward peak.py:first"
+    )
+    assert "nll (sft): 2 updates" in printed
+    assert "Keeping the model of update 1," in printed

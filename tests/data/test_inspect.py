@@ -76,3 +76,9 @@ def test_users_text_is_shown_as_text(capsys):
     printed = capsys.readouterr().out
     assert r"[red]x[/blue]\x1b[2J" in printed and ":smile:" in printed and "[/]" in printed
     assert printable("é\t\n\r\x9b\u202e\ud800") == "é\t\n" + r"\r\x9b\u202e\ud800"
+
+
+def test_a_column_with_a_role_is_not_among_the_others(capsys):
+    example = Example("q", [Completion("a", 1)], columns={"reply": "a", "day": "Monday"})
+    show(describe(Dataset([example], "log", {"completion": "reply"}, 1, {})))
+    assert "other columns day " in " ".join(capsys.readouterr().out.split())

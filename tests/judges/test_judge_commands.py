@@ -81,6 +81,14 @@ def test_the_win_rate_takes_both_orders(shell, mock):
     assert len(mock.calls) == 13
 
 
+def test_equal_answers_leave_nothing_to_judge(shell):
+    saved("old", ["a", "b"])
+    saved("new", ["a", "b"])
+    printed = " ".join(shell("compare old new --judge me").split())
+    assert "new gave the same answers as old" in printed
+    assert "More prompts" not in printed
+
+
 def test_runs_without_a_shared_prompt_are_not_judged(shell, mock):
     saved("old", ["a"])
     saved("new", [])

@@ -66,8 +66,10 @@ def _reading(found: Inspection) -> Entries:
     yield "layout", found.layout
     for role, column in found.columns.items():
         yield role.replace("_", " "), f"column '{column}'"
-    if found.first_example.other_columns:
-        yield "other columns", _excerpt(", ".join(found.first_example.other_columns))
+    # Rewards are also given some columns that have a role, which are shown above.
+    others = [c for c in found.first_example.other_columns if c not in found.columns.values()]
+    if others:
+        yield "other columns", _excerpt(", ".join(others))
     for reason, count in found.dropped.items():
         yield "rows left out", f"{count:,} ({reason})"
 

@@ -106,10 +106,13 @@ def fit(
         edits = note_edited_code(run, settings.resolved(), loop.state.global_step)
         reopen(run)  # First, or a kill would leave a finished run that claims more steps.
         write_config(run, settings.resolved())
-        name = settings.definition.name
+        method = settings.definition
+        name = method.name + "".join(f" ({alias})" for alias in method.aliases)
         log.info(f"{name}: {loop.state.max_steps} updates, with batch size {settings.batch_size}.")
         validator.prepare()
         loop.run(settings.resolved())
+        if 0 < (best := loop.state.best_step) < loop.state.global_step:
+            log.info("Keeping the model of update %d, which did best in validation.", best)
         save_model(run.model)
         results = _final_results(settings, loop, validator, edits)
         if validator.select == AGREEMENT and loop.state.best_step == 0:

@@ -58,7 +58,7 @@ def truncation_warnings(
     share = max(_cut_share(after), 1 - fmean(late) if late else 0)
     limit, flags = _limit(bool(series(rows, "turns")) or any(one.episode for one in after))
     if share > TRUNCATED_SHARE:
-        paid = f"{rewarded:,} of the {cut:,} cut-off answers were still rewarded (above 0). "
+        paid = f"Over the whole run, {rewarded:,} of {cut:,} cut-off answers were still rewarded. "
         yield (
             f"{TRUNCATION_TOPIC}: {share:.0%} reach {limit} before they end. "
             f"{paid if rewarded else ''}Raise {flags}, unless that is intended."

@@ -28,6 +28,8 @@ class WinRate:
     losses: int
     failures: int
     """Pairs that lack a verdict. They are left out."""
+    identical: int = 0
+    """Ties between equal answers, which no judge was asked about."""
 
     def __str__(self) -> str:
         return f"{self.wins:,} won, {self.ties:,} tied, {self.losses:,} lost" + (
@@ -35,6 +37,8 @@ class WinRate:
         )
 
     def conclusion(self, name: str, base: str) -> str:
+        if 0 < self.identical == self.wins + self.ties + self.losses + self.failures:
+            return f"{name} gave the same answers as {base}, so there was nothing to judge."
         if not (rate := self.rate):
             return f"Too few pairs were judged to compare {name} with {base} ({self})."
         meaning = "That may be chance. More prompts would narrow the interval."
@@ -68,7 +72,7 @@ def win_rate(
     judged = [point for of_prompt in points.values() for point in of_prompt]
     rate = share_interval(map(fmean, points.values()))
     wins, ties, losses = map(judged.count, (1.0, 0.5, 0.0))
-    return WinRate(rate, wins, ties, losses, len(pairs) - len(judged))
+    return WinRate(rate, wins, ties, losses, len(pairs) - len(judged), requests.count({}))
 
 
 def _requests(new: Output, old: Output, rubric: str, both_orders: bool) -> dict[bool, Request]:
