@@ -71,7 +71,7 @@ def test_every_kind_of_rated_data_gives_agreement(method, rows, llama):
     assert summary["best_step"] > 0
 
 
-def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama):
+def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama, caplog):
     run = train(llama, thumbs(shuffled=True), method="auto")
     assert (run.summary["best_step"], run.summary["agreement"]["mean"]) == (0, 0.5)
     assert run.summary["verdict"].startswith("No sign that the model learned")
@@ -81,6 +81,8 @@ def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama):
     groups = [([11, 12], [[3, 6]])]
     old, new = (upweight.load_policy(one, device="cpu").logprobs(groups)[0] for one in (run, last))
     assert not old.allclose(new)
+    upweight.export(run, out="exported")
+    assert "holds its starting model" in caplog.text
 
 
 def test_ratings_that_length_alone_explains_are_learnt_but_prove_nothing(llama):

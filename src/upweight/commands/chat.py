@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from upweight.commands.inputs import starting_settings, system_turns
+from upweight.commands.inputs import starting_settings, system_turns, warn_if_untrained
 from upweight.data.records import Example, Message
 from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
@@ -74,6 +74,7 @@ def open_chat(settings: ChatSettings, fills_context: bool) -> list[Conversation]
 
     With `fills_context`, they may grow beyond the limit that sufficed for the training prompts.
     """
+    warn_if_untrained(settings.model)
     opening, source = system_turns(settings), ModelSource.find(settings)
     if settings.chat is None:
         has_template = settings.chat_template or source.tokenizer.chat_template

@@ -10,6 +10,7 @@ import torch
 import transformers
 from peft import PeftConfig
 
+from upweight.commands.inputs import warn_if_untrained
 from upweight.data import trained_prompts
 from upweight.errors import UserError
 from upweight.models.adapters import merged
@@ -52,6 +53,7 @@ def export(settings: ExportSettings) -> Path | None:
         device="cpu",
         **{key: value for key, value in stored.items() if key in ModelSettings.model_fields},
     )
+    warn_if_untrained(settings.run)
     source, folder = ModelSource.find(loading), Path(model_folder(settings.run))
     if not (settings.merge and source.adapter):
         if not folder.is_dir():

@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import require_columns, splits_to_read, system_turns
+from upweight.commands.inputs import (
+    require_columns,
+    splits_to_read,
+    system_turns,
+    warn_if_untrained,
+)
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.dataset import stream
 from upweight.data.reading.episodes import episode_row
@@ -88,6 +93,7 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
     from upweight.rollout.choice import folder_beside, open_generator
     from upweight.rollout.episodes.runner import EpisodeRunner
 
+    warn_if_untrained(settings.model)
     source = ModelSource.find(settings)
     is_typed = bool(settings.prompt)
     settings = with_prompt_defaults(settings, source, examples, samples=True, chooses_chat=is_typed)

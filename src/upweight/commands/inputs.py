@@ -12,6 +12,7 @@ from upweight.data.tokenizing.prompts import template_columns, wrap
 from upweight.errors import UserError
 from upweight.planning.layers import run_settings
 from upweight.rewards.total import Rewards, load_rewards
+from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import expanded
 from upweight.settings.base import Data, Settings
@@ -20,6 +21,14 @@ from upweight.settings.model import ModelSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
+
+log = logging.getLogger(__name__)
+
+
+def warn_if_untrained(model: str) -> None:
+    if (run := Run.at(model)).finished and run.summary.get("best_step") == 0:
+        log.warning("%s holds its starting model, since no checkpoint did better.", model)
+
 
 Chosen = TypeVar("Chosen", bound=ModelSettings)
 
