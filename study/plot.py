@@ -23,6 +23,7 @@ def draw(curves: Curves, path: Path) -> None:
         axes.set_xscale("function", functions=(lambda kl: np.sqrt(kl.clip(min=0)), np.square))
         axes.set(title=task, xlabel="KL from the starting model, in nats", ylabel="Reward gained")
         axes.set_xlim(left=0)
+        axes.set_xticks(np.arange(int(np.sqrt(axes.get_xlim()[1])) + 1) ** 2)
         axes.spines[["top", "right"]].set_visible(False)
     handles = panels[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=len(names), frameon=False)
