@@ -81,7 +81,7 @@ def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama, caplog
     groups = [([11, 12], [[3, 6]])]
     old, new = (upweight.load_policy(one, device="cpu").logprobs(groups)[0] for one in (run, last))
     assert not old.allclose(new)
-    upweight.export(run, out="exported")
+    upweight.generate(model=run, data=toy.prompts(1), device="cpu", out="answers.jsonl")
     assert "holds its starting model" in caplog.text
 
 

@@ -79,7 +79,7 @@ STARS = [1, 2, 3, 4, 5] * 240
 def test_wild_rewards_leave_the_scale_of_the_others_alone(wild):
     assert RewardScale.fit([*STARS, *wild]) == RewardScale.fit(STARS)
     assert RewardScale.fit([*STARS, *wild], "minmax").low == min(1, *wild)
-    assert f"lie {len(wild)} of 1,20" in wild_rewards([*STARS, *wild])
+    assert f"{len(wild)} of 1,20" in wild_rewards([*STARS, *wild])
 
 
 @pytest.mark.parametrize(

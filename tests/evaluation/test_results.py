@@ -129,7 +129,7 @@ def test_cut_off_answers_are_named_with_their_remedy():
     after = [replace(output, stopped=i >= 4) for i, output in enumerate(outputs(0.2))]
     summary = conclude(before=outputs(), after=after, truncated=(50, 9)).summary
     [warning] = summary.warnings
-    for part in ("40% reach", "9 of the 50", "--max-completion-tokens"):
+    for part in ("40% reach", "9 of 50", "--max-completion-tokens"):
         assert part in warning
     assert summary.verdict.startswith("The model got better")
     assert conclude(after=after[4:]).summary.warnings == []
