@@ -22,17 +22,14 @@ from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
 
+Chosen = TypeVar("Chosen", bound=ModelSettings)
+
 log = logging.getLogger(__name__)
 
 
 def warn_if_untrained(model: str) -> None:
     if (run := Run.at(model)).finished and run.summary.get("best_step") == 0:
         log.warning("%s holds its starting model, since no checkpoint did better.", model)
-
-
-Chosen = TypeVar("Chosen", bound=ModelSettings)
-
-log = logging.getLogger(__name__)
 
 
 def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
