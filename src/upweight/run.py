@@ -8,6 +8,9 @@ from typing import Any, Self
 
 from upweight.runtime.files import Place, expanded
 
+CONTINUING = ".continuing"
+"""Marks a run that had finished, and has yet to finish again after it was made longer."""
+
 
 @dataclass(frozen=True)
 class Run:
@@ -57,18 +60,29 @@ class Run:
         return self.path / "config.yaml"
 
     @property
+    def earlier_results(self) -> list["Run"]:
+        """The run as it was each time that it had finished, and was then trained further."""
+        found = [path for path in self.path.glob("earlier/step-*") if path.name[5:].isdigit()]
+        return [Run(path) for path in sorted(found, key=lambda path: int(path.name[5:]))]
+
+    @property
     def begun(self) -> bool:
         """Whether there is work here to protect: an update or a result."""
         metrics = self.path / "metrics.jsonl"
         return (
-            self.finished
+            self.has_results
             or any(self.path.glob("checkpoints/state-[1-9]*"))
             or (metrics.is_file() and b'"loss":' in metrics.read_bytes())
         )
 
     @property
-    def finished(self) -> bool:
+    def has_results(self) -> bool:
+        """Whether there is a model with its verdict, even if the run is now going further."""
         return (self.path / "summary.json").exists()
+
+    @property
+    def finished(self) -> bool:
+        return self.has_results and not (self.path / CONTINUING).exists()
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -82,10 +82,23 @@ def test_a_killed_job_continues_where_it_stopped(folder):
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
     assert not (folder / "out.jsonl").exists()
     (folder / "kill").unlink()
-    with next(folder.glob("*.partial")).open("a") as partial:
-        partial.write('{"prompt": "torn')
     assert [row["reward"] for row in run(folder)] == list(range(ROWS))
     assert (folder / "calls").read_text().split() == [str(CHUNK_ROWS), "10"]
+    assert not list(folder.glob(".out*"))
+
+
+def test_the_failures_of_an_interrupted_job_are_scored_again(folder):
+    write(folder, [{"prompt": str(n // 2), "completion": str(n)} for n in range(ROWS)])
+    is_down = '(here / "interrupt").exists() and text == "5"'
+    (folder / "r.py").write_text(
+        REWARD.replace("[float(text)", f"[None if {is_down} else float(text)")
+    )
+    (folder / "interrupt").touch()
+    with pytest.raises(KeyboardInterrupt):
+        run(folder)
+    (folder / "interrupt").unlink()
+    assert [row["reward"] for row in run(folder)] == list(range(ROWS))
+    assert (folder / "calls").read_text().split() == [str(CHUNK_ROWS), "2", "10"]
 
 
 @pytest.mark.parametrize("changed", ["data", "weight", "code"])

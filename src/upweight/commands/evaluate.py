@@ -10,7 +10,6 @@ from upweight.commands.inputs import (
     require_columns,
     rewards_for,
     splits_to_read,
-    starting_settings,
 )
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
@@ -25,6 +24,7 @@ from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
 from upweight.runtime.processes import first_only, together
+from upweight.runtime.unfinished import unfinished_work
 from upweight.settings.commands import EvaluateSettings
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,15 @@ def evaluate(settings: EvaluateSettings) -> Run:
     settings = for_episodes(settings)
     run = Run.at(settings.out)
     with together(settings.device):
-        _publish(run, _results(settings, run))
+        require_unused(run.path)
+        examples, train = _examples(settings)
+        with unfinished_work(run.path) as kept:
+            _publish(run, _examine(settings, examples, train, kept))
     return run
 
 
-def _results(settings: EvaluateSettings, run: Run) -> Results:
-    require_unused(run.path)
+def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], Iterator[Example]]:
+    """Those to evaluate on, and those that rewards may be fitted on."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     read: list[Example] = []
@@ -53,7 +56,7 @@ def _results(settings: EvaluateSettings, run: Run) -> Results:
     require_columns(
         examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
     )
-    return _examine(settings, with_tools(examples, settings), _training_examples(settings, read))
+    return with_tools(examples, settings), _training_examples(settings, read)
 
 
 @first_only
@@ -66,9 +69,10 @@ def _publish(run: Run, results: Results) -> None:
 
 
 def _examine(
-    settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example]
+    settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example], kept: Cache
 ) -> Results:
     # These import torch, which waits until the data has passed.
+    from upweight.commands.starting_models import require_same_start, starting_settings
     from upweight.models.build import build_auxiliary, build_policy
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts
@@ -85,12 +89,18 @@ def _examine(
     settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings, cache=cache)
     warn_of_cut_prompts(policy.codec, examples)
-    before = _reference_settings(settings)
+    before = settings.with_model(settings.reference) if settings.reference else None
+    before = None if settings.reference == "none" else before or starting_settings(settings)
     reference = build_auxiliary(policy, before) if before else None
+    if before and not settings.reference:
+        require_same_start(settings.model, before)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
     episodes = EpisodeRunner.of(settings, policy.codec)
     seen = _seen_in_training(settings.model)
-    evaluator = Evaluator(settings.part(EvaluatorSettings), params, rewards, cache, episodes, seen)
+    answers = cache if cache.keeps else kept
+    evaluator = Evaluator(
+        settings.part(EvaluatorSettings), params, rewards, answers, episodes, seen
+    )
     use_reference = (lambda: nullcontext(reference)) if reference else None
     folder, notes, earlier = folder_beside(settings.out), [], []
     with closing(open_generator(policy, settings, folder)) as generator:
@@ -119,14 +129,6 @@ def _examine(
         **reward_facts(rewards),
         **evaluator.description(),
     )
-
-
-def _reference_settings(settings: EvaluateSettings) -> EvaluateSettings | None:
-    if settings.reference == "none":
-        return None
-    if settings.reference:
-        return settings.with_model(settings.reference)
-    return starting_settings(settings)
 
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:

@@ -2,15 +2,17 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from upweight.commands.announce import announce, offer_comparison
 from upweight.commands.inputs import rewards_for
+from upweight.commands.starting_models import as_begun, signatures
 from upweight.data.records import Example
 from upweight.data.splits import HeldOut, Splits, has_ratings
 from upweight.data.trained_prompts import ids_of, store_ids
@@ -19,8 +21,8 @@ from upweight.evaluation.results import Results, conclude
 from upweight.methods.config import TrainConfig
 from upweight.models.hardware import Hardware
 from upweight.models.reference import Reference
-from upweight.models.storage.model_card import write_model_card
-from upweight.models.storage.signature import base_signature, signature
+from upweight.models.storage.model_card import update_model_card, write_model_card
+from upweight.models.storage.signature import signature
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.micro_batch import with_micro_batch
@@ -48,6 +50,7 @@ from upweight.training.optimizer import check_optimizer
 from upweight.training.run_folder import (
     claimed,
     is_extended,
+    mark_finished,
     reopen,
     require_free,
     write_config,
@@ -82,11 +85,10 @@ def fit(
     callbacks: Sequence[Callback],
 ) -> None:
     """`messages` were printed before the folder was this run's to write, and open its log."""
-    models = {"model": ModelSource.find(settings)}
-    if settings.reference:
-        models["reference"] = ModelSource.find(settings.with_model(settings.reference))
-    if settings.local_teacher:
-        models["teacher"] = ModelSource.find(settings.with_model(settings.local_teacher))
+    begun = as_begun(settings, run)
+    model = ModelSource.find(begun)
+    for other in filter(None, (begun.reference, begun.local_teacher)):
+        ModelSource.find(begun.with_model(other))  # A wrong name is refused before anything loads.
     identities = {name: _identity(examples) for name, examples in splits.by_name.items()}
     with claimed(run, identities), ExitStack() as opened:
         # Again, since another run may have begun here meanwhile.
@@ -96,11 +98,11 @@ def fit(
             warn_of_later_edits(run, settings.resolved())
             return
         _open_log(run, messages)
-        loop, validator, save_model = _build(run, settings, models["model"], splits, callbacks)
+        loop, validator, save_model = _build(run, begun, model, splits, callbacks)
         if isinstance(loop.loader.learner, PolicyLearner):
             opened.callback(loop.loader.learner.generator.close)
         opened.callback(loop.loader.close)
-        require_same_models(run, {key: signature(source) for key, source in models.items()})
+        require_same_models(run, signatures(begun))
         # Until the run has begun, its settings are free to change.
         loop.prepare(settings.resume and on_first(lambda: run.begun))
         edits = note_edited_code(run, settings.resolved(), loop.state.global_step)
@@ -113,11 +115,16 @@ def fit(
         loop.run(settings.resolved())
         if 0 < (best := loop.state.best_step) < loop.state.global_step:
             log.info("Keeping the model of update %d, which did best in validation.", best)
-        save_model(run.model)
-        results = _final_results(settings, loop, validator, edits)
+        is_first_result = not on_first(lambda: run.has_results)
+        if is_first_result:
+            save_model(run.model)
+        results = _final_results(begun, loop, validator, edits)
+        if not is_first_result:  # Until now, the earlier model stayed beside its own verdict.
+            loop.load_weights(loop.state.best_step)
+            save_model(run.model)
         if validator.select == AGREEMENT and loop.state.best_step == 0:
             results.summary.notes.append(_keep_last(run, loop, save_model))
-        _publish(run, settings, models["model"].base, results)
+        _publish(run, settings, model.base, results)
     is_large = loop.loader.learner.model.num_parameters() > _WORTH_COLLECTING
     del loop, validator, save_model
     if is_large:
@@ -185,7 +192,7 @@ def _build(
         rated,
         by_agreement,
     )
-    base = on_first(lambda: base_signature(model.base))
+    base = on_first(lambda: signature(model.base))
     save_model = partial(_save_model, learner, settings, splits.train, base, trained)
 
     def keep_model(step: int) -> None:
@@ -211,13 +218,21 @@ def _build(
 @first_only
 def _publish(run: Run, settings: TrainConfig, base: str, results: Results) -> None:
     facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
-    summary = results.summary
-    warnings = (f"Warning: {warning}" for warning in summary.warnings)
-    write_model_card(run.model, base, facts, [summary.verdict, *summary.notes, *warnings])
+    findings = _findings(results.summary.model_dump())
+    if not update_model_card(
+        run.model, _findings(run.summary) if run.has_results else [], findings
+    ):
+        write_model_card(run.model, base, facts, findings)
     results.save(run.path)
+    mark_finished(run)
     announce(results)
     log.info("Model: %s\nReport: %s", run.model, run.report)
     offer_comparison(run, results)
+
+
+def _findings(summary: Mapping[str, Any]) -> list[str]:
+    warnings = (f"Warning: {warning}" for warning in summary["warnings"])
+    return [summary["verdict"], *summary["notes"], *warnings]
 
 
 def _save_model(
@@ -235,6 +250,11 @@ def _save_model(
             asked, system = as_trained(settings, train), usual_system_prompt(train)
             store_settings(asked, folder, base if is_adapter else None, system)
             store_ids(trained, folder)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's, which holds local paths.
+            # Training changes only the weights, and the owner may have edited the other files.
+            for file in list(filter(Path.is_file, folder.rglob("*"))):
+                if ".safetensors" not in file.name and (path / file.relative_to(folder)).exists():
+                    file.unlink()
 
     with gathered() if learner.hardware.sharded else nullcontext():
         on_first(save)

@@ -20,9 +20,11 @@ from upweight.data.reading.dataset import stream
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
+from upweight.runtime.cache import Cache
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
 from upweight.runtime.terminal import counted
+from upweight.runtime.unfinished import unfinished_work
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
@@ -38,8 +40,8 @@ def generate(settings: GenerateSettings) -> Path:
         require_unused(out)
         examples = _examples(settings)
         asked = (example for example in examples for _ in range(settings.samples))
-        with entered_by_first(new_text_file(out)) as file:
-            for example, answer in zip(asked, _answers(examples, settings), strict=True):
+        with unfinished_work(out) as kept, entered_by_first(new_text_file(out)) as file:
+            for example, answer in zip(asked, _answers(examples, settings, kept), strict=True):
                 if file:
                     file.write(json_line(_row(example, answer)))
         log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
@@ -83,7 +85,9 @@ def _asked(example: Example) -> Example:
     return replace(example, prompt=[*as_messages(example.prompt), *turns], completions=())
 
 
-def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterator[Answer]:
+def _answers(
+    examples: Sequence[Example], settings: GenerateSettings, kept: Cache | None = None
+) -> Iterator[Answer]:
     # These import torch, which waits until the data has passed.
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
@@ -109,5 +113,5 @@ def _answers(examples: Sequence[Example], settings: GenerateSettings) -> Iterato
             return
         for first in range(0, len(examples), _PROMPTS_AT_ONCE):
             chunk = examples[first : first + _PROMPTS_AT_ONCE]
-            for generated in generate_answers(generator, chunk, params, settings.seed, first=first):
+            for generated in generate_answers(generator, chunk, params, settings.seed, kept, first):
                 yield generated.answer

@@ -3,32 +3,28 @@
 import logging
 from collections.abc import Iterable, Sequence
 from textwrap import shorten
-from typing import Any, TypeVar
+from typing import Any
 
 from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example, Message
 from upweight.data.tokenizing.prompts import template_columns, wrap
 from upweight.errors import UserError
-from upweight.planning.layers import run_settings
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import expanded
 from upweight.settings.base import Data, Settings
 from upweight.settings.commands import TypedPromptSettings
-from upweight.settings.model import ModelSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
-
-Chosen = TypeVar("Chosen", bound=ModelSettings)
 
 log = logging.getLogger(__name__)
 
 
 def warn_if_untrained(model: str) -> None:
-    if (run := Run.at(model)).finished and run.summary.get("best_step") == 0:
+    if (run := Run.at(model)).has_results and run.summary.get("best_step") == 0:
         log.warning("%s holds its starting model, since no checkpoint did better.", model)
 
 
@@ -84,11 +80,10 @@ def system_turns(settings: TypedPromptSettings) -> list[Message]:
     return [Message(role="system", content=text)] if text else []
 
 
-def starting_settings(settings: Chosen) -> Chosen | None:
-    """If the model is a run, the settings that load the one that it started from."""
-    if not (began := run_settings(settings.model)):
-        return None
-    return settings.model_copy(update={k: began[k] for k in ("model", "base_model", "tokenizer")})
+def starting_settings(settings: Any) -> Any:
+    from upweight.commands.starting_models import starting_settings
+
+    return starting_settings(settings)
 
 
 def rewards_for(

@@ -17,24 +17,27 @@ from upweight.run import Run
 from upweight.runtime.files import write_text
 from upweight.settings.recipes import load_recipe
 from upweight.trainer_state import seconds_left
-from upweight.training.run_folder import is_run_folder
+from upweight.training.run_folder import PROGRESS_PAGE, is_run_folder
 
 log = logging.getLogger(__name__)
 
 
 def report(run: Run) -> Path:
     """Write the run's report.html. It takes no lock, and a run that is going is not disturbed."""
+    page = run.report
     if not run.finished:
         _require_begun(run)
-        write_text(run.report, _page_so_far(run))
+        page = run.path / PROGRESS_PAGE if run.has_results else page
+        write_text(page, _page_so_far(run))
     if run.finished:  # Perhaps only since a moment ago, and then its own page was just replaced.
+        page = run.report
         results = Results.load(run.path)
         if not results.summary.verdict:  # Other programs write a summary.json too.
             raise UserError(f"{run.path} holds no run. Name the --out folder of `train`.")
-        write_text(run.report, results.page())
+        write_text(page, results.page())
         log.info("%s", results.summary.verdict)
-    log.info("Report: %s", run.report)
-    return run.report
+    log.info("Report: %s", page)
+    return page
 
 
 def _require_begun(run: Run) -> None:

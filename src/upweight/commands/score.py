@@ -1,13 +1,9 @@
 """Add rewards to a file of answers."""
 
-import glob
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 import xxhash
 
@@ -18,10 +14,10 @@ from upweight.errors import UserError
 from upweight.rewards.catalog import check_rewards
 from upweight.rewards.total import Rewards, Score
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.files import json_line, require_unused, writing
-from upweight.runtime.locks import locked
-from upweight.runtime.processes import entered_by_first, gather, together
+from upweight.runtime.files import json_line, new_text_file, require_unused
+from upweight.runtime.processes import entered_by_first, together
 from upweight.runtime.progress import progress
+from upweight.runtime.unfinished import unfinished_work
 from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
 
 log = logging.getLogger(__name__)
@@ -46,20 +42,21 @@ def _score(settings: ScoreSettings, out: Path) -> None:
     rows, data_hash = _validate_data(settings)
     examples = (record.example for record in stream(settings.data, settings))
     rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
-    # The partial file is named by this key, so only the same job ever continues it.
-    key = digest(FORMAT_VERSION, data_hash, rewards.fingerprint)[:16]
-    with entered_by_first(_continuing(out, key)) as opened:
-        file, done = opened or (None, 0)
-        done = gather(done)[0]
-        records = islice(stream(settings.data, settings), done, None)
-        with progress("Scoring", rows, done) as advance:
-            while chunk := list(islice(records, CHUNK_ROWS)):
-                lines = _score_chunk(chunk, rewards)
-                rewards.require_healthy()
-                if file:
-                    file.write(lines)
-                    file.flush()
-                advance(len(chunk))
+    job, records = (
+        digest(FORMAT_VERSION, data_hash, rewards.fingerprint),
+        stream(settings.data, settings),
+    )
+    with (
+        unfinished_work(out) as kept,
+        entered_by_first(new_text_file(out)) as file,
+        progress("Scoring", rows) as advance,
+    ):
+        for first in range(0, rows, CHUNK_ROWS):
+            chunk = list(islice(records, CHUNK_ROWS))
+            lines = _scored_lines(chunk, rewards, kept, digest(job, first))
+            if file:
+                file.writelines(lines)
+            advance(len(chunk))
     announce_spending(rewards.usage())
     if rewards.failures:
         message = "A reward failed on %d of %d answers, and is null there."
@@ -87,7 +84,7 @@ def _validate_data(settings: ScoreSettings) -> tuple[int, str]:
         answers = len(record.example.completions)
         rows, unanswered = rows + 1, unanswered + (not answers)
         contents.update(ascii(record.example).encode())
-        contents.update(_line(record, [Score(None, {})] * answers))
+        contents.update(_line(record, [Score(None, {})] * answers).encode())
     if unanswered == rows:
         raise UserError(
             f"{settings.data} has no answer to score. Name their column with --completion-column, "
@@ -98,53 +95,30 @@ def _validate_data(settings: ScoreSettings) -> tuple[int, str]:
     return rows, contents.hexdigest()
 
 
-def _score_chunk(records: Sequence[ParsedRow], rewards: Rewards) -> bytes:
-    scores = iter(rewards.score([answer for record in records for answer in record.answers]))
-    return b"".join(
-        _line(record, list(islice(scores, len(record.example.completions)))) for record in records
-    )
+def _scored_lines(
+    records: Sequence[ParsedRow], rewards: Rewards, kept: Cache, key: str
+) -> list[str]:
+    """An earlier try's lines are reused, but for the prompts on which a reward failed."""
+    lines, failed = kept.read([key]).get(key, ([""] * len(records), range(len(records))))
+    again = {records[place].example.key for place in failed}
+    places = [place for place, record in enumerate(records) if record.example.key in again]
+    if not places:
+        return lines
+    scores, failed = iter(rewards.score([a for p in places for a in records[p].answers])), []
+    for place in places:
+        own = list(islice(scores, len(records[place].example.completions)))
+        lines[place] = _line(records[place], own)
+        if any(None in score.components.values() for score in own):
+            failed.append(place)
+    kept.write({key: (lines, failed)})
+    rewards.require_healthy()
+    return lines
 
 
-def _line(record: ParsedRow, scores: Sequence[Score]) -> bytes:
+def _line(record: ParsedRow, scores: Sequence[Score]) -> str:
     row = record.with_rewards(
         [s.total for s in scores],
         [s.components for s in scores],
         [s.sentence_rewards for s in scores],
     )
-    return json_line(row).encode()
-
-
-@contextmanager
-def _continuing(out: Path, key: str) -> Iterator[tuple[BinaryIO, int]]:
-    """Yield this job's unfinished file and its number of rows. It becomes `out` on success."""
-    partial = out.with_name(f"{out.name}.{key}.partial")
-    lock = out.with_name(f".{out.name}.lock")
-    with locked(lock, f"Another process is writing {out}. Wait, or change --out."):
-        require_unused(out)
-        for other in set(out.parent.glob(f"{glob.escape(out.name)}.*.partial")) - {partial}:
-            log.warning("Not continuing %s, which had other data or rewards.", other)
-        try:
-            with writing(out), partial.open("a+b") as file:
-                file.seek(0)
-                done, size = _whole_rows(file)
-                file.truncate(size)
-                if done:
-                    log.info("Continuing after %d rows that are already scored.", done)
-                yield file, done
-                os.fsync(file.fileno())
-            require_unused(out)
-            partial.replace(out)
-        finally:
-            if partial.exists() and not partial.stat().st_size:
-                partial.unlink()
-    lock.unlink(missing_ok=True)  # Safe once `out` exists: a later holder stops at once.
-
-
-def _whole_rows(lines: Iterable[bytes]) -> tuple[int, int]:
-    """The count and the size in bytes of the rows before the first torn one."""
-    rows = size = 0
-    for line in lines:
-        if not line.endswith(b"}\n") or b"\0" in line:
-            break
-        rows, size = rows + 1, size + len(line)
-    return rows, size
+    return json_line(row)

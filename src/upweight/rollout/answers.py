@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 
 from upweight.data.records import Answer, Example, Group
 from upweight.data.thinking import opens_thinking
@@ -9,8 +10,12 @@ from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
 from upweight.rollout.generator import Generator, KeyedPrompt
+from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
+from upweight.runtime.progress import progress
 from upweight.settings.decoding import DecodingSettings
+
+_SERVED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -72,29 +77,54 @@ def generate_answers(
 ) -> list[Generated]:
     """`params.samples` answers for each example in turn. Draws are keyed on the seed and the
     example's place, counted from `first`, so two models answer with the same random numbers.
+
+    The `cache` gets each batch's answers as soon as they are there.
     """
     policy = generator.policy
     prompts = [policy.codec.prompt_ids(example) for example in examples]
 
+    setup, is_synced = "", False
+    if cache:
+        stop_ids = sorted(policy.codec.stop_ids)
+        setup = digest("answers", fingerprint(policy), asdict(params), stop_ids, seed, first)
+        setup += " served" * generator.has_own_weights  # A server draws other numbers from a seed.
+
     def sample(places: Sequence[int]) -> list[list[tuple]]:
-        generator.sync_weights()
+        nonlocal is_synced
+        if not is_synced:
+            generator.sync_weights()
+            is_synced = True
         keyed = [KeyedPrompt(prompts[place], (seed, first + place)) for place in places]
         groups = generator.generate(keyed, params)
         return [[(one.ids, one.stopped, one.loss_mask) for one in group] for group in groups]
 
-    places = range(len(examples))
-    if cache is None:
-        sampled = sample(places)
-    else:
-        stop_ids = sorted(policy.codec.stop_ids)
-        setup = digest("answers", fingerprint(policy), asdict(params), stop_ids, seed, first)
-        setup += " served" * generator.has_own_weights  # A server draws other numbers from a seed.
-        sampled = cache.fetch(places, lambda place: digest(setup, place, prompts[place]), sample)
+    keys = [digest(setup, place, prompt) for place, prompt in enumerate(prompts)]
+    found = cache.read(keys) if cache else {}
+    with progress("Generating", len(prompts), sum(key in found for key in keys)):
+        for part in _parts(generator, prompts, params):
+            if missing := [place for place in part if keys[place] not in found]:
+                new = dict(zip((keys[place] for place in missing), sample(missing), strict=True))
+                found |= new
+                if cache:
+                    cache.write(new)
+    sampled = [found[key] for key in keys]
     return [
         Generated.of(policy, example, prompt, _rollout(*stored), params.stop)
         for example, prompt, group in zip(examples, prompts, sampled, strict=True)
         for stored in group
     ]
+
+
+def _parts(
+    generator: Generator, prompts: Sequence[Sequence[int]], params: SamplingParams
+) -> list[list[int]]:
+    """The prompts' places, in parts that keep the hardware busy. An interruption loses one."""
+    if generator.has_own_weights:
+        batches, size = [[place] for place in range(len(prompts))], _SERVED_AT_ONCE
+    else:  # One plan for all processes, whose free memory may differ.
+        batches = processes.gather(generator.policy.decoding_batches(prompts, params))[0]
+        size = processes.count()
+    return [[*chain(*batches[start : start + size])] for start in range(0, len(batches), size)]
 
 
 def _rollout(ids: list[int], stopped: bool, loss_mask: list[bool] | None = None) -> Rollout:

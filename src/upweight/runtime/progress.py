@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 
 from rich.console import Console
 
 from upweight.runtime.terminal import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
+_bar: ContextVar[tuple[str, Callable[[int], None]] | None] = ContextVar("bar", default=None)
 
 
 def is_live() -> bool:
@@ -18,13 +21,24 @@ def is_live() -> bool:
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances the bar by a count."""
+    """Yield a function that advances the bar by a count.
+
+    Within a bar of the same label, work is a part of that bar's, and advances it.
+    """
+    if (outer := _bar.get()) and outer[0] == label:
+        yield outer[1]
+        return
     from rich.progress import MofNCompleteColumn, Progress  # too slow for `upweight --help`
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not is_live()) as bars:
         task = bars.add_task(label, total=total, completed=done)
-        yield lambda count: bars.advance(task, count)
+        advance = partial(bars.advance, task)
+        restore = _bar.set((label, advance))
+        try:
+            yield advance
+        finally:
+            _bar.reset(restore)
 
 
 class _ConsoleHandler(logging.Handler):

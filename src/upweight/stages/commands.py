@@ -14,6 +14,7 @@ from upweight.commands.generate import generate
 from upweight.commands.prepare import check_options, prepare_from
 from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
+from upweight.models.storage.signature import folder_signature
 from upweight.planning.layers import command_settings
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
@@ -58,7 +59,7 @@ def run_command(stage: Stage) -> None:
 @contextmanager
 def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
     record = {"format_version": FORMAT_VERSION, "settings": _identity(settings)}
-    record["data"] = data_identity(settings)
+    record |= {"data": data_identity(settings), "models": _models(settings)}
     root = stage.out.parent
     with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
         remove_partial(root)
@@ -96,6 +97,12 @@ def check_command(stage: Stage) -> None:
                 f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
                 f"is now {value!r}. Restore it, remove that stage, or choose another --out."
             )
+    for key, weights in _models(settings).items():
+        if weights and record.get("models", {}).get(key, weights) != weights:
+            raise UserError(
+                f"The weights of {flag(key)} have changed since {stage.out} was made with them. "
+                "Restore them, remove that stage and those that use it, or choose another --out."
+            )
     if (was := record.get("data")) and (now := data_identity(settings)) and now != was:
         change = f"It had {was['size']}, and now has {now['size']}"
         if was["size"] == now["size"]:
@@ -129,6 +136,11 @@ def _settings(stage: Stage) -> Settings:
 def _identity(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", exclude=_FREE)
     return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
+
+
+def _models(settings: Settings) -> dict[str, str | None]:
+    names = {key: getattr(settings, key, None) for key in ("model", "reference")}
+    return {key: folder_signature(name) for key, name in names.items() if name}
 
 
 def stored_record(stage: Stage) -> dict[str, Any] | None:

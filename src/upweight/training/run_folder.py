@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,8 +14,8 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
-from upweight.run import Run
-from upweight.runtime.files import expanded, remove_partial, write_text, writing
+from upweight.run import CONTINUING, Run
+from upweight.runtime.files import atomic, expanded, remove_partial, write_text, writing
 from upweight.runtime.locks import LOCK, locked, require_unclaimed
 from upweight.runtime.processes import entered_by_first, first_only
 from upweight.runtime.terminal import printable
@@ -25,6 +26,9 @@ from upweight.settings.recipes import load_recipe
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.stored import has_stored_settings
 from upweight.training.run_identity import SplitIdentity, require_same_data
+
+PROGRESS_PAGE = "progress.html"
+"""The page of a run that is being made longer, whose finished report stays meanwhile."""
 
 # These may differ when a run resumes, since none changes what it computes.
 _FREE = {
@@ -37,6 +41,7 @@ _FREE = {
 
 _INPUTS = ("data", "val", "test", "model", "base_model", "tokenizer", "reference", "teacher")
 _REWRITTEN = ("model", "outputs", "episodes", "rollouts", "checkpoints", "sampled.jsonl")
+_RESULTS = ("summary.json", "report.html", "config.yaml", "metrics.jsonl", "run.json")
 
 
 def is_run_folder(run: Run) -> bool:
@@ -140,8 +145,21 @@ def _require_extensible(run: Run, settings: Mapping[str, Any]) -> None:
 
 @first_only
 def reopen(run: Run) -> None:
-    """Mark it as unfinished. Its model and report stay until new ones replace them."""
-    (run.path / "summary.json").unlink(missing_ok=True)
+    """Copy a finished run's results into earlier/. They also stay until new ones replace them."""
+    if not run.finished:
+        return
+    with atomic(run.path / "earlier" / f"step-{run.summary['steps']}") as kept:
+        kept.mkdir()
+        for folder in filter(Path.is_dir, (run.model, run.path / "outputs")):
+            shutil.copytree(folder, kept / folder.name, symlinks=True)
+        for file in filter(Path.is_file, (run.path / name for name in _RESULTS)):
+            shutil.copy2(file, kept)
+    (run.path / CONTINUING).touch()
+
+
+def mark_finished(run: Run) -> None:
+    for name in (CONTINUING, PROGRESS_PAGE):
+        (run.path / name).unlink(missing_ok=True)
 
 
 def claimed(run: Run, data: Mapping[str, SplitIdentity]) -> AbstractContextManager[None]:
@@ -154,7 +172,7 @@ def _claimed(run: Run, data: Mapping[str, SplitIdentity]) -> Iterator[None]:
     in_use = f"Another run is writing {run.path}. Choose another --out."
     with writing(run.path), locked(run.path / LOCK, in_use):
         require_same_data(run, data)
-        for folder in ("", "checkpoints", "episodes", "outputs", "outputs/images"):
+        for folder in ("", "checkpoints", "earlier", "episodes", "outputs", "outputs/images"):
             remove_partial(run.path / folder)
         with _logging_to(run.path / "train.log"):
             yield

@@ -12,7 +12,6 @@ from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
 from upweight.runtime.processes import first_only
 from upweight.runtime.versions import NewerFormatError, read_versioned
-from upweight.settings.base import flag
 
 FORMAT_VERSION = 1
 
@@ -27,14 +26,18 @@ class SplitIdentity(TypedDict):
     digest: str
 
 
+def model_signatures(run: Run) -> dict[str, str | None]:
+    """By the setting that names each model. A reward's key is "reward", and its name."""
+    return _identity(run).get("models", {}) if run.begun else {}
+
+
 @first_only
-def require_same_models(run: Run, signatures: Mapping[str, str]) -> None:
-    """`signatures` are by the setting that names each model."""
+def require_same_models(run: Run, signatures: Mapping[str, str | None]) -> None:
     stored = _identity(run)
     for key, was in stored.get("models", {}).items():
         if signatures.get(key) != was:
             raise UserError(
-                f"Cannot resume {run.path}: the weights of {flag(key)} have changed since it "
+                f"Cannot resume {run.path}: the weights of --{key} have changed since it "
                 "began. Restore them, or choose another --out."
             )
     _store_identity(run, stored | {"models": signatures})

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 
 from upweight import __version__
 from upweight.errors import UserError
+from upweight.runtime.files import atomic
 from upweight.runtime.terminal import printable
 from upweight.settings.stored import stored_settings
 
@@ -36,6 +37,28 @@ def write_model_card(
         f"\n{loading} `upweight.json`, where present, records how its prompts were laid out.\n",
     ]
     (folder / _FILE).write_text("\n".join(lines), encoding="utf-8")
+
+
+def update_model_card(folder: Path, old: Sequence[str], new: Sequence[str]) -> bool:
+    """Put the paragraphs `new` in place of `old`, and keep all that the card's owner wrote.
+
+    Returns False if there is no card.
+    """
+    if not (card := folder / _FILE).is_file():
+        return False
+    # As bytes, so that the owner's encoding and line ends stay.
+    text, added = card.read_bytes(), "\n\n".join(map(_as_text, new)).encode()
+    if added in text and (not old or _as_text(old[0]).encode() not in text):
+        return True
+    for paragraph in old[1:]:
+        text = re.sub(re.escape(_as_text(paragraph).encode()) + rb"\s*", b"", text, count=1)
+    if old and (verdict := _as_text(old[0]).encode()) in text:
+        text = text.replace(verdict, added, 1)
+    else:
+        text += b"\nAfter further training: " + added + b"\n"
+    with atomic(card) as scratch:
+        scratch.write_bytes(text)
+    return True
 
 
 def carry_model_card(adapter: Path, folder: Path, base: str, note: str) -> None:

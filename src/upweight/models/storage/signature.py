@@ -1,36 +1,56 @@
-"""A quick way to tell that a model's files have been replaced."""
+"""Knowing a model by its weights, to notice that they were replaced and to find the old ones."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import xxhash
 
 from upweight.errors import UserError
-from upweight.models.storage.source import ModelSource, find_file
-from upweight.settings.stored import stored_base_signature
+from upweight.run import Run
+from upweight.settings.stored import model_folder, stored_base_signature
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
-def signature(source: ModelSource) -> str:
-    """Of samples from its weights on disk, whatever the precision that they are loaded in.
+def signature(base: str, adapter: str | None = None) -> str:
+    """Of samples from the weights on disk, whatever the precision that they are loaded in.
 
     A hub model's files are there only once it has been loaded.
     """
-    files = _files(source.base, "config.json", _WEIGHTS)
-    if source.adapter:
-        files += _files(source.adapter, "adapter_config.json", _ADAPTER_WEIGHTS)
+    files = _files(base, "config.json", _WEIGHTS)
+    if adapter:
+        files += _files(adapter, "adapter_config.json", _ADAPTER_WEIGHTS)
     return _sampled(files)
 
 
-def base_signature(base: str) -> str:
-    return _sampled(_files(base, "config.json", _WEIGHTS))
+def folder_signature(name: str) -> str | None:
+    """Of the weights in a run or model folder itself. None for any other name, such as a hub id."""
+    folder = model_folder(name)
+    return signature(folder, folder) if Path(folder).is_dir() else None
+
+
+def version_with(name: str, was: str | None, signature_of: Callable[[str], str | None]) -> str:
+    """`name`, unless it is a run that was trained further since it had the signature `was`.
+
+    Then it is the folder in which that run keeps its earlier result.
+    """
+    earlier = Run(Path(model_folder(name)).parent).earlier_results
+    if not (was and earlier) or signature_of(name) == was:
+        return name
+    found = (str(run) for run in earlier if signature_of(str(run.model)) == was)
+    return next(found, name)
+
+
+def base_as_trained(adapter: str, base: str) -> str:
+    """The folder or hub id that holds `base` as it was when the adapter was trained on it."""
+    return model_folder(version_with(base, stored_base_signature(adapter), signature))
 
 
 def require_same_base(adapter: str, base: str) -> None:
-    """Once `base` has been loaded. Other trainers' adapters, and release 0.1's, cannot tell."""
-    if (trained_on := stored_base_signature(adapter)) and trained_on != base_signature(base):
+    """Once `base` has been loaded. An adapter that stores no signature cannot tell."""
+    if (trained_on := stored_base_signature(adapter)) and trained_on != signature(base):
         raise UserError(
             f"The weights of {base} have changed since the adapter {adapter} was trained on them. "
             "Restore them. Or name the model to use with --base-model, which `upweight export` "
@@ -50,5 +70,9 @@ def _sampled(files: list[Path]) -> str:
 
 
 def _files(name: str, config: str, patterns: tuple[str, ...]) -> list[Path]:
-    folder = Path(find_file(name, config) or name).parent
+    folder = Path(name)
+    if not folder.is_dir():
+        from transformers.utils import cached_file  # slow to import
+
+        folder = Path(cached_file(name, config)).parent
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
