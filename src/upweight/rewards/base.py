@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
@@ -11,12 +11,17 @@ from upweight.data.sentences import split_sentences
 Bounds = tuple[float, float]
 UNIT: Bounds = (0.0, 1.0)
 
+Cause = Literal["answer", "outage", "prompt"]
+"""What a failure is due to. `answer`: it counts as the worst score. `outage`: it is left out, and
+may be scored later. `prompt`: it is left out, since no answer to this prompt could be scored."""
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
     """Stands in for a score that could not be computed, and says why."""
 
     reason: str
+    cause: Cause = "answer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,8 @@ class Reward:
     """Only a run's first process calls it, so that its limits hold for the whole run."""
     usage: Callable[[], Mapping[str, int]] = dict
     """What it has spent so far, such as calls and tokens."""
+    may_compare: bool = False
+    """Whether a score may depend on the prompt's other answers in the same call."""
 
 
 @dataclass(frozen=True, slots=True)

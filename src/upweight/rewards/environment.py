@@ -19,7 +19,7 @@ def _score(answer: Answer) -> Any:
     """Each turn's reward stands on that turn's last token."""
     episode = answer.episode
     if not episode or episode["reward"] is None:
-        return Failure("needs an episode that an --environment has scored")
+        return Failure("needs an episode that an --environment has scored", "prompt")
     if not (episode["turn_rewards"] and answer.token_ids):
         return episode["reward"]
     tokens = [0.0] * len(answer.token_ids)

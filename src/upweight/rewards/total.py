@@ -3,12 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
-from upweight.rewards.base import Bounds, Failure, finite
+from upweight.rewards.base import Bounds, Cause, Failure, finite
 from upweight.rewards.catalog import build, check_rewards, loads_model
 from upweight.rewards.outcomes import Component, Outcome, Scored
 from upweight.runtime import processes
@@ -53,6 +53,15 @@ class Score:
     sentences: Sequence[SentenceScore] = ()
     sentence_part: float = 0.0
     """The part of the total from sentence rewards. Online, each sentence's credit replaces it."""
+    failures: dict[str, Cause] = field(default_factory=dict)
+    """Why each reward that failed did so."""
+    cause: Cause | None = None
+    """Why the trained rewards gave no total."""
+
+    @property
+    def had_outage(self) -> bool:
+        """Whether scoring it again may give what is missing."""
+        return "outage" in self.failures.values()
 
     @property
     def sentence_rewards(self) -> list[Sentence]:
@@ -155,15 +164,21 @@ class Rewards:
             if name in terms and one.by_token
         ]
         total, by_token = self._total(terms), tuple(map(sum, zip(*placed, strict=True)))
+        failures = {name: one.cause for name, one in row.items() if isinstance(one, Failure)}
+        cause = self._cause(failures) if self.trained and total is None else None
         split = {name: one.by_sentence for name, one in scored.items() if one.by_sentence}
         if not split:
-            return Score(total, components, by_token)
+            return Score(total, components, by_token, failures=failures, cause=cause)
         sentences = [
             self._sentence(span, {name: scores[place] for name, scores in split.items()}, terms)
             for place, span in enumerate(sentence_spans(answer.text) or [(0, 0)])
         ]
         part = self._total({name: term for name, term in terms.items() if name in split})
-        return Score(total, components, by_token, sentences, part or 0.0)
+        return Score(total, components, by_token, sentences, part or 0.0, failures, cause)
+
+    def _cause(self, failures: dict[str, Cause]) -> Cause:
+        causes = {failures.get(name) for name in self.trained}
+        return "answer" if "answer" in causes else "outage" if "outage" in causes else "prompt"
 
     def _sentence(
         self, span: tuple[int, int], scores: dict[str, float], terms: dict[str, float | None]
@@ -207,10 +222,17 @@ class Rewards:
 
 def _outcomes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
     """An episode whose environment failed is shown to no reward."""
-    errors = [answer.episode["error"] if answer.episode else "" for answer in answers]
-    sound = [answer for answer, error in zip(answers, errors, strict=True) if not error]
+    failures = list(map(_failed_episode, answers))
+    sound = [answer for answer, failure in zip(answers, failures, strict=True) if not failure]
     scored = iter(_score_in_processes(component, sound) if sound else ())
-    return [Failure(f"got no episode: {error}") if error else next(scored) for error in errors]
+    return [failure or next(scored) for failure in failures]
+
+
+def _failed_episode(answer: Answer) -> Failure | None:
+    if not (answer.episode and (error := answer.episode["error"])):
+        return None
+    cause: Cause = "answer" if answer.episode.get("caused_error") else "outage"
+    return Failure(f"got no episode: {error}", cause)
 
 
 def _score_in_processes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
