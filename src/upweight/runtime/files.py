@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -95,10 +96,21 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file, or every file in a folder."""
+    """A new file, or every file in a new folder. Weights also get the mode that the umask gives."""
     for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        if ".safetensors" in file.name and not file.is_symlink():  # They are written as private.
+            file.chmod(_usual_mode(file.parent))
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
+
+
+def _usual_mode(folder: Path) -> int:
+    """That of a new file. The umask itself can be read only by changing it for every thread."""
+    probe = folder / f".mode.{os.getpid()}.partial"
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    return stat.S_IMODE(mode)
 
 
 def remove_partial(folder: Path) -> None:
