@@ -74,6 +74,14 @@ class Checkpoints:
             return bool(self._steps("state"))
         return False
 
+    @first_only
+    def weight_shapes(self) -> dict[str, list[int]] | None:
+        """Of the saved weights that are not sharded, by name. None if there are none to read."""
+        for step in self._steps("weights"):
+            with suppress(*_DAMAGE), safe_open(self._path("weights", step), "pt") as file:
+                return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        return None
+
     def save_state(
         self, step: int, state: Mapping[str, Any], pinned: Iterable[int], best: int
     ) -> None:
