@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from upweight.data.messages import reasoning_field, trainable
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+_GOLD_FOR_LOGGED = 32
 
 
 class Message(TypedDict):
@@ -44,7 +45,11 @@ class Episode(TypedDict):
     failures: list[str]
     """One of `FAILURES` for each failed call."""
     error: str
-    """How the environment itself failed, if it did. Such an episode is never scored."""
+    """How the environment itself failed, if it did."""
+    caused_error: NotRequired[bool]
+    """Set if what the model did made the environment fail, and no outage or failed start."""
+    shortened: NotRequired[int]
+    """How many of its results and observations were shortened, if any were."""
 
 
 def episode_counts(episode: Episode) -> dict[str, int]:
@@ -100,6 +105,17 @@ class Completion:
     """The row gave it as the end of one conversation, so the earlier answers are its own too."""
     episode: Episode | None = field(default=None, repr=False)
     """If it is one, its reward is for all its turns."""
+    poor: bool = field(default=False, repr=False, compare=False)
+    """Its file has ratings, and it has none above the middle of their scale."""
+
+    @property
+    def is_good(self) -> bool:
+        """Whether it may stand as a right answer."""
+        return not (self.rejected or self.poor)
+
+
+class NoGoodAnswer(list[str]):
+    """The empty gold of a prompt that has answers, so that it is not taken for a missing column."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,14 +138,24 @@ class Example:
 
     @property
     def gold(self) -> list[str]:
-        """The answers to compare a generated one with: all those not marked as rejected."""
-        return [completion.text for completion in self.completions if not completion.rejected]
+        """The answers to compare a generated one with: the good ones."""
+        texts = [one.text for one in self.completions if one.is_good]
+        return texts if texts or not self.completions else NoGoodAnswer()
 
     @property
     def answers(self) -> list["Answer"]:
-        """Each completion as a reward reads it."""
+        """Each completion as a reward reads it.
+
+        Comparing all with all would be quadratic, so each gets the first of the gold answers,
+        and itself if it is one of the rest.
+        """
         gold = self.gold
-        return [self.answer(one, gold) for one in self.completions]
+        first = gold[:_GOLD_FOR_LOGGED] or gold
+        rest = set(gold).difference(first)
+        return [
+            self.answer(one, [*first, one.text] if one.text in rest else first)
+            for one in self.completions
+        ]
 
     def answer(self, one: Completion, gold: Sequence[str] = ()) -> "Answer":
         """Its prompt is all that comes before the turn that the completion's text stands for."""

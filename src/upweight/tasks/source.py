@@ -137,7 +137,7 @@ class TaskSource:
 
         name = self.options.tokenizer
         try:
-            return AutoTokenizer.from_pretrained(name)
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot load the tokenizer {name}, which measures long dialogues: "

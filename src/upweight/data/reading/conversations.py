@@ -142,6 +142,16 @@ def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Example]:
                 yield replace(example, prompt=context[:place], completions=[own], images=images)
 
 
+def with_last_turn_score(example: Example, score: ScoreReader) -> Example:
+    """The conversation as one answer, scored as `by_scored_turn` scores its last."""
+
+    def scored(one: Completion) -> Completion:
+        own = score(own_score(one.turns[trainable(one.turns)[-1]])) if one.turns else None
+        return one if own is None else replace(one, reward=own)
+
+    return replace(example, completions=list(map(scored, example.completions)))
+
+
 def _is_plain(item: Any) -> bool:
     if not isinstance(item, dict) or item.keys() not in _PLAIN:
         return False

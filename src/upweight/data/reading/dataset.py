@@ -21,13 +21,14 @@ from upweight.data.reading.columns import (
     sparse_roles,
 )
 from upweight.data.reading.context_columns import context_roles
-from upweight.data.reading.conversations import by_scored_turn
+from upweight.data.reading.conversations import by_scored_turn, with_last_turn_score
 from upweight.data.reading.conversions.apply import converted
 from upweight.data.reading.episodes import task_columns
 from upweight.data.reading.layouts import DataLayout, has_scores, recognise
 from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.reading.pictures import PictureReader
+from upweight.data.reading.references import mark_poor
 from upweight.data.reading.rows import CellError, Row, jsonable
 from upweight.data.reading.score_columns import two_names
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
@@ -205,7 +206,22 @@ def read_dataset(
             f"Left out {counted(dropped[reason], 'row')} with {reason}. The first: {where}."
         )
     examples = _with_contexts(groups) if context or has_environment else list(groups.values())
+    mark_poor(examples, layout.name, layout.columns | turn_scores)
     return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
+
+
+@_gc_paused()
+def read_each(source: Source, settings: ReadSettings, split: str = "train") -> list[Example]:
+    """An example for every row, in order. Unlike those of `stream`, they know their `gold`."""
+    examples, turn_scores = [], {}
+    for record in stream(source, settings, split):
+        example, layout = record.example, record._layout
+        if record.scored_turns():
+            turn_scores = {"turn_rewards": layout.columns["messages"]}
+            example = with_last_turn_score(example, layout.score)
+        examples.append(example)
+    mark_poor(examples, layout.name, layout.columns | turn_scores)
+    return examples
 
 
 def stream(source: Source, settings: ReadSettings, split: str = "train") -> Iterator[ParsedRow]:

@@ -1,6 +1,6 @@
 """An episode as an ordinary row of `messages`, and such a row read as one answer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,9 @@ _ABOUT_ONE = [name for name in ABOUT_ANSWERS if name != "label"]
 """Columns about one episode. A label is more often what the environment checks it against."""
 
 
-def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
+def episode_row(
+    answer: Answer, reward: float | None, stale: Collection[str] = ()
+) -> dict[str, Any]:
     """Answers within the prompt get a weight of 0, so the first other one begins the episode."""
     episode = answer.episode
     assert episode
@@ -30,7 +32,7 @@ def episode_row(answer: Answer, reward: float | None) -> dict[str, Any]:
         turns[place] = {**turns[place], "reward": earned}
     facts = {k: v for k, v in episode.items() if k not in ("prompt", "turns", "turn_rewards")}
     own = {**episode_counts(episode), **facts, "truncated": answer.truncated}
-    columns = answer_row(answer, replaces_another=False)
+    columns = answer_row(answer, stale={*stale} - {"label"})
     for name in named(columns, ["prompt", "completion", *_ABOUT_ONE]):
         del columns[name]
     row = {"messages": [*prompt, *turns], "reward": reward}

@@ -1,0 +1,43 @@
+"""Which rated answers are good enough to compare a model's answers with."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from upweight.data.reading.columns import plain
+from upweight.data.reading.layouts import has_scores
+from upweight.data.records import Completion, Example
+from upweight.data.scale import ordinary_range
+
+_PUBLISHED = ("pro", "pro-scored", "a-lol")
+"""These hold a data set's own references, whatever a reward model made of them."""
+
+
+def mark_poor(examples: Sequence[Example], layout: str, columns: Mapping[str, str]) -> None:
+    """In place, each answer of a rated file that is not rated above the middle of its scale."""
+    if layout in _PUBLISHED or not has_scores(layout, columns):
+        return
+    answers = (one for example in examples for one in example.completions)
+    if not (rewards := [one.reward for one in answers if one.reward is not None]):
+        return
+    if "rank" in columns and layout != "ranked":  # Only the first rank is good.
+        bar = math.nextafter(max(rewards), -math.inf)
+    else:
+        bar = _middle(rewards, are_stars="star" in plain(columns.get("reward", "")))
+    for example in examples:
+        for place, one in enumerate(example.completions):
+            # A pair's order is a rating too.
+            is_good = one.ranking is not None if one.reward is None else one.reward > bar
+            if not (is_good or one.rejected):
+                cast(list[Completion], example.completions)[place] = replace(one, poor=True)
+
+
+def _middle(rewards: Sequence[float], are_stars: bool) -> float:
+    """Of the usual scale that holds them, since a file may have only good ratings, or only bad."""
+    low, high = ordinary_range(rewards)
+    if low >= 1 and (are_stars or (high > 1 and all(r == round(r) for r in set(rewards)))):
+        return (1 + max(high, 5)) / 2
+    if low >= 0:
+        return max(high, 1) / 2
+    return 0 if low >= -1 and high <= 1 else (low + high) / 2
