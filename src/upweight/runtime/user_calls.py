@@ -1,22 +1,25 @@
 """Calling users' rewards and tools, so that one that raises, exits or hangs harms nothing else."""
 
 import asyncio
-import ctypes
 import inspect
 import math
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
-from queue import SimpleQueue
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+from upweight.runtime.contention import subprocesses_per_core, task_is_queued, thread_is_queued
+from upweight.runtime.event_loop import event_loop, raise_exit_in, unblock
 from upweight.runtime.interrupts import interruptible, is_main_thread
-from upweight.runtime.user_code import event_loop, process_state_kept
+from upweight.runtime.user_code import process_state_kept
 
-_LOOP_PATIENCE = 5.0
-_CHECK_SECONDS = 0.1
+_TICK = 0.005
+"""Seconds. It is also how long the interpreter lets one thread run while others wait."""
+_MOST_LIMITS = 20
+"""If no call returns for this many time limits, all are given up, however they spent the time."""
 
 
 class CallResult(NamedTuple):
@@ -33,10 +36,12 @@ class CallThread:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(
+        self.thread = threading.Thread(
             target=_serve, args=[self._jobs], name="upweight-calls", daemon=True
         )
-        self._thread.start()
+        self.thread.start()
+        self.is_lost = False
+        """Whether it was interrupted, and so may never take another job."""
         weakref.finalize(self, self._jobs.put, None)
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -44,92 +49,183 @@ class CallThread:
 
     def interrupt(self) -> None:
         """Ends a loop in Python, which would otherwise slow the whole run."""
-        _exit_thread(self._thread)
+        self.is_lost = True
+        raise_exit_in(self.thread)
 
 
 class _Call:
     """One call in flight. A coroutine that it returns goes on in the shared event loop."""
 
-    def __init__(self, thread: CallThread | None, function: Callable[[], Any]) -> None:
-        self._thread, self._function = thread, function
-        self.done: Future[CallResult] = Future()
-        self.task: Future[None] | None = None
+    def __init__(
+        self,
+        thread: CallThread | None,
+        function: Callable[[], Any],
+        read: Callable[[Any], Any],
+        returned: "SimpleQueue[tuple[_Call, CallResult]]",
+    ) -> None:
+        self._thread, self._function, self._read, self._returned = thread, function, read, returned
+        self.name = getattr(getattr(function, "func", function), "__name__", "")
+        self.seconds = 0.0
+        """The time that has been counted as its own."""
+        self.future: Future[None] | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self._awaitables: list[Awaitable[Any]] = []
+        """What the function returned, until a loop takes it."""
+        self._has_begun = self._is_abandoned = False
 
     def start(self) -> None:
         self._thread.submit(self._run) if self._thread else self._run()
 
     def abandon(self) -> None:
-        if self.task:
-            self.task.cancel()
+        self._is_abandoned = True
+        if self.future:
+            self.future.cancel()
         elif self._thread:
             self._thread.interrupt()
 
+    def schedule(self) -> None:
+        """Hand its coroutine to the present loop, if no loop has begun it."""
+        if self._awaitables and not self._is_abandoned:
+            self.future = asyncio.run_coroutine_threadsafe(self._await(), event_loop())
+
+    def is_queued(self) -> bool:
+        if self.task:
+            return task_is_queued(self.task)
+        return bool(self._thread and not self.future and thread_is_queued(self._thread.thread))
+
+    def is_held_up(self) -> bool:
+        """Whether its thread or its loop is busy with something else."""
+        if self.task:
+            return asyncio.current_task(self.task.get_loop()) not in (None, self.task)
+        return bool(self.future) or not self._has_begun
+
     def _run(self) -> None:
+        self._has_begun = True
         try:
             value = self._function()
+            if not inspect.isawaitable(value):
+                return self._returned.put((self, CallResult(self._read(value))))
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and is_main_thread():
                 raise
             return self._fail(error)
-        if not inspect.isawaitable(value):
-            return self.done.set_result(CallResult(value))
-        self.task = asyncio.run_coroutine_threadsafe(self._await(value), event_loop().loop)
-        return None
+        self._awaitables.append(value)
+        return self.schedule()
 
-    async def _await(self, value: Awaitable[Any]) -> None:
+    async def _await(self) -> None:
+        if not self._awaitables:
+            return
+        awaitable, self.task = self._awaitables.pop(), asyncio.current_task()
         try:
-            self.done.set_result(CallResult(await value))
+            self._returned.put((self, CallResult(self._read(await awaitable))))
         except BaseException as error:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.done.set_result(CallResult(error=f"{type(error).__name__}: {error}", raised=error))
+        result = CallResult(error=f"{type(error).__name__}: {error}", raised=error)
+        self._returned.put((self, result))
+
+
+class _Clock:
+    """Counts each call's own time, and not what it loses to the calls beside it."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._quiet = self._stalled = 0.0
+        """The seconds since a call returned, and for how many of the latest all have waited."""
+
+    def overdue(
+        self, calls: Collection[_Call], elapsed: float, ticks: int, any_returned: bool
+    ) -> list[_Call]:
+        """`ticks` is how many sleeps this thread completed in the `elapsed` seconds."""
+        queued = {call for call in calls if call.is_queued()}
+        working = [call for call in calls if call not in queued and not call.is_held_up()]
+        if any_returned:
+            self._quiet = self._stalled = 0.0
+            # A queue in a server or a client cannot be seen, but it shows that it moves.
+            seen = {call.name for call in queued}
+            for call in calls:
+                call.seconds *= call.name in seen
+        self._quiet += elapsed
+        self._stalled = 0.0 if working else self._stalled + elapsed
+        if self._stalled >= self._limit or self._quiet >= _MOST_LIMITS * self._limit:
+            return list(calls)
+        if len(working) > 1:
+            # Threads that compute delay the ticks as much as they delay each other.
+            share = ticks * _TICK / max(subprocesses_per_core(), 1.0)
+            elapsed = max(share, elapsed / len(working))
+        for call in working:
+            call.seconds += elapsed
+        return [call for call in working if call.seconds >= self._limit]
 
 
 def call_all(
-    jobs: Sequence[tuple[CallThread | None, Callable[[], Any]]], timeout: float | None
+    jobs: Sequence[tuple[CallThread | None, Callable[[], Any]]],
+    timeout: float | None,
+    read: Callable[[Any], Any] = lambda value: value,
 ) -> list[CallResult]:
-    """A job without a thread runs in this thread. A thread whose job timed out is lost."""
-    calls = [_Call(thread, function) for thread, function in jobs]
+    """A job without a thread runs in this thread. A thread whose job timed out is lost.
+
+    `timeout` limits each call's own time. `read` gets each value at once, so that large ones
+    need not all be held.
+    """
+    returned: SimpleQueue[tuple[_Call, CallResult]] = SimpleQueue()
+    calls = [_Call(thread, function, read, returned) for thread, function in jobs]
+    pending: set[_Call] = set()
     with process_state_kept():
         try:
             with interruptible() as check:
                 for call in calls:
+                    pending.add(call)
                     call.start()
-                _wait(calls, timeout or math.inf, check)
+                results = _wait(pending, returned, timeout or math.inf, check)
         finally:
-            late = [call for call in calls if not call.done.done()]
-            for call in late:
-                call.abandon()
-            if any(call.task for call in late):
-                _replace_stuck_loop(min(timeout or math.inf, _LOOP_PATIENCE))
+            while not returned.empty():
+                pending.discard(returned.get()[0])
+            _give_up(list(pending), pending)
     timed_out = CallResult(error=f"no result within {timeout or 0:g} s", timed_out=True)
-    return [timed_out if call in late else call.done.result() for call in calls]
+    return [results.get(call, timed_out) for call in calls]
 
 
-def _wait(calls: Sequence[_Call], seconds: float, check: Callable[[], None]) -> None:
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        if not wait([call.done for call in calls], min(left, _CHECK_SECONDS)).not_done:
-            return
-        check()
+def _wait(
+    pending: set[_Call],
+    returned: SimpleQueue[tuple[_Call, CallResult]],
+    limit: float,
+    check: Callable[[], None],
+) -> dict[_Call, CallResult]:
+    """Empties `pending`. A call that timed out has no result."""
+    results: dict[_Call, CallResult] = {}
+    clock, period = _Clock(limit), min(max(limit / 20, 0.05), 1.0)
+    while pending:
+        began, ticks, before = time.monotonic(), 0, len(results)
+        while pending and (elapsed := time.monotonic() - began) < period:
+            check()
+            try:
+                call, result = returned.get(timeout=_TICK if len(pending) > 1 else 10 * _TICK)
+            except Empty:
+                ticks += 1
+                continue
+            if call in pending:
+                pending.remove(call)
+                results[call] = result
+        if pending:
+            _give_up(clock.overdue(pending, elapsed, ticks, len(results) > before), pending)
+    return results
+
+
+def _give_up(late: Sequence[_Call], pending: set[_Call]) -> None:
+    pending.difference_update(late)
+    for call in late:
+        call.abandon()
+    if any(call.future for call in late):
+        loop = event_loop()
+        unblock(spared=[call.task for call in pending if call.task])
+        if event_loop() is not loop:
+            for call in pending:
+                call.schedule()
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
         job()
         del job  # It may hold an environment, and that this thread.
-
-
-def _replace_stuck_loop(patience: float) -> None:
-    """A coroutine that blocks without awaiting holds up every other."""
-    loop, thread = event_loop()
-    loop.call_soon_threadsafe((responded := threading.Event()).set)
-    if not responded.wait(patience):
-        _exit_thread(thread)
-        event_loop.cache_clear()
-
-
-def _exit_thread(thread: threading.Thread) -> None:
-    identity = ctypes.c_ulong(thread.ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))

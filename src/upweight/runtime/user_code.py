@@ -1,10 +1,7 @@
-"""Running users' Python: a file, for what FILE.py:NAME names in it, and coroutines."""
+"""Running users' Python files, for what FILE.py:NAME names in them."""
 
-import asyncio
-import functools
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import NamedTuple
 
 from upweight.errors import UserError
 from upweight.runtime.cache import digest
+from upweight.runtime.user_modules import refresh_imports
 
 UNSAVED = "python:"
 """Marks, in saved settings, an object that no file defines."""
@@ -26,6 +24,8 @@ class _Setup(NamedTuple):
 
 
 _setups: dict[Path, _Setup] = {}
+_modules: dict[Path, tuple[tuple[bytes, ...], ModuleType]] = {}
+"""Each file's latest module, after the sources that it was run with."""
 
 
 @contextmanager
@@ -56,11 +56,16 @@ def _has_gradients() -> bool:
 
 
 def run_file(path: Path) -> ModuleType:
-    """Once for all its names, and again only if it has been edited."""
-    return _run(path, path.read_bytes())
+    """Once for all its names, and again only if it or a module that it imports was edited."""
+    source = path.read_bytes()
+    sources = (source, *refresh_imports(path))
+    if path not in _modules or _modules[path][0] != sources:
+        module = _run(path, source)
+        # Again, since the file may have added to sys.path.
+        _modules[path] = (source, *refresh_imports(path)), module
+    return _modules[path][1]
 
 
-@functools.cache
 def _run(path: Path, source: bytes) -> ModuleType:
     name = f"upweight_user_{digest(path)[:12]}"
     module = sys.modules[name] = ModuleType(name)
@@ -76,19 +81,3 @@ def _run(path: Path, source: bytes) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
     return module
-
-
-class LoopThread(NamedTuple):
-    """An event loop, and the thread that runs it."""
-
-    loop: asyncio.AbstractEventLoop
-    thread: threading.Thread
-
-
-@functools.cache
-def event_loop() -> LoopThread:
-    """One lasting loop, since async clients bind to theirs. Its own thread suits notebooks."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="upweight-async", daemon=True)
-    thread.start()
-    return LoopThread(loop, thread)

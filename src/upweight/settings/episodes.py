@@ -48,8 +48,12 @@ class EpisodeSettings(Settings):
     max_episode_tokens: PositiveInt | None = None
     """The most tokens after an episode's prompt, results included. Default: four times
     --max-completion-tokens, which limits each turn, and at least 1024."""
+    max_tool_result_tokens: PositiveInt | None = None
+    """Longer results and observations lose their middle, and are counted. Default: only those
+    that would leave the model no room for its next turn."""
     tool_timeout: Annotated[float, Field(gt=0, le=10**6)] = 60.0
-    """The seconds that one call of a tool, or of an environment's method, may take."""
+    """The seconds that one call of a tool, or of an environment's method, may take. Time spent
+    waiting behind other calls is not counted."""
     tool_threads: bool = True
     """Give each episode a thread. Without, sync tools run in the main thread, with no timeout."""
     response_template: JsonValue = None

@@ -1,5 +1,6 @@
 """Running episodes side by side. A turn is a prompt of ids, so any generator will do."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +15,8 @@ from upweight.data.tokenizing.codec import TextCodec
 from upweight.data.tokenizing.dialogue import Dialogue, ParsedTurn
 from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.rollout.answers import Generated
-from upweight.rollout.episodes.sessions import Action, Feedback, Sessions
+from upweight.rollout.episodes.sessions import Action, Feedback, Sessions, at_end
+from upweight.rollout.episodes.shortening import MARK, shortened
 from upweight.rollout.episodes.toolset import Toolset
 from upweight.rollout.generator import Generator, KeyedPrompt
 from upweight.runtime.processes import on_first
@@ -23,6 +25,10 @@ from upweight.settings.episodes import EpisodeSettings
 _AT_ONCE = 256
 """Episodes, outside training. Each has an environment and a thread."""
 _BY_TOKEN = ("logprobs", "entropies", "values")
+_SPARE = 2
+"""Tokens. Two texts may take more when they are joined than apart."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,12 +49,13 @@ class _Running:
 
     @property
     def ids(self) -> list[int]:
-        return [*self.prompt, *self.rollout.ids]
+        return self.prompt + self.rollout.ids
 
     def extend(self, part: Rollout, sampled: bool) -> None:
         whole = self.rollout
         whole.ids += part.ids
-        whole.loss_mask = [*(whole.loss_mask or ()), *[sampled] * len(part.ids)]
+        whole.loss_mask = whole.loss_mask or []
+        whole.loss_mask += [sampled] * len(part.ids)
         for name in _BY_TOKEN:  # A generator may not give them all.
             if (own := getattr(whole, name)) or sampled:
                 own += getattr(part, name) if sampled else [0.0] * len(part.ids)
@@ -64,9 +71,15 @@ class EpisodeRunner:
         self._codec, self._max_turns = codec, settings.max_turns
         self._toolset = Toolset.load(settings)
         self._dialogue = Dialogue(codec, self._toolset.schemas, settings.response_template)
-        self._sessions = Sessions(self._toolset, settings)
         self.max_tokens = settings.episode_limit(codec.settings.completion_limit)
         self.limits = {"max_turns": self._max_turns, "max_episode_tokens": self.max_tokens}
+        self._result_limit = settings.max_tool_result_tokens
+        if self._result_limit:
+            self.limits["max_tool_result_tokens"] = self._result_limit
+        longest = max(self.max_tokens, codec.settings.prompt_limit)
+        self._sessions = Sessions(self._toolset, settings, longest)
+        self._shortened = self._reported = 0
+        at_end(self.close)
 
     @classmethod
     def of(cls, settings: EpisodeSettings, codec: TextCodec) -> "EpisodeRunner | None":
@@ -92,6 +105,8 @@ class EpisodeRunner:
                 turns = [one for [one] in generator.generate(prompts, replace(params, samples=1))]
             active = active and self._step(active, turns, is_last=number == self._max_turns)
         self._finish(everyone)
+        if self._shortened >= 2 * self._reported:
+            self._report_shortened()
         return [
             [replace(o.rollout, prompt=o.prompt, episode=o.episode, key=[*o.key]) for o in group]
             for group in groups
@@ -142,6 +157,20 @@ class EpisodeRunner:
         """Their environments may now be reset for other episodes."""
         self._sessions.release([_name(one.key) for group in groups for one in group])
 
+    def close(self) -> None:
+        self._sessions.close()
+        self._report_shortened()
+
+    def _report_shortened(self) -> None:
+        if self._shortened > self._reported:
+            self._reported = self._shortened
+            log.warning(
+                "Tool results and observations shortened so far: %d. They are limited by "
+                "--max-tool-result-tokens and --max-episode-tokens, and the first observation by "
+                "--max-prompt-tokens.",
+                self._shortened,
+            )
+
     def _task(self, example: Example) -> Example:
         task, schemas = task_of(example), self._toolset.schemas
         return replace(task, columns={**task.columns, "tools": schemas}) if schemas else task
@@ -162,7 +191,14 @@ class EpisodeRunner:
     def _opened(self, key: tuple[int, ...], task: Example, start: Feedback) -> _Running:
         """As in TRL, what `reset` returns is added to the prompt's last message."""
         *earlier, last = as_messages(task.prompt)
-        observation = self._dialogue.as_data(start.text or "")
+        whole = observation = self._dialogue.as_data(start.text or "")
+        if whole:
+            # It gets what the prompt leaves. If that is under half, the prompt is cut as well.
+            limit = self._codec.settings.prompt_limit
+            [used], _ = self._codec.lengths(
+                [replace(task, prompt=[*earlier, last], completions=())]
+            )
+            observation = self._within(whole, max(limit - used - _SPARE, limit // 2))
         prompt: list[Any] = [*earlier, {**last, "content": last["content"] + observation}]
         episode = Episode(
             prompt=prompt,
@@ -173,6 +209,7 @@ class EpisodeRunner:
             failures=[],
             error=start.error,
         )
+        self._count_shortened(episode, [whole], [observation])
         [encoded] = self._codec.encode([replace(task, prompt=prompt, completions=())])
         if encoded.is_prompt_cut and observation:
             self._codec.template.warn(
@@ -228,20 +265,59 @@ class EpisodeRunner:
             episode["failures"].append("malformed")
         if feedback.text is not None:
             replies.append({"role": "user", "content": as_data(feedback.text)})
-        episode["turns"] += replies
         episode["turn_rewards"] += [] if feedback.reward is None else [feedback.reward]
         episode["error"] = feedback.error
-        if not replies or feedback.error:
+        if feedback.caused_error:
+            episode["caused_error"] = True
+        if not replies:
             return False
-        last = one.rollout.ids[-1]
-        gap = [] if is_last else self._dialogue.gap(last, turn.message, replies, one.variables)
-        length = len(one.rollout.ids) + len(gap)
-        is_full = length >= self.max_tokens or len(one.prompt) + length > self._codec.prompt_room
-        if is_last or is_full:
-            one.rollout.stopped = False
+        kept, gap = self._fitted(one, turn.message, replies, is_last or bool(feedback.error))
+        self._count_shortened(episode, *([r["content"] for r in some] for some in (replies, kept)))
+        episode["turns"] += kept
+        if gap is None:
+            one.rollout.stopped &= bool(feedback.error)
             return False
         one.extend(Rollout(gap), sampled=False)
         return True
+
+    def _fitted(
+        self, one: _Running, message: Mapping[str, Any], replies: list[Any], is_last: bool
+    ) -> tuple[list[Any], list[int] | None]:
+        """The replies as they are kept, and their ids if the model can have another turn."""
+
+        def within(tokens: int) -> list[Any]:
+            return [{**r, "content": self._within(r["content"], tokens)} for r in replies]
+
+        def gap(some: list[Any]) -> list[int]:
+            return self._dialogue.gap(one.rollout.ids[-1], message, some, one.variables)
+
+        kept = within(self.max_tokens)
+        if is_last:
+            return kept, None
+        # The episode's limit includes the next turn. The prompt's room has already left it out.
+        left = self.max_tokens - len(one.rollout.ids)
+        next_turn = min(self._codec.settings.completion_limit, left // 2)
+        positions = self._codec.prompt_room - len(one.prompt) - len(one.rollout.ids)
+        if len(ids := gap(kept)) <= min(left - next_turn, positions):
+            return kept, ids
+        # Half of the room stays for later turns and their results.
+        framing = len(gap([{**reply, "content": ""} for reply in replies]))
+        room = min(left - 1, positions) - framing
+        tokens = max(room // 2 // len(replies), 1)
+        while tokens and room > 0:  # A template may lengthen a result, by escaping it as JSON.
+            if len(ids := gap(shorter := within(tokens))) <= framing + room:
+                return shorter, ids
+            tokens //= 2
+        return kept, None
+
+    def _within(self, text: str, tokens: int) -> str:
+        return shortened(text, min(tokens, self._result_limit or tokens), self._codec)
+
+    def _count_shortened(self, episode: Episode, given: Sequence[str], kept: Sequence[str]) -> None:
+        """A text that holds the mark was already clipped when its call returned."""
+        if number := sum(a != b or MARK in a for a, b in zip(given, kept, strict=True)):
+            episode["shortened"] = episode.get("shortened", 0) + number
+            self._shortened += number
 
     def _finish(self, everyone: Sequence[_Running]) -> None:
         sound = [one.name for one in everyone if not one.episode["error"]]
@@ -249,6 +325,8 @@ class EpisodeRunner:
         for one in everyone:
             episode = one.episode
             last = feedback.get(one.name) or Feedback(error=episode["error"])
+            if last.caused_error:
+                episode["caused_error"] = True
             if last.error:
                 episode["error"], episode["turn_rewards"] = last.error, []
             elif earned := episode["turn_rewards"]:

@@ -4,14 +4,24 @@ import copy
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from upweight.errors import UserError
 from upweight.rewards.base import finite
-from upweight.rollout.episodes.toolset import REWARD, TURN_REWARD, USER_MESSAGE, Toolset
+from upweight.rollout.episodes.shortening import clipped
+from upweight.rollout.episodes.toolset import (
+    REWARD,
+    TURN_REWARD,
+    USER_MESSAGE,
+    Toolset,
+    warn_if_unclosed,
+)
+from upweight.runtime.outages import is_outage
 from upweight.runtime.user_calls import CallResult, CallThread, call_all
 from upweight.runtime.user_code import process_state_kept, repeat_setup
 from upweight.settings.episodes import EpisodeSettings
@@ -21,6 +31,21 @@ _NEEDS_MAIN_THREAD = ("main thread", "same thread")
 _LOST_CALLS, _LOST_BATCHES = 20, 3
 
 log = logging.getLogger(__name__)
+_closers: ContextVar[ExitStack | None] = ContextVar("closers", default=None)
+
+
+@contextmanager
+def closing_environments() -> Iterator[None]:
+    """Around a command's work. However that ends, every environment made for it is closed."""
+    with ExitStack() as closers:
+        closers.callback(_closers.reset, _closers.set(closers))
+        yield
+
+
+def at_end(close: Callable[[], None]) -> None:
+    """Have it called on leaving `closing_environments`."""
+    if closers := _closers.get():
+        closers.callback(close)
 
 
 class Action(NamedTuple):
@@ -49,6 +74,8 @@ class Feedback:
     reward: float | None = None
     error: str = ""
     """How the environment itself failed, which ends the episode without a score."""
+    caused_error: bool = False
+    """Whether the model's actions led to that, rather than an outage or a failed start."""
 
 
 @dataclass
@@ -59,15 +86,30 @@ class _Session:
     environment: Any = None
     is_sound: bool = True
 
+    def job(self, function: Callable[[], Any]) -> tuple[CallThread | None, Callable[[], Any]]:
+        if self.thread and self.thread.is_lost:
+            self.thread = CallThread()
+        return self.thread, function
+
+    def open(self, factory: Callable[[], Any]) -> None:
+        self.environment = factory()
+
+    def close(self) -> Any:
+        environment, self.environment = self.environment, None
+        return environment.close()
+
 
 class Sessions:
     """Makes each step for many episodes at once. An episode is known by its name."""
 
-    def __init__(self, toolset: Toolset, settings: EpisodeSettings) -> None:
+    def __init__(self, toolset: Toolset, settings: EpisodeSettings, most_tokens: int) -> None:
+        """No text that could only exceed `most_tokens` is kept whole."""
+        self._most_tokens = most_tokens
         self._toolset, self._timeout = toolset, settings.tool_timeout
         self._threaded = settings.tool_threads
         self._open: dict[str, _Session] = {}
         self._idle: list[_Session] = []
+        self._discarded: list[_Session] = []
         self._failures: Counter[str] = Counter()
         self._batch = 0
         self._lost: dict[str, Counter[int]] = {}
@@ -76,16 +118,23 @@ class Sessions:
     def start(self, rows: Mapping[str, Mapping[str, Any]]) -> dict[str, Feedback]:
         self._batch += 1
         self.release(list(rows))
+        self._close_discarded()
         for name in rows:
-            self._open[name] = self._idle.pop() if self._idle else _Session(self._thread())
+            self._open[name] = self._idle.pop() if self._idle else self._session()
         feedback = {name: Feedback() for name in rows}
         if not (factory := self._toolset.factory):
             return feedback
-        new = {name: factory for name in rows if self._open[name].environment is None}
-        for name, made in self._require(new, "__init__", feedback).items():
-            self._open[name].environment = made
-        arguments = {name: _accepted(self._toolset.methods["reset"], rows[name]) for name in rows}
-        for name, text in self._ask("reset", arguments, feedback, _optional_text).items():
+        sessions = {name: self._open[name] for name in rows}
+        new = {
+            n: partial(one.open, factory) for n, one in sessions.items() if one.environment is None
+        }
+        self._require(new, "__init__", feedback)
+        arguments = {
+            name: _accepted(one.environment.reset, rows[name])
+            for name, one in sessions.items()
+            if not feedback[name].error
+        }
+        for name, text in self._ask("reset", arguments, feedback, self._optional_text).items():
             feedback[name].text = text
         if all(one.error for one in feedback.values()) and len(rows) > 1:
             error = next(iter(feedback.values())).error
@@ -100,7 +149,7 @@ class Sessions:
             for name, result in self._use_tools(calls).items():
                 feedback[name].results.append(result)
         answers = {n: [one.answer] for n, one in actions.items() if one.answer is not None}
-        for name, text in self._ask(USER_MESSAGE, answers, feedback, _optional_text).items():
+        for name, text in self._ask(USER_MESSAGE, answers, feedback, self._optional_text).items():
             feedback[name].text = text
         asked: dict[str, Any] = {name: [] for name in actions}
         for name, reward in self._ask(TURN_REWARD, asked, feedback, _turn_reward).items():
@@ -118,8 +167,20 @@ class Sessions:
         return self._open[name].environment if name in self._open else None
 
     def release(self, names: Sequence[str]) -> None:
-        sessions = (self._open.pop(name) for name in names if name in self._open)
-        self._idle += [session for session in sessions if session.is_sound]
+        for session in (self._open.pop(name) for name in names if name in self._open):
+            (self._idle if session.is_sound else self._discarded).append(session)
+
+    def close(self) -> None:
+        self._discarded += [*self._open.values(), *self._idle]
+        self._open, self._idle = {}, []
+        self._close_discarded()
+
+    def _close_discarded(self) -> None:
+        """They stay listed until all are closed, since Ctrl-C may come between."""
+        made = [one for one in self._discarded if one.environment is not None]
+        if made and self._toolset.has_close:
+            warn_if_unclosed(self._run([one.job(one.close) for one in made]))
+        self._discarded.clear()
 
     def _use_tools(self, calls: Mapping[str, Mapping[str, Any]]) -> dict[str, ToolResult]:
         results, jobs = {}, {}
@@ -130,7 +191,7 @@ class Sessions:
                 known = ", ".join(self._toolset.names)
                 text = f"Error: there is no tool {call['name']}. The tools are {known}."
                 results[name] = ToolResult(text, "unknown_tool")
-        for name, result in self._call(jobs, _text).items():
+        for name, result in self._call(jobs, self._text).items():
             results[name] = ToolResult(result.value)
             if result.error:
                 failure = "timeout" if result.timed_out else "exception"
@@ -179,6 +240,9 @@ class Sessions:
         for name, result in results.items():
             if result.error:
                 feedback[name].error = f"the environment's {method} failed ({result.error})"
+                has_acted = method not in ("__init__", "reset")
+                is_down = result.raised is not None and is_outage(result.raised)
+                feedback[name].caused_error = has_acted and not is_down
                 self._open[name].is_sound = False
                 self._warn(f"The environment's {method}", result.error)
         return {name: result.value for name, result in results.items() if not result.error}
@@ -186,22 +250,32 @@ class Sessions:
     def _call(
         self, jobs: Mapping[str, Callable[[], Any]], read: Callable[[Any], Any]
     ) -> dict[str, CallResult]:
-        placed = [(self._open[name].thread, job) for name, job in jobs.items()]
+        placed = [self._open[name].job(job) for name, job in jobs.items()]
+        results = dict(zip(jobs, self._run(placed, read), strict=True))
+        for name, result in results.items():
+            if result.timed_out:  # The call may go on, so its environment is not used again.
+                self._open[name].is_sound = False
+            results[name] = result._replace(error=clipped(result.error, self._most_tokens))
+        return results
+
+    def _run(
+        self,
+        jobs: Sequence[tuple[CallThread | None, Callable[[], Any]]],
+        read: Callable[[Any], Any] = lambda value: value,
+    ) -> list[CallResult]:
         with process_state_kept():
             for file in self._toolset.files:
                 repeat_setup(file)
-            results = dict(zip(jobs, call_all(placed, self._timeout), strict=True))
-        for name, result in results.items():
-            if result.timed_out:  # The call may go on, so its environment is not used again.
-                self._open[name].thread, self._open[name].is_sound = self._thread(), False
-            try:
-                results[name] = result if result.error else CallResult(read(result.value))
-            except Exception as error:
-                results[name] = CallResult(error=str(error))
-        return results
+            return call_all(jobs, self._timeout, read)
 
-    def _thread(self) -> CallThread | None:
-        return CallThread() if self._threaded else None
+    def _session(self) -> _Session:
+        return _Session(CallThread() if self._threaded else None)
+
+    def _text(self, value: Any) -> str:
+        return clipped(_as_text(value), self._most_tokens)
+
+    def _optional_text(self, value: Any) -> str | None:
+        return None if value is None else self._text(value)
 
     def _warn(self, what: str, error: str) -> None:
         """The model's own mistakes make tools fail all the time, so only at each tenfold."""
@@ -214,23 +288,19 @@ class Sessions:
 
 def _accepted(reset: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the columns that `reset` takes."""
-    own, *parameters = inspect.signature(reset).parameters.values()
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in (own, *parameters))
-    names = row.keys() - {own.name} if takes_any else {one.name for one in parameters}
+    parameters = inspect.signature(reset).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    names = row.keys() - {"self", "cls"} if takes_any else parameters.keys()
     return copy.deepcopy({name: value for name, value in row.items() if name in names})
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     """As in TRL, a list of content blocks stands for their texts."""
     is_blocks = isinstance(value, list) and all(isinstance(block, dict) for block in value)
     kinds = {block.get("type") for block in value} if is_blocks else set()
     if "image" in kinds:
         raise ValueError("it returned an image, and only a prompt can hold one")
     return "".join(block["text"] for block in value) if kinds == {"text"} else str(value)
-
-
-def _optional_text(value: Any) -> str | None:
-    return None if value is None else _text(value)
 
 
 def _reward(value: Any) -> float:
