@@ -1,6 +1,7 @@
 """Which of an environment's members are tools, when it is closed, and whose fault a failure is."""
 
 import functools
+import signal
 import sqlite3
 from contextlib import nullcontext
 
@@ -117,6 +118,25 @@ def test_every_instance_is_closed_once_however_the_work_ends(error, database):
         if error:
             raise error
     assert len(database.closed) == 3 and set(database.closed) == set(database.made)
+
+
+def test_sigterm_closes_them_too(database):
+    with pytest.raises(KeyboardInterrupt), closing_environments():
+        Stage(environment=database).run("ok")
+        assert callable(signal.getsignal(signal.SIGTERM))  # Or the next line would end the tests.
+        signal.raise_signal(signal.SIGTERM)
+    assert len(database.closed) == 1 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_files_in_two_folders_each_import_their_own_neighbour(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "neighbour.py").write_text(f"WORD = {name!r}")
+        source = f"from neighbour import WORD\ndef {name}() -> str:\n    return WORD"
+        (tmp_path / name / "tool.py").write_text(source)
+    settings = EpisodeSettings.parse({"tools": [f"{tmp_path}/{n}/tool.py:{n}" for n in "ab"]})
+    first, again = (Toolset.load(settings).functions for _ in range(2))
+    assert [tool() for tool in first.values()] == ["a", "b"] and first == again
 
 
 def test_one_that_is_discarded_is_closed_before_another_replaces_it(database):

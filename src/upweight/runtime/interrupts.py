@@ -78,5 +78,18 @@ def interruptible() -> Iterator[Callable[[], None]]:
             signals.main_is_interruptible = False
 
 
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """By default SIGTERM ends Python at once, and nothing is cleaned up."""
+    if not is_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

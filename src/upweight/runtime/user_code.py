@@ -1,6 +1,7 @@
 """Running users' Python files, for what FILE.py:NAME names in them."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
@@ -24,6 +25,7 @@ class _Setup(NamedTuple):
 
 
 _setups: dict[Path, _Setup] = {}
+_added_folders: set[Path] = set()
 _modules: dict[Path, tuple[tuple[bytes, ...], ModuleType]] = {}
 """Each file's latest module, after the sources that it was run with."""
 
@@ -57,6 +59,7 @@ def _has_gradients() -> bool:
 
 def run_file(path: Path) -> ModuleType:
     """Once for all its names, and again only if it or a module that it imports was edited."""
+    _import_from(path.parent)
     source = path.read_bytes()
     sources = (source, *refresh_imports(path))
     if path not in _modules or _modules[path][0] != sources:
@@ -66,12 +69,28 @@ def run_file(path: Path) -> ModuleType:
     return _modules[path][1]
 
 
+def _import_from(folder: Path) -> None:
+    """Let a file import those beside it, even if an earlier file had others of the same names."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _added_folders.add(folder)
+    names = [module.name for module in pkgutil.iter_modules([str(folder)])]
+    for other in _added_folders - {folder}:
+        if str(other) in sys.path:
+            sys.path.append(sys.path.pop(sys.path.index(str(other))))
+        for name in names:
+            if getattr(sys.modules.get(name), "__file__", None) in (
+                str(other / f"{name}.py"),
+                str(other / name / "__init__.py"),
+            ):
+                for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
+                    del sys.modules[loaded]
+
+
 def _run(path: Path, source: bytes) -> ModuleType:
     name = f"upweight_user_{digest(path)[:12]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the files beside it
     start = Path.cwd()
     try:
         with process_state_kept():

@@ -21,6 +21,7 @@ from upweight.rollout.episodes.toolset import (
     Toolset,
     warn_if_unclosed,
 )
+from upweight.runtime.interrupts import sigterm_as_interrupt
 from upweight.runtime.outages import is_outage
 from upweight.runtime.user_calls import CallResult, CallThread, call_all
 from upweight.runtime.user_code import process_state_kept, repeat_setup
@@ -43,8 +44,9 @@ def closing_environments() -> Iterator[None]:
 
 
 def at_end(close: Callable[[], None]) -> None:
-    """Have it called on leaving `closing_environments`."""
+    """Have it called on leaving `closing_environments`, which SIGTERM now does too."""
     if closers := _closers.get():
+        closers.enter_context(sigterm_as_interrupt())
         closers.callback(close)
 
 
