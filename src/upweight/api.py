@@ -147,10 +147,13 @@ def load_policy(model: "Place | Module", **settings: Any) -> "Policy":
     show_messages()
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
+    from upweight.planning.prompts import filling_context
 
     with _by_name({"model": model, **settings}) as named:
         parsed = command_settings(LoadSettings, named)
-        return build_policy(ModelSource.find(parsed), parsed, parsed)
+        source = ModelSource.find(parsed)
+        prompts = parsed if parsed.max_prompt_tokens else filling_context(parsed, source)
+        return build_policy(source, parsed, prompts)
 
 
 def _by_name(

@@ -140,10 +140,9 @@ def test_limits_come_from_the_data_and_stay_with_the_run_and_its_model(shell, mo
     shell(command)
     limits = {"max_prompt_tokens": 700 - 384, "max_completion_tokens": 384, "chat": True}
     assert limits.items() <= config("run").items()
-    assert (
-        limits.items()
-        <= json.loads(Path("run/model/upweight.json").read_text())["settings"].items()
-    )
+    stored = json.loads(Path("run/model/upweight.json").read_text())["settings"]
+    assert (stored["max_completion_tokens"], stored["chat"]) == (384, True)
+    assert "max_prompt_tokens" not in stored
     assert not upweight.Run(Path("run")).summary["warnings"]
 
     begun = config("run") | {"chat_template_date": "2020-01-02"}

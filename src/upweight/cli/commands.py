@@ -127,7 +127,7 @@ def chat(
     from upweight.cli.chat_view import converse
     from upweight.commands.chat import open_chat
 
-    converse(open_chat(settings, fills_context="max_prompt_tokens" not in flags))
+    converse(open_chat(settings))
 
 
 @flags_from(EvaluateSettings)

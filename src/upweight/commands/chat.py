@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from upweight.commands.inputs import starting_settings, system_turns, warn_if_untrained
+from upweight.commands.inputs import system_turns, warn_if_untrained
+from upweight.commands.starting_models import require_same_start, starting_settings
 from upweight.data.records import Example, Message
 from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
@@ -69,11 +70,8 @@ def settled(text: str, stop: Sequence[str]) -> str:
     return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 
 
-def open_chat(settings: ChatSettings, fills_context: bool) -> list[Conversation]:
-    """The model's conversation, after that of any model that it is compared with.
-
-    With `fills_context`, they may grow beyond the limit that sufficed for the training prompts.
-    """
+def open_chat(settings: ChatSettings) -> list[Conversation]:
+    """The model's conversation, after that of any model that it is compared with."""
     warn_if_untrained(settings.model)
     opening, source = system_turns(settings), ModelSource.find(settings)
     if settings.chat is None:
@@ -84,14 +82,13 @@ def open_chat(settings: ChatSettings, fills_context: bool) -> list[Conversation]
     elif not settings.chat:
         log.info("This model takes plain text, so each line stands alone. --chat keeps the turns.")
     settings = with_prompt_defaults(settings, source, [Example("Hello")], samples=True)
-    if fills_context and source.context:
-        room = max(source.context - settings.completion_limit, settings.prompt_limit)
-        settings = settings.model_copy(update={"max_prompt_tokens": room})
     before = _before(settings, source)
     policies = [build_policy(source, settings, settings)]
     if before:
         log.info("Before is %s, and after is %s.", before.model, settings.model)
         policies.insert(0, build_auxiliary(policies[0], before))
+        if not settings.reference:
+            require_same_start(settings.model, before)
     return [Conversation(policy, settings, opening) for policy in policies]
 
 

@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -15,10 +16,16 @@ from upweight.data import trained_prompts
 from upweight.errors import UserError
 from upweight.models.adapters import merged
 from upweight.models.build import build_codec
-from upweight.models.critic import CRITIC_FOLDER
 from upweight.models.hardware import Hardware
+from upweight.models.storage.compatibility import keep_rotary_keys, keep_sentencepiece_file
 from upweight.models.storage.hub import HubRepository
 from upweight.models.storage.model_card import carry_model_card
+from upweight.models.storage.own_files import (
+    CRITIC_FOLDER,
+    leads_outside,
+    own_files,
+    require_no_outside_links,
+)
 from upweight.models.storage.saving import has_chat_setup, save_chat_setup, save_weights
 from upweight.models.storage.source import ModelSource, read_json
 from upweight.models.storage.weights import load_language_model, load_weights
@@ -60,6 +67,8 @@ def export(settings: ExportSettings) -> Path | None:
             raise UserError(f"{settings.run} is no run folder or model folder.")
         if out and out.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{out} lies inside the model. Choose another --out.")
+    if settings.push_to_hub:
+        require_no_outside_links(folder)
     # Before merging, which takes long.
     hub = HubRepository(settings.push_to_hub, settings.public) if settings.push_to_hub else None
     with TemporaryDirectory() as temporary:
@@ -71,13 +80,27 @@ def export(settings: ExportSettings) -> Path | None:
         if hub:
             hub.push(written)
             log.info("Pushed to %s, which is %s.", hub.url, hub.visibility)
-            if source.adapter and not settings.merge and Path(source.base).exists():
-                log.warning(
-                    "The adapter needs %s, a folder that only this machine has. For use "
-                    "elsewhere, push with --merge, or with that model's hub id as --base-model.",
-                    source.base,
-                )
+            _say_what_stayed(
+                written, source.base if source.adapter and not settings.merge else None
+            )
     return out
+
+
+def _say_what_stayed(folder: Path, base: str | None) -> None:
+    files = set(filter(Path.is_file, folder.rglob("*"))) - set(own_files(folder))
+    left = sorted(str(path.relative_to(folder)) for path in files)
+    if stored_system_prompt(str(folder)):
+        left.insert(0, "the system prompt")
+    if left:
+        log.info("Not pushed: %s.", shorten(", ".join(left), 400, placeholder=" ..."))
+    features = stored_settings(str(folder)).get("image_features")
+    remedies = {
+        features: "Others must give --image-features.",
+        base: "Push with --merge, or with that model's hub id as --base-model.",
+    }
+    for place, remedy in remedies.items():
+        if place and Path(place).exists():
+            log.warning("The model needs %s, which only this machine has. %s", place, remedy)
 
 
 def _write(
@@ -91,7 +114,9 @@ def _write(
         stored = stored and stored | {"quantize": "none"}
         note = f"The adapter was merged into {settings.dtype} weights"
     else:
-        shutil.copytree(folder, out)
+        _copy(folder, out)
+        if (out / "config.json").is_file():  # An earlier version may have saved it.
+            keep_rotary_keys(out)
         if settings.base_model:
             config = PeftConfig.from_pretrained(folder)
             config.base_model_name_or_path = source.base
@@ -109,14 +134,30 @@ def _write(
             save_chat_setup(codec, source.generation_config, out)
     elif merges:
         source.tokenizer.save_pretrained(out)
+    if merges:
+        keep_sentencepiece_file(source.tokenizer, out, source.base)
+
+
+def _copy(folder: Path, out: Path) -> None:
+    """As new files, whose mode the umask decides. Stray links to elsewhere are not followed."""
+    own = own_files(folder)
+
+    def stray_links(place: str, names: list[str]) -> list[str]:
+        paths = (Path(place, name) for name in names)
+        stray = [p for p in paths if p not in own and (leads_outside(p, folder) or not p.exists())]
+        for path in stray:
+            log.info("%s is a link that leads out of the model, and is left out.", path)
+        return [path.name for path in stray]
+
+    shutil.copytree(folder, out, ignore=stray_links, copy_function=shutil.copyfile)
 
 
 def _copy_extras(folder: Path, out: Path) -> None:
     if (folder / CRITIC_FOLDER).is_dir():
-        shutil.copytree(folder / CRITIC_FOLDER, out / CRITIC_FOLDER)
+        _copy(folder / CRITIC_FOLDER, out / CRITIC_FOLDER)
     for name in (HEAD_FILE, MARKER_FILE, trained_prompts.FILE):
         if (folder / name).is_file():
-            shutil.copy(folder / name, out)
+            shutil.copyfile(folder / name, out / name)
 
 
 def _merged(source: ModelSource, settings: ModelSettings) -> Any:

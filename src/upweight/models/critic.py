@@ -10,6 +10,7 @@ from upweight.engine.layout import TokenLayout
 from upweight.models.adapters import trainable
 from upweight.models.build import build_auxiliary
 from upweight.models.policy import Policy
+from upweight.models.storage.own_files import CRITIC_FOLDER
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import explained
 from upweight.models.storage.tensor_files import read_torch_file
@@ -19,8 +20,6 @@ from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.sources import CriticSettings
 from upweight.settings.stored import model_folder
 from upweight.vision.fusion import T5ForMultimodalGeneration, in_newer_layout
-
-CRITIC_FOLDER = "critic"
 
 
 class CriticModelSettings(CriticSettings, AdapterSettings, ModelSettings):

@@ -15,6 +15,7 @@ from upweight.run import Run
 from upweight.runtime.files import Place
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list
+from upweight.settings.commands import InspectSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
@@ -62,7 +63,7 @@ def train_settings(values: Mapping[str, Any]) -> TrainConfig:
             values = overlay(load_recipe(run.config), given)
         elif not values.get("model"):
             raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
-    inherited = taken_by(values.get("method"), _inherited(values))
+    inherited = taken_by(values.get("method"), _inherited(values, trains=True))
     layered = overlay(inherited, values)
     # A null is passed on as the default itself. Left out, it would no longer hide the layers
     # beneath it when auto lays these settings over them again.
@@ -82,7 +83,8 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
     lent = {k: v for k, v in overlay(recipe, stages[-1]).items() if k in _BORROWED & wanted}
     if "stages" in recipe:
         lent = substitute(lent, _places(flags, [stage["name"] for stage in recipe["stages"]]))
-    values = {k: v for k, v in _inherited(lent | flags).items() if k in wanted} | lent | flags
+    inherited = _inherited(lent | flags, trains=kind is InspectSettings)
+    values = {k: v for k, v in inherited.items() if k in wanted} | lent | flags
     values.pop("task", None)
     return kind.parse(_given(values))
 
@@ -90,7 +92,7 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
 def run_settings(model: Place) -> dict[str, Any] | None:
     """Those of the finished run that `model` names, if it names one."""
     run = Run.at(model)
-    return load_recipe(run.config) if run.finished and run.config.is_file() else None
+    return load_recipe(run.config) if run.has_results and run.config.is_file() else None
 
 
 def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:
@@ -105,8 +107,10 @@ def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:
     return places
 
 
-def _inherited(values: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(values: Mapping[str, Any], trains: bool) -> dict[str, Any]:
     stored = stored_settings(str(values["model"])) if values.get("model") else {}
+    if trains:  # `with_prompt_defaults` takes it up, unless it would cut the new data's answers.
+        stored.pop("max_completion_tokens", None)
     return stored | dict(get_task(str(values["task"])).defaults if values.get("task") else {})
 
 

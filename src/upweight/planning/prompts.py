@@ -16,13 +16,19 @@ from upweight.models.build import build_codec
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import Lengths, needed_tokens, spread_over, text_lengths
 from upweight.runtime.processes import on_first
+from upweight.settings.decoding import SamplingSettings
 from upweight.settings.prompts import USUAL_COMPLETION_TOKENS, USUAL_PROMPT_TOKENS, PromptSettings
+from upweight.settings.stored import stored_settings
 
 Chosen = TypeVar("Chosen", bound=PromptSettings)
 
 # Room for an answer that the model is yet to write.
 _TEXT_TOKENS, _CHAT_TOKENS, _THINKING_TOKENS = 256, 512, 2048
 _HEADROOM, _STEP = 1.1, 64
+_OBSERVATION_TOKENS = 2048
+"""Room in a prompt for what an environment's `reset` returns, which the data does not show."""
+_OPEN_CONTEXT = 8192
+"""Stands for the context of a model that states none, such as a T5."""
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +46,28 @@ def with_prompt_defaults(
     `samples` says that the model writes answers of its own. With `chooses_chat`, an
     instruction-tuned model gets plain prompts as chats, and without it the user is warned.
     """
+    fitted = _fitted(settings, source, examples, samples, chooses_chat)
+    is_training = not isinstance(settings, SamplingSettings)
+    return fitted if is_training or settings.max_prompt_tokens else filling_context(fitted, source)
+
+
+def filling_context(settings: Chosen, source: ModelSource) -> Chosen:
+    """With a prompt limit of all the positions that the answer leaves."""
+    answer = settings.completion_limit if not source.config.is_encoder_decoder else 0
+    room = source.context - answer if source.context else _OPEN_CONTEXT
+    return settings.model_copy(update={"max_prompt_tokens": max(room, settings.prompt_limit)})
+
+
+def _fitted(
+    settings: Chosen,
+    source: ModelSource,
+    examples: Sequence[Example],
+    samples: bool,
+    chooses_chat: bool,
+) -> Chosen:
     if settings.data_version == 1:
-        return _with_usual_limits(settings).model_copy(update={"chat": bool(settings.chat)})
+        settings = _with_usual_limits(_with_stored_limit(settings, source, 0))
+        return settings.model_copy(update={"chat": bool(settings.chat)})
     with _without_template_warnings():
         codec = _codec(source, settings)
         if settings.chat is None:
@@ -61,7 +87,9 @@ def with_prompt_defaults(
         if settings.max_prompt_tokens and settings.max_completion_tokens:
             return settings
         room = _sampling_room(codec, examples) if samples else USUAL_COMPLETION_TOKENS
-        return _with_limits(settings, source, *needed_tokens(examples, measure), room)
+        prompts, answers = needed_tokens(examples, measure)
+        settings = _with_stored_limit(settings, source, 0 if samples else answers)
+        return _with_limits(settings, source, prompts, answers, room)
 
 
 def with_scorer_limits(
@@ -97,6 +125,15 @@ def usual_system_prompt(train: Sequence[Example]) -> str | None:
     return next((text for text, count in counts.items() if 2 * count > len(train)), None)
 
 
+def _with_stored_limit(settings: Chosen, source: ModelSource, needed: int) -> Chosen:
+    """Further training keeps the model's limit on answers, if that leaves `needed` tokens whole."""
+    key = "max_completion_tokens"
+    limit = stored_settings(source.adapter or source.base).get(key)
+    is_open = key not in settings.model_fields_set and not isinstance(settings, SamplingSettings)
+    fits = is_open and limit and needed <= limit
+    return settings.model_copy(update={key: limit}) if fits else settings
+
+
 def _with_usual_limits(settings: Chosen) -> Chosen:
     prompt, answer = settings.prompt_limit, settings.completion_limit
     return settings.model_copy(
@@ -113,6 +150,9 @@ def _with_limits(
         return _STEP * math.ceil(_HEADROOM * tokens / _STEP)
 
     prompt = settings.max_prompt_tokens or max(roomy(prompts), USUAL_PROMPT_TOKENS)
+    if getattr(settings, "environment", None) and not settings.max_prompt_tokens:
+        spare = source.context // 2 - prompt if source.context else _OBSERVATION_TOKENS
+        prompt += min(max(spare, 0), _OBSERVATION_TOKENS)
     answer = settings.max_completion_tokens or max(roomy(answers), room)
     if source.context and not source.config.is_encoder_decoder:
         if not settings.max_prompt_tokens and answer > USUAL_COMPLETION_TOKENS:

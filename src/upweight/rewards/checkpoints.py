@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,25 @@ import torch
 import transformers
 from peft import PeftModel, load_peft_weights
 from peft.tuners.lora import LoraLayer
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from upweight.errors import UserError
 from upweight.models.storage.quantization import avoid_4bit_cpu_kernel
-from upweight.models.storage.signature import require_same_base
-from upweight.models.storage.source import explained, load_checkpoint, load_tokenizer, read_json
+from upweight.models.storage.signature import base_as_trained, require_same_base
+from upweight.models.storage.source import (
+    explained,
+    load_checkpoint,
+    load_config,
+    load_tokenizer,
+    read_json,
+    require_plain_adapter,
+)
 from upweight.rewards import heads
 from upweight.settings.stored import model_folder
 
 _REMEDY = "Give a hub id that can be downloaded, or a folder with a model and its tokenizer."
-_load = partial(load_checkpoint, trust_remote_code=False)
-_tokenizer = partial(load_tokenizer, trust_remote_code=False)
 
 
 def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
@@ -34,7 +38,7 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
                 return _load_adapter_with_base(source, dtype)
             if not (base := adapter.get("base_model_name_or_path")):
                 raise ValueError("its adapter_config.json has no base_model_name_or_path")
-            return _load_adapter(source, model_folder(base), dtype)
+            return _load_adapter(source, base_as_trained(source, base), dtype)
         config = read_json(source, "config.json")
         if not config:
             raise OSError("no model of that name was found, here or on the hub")
@@ -47,7 +51,7 @@ def load_classifier(name: str, dtype: str) -> tuple[Model, Tokenizer]:
             model = heads.CometCritic(_load_whole(AutoModel, source, dtype), head_file)
         else:
             model = _load_whole(AutoModelForSequenceClassification, source, dtype)
-        return model, _tokenizer(source, config=model.config)
+        return model, load_tokenizer(source, config=model.config)
 
 
 def has_one_logit(name: str) -> bool:
@@ -63,12 +67,12 @@ def has_one_logit(name: str) -> bool:
 
 
 def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
-    model, missing = _load(AutoModel, source, dtype=dtype)
+    model, missing = load_checkpoint(AutoModel, source, dtype=dtype)
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # Unused, and random where the checkpoint lacks it.
     if lacking := [key for key in missing if "pooler" not in key]:
         raise ValueError(f"it lacks the weight {lacking[0]}")
-    return model, _tokenizer(source, config=model.config)
+    return model, load_tokenizer(source, config=model.config)
 
 
 @contextmanager
@@ -84,7 +88,7 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _load_whole(kind: Any, source: str, dtype: str, **options: Any) -> Model:
-    model, missing = _load(kind, source, dtype=dtype, **options)
+    model, missing = load_checkpoint(kind, source, dtype=dtype, **options)
     _require_trained(source, missing)
     return model
 
@@ -106,20 +110,23 @@ def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layer.merge()
-    return model, _tokenizer(source, config=model.config)
+    return model, load_tokenizer(source, config=model.config)
 
 
 def _load_adapter(source: str, base: str, dtype: str) -> tuple[Model, Tokenizer]:
+    require_plain_adapter(source)
     saved = _adapter_weights(source)
     has_config = Path(source, "config.json").is_file()
-    config = AutoConfig.from_pretrained(source if has_config else base, trust_remote_code=False)
+    config = load_config(source if has_config else base)
     if (width := _head_width(saved)) and width != config.num_labels:
         config.num_labels = width
-    model, missing = _load(AutoModelForSequenceClassification, base, dtype=dtype, config=config)
+    model, missing = load_checkpoint(
+        AutoModelForSequenceClassification, base, dtype=dtype, config=config
+    )
     require_same_base(source, base)
     _require_trained(source, [key for key in missing if key not in saved])
     has_tokenizer = read_json(source, "tokenizer_config.json")
-    tokenizer = _tokenizer(source if has_tokenizer else base, config=model.config)
+    tokenizer = load_tokenizer(source if has_tokenizer else base, config=model.config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return PeftModel.from_pretrained(model, source).merge_and_unload(), tokenizer

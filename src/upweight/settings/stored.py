@@ -1,18 +1,46 @@
 """The settings that travel with a trained model, so that it is used as it was trained."""
 
 import json
+import logging
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, Field, JsonValue, PositiveInt, ValidationError
+
+from upweight.errors import UserError
 from upweight.runtime.versions import read_versioned
-from upweight.settings.base import Settings, anchored
-from upweight.settings.prompts import PromptSettings
+from upweight.settings.base import Settings, anchored, flag
 
 FORMAT_VERSION = 1
-_FILE = "upweight.json"
-_OF_ONE_RUN = {"data_version", "turns", "chat_template_date"}
-_KEYS = {"stop", "quantize", "double_quantize", "image_features"}
-_KEYS |= PromptSettings.model_fields.keys() - _OF_ONE_RUN
+FILE = "upweight.json"
+_REMEDY = "Restore it, or remove it."
+_UNUSED = {"max_prompt_tokens"}
+"""Earlier releases stored it. It fitted the training data, and says nothing of other prompts."""
+
+log = logging.getLogger(__name__)
+
+
+class _HowToAsk(BaseModel, defer_build=True):
+    """All that a model's folder may set. It may be a stranger's, so none names code or a server."""
+
+    prompt_template: str | None = None
+    chat: bool | None = None
+    chat_template: Annotated[str, Field(pattern=r"\{[{%]")] | None = None
+    """Jinja source. The flag also takes a path, which would let a folder read any file."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    stop: list[str] | str = []
+    max_completion_tokens: PositiveInt | None = None
+    max_image_size: PositiveInt | None = None
+    image_features: Annotated[str, Field(min_length=1)] | None = None
+    quantize: Literal["none", "nf4", "fp4"] = "none"
+    double_quantize: bool = True
+
+
+class _Stored(BaseModel, defer_build=True):
+    settings: _HowToAsk = _HowToAsk.model_construct()
+    base_signature: str | None = None
+    system_prompt: str | None = None
 
 
 def model_folder(name: str) -> str:
@@ -30,7 +58,7 @@ def store_settings(
     system_prompt: str | None = None,
 ) -> None:
     """`base_signature` is of the model under an adapter."""
-    kept = {key: value for key, value in dict(values).items() if key in _KEYS}
+    kept = {key: value for key, value in dict(values).items() if key in _HowToAsk.model_fields}
     if features := kept.pop("image_features", None):
         kept["image_features"] = anchored(features)
     content = {"format_version": FORMAT_VERSION, "settings": kept}
@@ -38,28 +66,47 @@ def store_settings(
         content["base_signature"] = base_signature
     if system_prompt:
         content["system_prompt"] = system_prompt
-    (folder / _FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
+    (folder / FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def has_stored_settings(folder: Path) -> bool:
-    return (folder / _FILE).is_file()
+    return (folder / FILE).is_file()
 
 
 def stored_settings(model: str) -> dict[str, Any]:
-    return _stored(model).get("settings", {})
+    return _stored(model).settings.model_dump(exclude_unset=True)
 
 
 def stored_system_prompt(model: str) -> str | None:
     """It came from the training data, so it is no setting, and other data does not get it."""
-    return _stored(model).get("system_prompt")
+    return _stored(model).system_prompt
 
 
 def stored_base_signature(adapter: str) -> str | None:
-    return _stored(adapter).get("base_signature")
+    return _stored(adapter).base_signature
 
 
-def _stored(model: str) -> dict[str, Any]:
-    path = Path(model_folder(model)) / _FILE
+def public_record(path: Path) -> dict[str, Any]:
+    """Without the system prompt, which came from the training data."""
+    fields = {"settings", "base_signature"}
+    record = _stored(str(path.parent)).model_dump(include=fields, exclude_unset=True)
+    return {"format_version": FORMAT_VERSION, **record}
+
+
+def _stored(model: str) -> _Stored:
+    path = Path(model_folder(model)) / FILE
     if not path.is_file():
-        return {}
-    return read_versioned(path, FORMAT_VERSION, "Restore it, or remove it.", settings=dict)
+        return _Stored()
+    record = read_versioned(path, FORMAT_VERSION, _REMEDY, settings=dict)
+    if others := record["settings"].keys() - _HowToAsk.model_fields.keys() - _UNUSED:
+        _warn_once(path, ", ".join(ascii(flag(key)) for key in sorted(others)))
+    try:
+        return _Stored.model_validate(record)
+    except ValidationError as error:
+        place = error.errors()[0]["loc"][:2][-1]
+        raise UserError(f"Cannot read {path}: its {place} is not valid. {_REMEDY}") from None
+
+
+@cache
+def _warn_once(path: Path, flags: str) -> None:
+    log.warning("%s may only say how to ask the model, so these are ignored: %s.", path, flags)

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from upweight.data import trained_prompts
 from upweight.errors import UserError
-
-_MODEL_FILES = [
-    *("adapter_config.json", "adapter_model.*", "config.json", "upweight.json"),
-    *("model*.safetensors*", "pytorch_model*.bin*", "chat_template.jinja"),
-]
-"""An earlier push's would be loaded with the new model, as an adapter is over merged weights."""
+from upweight.models.storage.own_files import CRITIC_FOLDER, LOADED_FILES, own_files, published
 
 
 class HubRepository:
@@ -33,13 +28,17 @@ class HubRepository:
             )
 
     def push(self, folder: Path) -> None:
+        """Only the model's own files go up. They replace those of an earlier model."""
         with self._explained():
-            self._api.upload_folder(
-                repo_id=self.url.repo_id,
-                folder_path=folder,
+            files = {p.relative_to(folder).as_posix(): published(p) for p in own_files(folder)}
+            earlier = set(self._api.list_repo_files(self.url.repo_id)) - files.keys()
+            self._api.create_commit(
+                self.url.repo_id,
+                [
+                    *map(CommitOperationDelete, filter(_is_loaded, sorted(earlier))),
+                    *(CommitOperationAdd(name, content) for name, content in files.items()),
+                ],
                 commit_message="Upload a model trained with upweight",
-                ignore_patterns=[trained_prompts.FILE],  # It would confirm a guessed prompt.
-                delete_patterns=_MODEL_FILES,
             )
 
     @contextmanager
@@ -51,3 +50,9 @@ class HubRepository:
             if getattr(getattr(error, "response", None), "status_code", 0) in (401, 403):
                 remedy = "Give `hf auth login` or HF_TOKEN a token that may write there."
             raise UserError(f"Cannot push to {self._name}: {error}\n{remedy}") from error
+
+
+def _is_loaded(name: str) -> bool:
+    """It would be loaded with the new model, as an adapter is over merged weights."""
+    name = name.removeprefix(f"{CRITIC_FOLDER}/")
+    return not name.endswith(".py") and any(fnmatchcase(name, one) for one in LOADED_FILES)

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.errors import UserError
-from upweight.models.storage.saving import save_weights
-from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer, read_json
+from upweight.models.storage.saving import save_as_loaded
+from upweight.models.storage.source import LOAD_FAILURES, load_checkpoint, load_tokenizer, read_json
 from upweight.runtime.saved_inputs import write_by_contents
 
 # These initializations rewrite the base weights, which must not happen again at loading.
@@ -78,7 +78,7 @@ def _equals_its_files(model: Any) -> bool:
     try:
         if "quantization_config" in read_json(model.name_or_path, "config.json"):
             return False  # It was dequantized as it loaded, which depends on the machine.
-        stored = type(model).from_pretrained(model.name_or_path, use_kernels=False)
+        stored, _ = load_checkpoint(type(model), model.name_or_path)
     except Exception:  # Whatever keeps the files from loading, a copy serves.
         return False
     ours, theirs = model.state_dict(), stored.state_dict()
@@ -95,7 +95,7 @@ def _configuration(model: Any) -> tuple[object, ...]:
 
 def _save_model(model: Any, folder: Path) -> None:
     """With the tokenizer and the image processor of the checkpoint that it came from, if any."""
-    save_weights(model, folder)
+    save_as_loaded(model, folder)  # Its owner may have removed layers, or changed its settings.
     for load in (load_tokenizer, AutoProcessor.from_pretrained) if model.name_or_path else ():
         with suppress(*LOAD_FAILURES):
             load(model.name_or_path, trust_remote_code=False).save_pretrained(folder)

@@ -9,6 +9,11 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.models.storage.compatibility import (
+    keep_rotary_keys,
+    keep_sentencepiece_file,
+    keep_unloaded_weights,
+)
 from upweight.models.storage.source import eos_ids
 
 
@@ -16,6 +21,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """For a vision-language model, `tokenizer` is the processor that holds it."""
     save_weights(model, folder)
     tokenizer.save_pretrained(folder)
+    keep_sentencepiece_file(getattr(tokenizer, "tokenizer", tokenizer), folder)
 
 
 def save_policy(model: Any, codec: TextCodec, folder: Path) -> None:
@@ -24,7 +30,14 @@ def save_policy(model: Any, codec: TextCodec, folder: Path) -> None:
 
 
 def save_weights(model: Any, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
-    """`state_dict` stands for a whole model's own."""
+    """With what transformers dropped as it loaded them. `state_dict` stands for the model's own."""
+    save_as_loaded(model, folder, state_dict)
+    if not isinstance(model, PeftModel):
+        keep_unloaded_weights(model, folder)
+        keep_rotary_keys(folder, model.name_or_path)
+
+
+def save_as_loaded(model: Any, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
     if isinstance(model, PeftModel):
         # Added tokens' rows are in the adapter; the rest of the embedding has not changed.
         embeddings = getattr(model, "saves_embeddings", False)
@@ -49,6 +62,7 @@ def save_chat_setup(codec: TextCodec, generation: GenerationConfig, folder: Path
         processor.tokenizer = tokenizer
     processor.chat_template = tokenizer.chat_template = _chat_template(codec)
     processor.save_pretrained(folder)
+    keep_sentencepiece_file(tokenizer, folder)
     generation = copy.deepcopy(generation)
     generation.eos_token_id = list(dict.fromkeys([*eos_ids(generation), *sorted(codec.stop_ids)]))
     generation._from_model_config = False  # It no longer mirrors config.json.

@@ -25,6 +25,7 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from upweight.errors import UserError
+from upweight.models.storage.signature import base_as_trained
 from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
 from upweight.vision.text_only import TextOnlyProcessor
@@ -42,6 +43,13 @@ _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
 )
+_NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+"""In config.json these may name a kernel, which transformers would download and run."""
+_PLAIN_ADAPTERS = {
+    *("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT", "BOFT", "HRA", "MISS", "ROAD", "VERA"),
+    *("VBLORA", "RANDLORA", "FOURIERFT", "LN_TUNING", "TRAINABLE_TOKENS"),
+}
+"""Kinds that are only weights. Others, such as X-LoRA, load further models that they name."""
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +82,7 @@ class ModelSource:
             elif settings.base_model:
                 raise UserError(f"--base-model is for adapters, and {name} is not one.")
             else:
-                base, config = name, AutoConfig.from_pretrained(name, **trust)
+                base, config = name, load_config(name, **trust)
                 is_classifier = "Classification" in str(config.architectures)
         own = name if adapter and find_file(name, "tokenizer_config.json") else base
         tokenizer_name = model_folder(settings.tokenizer) if settings.tokenizer else own
@@ -139,16 +147,41 @@ def read_json(source: str, filename: str) -> Any:
     return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def load_tokenizer(name: str, **options: Any) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+def require_plain_adapter(name: str, trust_remote_code: bool = False) -> None:
+    """Refuse an adapter whose configuration would make PEFT import or download something."""
+    config = read_json(name, "adapter_config.json")
+    if not config or trust_remote_code:
+        return
+    if config.get("megatron_config"):
+        problem = "its megatron_config would import a Python module"
+    elif str(config.get("peft_type")) not in _PLAIN_ADAPTERS:
+        problem = f"one of the kind {config.get('peft_type')!r} may load more than its own weights"
+    else:
+        return
+    raise UserError(
+        f"The adapter {name} is not loaded: {problem}. If you trust it, merge it with "
+        "`upweight export --merge --trust-remote-code`, and use the result."
+    )
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **_NO_KERNELS)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     # Without files, transformers builds one of only the special tokens and, for T5, a space.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise OSError("it has no tokenizer files")
     return tokenizer
 
 
-def load_checkpoint(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
+def load_checkpoint(
+    kind: Any, name: str, trust_remote_code: bool = False, **options: Any
+) -> tuple[Any, list[str]]:
     """The model, and the weights that are random in it: absent, or stored in another shape."""
+    require_plain_adapter(name, trust_remote_code)  # transformers loads any that it finds there.
+    options = _NO_KERNELS | options | {"trust_remote_code": trust_remote_code}
     # transformers would swap in hub kernels for inference, since our models stay in eval mode.
     model, report = kind.from_pretrained(
         name, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
@@ -160,12 +193,14 @@ def _base_of(peft: Any, settings: ModelSettings) -> tuple[str, Any]:
     """The name and the configuration of the model under an adapter."""
     if peft.is_prompt_learning:
         raise UserError(f"{settings.model} tunes a prompt. Give an adapter such as LoRA.")
+    adapter = model_folder(settings.model)
+    require_plain_adapter(adapter, settings.trust_remote_code)
     remedy = "Name it with --base-model."
     if not (name := settings.base_model or peft.base_model_name_or_path):
         raise UserError(f"The adapter {settings.model} does not say what it adapts. {remedy}")
-    base = model_folder(name)
+    base = model_folder(name) if settings.base_model else base_as_trained(adapter, name)
     with explained(f"{name!r}, the model under the adapter", remedy):
-        return base, AutoConfig.from_pretrained(base, trust_remote_code=settings.trust_remote_code)
+        return base, load_config(base, settings.trust_remote_code)
 
 
 def find_file(name: str, file: str) -> str | None:
