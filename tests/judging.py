@@ -8,7 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from upweight.data.records import Answer
 from upweight.judges import server as backend
+from upweight.rewards.catalog import build
+from upweight.runtime.cache import Cache
+from upweight.settings.rewards import RewardSettings
 
 
 @dataclass
@@ -28,6 +32,7 @@ def says(content, finish="stop", **message):
 class Call:
     body: dict
     key: str
+    headers: dict
     attempt: int = 0
     """How often this record was sent before."""
 
@@ -41,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         mock = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        call = Call(body, self.headers["Authorization"].removeprefix("Bearer "))
+        call = Call(body, self.headers["Authorization"].removeprefix("Bearer "), self.headers)
         with mock.lock:
             call.attempt = mock.attempts[str(call.record)]
             mock.attempts[str(call.record)] += 1
@@ -86,6 +91,16 @@ class Mock(ThreadingHTTPServer):
         self.over.set()
         self.shutdown()
         self.server_close()
+
+
+def reward(mock, options="", **flags):
+    given = {"reward": f"judge:{mock.url}{options}", "judge_model": "m", **flags}
+    settings = RewardSettings.parse(given)
+    return build(settings.reward[0], (), Cache(None), "cpu", settings)
+
+
+def answers(*texts):
+    return [Answer("q", str(text)) for text in texts]
 
 
 @pytest.fixture

@@ -63,6 +63,7 @@ class MockVLLM(ThreadingHTTPServer):
 
     def restart(self):
         self.is_down, self.models = False, {self.name: self.original}
+        self.version, self.aliases = "default", []
 
     def sampled(self):
         """The requests for answers, without the checks of its log-probs."""
@@ -72,7 +73,13 @@ class MockVLLM(ThreadingHTTPServer):
         if path == "/v1/models":
             base, adapter = reply("models with adapter")[1]["data"]
             cards = [adapter | {"id": name} for name in self.models if name != self.name]
-            return reply("models", data=[base | {"id": self.name, "root": self.name}, *cards])
+            own = [base | {"id": name, "root": self.name} for name in (self.name, *self.aliases)]
+            return reply("models", data=[*own, *cards])
+        if path == "/weight_info" and not {"no dev mode", "no versions"} & set(self.faults):
+            return 200, {"weight_version": self.version}
+        if path == "/update_weight_version":
+            self.version = body["new_version"]
+            return 200, {"success": True, "new_version": self.version}
         if path in ("/v1/completions", "/tokenize") and body["model"] not in self.models:
             return reply("unknown model")
         if path == "/v1/completions":

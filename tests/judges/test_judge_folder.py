@@ -132,15 +132,14 @@ def test_a_person_rates_in_the_terminal_and_may_leave(shell, monkeypatch):
     assert score() == [0.5, 0]
 
 
-def test_a_range_sets_the_scale_or_is_warned_of(caplog):
+def test_a_range_sets_the_scale_or_is_refused():
     options = ",rubric=Rate it from 1 to 5 for clarity"
     folder = post(ANSWERS[:1], options)
     [row] = rows(folder / "requests.jsonl")
     (folder / "replies.jsonl").write_text(lines([row | {"score": 4}]))
     assert score(ANSWERS[:1], options) == [0.75]
-    assert "not taken for its scale" not in caplog.text
-    post(options=",rubric=Rate it from 1 to 5 smileys")
-    assert "'from 1 to 5' was not taken for its scale" in caplog.text
+    with pytest.raises(UserError, match="suggests another scale"):
+        score(options=",rubric=Rate it from 1 to 5 smileys")
 
 
 def test_a_newer_format_is_refused(shell):

@@ -4,28 +4,15 @@ import threading
 import time
 
 import pytest
-from judging import Raw, says
+from judging import Raw, answers, reward, says
 from PIL import Image
 from using import snapshot
 
 from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
 from upweight.rewards.base import Failure
-from upweight.rewards.catalog import build
-from upweight.runtime.cache import Cache
-from upweight.settings.rewards import RewardSettings
 
 KEY = "sk-made-up-for-this-test"
-
-
-def reward(mock, options="", **flags):
-    given = {"reward": f"judge:{mock.url}{options}", "judge_model": "m", **flags}
-    settings = RewardSettings.parse(given)
-    return build(settings.reward[0], (), Cache(None), "cpu", settings)
-
-
-def answers(*texts):
-    return [Answer("q", str(text)) for text in texts]
 
 
 def echo(call):

@@ -1,8 +1,8 @@
 """How often a judge prefers one run's answers to another's, not knowing which is which."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from upweight.data.records import Answer
@@ -27,7 +27,7 @@ class WinRate:
     ties: int
     losses: int
     failures: int
-    """Pairs that lack a verdict. They are left out."""
+    """Pairs that lack a verdict. Those that an answer may have caused widen the interval."""
     identical: int = 0
     """Ties between equal answers, which no judge was asked about."""
 
@@ -65,14 +65,29 @@ def win_rate(
     ]
     requests = [_requests(new, old, rubric, both_orders) for _, new, old in pairs]
     replies = iter(ask([request for own in requests for request in own.values()]))
-    points = defaultdict(list)
+    points: dict[str, list[float]] = defaultdict(list)
+    spoilt: Counter[str] = Counter()
     for (key, _, _), own in zip(pairs, requests, strict=True):
-        if (point := _point({is_first: next(replies) for is_first in own})) is not None:
+        verdicts = {is_first: next(replies) for is_first in own}
+        if (point := _point(verdicts)) is not None:
             points[key].append(point)
+        elif any(one.failure and not one.is_outage for one in verdicts.values()):
+            spoilt[key] += 1
     judged = [point for of_prompt in points.values() for point in of_prompt]
     rate = share_interval(map(fmean, points.values()))
+    if rate and spoilt:
+        # Either answer may be to blame, so the interval holds whichever side loses them all.
+        low, high = (_rate_with(points, spoilt, point) or rate for point in (0.0, 1.0))
+        rate = replace(rate, low=min(rate.low, low.low), high=max(rate.high, high.high))
     wins, ties, losses = map(judged.count, (1.0, 0.5, 0.0))
     return WinRate(rate, wins, ties, losses, len(pairs) - len(judged), requests.count({}))
+
+
+def _rate_with(
+    points: Mapping[str, list[float]], spoilt: Counter[str], point: float
+) -> Interval | None:
+    keys = sorted({*points, *spoilt})
+    return share_interval(fmean(points.get(key, []) + [point] * spoilt[key]) for key in keys)
 
 
 def _requests(new: Output, old: Output, rubric: str, both_orders: bool) -> dict[bool, Request]:

@@ -105,7 +105,7 @@ class Round:
         """Append a reply. Readers skip an unfinished line, so this needs no lock."""
         row: dict[str, Any] = {"id": request.id, "tokens": reply.tokens}
         if reply.failure:
-            row["failure"] = reply.failure
+            row |= {"failure": reply.failure, "due_to_answer": not reply.is_outage}
         else:
             row[FIELDS[request.task]] = as_value(request, reply)
         with writing(self.path), (self.path / "replies-worker.jsonl").open("ab") as file:
@@ -176,6 +176,11 @@ def _row(request: Request, files: Mapping[str, str | None]) -> dict[str, Any]:
 def _reply(request: Request, row: Mapping[str, Any]) -> Reply | None:
     tokens = max(row["tokens"], 0) if type(row.get("tokens")) is int else 0
     if row.get("failure"):
-        return Reply(failure=f"{row['failure']!s:.200}", tokens=tokens)
-    value = row.get(FIELDS[request.task])
-    return None if value is None else replace(from_value(request, value), tokens=tokens)
+        reply = Reply(failure=f"{row['failure']!s:.200}")
+    elif (value := row.get(FIELDS[request.task])) is not None:
+        reply = from_value(request, value)
+    else:
+        return None
+    # A rater's typo must not count against the answer.
+    is_outage = bool(reply.failure) and row.get("due_to_answer") is not True
+    return replace(reply, tokens=tokens, is_outage=is_outage)

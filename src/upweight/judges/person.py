@@ -10,7 +10,7 @@ from upweight.runtime.progress import console
 from upweight.runtime.terminal import printable
 
 SKIP = "skip"
-_SKIPPED = Reply(failure="was skipped by its rater")
+_SKIPPED = Reply(failure="was skipped by its rater", is_outage=True)
 
 
 class PersonBackend:

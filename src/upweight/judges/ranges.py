@@ -29,11 +29,6 @@ def named_range(rubric: str) -> tuple[float, float] | None:
     return _ends(max(sure, key=_evidence)) if sure else None
 
 
-def first_range(rubric: str) -> str | None:
-    """The text of the first range, whether or not it is a scale."""
-    return next((match[0] for match in _ranges(rubric)), None)
-
-
 def _ranges(rubric: str) -> list[re.Match[str]]:
     """Each is matched within its own sentence."""
     sentences = re.split(r"(?<=[.?!])\s|\n", re.sub(r"[*_`]", "", rubric.lower()))

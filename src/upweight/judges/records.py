@@ -45,6 +45,8 @@ class Reply:
     """Why there is neither."""
     tokens: int = 0
     """Read and written."""
+    is_outage: bool = False
+    """Whether the failure says nothing about the judged text, as with a time-out."""
 
 
 Deliver = Callable[[Request, Reply], None]

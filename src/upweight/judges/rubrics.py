@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import NamedTuple, Self
 
-from upweight.judges.ranges import NUMBER, first_range, named_range
+from upweight.judges.ranges import NUMBER, named_range
 from upweight.settings.judges import RUBRICS
 
 _LABEL = r"([^\W\d_]+(?:[ -][^\W\d_]+){0,2})"
@@ -32,7 +32,7 @@ class Scale:
     @classmethod
     def of(cls, rubric: str) -> Self:
         """Its levels, or else a range that it names, or else from 0 to 1."""
-        if not (labels := _labels(rubric)):
+        if not (labels := level_labels(rubric)):
             low, high = named_range(rubric) or (0.0, 1.0)
             labels = {low: "bad", high: "good"}
         return cls(sorted(Level(*level) for level in labels.items()))
@@ -55,12 +55,7 @@ class Scale:
         return f"from {self.low:g} to {self.high:g}"
 
 
-def unused_range(rubric: str) -> str | None:
-    """A range in a rubric that sets no scale, and so perhaps was meant to."""
-    return None if _labels(rubric) or named_range(rubric) else first_range(rubric)
-
-
-def _labels(rubric: str) -> dict[float, str]:
+def level_labels(rubric: str) -> dict[float, str]:
     """By score. Empty unless there are at least two levels."""
     labels = {float(number): word or number for number, word in _LEVEL.findall(rubric)}
     return labels if len(labels) > 1 else {}

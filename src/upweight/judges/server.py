@@ -1,13 +1,16 @@
 """Any OpenAI-compatible server as a judge: how many calls at once, and when to give up."""
 
 import asyncio
-import random
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from upweight.errors import UserError
-from upweight.judges.chat import Chat, Unanswered
+from upweight.judges.chat import Chat
 from upweight.judges.records import Deliver, Reply, Request
+from upweight.judges.refusals import Unanswered
 from upweight.judges.wording import WORDING_VERSION
 from upweight.runtime.background import run_async
 from upweight.runtime.cache import digest
@@ -16,6 +19,10 @@ from upweight.settings.judges import JudgeSettings
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
 LONGEST_RETRY_AFTER = 600.0
+USUAL_RETRIES = 4
+RATE_LIMIT_RETRIES = 10
+"""Their pauses add up to two and a half minutes, which outlasts a per-minute limit."""
+MANY = 16
 
 
 class ServerBackend:
@@ -26,60 +33,110 @@ class ServerBackend:
         self._url = url
         self._settings = settings
         self._chat = Chat(url, settings)
-        self._has_answered = False
+        self._answered = 0
         self._quiet_until = 0.0
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         run_async(self._ask(requests, deliver))
 
     async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        """One unanswered request is a failure. Several in a row mean that the server is down."""
+        try:
+            async with self._chat.connected():
+                while unanswered := await self._ask_until_in_doubt(requests, deliver):
+                    await self._settle(unanswered, deliver)
+        except Unanswered as miss:
+            raise UserError(
+                f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
+            ) from None
+
+    async def _ask_until_in_doubt(
+        self, requests: Iterator[Request], deliver: Deliver
+    ) -> list[Request]:
+        """Stop early once many in a row went unanswered. Returns all that did."""
         concurrency = self._settings.judge_concurrency
-        unanswered: list[tuple[Request, Unanswered]] = []
+        unanswered: list[Request] = []
         errors: list[Exception] = []
         misses_in_a_row = 0
 
         async def work() -> None:
             nonlocal misses_in_a_row
-            while not errors and (request := next(requests, None)):
+            while not errors and misses_in_a_row < 2 * concurrency:
+                if not (request := next(requests, None)):
+                    return
                 try:
                     deliver(request, await self._with_retries(request, errors))
-                    self._has_answered, misses_in_a_row = True, 0
-                except Unanswered as miss:
-                    unanswered.append((request, miss))
-                    misses_in_a_row += miss.retryable or not self._has_answered
-                    if miss.affects_all or misses_in_a_row > 2 * concurrency:
-                        errors.append(self._down(miss))
+                    misses_in_a_row = 0
                 except Exception as error:
-                    errors.append(error)  # Calls under way are paid for, so they still finish.
+                    if isinstance(error, Unanswered) and not error.affects_all:
+                        unanswered.append(request)
+                        misses_in_a_row += 1
+                    else:
+                        errors.append(error)  # Calls under way are paid for, so they still finish.
 
-        async with self._chat.connected():
-            await asyncio.gather(*(work() for _ in range(concurrency)))
+        await asyncio.gather(*(work() for _ in range(concurrency)))
         if errors:
             raise errors[0]
-        if unanswered and (not self._has_answered or misses_in_a_row > 1):
-            raise self._down(unanswered[-1][1])
-        for request, miss in unanswered:
-            deliver(request, Reply(failure=str(miss)))
+        return unanswered
+
+    async def _settle(self, unanswered: list[Request], deliver: Deliver) -> None:
+        """Tell an outage from failures of these requests, by one that no server can object to.
+
+        If that is answered, each gets a last try, since an outage may have just ended.
+        """
+        harmless = Request("answer", "Is the answer right?", "What is 0 + 1?", ["1"])
+        unbilled = [(await self._with_retries(harmless, [])).tokens]
+        slots = asyncio.Semaphore(self._settings.judge_concurrency)
+        outages: list[Unanswered] = []
+
+        async def last_try(request: Request) -> None:
+            try:
+                async with slots:
+                    reply = await self._call(request)
+            except Unanswered as miss:
+                reply = Reply(failure=str(miss), is_outage=miss.is_outage or miss.affects_all)
+                outages.extend([miss] * reply.is_outage)
+            deliver(request, replace(reply, tokens=reply.tokens + sum(unbilled)))
+            unbilled.clear()
+
+        await asyncio.gather(*map(last_try, unanswered))
+        if len(outages) >= MANY and self._answered == 1:  # It is too slow for any real request.
+            raise outages[-1]
 
     async def _with_retries(self, request: Request, errors: list[Exception]) -> Reply:
-        attempt = 0
-        while True:
-            while (wait := self._quiet_until - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            try:
-                return await self._chat.call(request)
-            except Unanswered as miss:
-                is_last = attempt == self._settings.judge_retries or errors
-                if is_last or not miss.retryable or miss.retry_after > LONGEST_RETRY_AFTER:
-                    raise
-                # A server that asks for a pause asks it of every call.
-                self._quiet_until = max(self._quiet_until, time.monotonic() + miss.retry_after)
-            pause = min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)
-            await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-            attempt += 1
+        given, answered, failed = self._settings.judge_retries, self._answered, 0
 
-    def _down(self, miss: Unanswered) -> UserError:
-        return UserError(
-            f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
+        def is_last(state: RetryCallState) -> bool:
+            nonlocal answered, failed
+            miss = state.outcome and state.outcome.exception()
+            assert isinstance(miss, Unanswered)
+            # While other calls get through a rate limit, this one only waits its turn.
+            failed += not (miss.is_rate_limit and self._answered > answered)
+            answered = self._answered
+            usual = RATE_LIMIT_RETRIES if miss.is_rate_limit else USUAL_RETRIES
+            return bool(errors) or failed > (usual if given is None else given)
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(_may_pass),
+            stop=is_last,
+            wait=wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
+            reraise=True,
         )
+        return await retrying(self._call, request)
+
+    async def _call(self, request: Request) -> Reply:
+        while (wait := self._quiet_until - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        try:
+            reply = await self._chat.call(request)
+        except Unanswered as miss:
+            if _may_pass(miss):  # A server that asks for a pause asks it of every call.
+                self._quiet_until = max(self._quiet_until, time.monotonic() + miss.retry_after)
+            raise
+        self._answered += 1
+        return reply
+
+
+def _may_pass(error: BaseException) -> bool:
+    if not isinstance(error, Unanswered):
+        return False
+    return error.retryable and error.retry_after <= LONGEST_RETRY_AFTER

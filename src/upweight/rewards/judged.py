@@ -7,31 +7,29 @@ from typing import Any
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.judges.context import request_about
+from upweight.judges.credentials import require_unshared_key
 from upweight.judges.judge import Judge, open_backend, persistent
 from upweight.judges.meter import Meter
 from upweight.judges.records import Reply
-from upweight.judges.rubrics import Scale, rubric_text, unused_range
+from upweight.judges.rubrics import Scale, rubric_text
+from upweight.judges.scale_check import require_clear_scale
 from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.texts import bare_answer
 from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
-from upweight.settings.judges import JudgeSettings, backend_of
-from upweight.settings.rewards import RewardSpec
+from upweight.settings.judges import backend_of
+from upweight.settings.rewards import RewardSettings, RewardSpec
 
 log = logging.getLogger(__name__)
 
 
-def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device: str) -> Reward:
+def judge_reward(spec: RewardSpec, settings: RewardSettings, cache: Cache, device: str) -> Reward:
     settings = settings.model_copy(update={"judge_model": spec.model or settings.judge_model})
     rubric = rubric_text(spec.rubric or ("ares" if spec.sentences else "quality"))
+    require_clear_scale(rubric, spec.name, higher_is_better=spec.weight >= 0)
     log.info("Reward %s is judged %s.", spec.name, Scale.of(rubric))
-    if unused := unused_range(rubric):
-        log.warning(
-            "The rubric's %r was not taken for its scale, so %s is judged from 0 to 1. "
-            "For another scale, write one as in 'on a scale of 1 to 10'.",
-            unused,
-            spec.name,
-        )
+    judges = (backend_of(str(one.use)) for one in settings.reward if one.kind == "judge")
+    require_unshared_key(place for kind, place in judges if kind == "http")
     backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
     folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
     meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)
@@ -62,5 +60,5 @@ def judge_reward(spec: RewardSpec, settings: JudgeSettings, cache: Cache, device
 
 def _result(reply: Reply, by_sentence: bool) -> Any:
     if reply.failure:
-        return Failure(reply.failure)
+        return Failure(reply.failure, "outage" if reply.is_outage else "answer")
     return {"sentences": list(reply.scores)} if by_sentence else reply.scores[0]

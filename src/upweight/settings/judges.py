@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from upweight.errors import UserError
+from upweight.runtime.keys import holds_key
 from upweight.runtime.text import read_text
 from upweight.settings.base import Data, JsonLinesFile, Location, anchored
 from upweight.settings.data import ReadSettings
@@ -42,9 +43,9 @@ def backend_of(judge: str) -> tuple[Backend, str]:
         is_server = False
     if not is_server:
         raise ValueError("a judge is a URL as in http://localhost:8000/v1, hf:MODEL or folder:DIR.")
-    if "@" in judge or url.query or url.fragment:
+    if "@" in judge or url.query or url.fragment or holds_key(url.path):
         raise ValueError(
-            "a judge's URL is saved and logged, so it may hold no password and no query. "
+            "a judge's URL is saved and logged, so it may hold no password, key or query. "
             f"Put the key in the environment variable {KEY_VARIABLE}."
         )
     return "http", judge.rstrip("/")
@@ -95,8 +96,8 @@ class JudgeSettings(TemplateSettings):
     """The most calls that wait on a server at once."""
     judge_timeout: PositiveFloat | None = None
     """Seconds to wait. Default: 120 for a server's reply, a day for a hand-off folder's round."""
-    judge_retries: NonNegativeInt = 4
-    """How often to repeat a call that timed out, or that the server could not take."""
+    judge_retries: NonNegativeInt | None = None
+    """How often to repeat a call that got no reply. Default: 4, or 10 for a rate limit."""
     judge_reply_tokens: PositiveInt | None = None
     """The most tokens that a server may write in one reply. Default: the server's limit."""
     judge_max_calls: NonNegativeInt | None = None

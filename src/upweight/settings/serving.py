@@ -5,10 +5,15 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from upweight.runtime.keys import holds_key
 from upweight.settings.base import Location, Rules, Settings, Several
 
 VLLM = "vllm:"
 KEY_VARIABLE = "VLLM_API_KEY"
+SIGNED = "weights-"
+"""With their signature, a second name under which `serve` offers a folder's weights."""
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+USUAL_SAMPLING_GAP = 0.15
 
 
 def server_urls(address: str) -> list[str]:
@@ -22,9 +27,9 @@ def server_urls(address: str) -> list[str]:
             is_server = False
         if not (is_server and address.startswith(VLLM)):
             raise ValueError("name a server as in vllm:http://localhost:8000.")
-        if "@" in url or parts.query or parts.fragment:
+        if "@" in url or parts.query or parts.fragment or holds_key(parts.path):
             raise ValueError(
-                "a server's URL is saved and logged, so it may hold no password and no query. "
+                "a server's URL is saved and logged, so it may hold no password, key or query. "
                 f"Put the key in the environment variable {KEY_VARIABLE}."
             )
     return [url.rstrip("/").removesuffix("/v1") for url in urls]
@@ -53,7 +58,7 @@ class GeneratorSettings(Settings):
     """How often to try again when no server answers. The pauses double from 1 s to 30 s."""
     server_concurrency: PositiveInt = 128
     """The most prompts that wait on one server at once."""
-    max_sampling_gap: PositiveFloat = 0.15
+    max_sampling_gap: PositiveFloat = USUAL_SAMPLING_GAP
     """Stop if a server's log-probs are further than this from the model's, in nats a token."""
 
     def generator_rules(self, beams: int, repetition_penalty: float) -> Rules:
@@ -86,7 +91,7 @@ class ServeSettings(Settings):
     """The model under an adapter, in place of the one that the adapter names."""
     lora_rank: Annotated[int, Field(ge=0, le=512)] | None = None
     """As in the run to come. 0 is for all weights, or a teacher. Default: 16, or the adapter's."""
-    host: str = "127.0.0.1"
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     """The address to listen on. Whoever can reach it can change the server's weights."""
     port: Annotated[int, Field(gt=0, lt=2**16)] = 8000
     """The port to listen on."""

@@ -8,6 +8,7 @@ from upweight.engine.decode.sampler import Rollout, SamplingParams
 from upweight.errors import UserError
 from upweight.rollout.generator import KeyedPrompt
 from upweight.rollout.vllm.server import TOO_LONG, Json, Unavailable
+from upweight.runtime.keys import redacted
 
 ROUTE = "/v1/completions"
 
@@ -46,7 +47,8 @@ def read_rollouts(
         raise ValueError(f"{len(choices)} of {params.samples} answers")
     for choice in choices:
         if choice["finish_reason"] not in ("stop", "length"):
-            raise Unavailable(f"A server broke off an answer ({choice['finish_reason']}).")
+            reason = redacted(str(choice["finish_reason"]))
+            raise Unavailable(f"A server broke off an answer ({reason}).")
         ids, logprobs = list(choice["token_ids"]), choice["logprobs"]["token_logprobs"]
         if not ids or len(ids) != len(logprobs):
             raise ValueError("a log-prob for each token")

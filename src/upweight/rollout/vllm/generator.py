@@ -13,15 +13,18 @@ from upweight.models.policy import Policy
 from upweight.rollout.generator import Generator, KeyedPrompt
 from upweight.rollout.vllm.check import SamplingGaps, probe
 from upweight.rollout.vllm.completions import ROUTE, read_rollouts, sampling_request
+from upweight.rollout.vllm.identity import names_copy_of, was_started_with
 from upweight.rollout.vllm.pool import ServerPool
-from upweight.rollout.vllm.server import Unavailable, VLLMServer
+from upweight.rollout.vllm.server import ServedWeights, Unavailable, VLLMServer
 from upweight.rollout.vllm.weights import WeightExporter
 from upweight.runtime import processes
 from upweight.runtime.progress import progress
-from upweight.settings.serving import VLLM, GeneratorSettings
+from upweight.settings.serving import USUAL_SAMPLING_GAP, VLLM, GeneratorSettings
 
 CHECK_EVERY = 16
 """Syncs. The first few are checked more often, while the adapter grows from nothing."""
+_EXACT = 1e-4
+"""Only the same weights, in float32 on both sides, give log-probs this close."""
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +44,11 @@ class VLLMGenerator:
         self._pool = ServerPool([one.removeprefix(VLLM) for one in settings.generator], settings)
         processes.on_first(self._pool.require_reachable)
         self._exporter = WeightExporter(policy, folder)
+        self._sent: ServedWeights | None = None
         self._syncs = 0
 
     def sync_weights(self) -> None:
-        weights = self._exporter.export()
-        processes.on_first(lambda: self._pool.hold(weights))
-        self._exporter.drop_all_but(weights)
+        self._send()
         is_due = self._syncs % CHECK_EVERY == 0 or self._syncs in (2, 4, 8)
         for server in self._pool.servers:
             if processes.on_first(partial(self._wants_check, server, is_due)):
@@ -74,6 +76,12 @@ class VLLMGenerator:
             self._pool.release()
             self._exporter.remove()
 
+    def _send(self) -> None:
+        weights = self._exporter.export()
+        processes.on_first(lambda: self._pool.hold(weights))
+        self._exporter.drop_all_but(weights)
+        self._sent = weights
+
     def _wants_check(self, server: VLLMServer, is_due: bool) -> bool:
         return server in self._pool.up and (is_due or server.url in self._pool.returned)
 
@@ -92,11 +100,34 @@ class VLLMGenerator:
             return
         gaps = SamplingGaps.of(self.policy, prompt, rollouts)
         said = f"The log-probs of {server.url} are {gaps.policy:.3f} nats a token from the model's."
-        served = processes.on_first(lambda: server.base.get("root") or server.base["id"])
+        served, base = processes.on_first(lambda: server.served), self.policy.model.name_or_path
+        is_proven = processes.on_first(lambda: gaps.policy < _EXACT or self._has_base(server, base))
+        doubt = (
+            f"The server at {server.url} was started with {served}, and cannot show that it holds "
+            f"the present weights of {base}. Start it with `upweight serve {base}`."
+        )
+        if not (is_proven or self._sent or getattr(self.policy.model, "is_quantized", False)):
+            self._exporter.includes_frozen = True
+            try:
+                self._send()
+            except UserError as error:
+                raise UserError(f"{doubt} Sending them failed too. {error}") from None
+            self._check(server)
+            return
         if fault := gaps.fault(served, self._limit):
             raise UserError(f"{said} {fault}")
+        if not is_proven:
+            raise UserError(f"{doubt} If it is quantized on purpose, raise --max-sampling-gap.")
         log.log(logging.DEBUG if self._syncs else logging.INFO, "%s", said)
         self._pool.returned.discard(server.url)
+
+    def _has_base(self, server: VLLMServer, base: str) -> bool:
+        """Whether it has the weights that were not sent to it."""
+        if self._limit > USUAL_SAMPLING_GAP or (self._sent and not self._sent.is_adapter):
+            return True
+        if self._exporter.tied and server.takes_weights:
+            return False  # On a CPU, the head of the last model that it was sent stays behind.
+        return was_started_with(server, base) or (bool(self._sent) and names_copy_of(server, base))
 
 
 def _require_servable(policy: Policy) -> None:

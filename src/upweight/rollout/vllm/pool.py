@@ -2,14 +2,23 @@
 
 import asyncio
 import logging
-from collections import Counter
+import operator
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
+from tenacity import (
+    AsyncRetrying,
+    RetryError,
+    retry_if_result,
+    stop_after_attempt,
+    wait_exponential,
+)
+
 from upweight.errors import UserError
 from upweight.rollout.vllm.server import Json, ServedWeights, Unavailable, VLLMServer
 from upweight.runtime.background import run_async
+from upweight.runtime.keys import redacted
 from upweight.settings.serving import GeneratorSettings
 
 FIRST_PAUSE = 1.0
@@ -87,17 +96,24 @@ class ServerPool:
                     waiting.append(index)
                     self._fail(server, failure)
 
+        async def made_progress() -> bool:
+            before = len(results)
+            if not (self.up or only):
+                await self._send_weights()
+            turns = range(min(self._settings.server_concurrency, len(waiting)))
+            await _together([work(s) for _ in turns for s in ([only] if only else self.up)])
+            return len(results) > before or bool(self.up)
+
+        async def confirm(server: VLLMServer) -> None:
+            with suppress(Unavailable):  # What it answered before it went down is sound.
+                await server.require_version(self._weights)
+
         async def ask_all() -> None:
-            setbacks: Counter[int] = Counter()  # Only those without progress in between add up.
             while waiting:
                 if only in self._failures:
                     raise self._failures[only]
-                if not self.up:
-                    await self._pause(setbacks[len(results)])
-                    setbacks[len(results)] += 1
-                    await self._send_weights()
-                turns = range(min(self._settings.server_concurrency, len(waiting)))
-                await _together([work(s) for _ in turns for s in ([only] if only else self.up)])
+                await (made_progress() if only else self._until(made_progress))
+            await _together([confirm(server) for server in ([only] if only else self.up)])
 
         self._run(ask_all)
         return [results[index] for index in range(len(bodies))]
@@ -120,14 +136,21 @@ class ServerPool:
             log.warning("%s It will be tried again.", failure)
         self._failures[server] = failure
 
-    async def _pause(self, retries: int) -> None:
-        if retries == self._settings.server_retries:
+    async def _until(self, succeeds: Callable[[], Awaitable[bool]]) -> None:
+        tries = self._settings.server_retries + 1
+        retrying = AsyncRetrying(
+            retry=retry_if_result(operator.not_),
+            stop=stop_after_attempt(tries),
+            wait=wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
+        )
+        try:
+            await retrying(succeeds)
+        except RetryError:
             reasons = " ".join(map(str, self._failures.values()))
             raise UserError(
-                f"{reasons} That was the last of {retries + 1} tries. Start the server again, "
+                f"{reasons} That was the last of {tries} tries. Start the server again, "
                 "or raise --server-retries."
-            )
-        await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(retries, 32), LONGEST_PAUSE))
+            ) from None
 
     def _run(self, work: Callable[[], Awaitable[Any]]) -> None:
         async def connected() -> None:
@@ -156,6 +179,6 @@ def _read(server: VLLMServer, read: Reader[Result], reply: Json) -> Result:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(
-            f"The reply of the server at {server.url} lacks what was asked for ({error!r}). "
-            "Use a recent vLLM: upweight is tested with 0.32."
+            f"The reply of the server at {server.url} lacks what was asked for "
+            f"({redacted(repr(error))}). Use a recent vLLM: upweight is tested with 0.32."
         ) from None

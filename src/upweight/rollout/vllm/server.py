@@ -1,7 +1,6 @@
 """The routes of one vLLM server."""
 
 import asyncio
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 import httpx2
 
 from upweight.errors import UserError
-from upweight.settings.serving import KEY_VARIABLE
+from upweight.runtime.keys import key_in, redacted
+from upweight.settings.serving import KEY_VARIABLE, SIGNED
 
 Json = dict[str, Any]
 
@@ -18,6 +18,8 @@ TOO_LONG = "Raise its --max-model-len, or lower --max-prompt-tokens or --max-com
 _PASSING = (408, 429, 502, 503, 504)
 _QUICK_SECONDS = 30.0
 """For a connection, and for the list of models. Neither waits for the engine."""
+_OWN_WEIGHTS = "default"
+"""vLLM's weight version until a trainer sets another."""
 
 
 class Unavailable(Exception):
@@ -60,9 +62,22 @@ class VLLMServer:
         """Its card for the model that it was started with."""
         self.model: str | None = None
         """The name to ask for. None until it is known to hold the right weights."""
+        self.signed_name: str | None = None
+        self.takes_weights: bool | None = None
+        """Whether it has vLLM's routes for replacing all weights. None until it is asked."""
+
+    @property
+    def root(self) -> str:
+        """The hub id or the folder that it was started with."""
+        return str(self.base.get("root") or self.base["id"])
+
+    @property
+    def served(self) -> str:
+        """For messages."""
+        return redacted(self.root)
 
     def connect(self) -> httpx2.AsyncClient:
-        key = os.environ.get(KEY_VARIABLE)
+        key = key_in(KEY_VARIABLE)
         self.client = httpx2.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -78,6 +93,7 @@ class VLLMServer:
                 await self._load_adapter(weights)
             await self._unload_adapters(weights.owner, set(names) - {weights.name})
         elif weights:
+            await self._set_version(weights.name)  # First, in case the reload fails halfway.
             await self._reload(str(weights.folder))
         self.model = weights.name if weights and weights.is_adapter else self.base["id"]
 
@@ -87,9 +103,22 @@ class VLLMServer:
         if weights.is_adapter:
             await self._unload_adapters(weights.owner, set(names))
             return
+        if await self._version() not in (None, weights.name):
+            return
         if weights.starting:
             await self._reload(str(weights.starting))
-        await self._reload(self.base["root"])
+        await self._reload(self.root)
+        await self._set_version(_OWN_WEIGHTS)
+
+    async def require_version(self, weights: ServedWeights | None) -> None:
+        """Whoever replaces all weights also sets their version, so that others can tell."""
+        expected = weights.name if weights and not weights.is_adapter else _OWN_WEIGHTS
+        if await self._version() not in (None, expected):
+            raise UserError(
+                f"The weights on the server at {self.url} were replaced, by another run or by a "
+                "restart. A run that trains all weights needs a server to itself. If such a run "
+                "was killed, restart the server. Then go on."
+            )
 
     async def ask(self, route: str, body: Json) -> Json:
         """Of the weights that it holds."""
@@ -115,13 +144,28 @@ class VLLMServer:
             raise UserError(f"{refusal} {remedy}") from None
         except (KeyError, TypeError, AttributeError, StopIteration):
             raise UserError(f"The server at {self.url} lists no model. {remedy}") from None
-        if self.base and base.get("root") != self.base.get("root"):
+        signed = next((name for name in names if re.fullmatch(rf"{SIGNED}\w{{16}}", name)), None)
+        if self.base and (base.get("root"), signed) != (self.base.get("root"), self.signed_name):
             raise UserError(
-                f"The server at {self.url} had {self.base.get('root')}, and came back with "
-                f"{base.get('root')}. Start it as before."
+                f"The server at {self.url} had {self.served}, and came back with other weights, "
+                f"from {redacted(str(base.get('root')))}. Start it as before."
             )
-        self.base = base
+        self.base, self.signed_name = base, signed
         return names
+
+    async def _version(self) -> str | None:
+        if self.takes_weights is False:
+            return None
+        try:
+            version = self._json(await self._call("GET", "/weight_info")).get("weight_version")
+        except ServerRefusal:
+            version = None
+        self.takes_weights = self.takes_weights or version is not None
+        return version
+
+    async def _set_version(self, version: str) -> None:
+        if await self._version() is not None:
+            await self._call("POST", "/update_weight_version", {"new_version": version})
 
     async def _load_adapter(self, weights: ServedWeights) -> None:
         body = {"lora_name": weights.name, "lora_path": str(weights.folder)}
@@ -175,7 +219,7 @@ class VLLMServer:
                 f"The server at {self.url} did not answer in {seconds:g} s (--server-timeout)."
             ) from None
         except httpx2.RequestError as error:
-            reason = str(error).rstrip(".") or type(error).__name__
+            reason = redacted(str(error)).rstrip(".") or type(error).__name__
             raise Unavailable(f"The server at {self.url} cannot be reached ({reason}).") from None
         if reply.is_success:
             return reply
@@ -197,4 +241,4 @@ def _reason(reply: httpx2.Response) -> str:
         text = str(reply.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):
         text = reply.reason_phrase
-    return re.sub(r"\s+", " ", text)[:400].rstrip(". ")
+    return re.sub(r"\s+", " ", redacted(text[:10_000]))[:400].rstrip(". ")

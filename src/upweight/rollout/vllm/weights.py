@@ -31,16 +31,19 @@ class WeightExporter:
         # By the folder, so that a resumed run knows the adapter that a killed one left loaded.
         self._owner = on_first(lambda: f"upweight-{digest(str(self._folder))[:8]}")
         self._starting: Path | None = None
-        self._tied = [] if isinstance(policy.model, PeftModel) else _tied_head(policy.model)
+        self.tied = [] if isinstance(policy.model, PeftModel) else _tied_head(policy.model)
+        self.includes_frozen = False
+        """Whether a model that is not being trained is exported too."""
         # Now, since a resumed run is yet to load its checkpoint.
-        if self._tied and (starting := self.export()):
+        if self.tied and (starting := self.export()):
             self._starting = starting.folder
 
     def export(self) -> ServedWeights | None:
-        """None for a model without an adapter or trained weights, which the servers have."""
+        """None for a frozen model without an adapter, which the servers should have."""
         model = self._policy.model
         is_adapter = isinstance(model, PeftModel)
-        if not (weights := self._adapter() if is_adapter else trainable(model)):
+        own_weights = dict(model.named_parameters()) if self.includes_frozen else trainable(model)
+        if not (weights := self._adapter() if is_adapter else own_weights):
             return None
         scales = model.active_peft_config.lora_alpha if is_adapter else None
         own = digest(weights_digest(weights), scales)[:16]
@@ -52,7 +55,7 @@ class WeightExporter:
                     model.save_pretrained(scratch, state_dict=weights, save_embedding_layers=False)
                 else:
                     state = model.state_dict()
-                    save_weights(model, scratch, state | {k: state[k].clone() for k in self._tied})
+                    save_weights(model, scratch, state | {k: state[k].clone() for k in self.tied})
 
         if not on_first(folder.is_dir):
             with gathered() if self._policy.hardware.sharded and not is_adapter else nullcontext():
