@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -26,7 +27,7 @@ from upweight.data.inspection import (
 )
 from upweight.data.messages import message_text
 from upweight.data.reading.dataset import Dataset, read_dataset
-from upweight.data.records import Completion, Example, Prompt
+from upweight.data.records import Completion, Example, as_messages
 from upweight.data.scale import RewardScale
 from upweight.evaluation.summary import AdvantageStats
 from upweight.settings.commands import InspectSettings
@@ -68,8 +69,8 @@ def describe(
     """Without `lengths`, words are counted in place of tokens."""
     examples = dataset.examples
     answers = [answer for example in examples for answer in example.completions]
-    prompt_sizes = lengths.prompts if lengths else [_words(e.prompt) for e in examples]
-    sizes = lengths.completions if lengths else [_words(answer.text) for answer in answers]
+    prompt_sizes = lengths.prompts if lengths else _prompt_words(examples)
+    sizes = lengths.completions if lengths else [len(answer.text.split()) for answer in answers]
     prompt_limit = lengths.max_prompt_tokens if lengths else None
     answer_limit = lengths.max_completion_tokens if lengths else None
     sized = list(zip(answers, sizes, strict=True))
@@ -91,12 +92,10 @@ def describe(
     return inspection.model_copy(update={"notes": advise(inspection)})
 
 
-def _words(prompt: Prompt) -> int:
-    return (
-        len(prompt.split())
-        if isinstance(prompt, str)
-        else sum(_words(m["content"]) for m in prompt)
-    )
+def _prompt_words(examples: Sequence[Example]) -> list[int]:
+    # The scored turns of one conversation share their earlier ones.
+    words = lru_cache(maxsize=1024)(lambda text: len(text.split()))
+    return [sum(words(turn["content"]) for turn in as_messages(e.prompt)) for e in examples]
 
 
 def _first(example: Example) -> FirstExample:

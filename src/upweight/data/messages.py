@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+INSTRUCTING = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK_START, THINK_END = "<think>", "</think>"
 

@@ -101,17 +101,22 @@ class RewardScale:
             return raw  # A missing reward must never pass for a low one.
         return min(max(self._unclamped(raw), 0.0), self.max_value)
 
+    @property
+    def _is_flat(self) -> bool:
+        """A range that is only rounding must not be stretched to 0 to 1."""
+        return math.isclose(self.low, self.high, rel_tol=5e-7, abs_tol=1e-12)
+
     def _unclamped(self, raw: float) -> float:
         if self.kind == "none":
             return float(raw)
         if self.kind == "sigmoid":
             return math.exp(min(raw, 0.0)) / (1 + math.exp(-abs(raw)))
-        if self.low == self.high:
-            return float(raw >= self.high)
+        if self._is_flat:
+            return float(raw >= self.low)
         return (raw - self.low) / (self.high - self.low)
 
     def describe(self) -> str:
-        if self.low == self.high:
+        if self._is_flat:
             return f"Every reward is {self.low:g}, which counts as {self(self.low):.3g}."
         span = f"Rewards from {self.low:g} to {self.high:g}"
         if self.kind == "none" and (self.low < 0 or self.high > self.max_value):

@@ -5,7 +5,7 @@ import heapq
 import json
 import re
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +16,8 @@ from upweight.data.records import Example, RewardKind, as_messages
 HeldOut = Literal["val", "test"]
 
 ID_BYTES = 8
+COPY_MARK = "#"
+"""In a context, what follows it only tells copies of one task apart."""
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
@@ -45,7 +47,11 @@ def prompt_id(example: Example) -> bytes:
     """
     turns: list[Any] = as_messages(example.prompt)
     said = [(one.get("role"), _folded(one.get("content")), one.get("tool_calls")) for one in turns]
-    parts = [said, example.context, [picture.digest for picture in example.images]]
+    parts = [
+        said,
+        example.context.partition(COPY_MARK)[0],
+        [picture.digest for picture in example.images],
+    ]
     return xxhash.xxh3_64_digest(json.dumps(parts, default=str).encode())
 
 
@@ -62,18 +68,19 @@ def hold_out(
     seed: int,
     by_id: bool = False,
     avoid: Container[bytes] = (),
+    identify: Callable[[Example], bytes] = prompt_id,
 ) -> tuple[list[Example], list[Example]]:
     """The rest, and the examples of `count` prompts, each in their original order.
 
     A hash of seed and key decides, so reordering a file holds out the same prompts. With
-    `by_id`, examples of one `prompt_id` stay together, and the ids to `avoid` are drawn last.
+    `by_id`, examples of one id stay together, and the ids to `avoid` are drawn last.
     """
     tickets = [
         hashlib.blake2b(f"{seed}:{example.key}".encode(), digest_size=16).digest()
         for example in examples
     ]
     if by_id:
-        ids = list(map(prompt_id, examples))
+        ids = list(map(identify, examples))
         shared: dict[bytes, bytes] = {}
         for name, ticket in zip(ids, tickets, strict=True):
             # Chosen by its end, since the least ticket would favour prompts of many spellings.

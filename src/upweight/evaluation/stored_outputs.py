@@ -10,14 +10,14 @@ from upweight.data.records import Picture
 from upweight.evaluation.records import Output, ScoredSentence
 from upweight.runtime.files import atomic
 
+_RARE = ("episode", "seen", "failed")
+"""Stored only where they are set."""
+
 
 def stored_output(output: Output, folder: Path) -> dict[str, Any]:
     """JSON has no NaN, so a failed measurement is stored as null."""
     row = asdict(output) | {"images": [_stored(image, folder) for image in output.images]}
-    for rare in ("episode", "seen"):
-        if not row[rare]:
-            del row[rare]
-    return jsonable(row)
+    return jsonable({name: value for name, value in row.items() if value or name not in _RARE})
 
 
 def restored_output(row: Mapping[str, Any], folder: Path) -> Output:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from upweight.data.long_texts import bounded, in_batches
 from upweight.data.records import Example
 from upweight.data.tokenizing.codec import TextCodec
 
@@ -27,7 +28,8 @@ def spread_over(examples: Sequence[Example], count: int = _TYPICAL) -> Sequence[
 
 
 def text_lengths(tokenizer: Any, texts: list[str]) -> list[int]:
-    return list(map(len, tokenizer(texts, verbose=False)["input_ids"])) if texts else []
+    batches = in_batches((bounded(text, "start") for text in texts), len)
+    return [len(ids) for some in batches for ids in tokenizer(some, verbose=False)["input_ids"]]
 
 
 def needed_tokens(
@@ -60,12 +62,17 @@ def cut_answer_warnings(codec: TextCodec, examples: Sequence[Example]) -> list[s
 
 
 def warn_of_cut_prompts(codec: TextCodec, examples: Sequence[Example]) -> None:
-    """Before generating. A limit that is stored with a model may be too low for new prompts."""
+    """Before generating."""
     asked = [replace(example, completions=()) for example in _without_images(examples)]
     limit = codec.settings.prompt_limit
     if cut := sum(length > limit for length in codec.lengths(asked)[0]):
-        message = "%d of %d prompts are cut to %d tokens. Raise --max-prompt-tokens to keep them."
-        log.warning(message, cut, len(examples), limit)
+        is_full = limit >= codec.prompt_room
+        why = (
+            "The model has no room for more."
+            if is_full
+            else "Raise --max-prompt-tokens to keep them."
+        )
+        log.warning("%d of %d prompts are cut to %d tokens. %s", cut, len(examples), limit, why)
 
 
 def _needed(typical: Sequence[int], longest: Sequence[int]) -> int:

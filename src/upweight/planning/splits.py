@@ -8,22 +8,26 @@ from pathlib import Path
 import xxhash
 
 from upweight.data.reading.dataset import Dataset, read_dataset
-from upweight.data.reading.locations import has_split
+from upweight.data.reading.episodes import task_of
+from upweight.data.reading.locations import has_split, is_local
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings, hold_out, prompt_id
 from upweight.data.trained_prompts import ids_of, is_among, stored_ids
 from upweight.errors import UserError
 from upweight.methods.registry import refused_keys, registered
 from upweight.planning.layers import run_settings
+from upweight.rollout.episodes.toolset import Toolset
 from upweight.run import Run
 from upweight.settings.base import Data, as_list
 from upweight.settings.stored import has_stored_settings, model_folder
 from upweight.settings.train import TrainSettings
-from upweight.training.run_identity import held_test_prompts
+from upweight.training.run_identity import _identity, held_test_prompts
 
 _HELD_SHARE = 0.1
 _RATED_SHARE, _RATED_PROMPTS = 0.2, 50
 """Where held-out ratings are all the evidence, a tenth of a small file is too few."""
+_ENOUGH_PROMPTS = 10
+"""With this many, episodes are split by prompt alone, since a column may never reach them."""
 _NO_ANSWER_COLUMNS = dict.fromkeys(
     ("completion_column", "reward_column", "chosen_column", "rejected_column")
 )
@@ -43,12 +47,32 @@ def read_splits(
     """
     dataset = dataset or read_dataset(settings.data, settings)
     tell("Read %s.", dataset.describe())
+    splits = _divided(dataset, settings, always_test, verbatim=False)
+    if (run := Run.at(settings.out)).begun and not _began_with(run, splits, settings):
+        # The run may be from before long texts were cut and equal tasks joined.
+        whole = read_dataset(settings.data, settings, verbatim=True)
+        earlier = _divided(whole, settings, always_test, verbatim=True)
+        splits = earlier if _began_with(run, earlier, settings) else splits
+    train, val, test = map(len, splits.by_name.values())
+    tell(f"Prompts: {train:,} to train on, {val:,} to validate, {test:,} to test.")
+    return splits
+
+
+def _divided(
+    dataset: Dataset, settings: TrainSettings, always_test: bool, verbatim: bool
+) -> Splits:
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
     by_id = settings.data_version > 1
-    identify = prompt_id if by_id else _exact_id
+    identify = spelling = prompt_id if by_id else _exact_id
+    if (
+        settings.has_episodes
+        and not verbatim
+        and len(set(map(_asked_id, train))) >= _ENOUGH_PROMPTS
+    ):
+        identify = _asked_id
     prompts = left = len(set(map(identify, train)))
     earlier = trained_before(settings.model) if by_id else set()
-    used = {prompt_id(one) for one in train if is_among(one, earlier)} if earlier else set()
+    used = {identify(one) for one in train if is_among(one, earlier)} if earlier else set()
     by_ratings = by_id and _is_judged_by_ratings(settings) and has_ratings(train)
     share = int(_HELD_SHARE * prompts)
     # Below these sizes even a fifth shows nothing. A pair is one comparison, and scores give more.
@@ -60,9 +84,9 @@ def read_splits(
         if source == "none":
             return []
         if source or has_split(settings.data, split):
-            return _read_held_out(source or settings.data, settings, split)
+            return _read_held_out(source or settings.data, settings, split, verbatim)
         count = min(count, limit, left - 1)
-        train, examples = hold_out(train, count, seed, by_id, avoid=used)
+        train, examples = hold_out(train, count, seed, by_id, used, identify)
         left -= count
         return examples
 
@@ -78,15 +102,16 @@ def read_splits(
         val = held("val", settings.val, val_count)
         test = held("test", test_source, test_count)
     test = hold_out(test, limit, seed, by_id)[1]
-    tested = set(map(identify, test))
-    if apart := [one for one in val if identify(one) not in tested]:
+    tested = set(map(spelling, test))
+    if apart := [one for one in val if spelling(one) not in tested]:
         val = apart
     elif val:  # The same prompts were given for both.
         test, val = hold_out(test, len(tested) // 2, seed, by_id)
     val = hold_out(val, limit, seed + 1, by_id)[1]
+    if settings.environment and not verbatim:  # A task may have many copies.
+        val, test = (hold_out(part, limit, seed)[1] for part in (val, test))
     if settings.train_prompts:
         train = hold_out(train, settings.train_prompts, seed)[1]
-    tell(f"Prompts: {len(train):,} to train on, {len(val):,} to validate, {len(test):,} to test.")
     return Splits(train, val, test, reward_kind=dataset.reward_kind)
 
 
@@ -97,6 +122,12 @@ def overlap_warnings(splits: Splits, earlier: Set[bytes] = frozenset()) -> list[
         return [
             f"{seen} of the {len(judged)} held-out prompts also helped to make the model, "
             "so the result may overstate how the model does on new prompts."
+        ]
+    trained = {_row_id(example) for example in splits.train if example.context}
+    if copies := sum(_row_id(example) in trained for example in judged if example.context):
+        return [
+            f"{copies} of the {len(judged)} held-out rows equal training rows, so their tasks are "
+            "new only if the environment draws them at random."
         ]
     return []
 
@@ -118,12 +149,15 @@ def trained_before(model: str) -> set[bytes]:
 def run_splits(run: Run) -> Splits | None:
     """The data of a finished run, if its files are still there."""
     began = run_settings(run.path)
-    if not began or not Path(as_list(began["data"])[0]).exists():
+    given = (as_list(began.get(key) or []) for key in ("data", "val", "test")) if began else ()
+    # The run may have been downloaded, so nothing that it names is fetched.
+    if not began or not all(name == "none" or is_local(name) for some in given for name in some):
         return None
     try:
         # Without the method, which may be a user's own code.
         keys = TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds"}
         common = {key: value for key, value in began.items() if key in keys}
+        common |= {"out": str(run.path), "resume": False}
         return read_splits(TrainSettings.parse(common), held_test_prompts(run), log.debug)
     except UserError as error:
         log.info("The data of %s is not compared with this: %s", run, error)
@@ -140,10 +174,12 @@ def splits_digest(splits: Splits) -> str:
     return contents.hexdigest()
 
 
-def _read_held_out(source: Data, settings: TrainSettings, split: str) -> list[Example]:
+def _read_held_out(
+    source: Data, settings: TrainSettings, split: str, verbatim: bool
+) -> list[Example]:
     """A file of prompts alone need not have the columns named for answers and scores."""
     try:
-        return read_dataset(source, settings, split).examples
+        return read_dataset(source, settings, split, verbatim=verbatim).examples
     except UserError:
         with suppress(UserError):
             bare = read_dataset(source, settings.model_copy(update=_NO_ANSWER_COLUMNS), split)
@@ -157,6 +193,29 @@ def _is_judged_by_ratings(settings: TrainSettings) -> bool:
     """A user's own method is taken to learn from ratings, since its code may be gone."""
     method = registered().get(settings.method)
     return not settings.trains_on_reward and (not method or method.source.follows_ratings())
+
+
+def _asked_id(example: Example) -> bytes:
+    return prompt_id(Example(task_of(example).prompt, images=example.images))
+
+
+def _began_with(run: Run, splits: Splits, settings: TrainSettings) -> bool:
+    """The stored digests include the list of tools, whose code only resuming may run."""
+    tools = Toolset.load(settings) if settings.resume and settings.has_episodes else None
+    for name, stored in _identity(run).get("data", {}).items():
+        part = splits.by_name[name]
+        if settings.has_episodes and not tools:
+            is_same = stored["prompts"] == len(part)
+        else:
+            listed = list(map(tools.listed_in, part)) if tools else part
+            is_same = stored["digest"] == splits_digest(Splits(listed))
+        if not is_same:
+            return False
+    return True
+
+
+def _row_id(example: Example) -> str:
+    return ascii((example.prompt, example.images, sorted(example.columns.items())))
 
 
 def _exact_id(example: Example) -> bytes:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from upweight.data.long_texts import Keep, bounded
 from upweight.data.messages import is_schema_list, message_text
 from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Answer, as_messages
@@ -42,12 +43,15 @@ def encode_text(
     text: str,
     max_tokens: int,
     *,
-    keep: Literal["start", "end"] = "end",
+    keep: Keep = "end",
     add_special_tokens: bool = True,
 ) -> Encoded:
     """A long text is cut to one of its ends, and keeps the special tokens around it."""
     full = tokenizer(
-        text, add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
+        bounded(text, keep),
+        add_special_tokens=add_special_tokens,
+        return_special_tokens_mask=True,
+        verbose=False,
     )
     ids = full["input_ids"]
     if not ids:  # A model needs one token, even to score an empty answer.
@@ -66,6 +70,7 @@ def encode_pair(
     tokenizer: PreTrainedTokenizerBase, first: str, second: str, max_tokens: int
 ) -> Encoded:
     """The first text, usually a document, loses its end before the second loses anything."""
+    first, second = bounded(first, "start"), bounded(second, "start")
     room = max_tokens - tokenizer.num_special_tokens_to_add(pair=True)
     fits = len(tokenizer.encode(second, add_special_tokens=False, verbose=False)) < room
     # As a batch of one, because a lone empty second text would be taken for no pair at all.

@@ -36,7 +36,7 @@ class MathChecker:
         if not reply:
             return Failure(f"could not check an answer within timeout={self._seconds:g} seconds")
         if (equal := json.loads(reply)) is None:
-            return Failure(f"cannot read the right answer {gold!r:.80}")
+            return Failure(f"cannot read the right answer {gold!r:.80}", "prompt")
         return float(equal)
 
     def _read(self) -> str:

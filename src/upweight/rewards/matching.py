@@ -9,7 +9,7 @@ from decimal import Decimal
 from itertools import filterfalse
 
 from upweight.data.lookup import has_column, lookup
-from upweight.data.records import Answer
+from upweight.data.records import Answer, NoGoodAnswer
 from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
 from upweight.rewards.base import UNIT, Failure, Reward
@@ -106,7 +106,7 @@ def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
     def best(answer: Answer) -> float | Failure:
         golds = [split_thinking(bare_answer(gold)).answer for gold in _golds(answer, spec.column)]
         if not golds:
-            raise LookupError("this row has no right answer")
+            return Failure("has no right answer in this row", "prompt")
         _, text, unclosed = thinking_and_answer(answer)
         results = [compare(text, gold) for gold in golds]
         scores = [result for result in results if not isinstance(result, Failure)]
@@ -118,9 +118,7 @@ def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
     def score(answers: Sequence[Answer]) -> list[float | Failure]:
         # Data with no right answers is a mistake. A few rows without one are only failures.
         nonlocal source_seen
-        source_seen |= any(
-            has_column(a.columns, spec.column) if spec.column else a.gold for a in answers
-        )
+        source_seen |= any(_has_source(answer, spec.column) for answer in answers)
         if not source_seen:
             lack = f"the data has no column {spec.column!r}" if spec.column else "there are none"
             raise UserError(
@@ -130,6 +128,12 @@ def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
         return [best(answer) for answer in answers]
 
     return Reward(score, UNIT, f"rules {RULES_VERSION}" + " of SQuAD" * squad_rule)
+
+
+def _has_source(answer: Answer, column: str | None) -> bool:
+    if column:
+        return has_column(answer.columns, column)
+    return bool(answer.gold) or isinstance(answer.gold, NoGoodAnswer)
 
 
 def _golds(answer: Answer, column: str | None) -> Sequence[str]:

@@ -93,7 +93,7 @@ class VisionCodec(ImageCodec):
     def encode_prompts(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
         prompts = []
         expanded = list(map(self._expanded, examples, texts))
-        for example, ids in zip(examples, self._encode(expanded), strict=True):
+        for example, ids in zip(examples, self._encode(expanded, keep="end"), strict=True):
             images = (
                 image_id(picture)
                 for picture in example.images

@@ -1,7 +1,7 @@
 """How a conversation divides into a prompt and an answer, with all that its turns hold."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import xxhash
 
 from upweight.data.messages import is_schema_list, message_text, trainable
 from upweight.data.reading import chats
-from upweight.data.reading.cells import ScoreReader, is_unscored, verdict
+from upweight.data.reading.cells import is_unscored, verdict
 from upweight.data.reading.rows import CellError, Row, quote
 from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
 from upweight.data.reading.tool_use import with_tool_use, without_undeclared_nulls
@@ -21,7 +21,7 @@ Exchange = tuple[Prompt, Reply]
 
 _WEIGHTS = ("weight", "loss_weight")
 _SWITCHES = ("train", "training", "loss")  # These mean a weight only as true or false.
-_SCORES = ("reward", "score", "rating")
+SCORE_FIELDS = ("reward", "score", "rating")
 _MORE_ROLES = {"chatbot": "assistant", "chatgpt": "assistant"}  # unknown to `data_version: 1`
 _PLAIN = ({"role", "content"}, {"from", "value"})
 
@@ -115,43 +115,6 @@ def with_template_columns(example: Example, row: Row) -> Example:
     )
 
 
-def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Example]:
-    """An example for each of a conversation's turns that has a score of its own, if any has.
-
-    The row's own score then counts for the last answer, unless that has one too.
-    """
-    for completion in example.completions:
-        messages: list[Any] = [*as_messages(example.prompt), *completion.turns]
-        if all(own_score(messages[place]) is None for place in trainable(messages)):
-            return
-        if not completion.turns:
-            messages.append(Message(role="assistant", content=completion.text))
-        bare = [{k: v for k, v in message.items() if k not in _SCORES} for message in messages]
-        # Each turn is trained once, with its own score, whatever --turns says.
-        context: list[Any] = [m | {"weight": 0} if m["role"] == "assistant" else m for m in bare]
-        *_, last = answers = trainable(messages)
-        for place in filter(None, answers):
-            reward = score(own_score(messages[place]))
-            reward = completion.reward if reward is None and place == last else reward
-            if reward is not None:
-                turn: Any = bare[place]
-                text, turns = text_and_turns([turn])
-                own = Completion(text, reward, columns=completion.columns, turns=turns)
-                later = sum(message.get("image_count", 0) for message in messages[place:])
-                images = example.images[: len(example.images) - later]
-                yield replace(example, prompt=context[:place], completions=[own], images=images)
-
-
-def with_last_turn_score(example: Example, score: ScoreReader) -> Example:
-    """The conversation as one answer, scored as `by_scored_turn` scores its last."""
-
-    def scored(one: Completion) -> Completion:
-        own = score(own_score(one.turns[trainable(one.turns)[-1]])) if one.turns else None
-        return one if own is None else replace(one, reward=own)
-
-    return replace(example, completions=list(map(scored, example.completions)))
-
-
 def _is_plain(item: Any) -> bool:
     if not isinstance(item, dict) or item.keys() not in _PLAIN:
         return False
@@ -193,4 +156,6 @@ def _checked(prompt: list[Message], reply: list[Message]) -> Exchange:
 
 
 def own_score(message: Mapping[str, Any]) -> Any:
-    return next((message[name] for name in _SCORES if not is_unscored(message.get(name))), None)
+    return next(
+        (message[name] for name in SCORE_FIELDS if not is_unscored(message.get(name))), None
+    )

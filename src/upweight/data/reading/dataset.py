@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import xxhash
 
+from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded_texts
 from upweight.data.reading import sentence_column
 from upweight.data.reading.columns import (
     MORE_REWARDS,
@@ -21,7 +22,6 @@ from upweight.data.reading.columns import (
     sparse_roles,
 )
 from upweight.data.reading.context_columns import context_roles
-from upweight.data.reading.conversations import by_scored_turn, with_last_turn_score
 from upweight.data.reading.conversions.apply import converted
 from upweight.data.reading.episodes import task_columns
 from upweight.data.reading.layouts import DataLayout, has_scores, recognise
@@ -31,6 +31,13 @@ from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.references import mark_poor
 from upweight.data.reading.rows import CellError, Row, jsonable
 from upweight.data.reading.score_columns import two_names
+from upweight.data.reading.scored_turns import (
+    MAX_CONTEXT_TURNS,
+    Keyed,
+    by_scored_turn,
+    with_last_turn_score,
+)
+from upweight.data.reading.tasks import with_copies_joined
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.tokenizing.prompts import template_columns
 from upweight.errors import UserError
@@ -111,12 +118,12 @@ class ParsedRow:
     def is_episode(self) -> bool:
         return any(one.episode for one in self.example.completions)
 
-    def scored_turns(self) -> list[Example]:
+    def scored_turns(self, cuts: bool = True) -> list[Keyed]:
         """An example for each turn of the conversation that has a score of its own."""
         if self._layout.name != "chat" or self._layout.data_version == 1 or self.is_episode:
             return []
         try:
-            return list(by_scored_turn(self.example, self._layout.score))
+            return list(by_scored_turn(self.example, self._layout.score, cuts))
         except CellError as error:
             raise self._row.error(self._layout.columns["messages"], str(error)) from None
 
@@ -159,11 +166,16 @@ def _gc_paused() -> Iterator[None]:
 
 @_gc_paused()
 def read_dataset(
-    source: Source, settings: ReadSettings, split: str = "train", asks: bool = False
+    source: Source,
+    settings: ReadSettings,
+    split: str = "train",
+    asks: bool = False,
+    verbatim: bool = False,
 ) -> Dataset:
     """Read a file, a folder's split or a hub data set's split, and group its rows by prompt.
 
     If it `asks`, scores of which none is known for the reward are an error, and else a warning.
+    `verbatim` cuts no text and joins no tasks, for a run that began on the data read so.
     """
     dropped: Counter[str] = Counter()
     template = settings.prompt_template if isinstance(settings, PromptSettings) else None
@@ -173,8 +185,8 @@ def read_dataset(
     turn_scores: dict[str, str] = {}
     has_environment = isinstance(settings, EpisodeSettings) and bool(settings.environment)
     copies: Counter[bytes] = Counter()
-    rows = 0
-    for record in _records(source, settings, split, dropped, asks):
+    rows = cut_turns = 0
+    for record in _records(source, settings, split, dropped, asks, cuts=not verbatim):
         layout = record._layout
         example, drop_reason = record.example, record._parsed.drop_reason
         filled_in = [example.columns.get(column) for column in context]
@@ -188,13 +200,16 @@ def read_dataset(
             first_dropped.setdefault(drop_reason, record.where)
             continue
         rows += 1
-        by_turn = record.scored_turns()
+        by_turn = record.scored_turns(cuts=not verbatim)
         if by_turn or any(c.episode and c.episode["turn_rewards"] for c in example.completions):
             turn_scores = {"turn_rewards": layout.columns["messages"]}
-        for one in by_turn or [example]:
-            # Hashed, since the keys themselves would be a second copy of every prompt.
-            key = xxhash.xxh3_128_digest(f"{one.key}{filled_in!a}".encode())
-            if (first := groups.setdefault(key, one)) is not one:
+        # Hashed, since the keys themselves would be a second copy of every prompt.
+        for one, hashed, is_cut in by_turn or [
+            (example, xxhash.xxh3_128(example.key.encode()), False)
+        ]:
+            hashed.update(ascii(filled_in).encode())
+            cut_turns += is_cut
+            if (first := groups.setdefault(hashed.digest(), one)) is not one:
                 cast(list[Completion], first.completions).extend(one.completions)
     if not groups:
         raise UserError(
@@ -205,7 +220,14 @@ def read_dataset(
         log.warning(
             f"Left out {counted(dropped[reason], 'row')} with {reason}. The first: {where}."
         )
+    if cut_turns:
+        log.warning(
+            f"The context of {counted(cut_turns, 'scored turn')} is cut to the system prompt and "
+            f"the last {MAX_CONTEXT_TURNS} turns."
+        )
     examples = _with_contexts(groups) if context or has_environment else list(groups.values())
+    if has_environment and not verbatim:
+        examples = with_copies_joined(examples)
     mark_poor(examples, layout.name, layout.columns | turn_scores)
     return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
 
@@ -248,9 +270,10 @@ def _records(
     split: str,
     dropped: Counter[str],
     asks: bool | None = None,
+    cuts: bool = True,
 ) -> Iterator[ParsedRow]:
     """Each of several files has its own column names and image folder, but all hold one kind."""
-    numbers, kinds = count(), set()
+    numbers, kinds, too_long = count(), set(), []
     has_episodes = isinstance(settings, EpisodeSettings) and settings.has_episodes
     for one in as_list(source):
         rows, reading = converted(read_rows(one, split, settings, dropped), settings, dropped)
@@ -278,7 +301,15 @@ def _records(
         rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
             parsed = parse(row, layout, number, pictures, has_episodes)
+            if cuts and has_long_text(parsed.example):
+                parsed = parsed._replace(example=with_bounded_texts(parsed.example))
+                too_long.append(row.where)
             yield ParsedRow(row, parsed, layout, pictures)
+    if too_long:
+        log.warning(
+            f"Cut a text to the limit of {MAX_TEXT_CHARS:,} characters in "
+            f"{counted(len(too_long), 'row')}. The first: {too_long[0]}."
+        )
 
 
 def _check_late_columns(

@@ -76,6 +76,10 @@ def _has_split(source: str | Path, split: str) -> bool:
     return bool(_matching(_hub_splits(name), split))
 
 
+def is_local(source: str) -> bool:
+    return Path(_parse(source)[0]).exists()
+
+
 def looks_like_data(source: str) -> bool:
     name = _parse(source)[0]
     return bool(_SUFFIX.search(name)) or Path(name).is_dir() or is_hub_id(name)

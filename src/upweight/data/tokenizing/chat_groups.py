@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+from upweight.data.long_texts import MAX_TEXT_CHARS
 from upweight.data.messages import trainable
 from upweight.data.records import Completion, Example, Group, Message
-from upweight.data.tokenizing.coverage import Coverage
 from upweight.data.tokenizing.shortening import barest, shortened
-from upweight.data.tokenizing.template import ChatTemplate, Messages, TemplateRefusal, Variables
-from upweight.data.tokenizing.turns import Turn, TurnWriter
+from upweight.data.tokenizing.template import ChatTemplate, Messages, Variables
+from upweight.data.tokenizing.turns import TurnWriter
+from upweight.data.tokenizing.writing import FEW_TURNS, ConversationWriter
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
@@ -20,7 +22,7 @@ class Encoded(NamedTuple):
 
     group: Group
     prompt_length: int
-    """Of the longest context that a trained turn has, before any cut."""
+    """Of the longest context that a trained turn has. Only without `cut` is it always the whole."""
     completion_lengths: Sequence[int]
     """Of each answer's longest turn, before any cut."""
     is_prompt_cut: bool = False
@@ -53,6 +55,15 @@ class _Conversation:
     trained: list[int]
     """The places of the turns to train. For a prompt alone, the place of the turn to come."""
     variables: Variables
+    is_cut: bool = False
+
+    def after(self, history: Messages, trained: Sequence[int]) -> "_Conversation":
+        """The last of `trained` after a shorter history, with those of the others that remain."""
+        *earlier, last = trained
+        wanted = {id(self.messages[place]) for place in earlier}
+        kept = [place for place, message in enumerate(history) if place and id(message) in wanted]
+        whole = [*history, *self.messages[last : last + 1]]
+        return _Conversation(self.example, whole, [*kept, len(history)], self.variables, True)
 
 
 @dataclass(slots=True)
@@ -80,18 +91,38 @@ def trained_turns(messages: Messages, start: int, one: Completion, turns: str | 
 
 
 class ChatEncoder:
-    """Joins a conversation's turns in one sequence for as long as each prompt extends the last."""
+    """Tokenizes conversations, and shortens those that are over the limits."""
 
     def __init__(self, encoder: Encoder, template: ChatTemplate, writer: TurnWriter) -> None:
-        self._encoder, self._template, self._writer = encoder, template, writer
-        self._coverage = Coverage(template, writer)
+        self._encoder, self._template = encoder, template
+        spell = encoder.tokenizer.convert_ids_to_tokens
+        self._writer = ConversationWriter(template, writer, spell, encoder.can_continue)
 
-    def encode(self, examples: Sequence[Example], cut: bool) -> list[Encoded]:
-        conversations = [self._conversations(example) for example in examples]
-        sequences = iter(self._sequences([one for some in conversations for one in some]))
+    def encode(
+        self, examples: Sequence[Example], cut: bool, roughly: bool = False
+    ) -> list[Encoded]:
+        """`roughly` gives the right lengths sooner, but no group to train on."""
+        conversations = [
+            [self._bounded(one, cut) for one in self._conversations(example)]
+            for example in examples
+        ]
+        sequences = iter(self._sequences([one for some in conversations for one in some], roughly))
         return [
             self._encoded(some, list(islice(sequences, len(some))), cut) for some in conversations
         ]
+
+    def _bounded(self, conversation: _Conversation, cut: bool) -> _Conversation:
+        """Without what is sure to be dropped, where even to tokenize that would cost much."""
+        history = conversation.messages[: conversation.trained[-1]]
+        if not _is_within_text_limit(history) and (
+            less := shortened(history, _is_within_text_limit)
+        ):
+            conversation = conversation.after(less, conversation.trained)
+        if cut and len(conversation.trained) > FEW_TURNS:
+            history = conversation.messages[: conversation.trained[-1]]
+            if not self._fits(self._prompt_ids(conversation, history)):
+                return self._shortened(conversation, conversation.trained)
+        return conversation
 
     def _conversations(self, example: Example) -> list[_Conversation]:
         prompt, found = self._encoder.messages(example), []
@@ -109,37 +140,19 @@ class ChatEncoder:
             example, prompt, [len(prompt)], self._template.variables(example.columns, prompt)
         )
 
-    def _turns(self, conversation: _Conversation) -> list[Turn]:
-        messages, turns = conversation.messages, []
-        for place in conversation.trained:
-            try:
-                turns.append(self._turn(messages, place, conversation.variables))
-            except TemplateRefusal as error:
-                asked = [turn["content"] for turn in messages[:place] if turn["role"] == "user"]
-                if asked or place == conversation.trained[-1]:
-                    where = f" The conversation begins {asked[0][:60]!r}." if asked else ""
-                    raise TemplateRefusal(f"{error}{where}") from error
-                # It is a greeting that no model could be asked for, and so only context.
-        return turns
-
-    def _turn(self, messages: Messages, place: int, variables: Variables) -> Turn:
-        history, answer = messages[:place], messages[place] if place < len(messages) else None
-        if answer:
-            turn = self._writer.write(history, answer, variables)
-        else:
-            turn = Turn(self._template.render(history, variables, prompt=True))
-        self._coverage.require(history, answer, variables)
-        return turn
-
-    def _sequences(self, conversations: Sequence[_Conversation]) -> list[list[_Sequence]]:
+    def _sequences(
+        self, conversations: Sequence[_Conversation], roughly: bool = False
+    ) -> list[list[_Sequence]]:
         """All texts go to the tokenizer together, which is several times as fast."""
         encoder = self._encoder
-        written = [self._turns(conversation) for conversation in conversations]
-        gaps = [self._gaps(turns) for turns in written]
+        written = [
+            self._writer.write(one.messages, one.trained, one.variables, roughly)
+            for one in conversations
+        ]
         owners: dict[tuple[int, str], Example] = {}  # A prompt's answers share its ids.
         before, texts = [], []
-        for conversation, turns, between in zip(conversations, written, gaps, strict=True):
-            for turn, gap in zip(turns, between, strict=True):
+        for conversation, turns in zip(conversations, written, strict=True):
+            for turn, gap in turns:
                 if gap is None:
                     owners[id(conversation.example), turn.context] = conversation.example
                 else:
@@ -153,9 +166,9 @@ class ChatEncoder:
         pieces = iter(encoder.encode_after(before, texts))
 
         found: list[list[_Sequence]] = []
-        for conversation, turns, between in zip(conversations, written, gaps, strict=True):
+        for conversation, turns in zip(conversations, written, strict=True):
             found.append(sequences := [])
-            for turn, gap in zip(turns, between, strict=True):
+            for turn, gap in turns:
                 if gap is None:
                     ids = contexts[id(conversation.example), turn.context]
                     sequences.append(_Sequence(list(ids), []))
@@ -168,21 +181,6 @@ class ChatEncoder:
                     ids += [] if turn.added_end is None else [turn.added_end]
                 sequences[-1].replies.append((start, len(ids)))
         return found
-
-    def _gaps(self, turns: Sequence[Turn]) -> list[str | None]:
-        """The text between each turn and the one before, or None where a sequence begins."""
-        gaps: list[str | None] = []
-        so_far = None
-        for context, reply, added_end in turns:
-            gap = context[len(so_far) :] if so_far and context.startswith(so_far) else None
-            gaps.append(gap if gap is not None and self._encoder.can_continue(gap) else None)
-            end = (
-                ""
-                if added_end is None
-                else self._encoder.tokenizer.convert_ids_to_tokens(added_end)
-            )
-            so_far = context + reply + end
-        return gaps
 
     def _encoded(
         self, conversations: Sequence[_Conversation], answers: list[list[_Sequence]], cut: bool
@@ -197,14 +195,15 @@ class ChatEncoder:
         too_long = [place for place, some in enumerate(answers) if cut and not self._all_fit(some)]
         for place in too_long:
             answers[place] = self._within_limit(conversations[place])
+        is_cut = bool(too_long) or any(one.is_cut for one in conversations)
         limit = self._encoder.settings.completion_limit if cut else max(lengths)
         prompt, *others = (some[0].ids[: some[0].replies[0][0]] for some in answers)
         if not example.completions:
-            return Encoded(Group(prompt, []), prompt_length, [], bool(too_long))
+            return Encoded(Group(prompt, []), prompt_length, [], is_cut)
         if any(other != prompt for other in others):
             asked = Example(example.prompt, (), example.columns, example.images)
             prompt = list(self.encode([asked], cut)[0].group.prompt)
-        return Encoded(_group(prompt, answers, limit), prompt_length, lengths, bool(too_long))
+        return Encoded(_group(prompt, answers, limit), prompt_length, lengths, is_cut)
 
     def _all_fit(self, sequences: Sequence[_Sequence]) -> bool:
         return all(self._fits(sequence.longest_context) for sequence in sequences)
@@ -223,13 +222,8 @@ class ChatEncoder:
         return [sequence for [sequence] in self._sequences(alone)]
 
     def _shortened(self, conversation: _Conversation, trained: list[int]) -> _Conversation:
-        example, messages = conversation.example, conversation.messages
-        *earlier, last = trained
-
-        def ids(history: Messages) -> list[int]:
-            text = self._template.render(history, conversation.variables, prompt=True)
-            return self._encoder.encode_prompts([example], [text])[0]
-
+        messages, last = conversation.messages, trained[-1]
+        ids = partial(self._prompt_ids, conversation)
         history = shortened(messages[:last], lambda some: self._fits(ids(some)))
         if history is None:
             limit = self._encoder.settings.prompt_limit
@@ -245,10 +239,15 @@ class ChatEncoder:
                 f"{self._encoder.prompt_room} positions that the model has for a prompt. Shorten "
                 "them, lower --max-completion-tokens, or choose a model with more positions."
             )
-        wanted = {id(messages[place]) for place in earlier}
-        kept = [place for place, message in enumerate(history) if place and id(message) in wanted]
-        whole = [*history, *messages[last : last + 1]]
-        return _Conversation(example, whole, [*kept, len(history)], conversation.variables)
+        return conversation.after(history, trained)
+
+    def _prompt_ids(self, conversation: _Conversation, history: Messages) -> list[int]:
+        text = self._template.render(history, conversation.variables, prompt=True)
+        return self._encoder.encode_prompts([conversation.example], [text])[0]
+
+
+def _is_within_text_limit(history: Messages) -> bool:
+    return sum(len(message["content"]) for message in history) <= MAX_TEXT_CHARS
 
 
 def _group(prompt: list[int], answers: Sequence[Sequence[_Sequence]], limit: int) -> Group:

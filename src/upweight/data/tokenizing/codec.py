@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from upweight.data.long_texts import MAX_TEXT_CHARS, Keep, bounded, in_batches
 from upweight.data.messages import is_schema_list
 from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.records import (
@@ -32,6 +33,8 @@ _EXAMPLES_PER_CALL = 1024
 _ANCHORS = ("\n", "a")
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^][]+\])\Z")
 _LONGEST_TAG = 64
+_TEMPLATE_CHARS = 100_000
+"""For what a template adds to a text of the greatest length."""
 
 log = logging.getLogger(__name__)
 
@@ -134,13 +137,18 @@ class TextCodec:
         """The examples' groups, whatever their length."""
         return [one.group for one in self.encode(examples, cut=False)]
 
-    def encode(self, examples: Sequence[Example], cut: bool = True) -> list[Encoded]:
-        """With `cut`, within the length limits. An answer that is cut has no end token."""
+    def encode(
+        self, examples: Sequence[Example], cut: bool = True, roughly: bool = False
+    ) -> list[Encoded]:
+        """With `cut`, within the length limits. An answer that is cut has no end token.
+
+        With `roughly`, only the lengths are right.
+        """
         self.meet(examples)
         if self._chats is None or not any(are_chats := list(map(self.is_chat, examples))):
             return self._encode_plain(examples, cut)
         marked = list(zip(examples, are_chats, strict=True))
-        chats = iter(self._chats.encode([example for example, is_chat in marked if is_chat], cut))
+        chats = iter(self._chats.encode([one for one, is_chat in marked if is_chat], cut, roughly))
         plain = iter(
             self._encode_plain([example for example, is_chat in marked if not is_chat], cut)
         )
@@ -180,7 +188,7 @@ class TextCodec:
 
     def encode_prompts(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
         prompts = []
-        for example, ids in zip(examples, self._encode(texts), strict=True):
+        for example, ids in zip(examples, self._encode(texts, keep="end"), strict=True):
             # The tokenizer's own chat template writes BOS, if the model wants one.
             if self.encoder_decoder or not (self.template.is_own and self.is_chat(example)):
                 ids = self._prompt_frame.around(ids)
@@ -274,10 +282,15 @@ class TextCodec:
             for text, ids in zip(texts, joined, strict=True)
         ]
 
-    def _encode(self, texts: list[str], side: str = "text") -> list[list[int]]:
-        if not texts:
-            return []
-        return self.tokenizer(**{side: texts}, add_special_tokens=False, verbose=False)["input_ids"]
+    def _encode(
+        self, texts: list[str], side: str = "text", keep: Keep = "start"
+    ) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return [
+            ids
+            for some in in_batches([bounded(text, keep, _TEMPLATE_CHARS) for text in texts], len)
+            for ids in self.tokenizer(**{side: some}, **options)["input_ids"]
+        ]
 
     def _frame(self, side: str) -> _Frame:
         """What the tokenizer adds to a source or a target text."""
@@ -316,5 +329,12 @@ def tokenize(codec: TextCodec, examples: Sequence[Example]) -> Tokenized:
 
 
 def _in_batches(codec: TextCodec, examples: Sequence[Example], cut: bool) -> Iterator[Encoded]:
-    for start in range(0, len(examples), _EXAMPLES_PER_CALL):
-        yield from codec.encode(examples[start : start + _EXAMPLES_PER_CALL], cut)
+    for some in in_batches(examples, _characters):
+        yield from codec.encode(some, cut, roughly=not cut)
+
+
+def _characters(example: Example) -> int:
+    """With a share for the example itself, so that short ones come a thousand at a time."""
+    turns = [*as_messages(example.prompt), *(t for one in example.completions for t in one.turns)]
+    texts = [*(turn["content"] for turn in turns), *(one.text for one in example.completions)]
+    return MAX_TEXT_CHARS // _EXAMPLES_PER_CALL + sum(map(len, texts))

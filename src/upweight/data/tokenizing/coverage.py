@@ -1,5 +1,6 @@
 """Refusing a conversation of which the chat template would leave something out in silence."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,8 @@ class _Markers:
         return {**tool, "name": self._new("a list of tools")} if "name" in tool else tool
 
     def missing_from(self, text: str) -> list[str]:
-        return [what for marker, what in self._meanings.items() if what and marker not in text]
+        found = set(re.findall(r"upweight\d+x", text))
+        return [what for marker, what in self._meanings.items() if what and marker not in found]
 
     def _call(self, call: Mapping[str, Any], place: int) -> dict[str, Any]:
         what = "several tool calls in one turn" if place else "tool calls"

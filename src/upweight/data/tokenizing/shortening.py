@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
+from upweight.data.messages import INSTRUCTING
 from upweight.data.tokenizing.prompts import IMAGE_MARK
 from upweight.data.tokenizing.template import Messages
 
-_INSTRUCTING = ("system", "developer")
 _SPACE, _LONGEST_WORD = re.compile(r"\s"), 24
 
 
@@ -52,13 +52,13 @@ def _droppable(messages: Messages) -> list[list[int]]:
     last = asks[-1] if asks else 0
     calls = [n for n in range(last, len(roles)) if roles[n] == "assistant"]
     spans = [*pairwise([0, *asks]), *pairwise(calls)]
-    units = ([n for n in range(*span) if roles[n] not in _INSTRUCTING] for span in spans)
+    units = ([n for n in range(*span) if roles[n] not in INSTRUCTING] for span in spans)
     return [u for u in units if u and not any(IMAGE_MARK in messages[n]["content"] for n in u)]
 
 
 def _end_of(message: Mapping[str, Any], characters: int) -> Mapping[str, Any]:
     content = message["content"]
-    if message["role"] in (*_INSTRUCTING, "assistant") or len(content) <= characters:
+    if message["role"] in (*INSTRUCTING, "assistant") or len(content) <= characters:
         return message
     start = len(content) - characters
     if space := _SPACE.search(content, start - 1, start + _LONGEST_WORD):
