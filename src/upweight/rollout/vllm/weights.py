@@ -12,7 +12,7 @@ from torch import Tensor
 from upweight.models.adapters import trainable
 from upweight.models.fingerprint import weights_digest
 from upweight.models.policy import Policy
-from upweight.models.storage.saving import save_weights
+from upweight.models.storage.saving import save_as_loaded
 from upweight.rollout.vllm.server import ServedWeights
 from upweight.runtime.cache import digest
 from upweight.runtime.files import atomic
@@ -55,7 +55,7 @@ class WeightExporter:
                     model.save_pretrained(scratch, state_dict=weights, save_embedding_layers=False)
                 else:
                     state = model.state_dict()
-                    save_weights(model, scratch, state | {k: state[k].clone() for k in self.tied})
+                    save_as_loaded(model, scratch, state | {k: state[k].clone() for k in self.tied})
 
         if not on_first(folder.is_dir):
             with gathered() if self._policy.hardware.sharded and not is_adapter else nullcontext():
