@@ -20,6 +20,7 @@ from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.planning.splits import overlap_warnings, run_splits, trained_before
 from upweight.rewards.catalog import check_rewards
+from upweight.rollout.episodes.sessions import closing_environments
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 def evaluate(settings: EvaluateSettings) -> Run:
     settings = for_episodes(settings)
     run = Run.at(settings.out)
-    with together(settings.device):
+    with together(settings.device), closing_environments():
         require_unused(run.path)
         examples, train = _examples(settings)
         with unfinished_work(run.path) as kept:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,12 @@ from upweight.commands.inputs import (
     system_turns,
     warn_if_untrained,
 )
-from upweight.data.reading.answer_rows import answer_row
-from upweight.data.reading.dataset import stream
+from upweight.data.reading.answer_rows import answer_row, stale_columns
+from upweight.data.reading.dataset import read_each
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
+from upweight.rollout.episodes.sessions import closing_environments
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
@@ -36,14 +37,14 @@ def generate(settings: GenerateSettings) -> Path:
     """Write a JSON line for each answer, in the order of the input's rows."""
     settings = for_episodes(settings)
     out = Path(settings.out).expanduser()
-    with together(settings.device):
+    with together(settings.device), closing_environments():
         require_unused(out)
         examples = _examples(settings)
-        asked = (example for example in examples for _ in range(settings.samples))
+        stale = stale_columns(examples, settings.prompt_template)
         with unfinished_work(out) as kept, entered_by_first(new_text_file(out)) as file:
-            for example, answer in zip(asked, _answers(examples, settings, kept), strict=True):
+            for answer in _answers(examples, settings, kept):
                 if file:
-                    file.write(json_line(_row(example, answer)))
+                    file.write(json_line(_row(answer, stale)))
         log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
     return out
 
@@ -51,7 +52,7 @@ def generate(settings: GenerateSettings) -> Path:
 def generate_texts(settings: GenerateSettings) -> list[str]:
     """The answers to --prompt. Of an episode, its last turn."""
     settings = for_episodes(settings)
-    with together(settings.device):
+    with together(settings.device), closing_environments():
         answers = list(_answers(_examples(settings), settings))
     if cut := sum(answer.truncated for answer in answers):
         log.warning("%s cut off. Raise --max-completion-tokens.", counted(cut, "answer"))
@@ -63,18 +64,19 @@ def _examples(settings: GenerateSettings) -> Sequence[Example]:
         opening = system_turns(settings)
         return with_tools([Example([*opening, *as_messages(text)] if opening else text)], settings)
     splits = splits_to_read(settings.data, settings.split)
-    records = (record for split in splits for record in stream(settings.data, settings, split))
-    examples = [_asked(record.example) for record in records]
+    examples = [
+        _asked(one) for split in splits for one in read_each(settings.data, settings, split)
+    ]
     if settings.max_prompts:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
     return with_tools(examples, settings)
 
 
-def _row(example: Example, answer: Answer) -> dict[str, Any]:
+def _row(answer: Answer, stale: Set[str]) -> dict[str, Any]:
     if answer.episode:
-        return episode_row(answer, answer.episode["reward"])
-    return answer_row(answer, bool(example.completions))
+        return episode_row(answer, answer.episode["reward"], stale)
+    return answer_row(answer, stale=stale)
 
 
 def _asked(example: Example) -> Example:

@@ -80,12 +80,6 @@ def system_turns(settings: TypedPromptSettings) -> list[Message]:
     return [Message(role="system", content=text)] if text else []
 
 
-def starting_settings(settings: Any) -> Any:
-    from upweight.commands.starting_models import starting_settings
-
-    return starting_settings(settings)
-
-
 def rewards_for(
     settings: RewardSettings,
     train: Iterable[Example],

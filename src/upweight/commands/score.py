@@ -1,8 +1,8 @@
 """Add rewards to a file of answers."""
 
 import logging
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 
 import xxhash
@@ -42,18 +42,14 @@ def _score(settings: ScoreSettings, out: Path) -> None:
     rows, data_hash = _validate_data(settings)
     examples = (record.example for record in stream(settings.data, settings))
     rewards = rewards_for(settings, examples, Cache(settings.cache_dir), settings.device)
-    job, records = (
-        digest(FORMAT_VERSION, data_hash, rewards.fingerprint),
-        stream(settings.data, settings),
-    )
+    job = digest(FORMAT_VERSION, data_hash, rewards.fingerprint)
     with (
         unfinished_work(out) as kept,
         entered_by_first(new_text_file(out)) as file,
         progress("Scoring", rows) as advance,
     ):
-        for first in range(0, rows, CHUNK_ROWS):
-            chunk = list(islice(records, CHUNK_ROWS))
-            lines = _scored_lines(chunk, rewards, kept, digest(job, first))
+        for number, chunk in enumerate(_chunks(stream(settings.data, settings))):
+            lines = _scored_lines(chunk, rewards, kept, digest(job, number))
             if file:
                 file.writelines(lines)
             advance(len(chunk))
@@ -93,6 +89,18 @@ def _validate_data(settings: ScoreSettings) -> tuple[int, str]:
     if unanswered:
         log.warning("Rows without an answer, whose reward is null: %d.", unanswered)
     return rows, contents.hexdigest()
+
+
+def _chunks(records: Iterable[ParsedRow]) -> Iterator[list[ParsedRow]]:
+    """A prompt's adjacent rows stay together if they fit, since a reward may compare them."""
+    chunk: list[ParsedRow] = []
+    for _, rows in groupby(records, lambda record: record.example.key):
+        while some := list(islice(rows, CHUNK_ROWS)):
+            if len(chunk) + len(some) > CHUNK_ROWS:
+                yield chunk
+                chunk = []
+            chunk += some
+    yield chunk
 
 
 def _scored_lines(

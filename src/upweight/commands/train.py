@@ -18,8 +18,10 @@ from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.methods.config import TrainConfig
 from upweight.planning.auto import as_chosen, with_method, with_sound_settings
+from upweight.planning.reward_logits import with_logits
 from upweight.planning.splits import read_splits
 from upweight.rewards.catalog import check_rewards
+from upweight.rollout.episodes.sessions import closing_environments
 from upweight.run import Run
 from upweight.runtime.processes import together
 from upweight.runtime.progress import recorded_messages
@@ -41,7 +43,7 @@ def train(
 
     A dry run estimates from the model `stand_in`, where its own does not exist yet.
     """
-    with together(settings.device):
+    with together(settings.device), closing_environments():
         return _train(settings, callbacks, shares_folder, stand_in)
 
 
@@ -94,7 +96,8 @@ def checked(settings: TrainConfig, stand_in: str | None = None) -> tuple[TrainCo
     check_runnable(settings)
     if settings.dry_run or not stand_in:  # An earlier stage's model will bring its own.
         settings = _with_prompt_defaults(settings, splits, stand_in, is_auto=bool(choice))
-    return with_sound_settings(settings, splits, choice, stand_in) if choice else settings, splits
+    settings = with_sound_settings(settings, splits, choice, stand_in) if choice else settings
+    return with_logits(settings, splits), splits
 
 
 def _warn_of_ignored_beta(settings: TrainConfig) -> None:

@@ -11,6 +11,7 @@ from upweight.run import Run
 from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
 from upweight.runtime.processes import first_only
+from upweight.runtime.user_modules import imported_files
 from upweight.runtime.versions import NewerFormatError, read_versioned
 
 FORMAT_VERSION = 1
@@ -73,11 +74,17 @@ def _edited(stored: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
 
 
 def _code_digests(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Of the file of every FILE.py:NAME."""
+    """Of the file of every FILE.py:NAME, and of the user's modules that those import."""
     uses = [one if isinstance(one, str) else one["use"] for one in settings.get("reward", ())]
     uses += [settings["method"], settings.get("environment"), *settings.get("tools", ())]
     files = (Path(str(use).rpartition(":")[0]) for use in uses)
-    return {str(f): digest(f.read_bytes()) for f in files if f.suffix == ".py" and f.is_file()}
+    named = [file for file in files if file.suffix == ".py" and file.is_file()]
+    imported = (other for file in named for other in imported_files(file))
+    return {str(file): digest(file.read_bytes()) for file in (*named, *imported)}
+
+
+def stored_splits(run: Run) -> dict[str, SplitIdentity]:
+    return _identity(run).get("data", {})
 
 
 def held_test_prompts(run: Run) -> bool:
