@@ -33,7 +33,7 @@ def test_the_verdict_equals_an_evaluation_of_its_prompts(shell, trained):
 def test_a_model_beside_itself_gains_nothing(shell, decoding, answers):
     given = f"--model tiny --data prompts.jsonl {decoding}"
     summary = evaluate(shell, f"{given} --reference tiny --reward length,unit=characters")
-    assert (summary["gain"]["low"], summary["gain"]["high"]) == (0, 0)
+    assert summary["gain"]["mean"] == 0 and -summary["gain"]["low"] == summary["gain"]["high"] > 0
     assert summary["after"]["kl"] == approx(0, abs=1e-5)
     shell(f"generate {given} {SMALL} --out answers.jsonl")
     texts = [row["completion"] for row in rows("judged/outputs/after.jsonl")]

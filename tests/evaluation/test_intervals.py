@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from upweight.evaluation.breakdown import break_down
 from upweight.evaluation.intervals import mean_interval, paired_gain
 from upweight.evaluation.records import Output
 from upweight.evaluation.verdict import outcome_of
@@ -88,3 +89,21 @@ def test_sixteen_of_sixteen_leaves_room_for_prompts_that_fail(size):
 def test_spellings_of_one_prompt_are_one_observation():
     before, after = ([Output("q" + " " * n, "", r) for n in range(16)] for r in (0.0, 1.0))
     assert paired_gain(before, after) is None
+
+
+@pytest.mark.parametrize(("rewards", "span"), [([0] * 6, 1), ([0.2, 0.9] * 3, 1), ([1, 5] * 3, 5)])
+def test_an_unchanged_reward_leaves_room_for_prompts_that_change(rewards, span):
+    room = span * 1.96**2 / (6 + 1.96**2)
+    assert astuple(paired_gain(scored(rewards), scored(rewards))) == approx((0, -room, room), 1e-4)
+
+
+@pytest.mark.parametrize(("top", "bounds"), [(1, None), (5, None), (3, (0, 3))])
+@pytest.mark.parametrize("shares", [(1, 0.9, 0.1), (0.7, 0.7), (1, 1)])
+def test_a_categorys_intervals_are_wide_and_within_the_range(shares, top, bounds):
+    def outputs(shares):
+        own = [Output(f"p{i}", "", top * s, categories={"c": ["a"]}) for i, s in enumerate(shares)]
+        return [*own, Output("other", "", top, categories={"c": []})]
+
+    [found] = break_down(outputs([0] * len(shares)), outputs(shares), bounds=bounds)
+    assert 0 <= found.interval.low < found.interval.high - top / 2 <= top / 2
+    assert -top <= found.gain.low < found.gain.high <= top

@@ -142,13 +142,18 @@ def test_labels_outputs_and_templates(tmp_path):
     assert None not in totals(f"hf:{folder}", "", "good " * 500)
 
 
-def test_one_logit_gives_a_probability_unless_it_is_a_regression(tmp_path):
+def test_one_logit_is_the_score_unless_a_probability_is_needed(tmp_path):
     ranker = classifier(tmp_path / "run" / "model", num_labels=1)
     regressor = classifier(tmp_path / "other", num_labels=1, problem_type="regression")
     logit = logits(ranker, "good")
-    assert totals(f"hf:{tmp_path}/run", "good") == near(logit.sigmoid())
+    assert totals(f"hf:{tmp_path}/run", "good") == near(logit)
+    for option in ("output=probability", "sentences=true"):
+        assert totals(f"hf:{ranker},{option}", "good") == near(logit.sigmoid())
     assert totals(f"hf:{regressor}", "good") == near(logit)
-    assert (load(f"hf:{ranker}").bounds, load(f"hf:{regressor}").bounds) == ((0, 1), None)
+    assert (load(f"hf:{ranker},output=probability").bounds, load(f"hf:{regressor}").bounds) == (
+        (0, 1),
+        None,
+    )
 
 
 def test_mistakes_with_models(tmp_path):
@@ -295,10 +300,15 @@ def saturating(folder, bias):
 
 @pytest.mark.parametrize(
     ("bias", "options", "warnings"),
-    [(17, "", 1), (-17, "", 1), (0, "", 0), (17, ",output=logit", 0)],
+    [
+        (17, ",output=probability", 1),
+        (-17, ",sentences=true", 1),
+        (0, ",output=probability", 0),
+        (17, "", 0),
+    ],
 )
 def test_a_saturated_sigmoid_is_named_once(tmp_path, caplog, bias, options, warnings):
     rewards = load(f"hf:{saturating(tmp_path, bias)}{options}")
     for text in ("good", "very good"):
         rewards.score(answers(text))
-    assert caplog.text.count("output=logit") == warnings
+    assert caplog.text.count("saturates") == warnings

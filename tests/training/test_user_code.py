@@ -1,6 +1,7 @@
 """Whatever a reward or a tool does, the run goes on, or stops with a checkpoint."""
 
 import asyncio
+import re
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ import pytest
 import torch
 import toy
 from alike import assert_same
-from rewarding import totals
+from rewarding import answers, load, totals
 
 from upweight.errors import UserError
 from upweight.runtime.interrupts import deferred_interrupts
@@ -111,7 +112,7 @@ def test_an_answer_on_which_a_reward_hangs_or_exits_fails_alone():
         totals(reward, *["hang"] * 1000, **LIMITED)
 
 
-def test_without_a_limit_a_reward_may_use_signals():
+def test_with_the_default_limit_a_reward_may_use_signals():
     def reward(completions):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         return [1]
@@ -119,12 +120,17 @@ def test_without_a_limit_a_reward_may_use_signals():
     assert totals(reward, "a") == [1]
 
 
-def test_a_reward_that_takes_long_without_a_limit_is_named(monkeypatch, caplog):
-    def slow(completions):
-        deadline = time.monotonic() + 60
-        while not caplog.text and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return [1]
+@pytest.mark.parametrize(
+    "stall", [lambda: time.sleep(1000), lambda: re.fullmatch("(a+)+b", "a" * 99)]
+)
+def test_the_default_limit_ends_a_hang_in_the_main_thread(stall, monkeypatch):
+    def reward(completions):
+        assert threading.current_thread() is threading.main_thread()
+        with suppress(Exception):
+            "hang" in completions and stall()
+        return [1] * len(completions)
 
-    monkeypatch.setattr("upweight.rewards.functions._NOTICE_SECONDS", 0.01)
-    assert totals(slow, "a") == [1] and "slow has not returned" in caplog.text
+    assert RewardSettings().reward_timeout == 600
+    monkeypatch.setattr("upweight.settings.rewards.REWARD_SECONDS", 0.3)
+    scores = load(reward, settings=RewardSettings(reward_timeout=0.3)).score(answers("a", "hang"))
+    assert [(score.total, score.cause) for score in scores] == [(1, None), (None, "answer")]

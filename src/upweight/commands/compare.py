@@ -89,7 +89,7 @@ def _judged(comparison: Comparison, address: str, settings: CompareSettings) -> 
 
 
 def _for_judging(run: Results) -> list[Output]:
-    """A rated log's answer may be a bad one, so no judge gets it as the right answer."""
+    """Older outputs hold a rated log's bad answers too, which no judge may take as right."""
     return (
         [replace(output, gold=()) for output in run.after] if run.summary.agreement else run.after
     )

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upweight.data.lookup import lookup
-from upweight.evaluation.intervals import mean_interval, paired_gain
+from upweight.evaluation.intervals import paired_gain, reward_interval
 from upweight.evaluation.metrics import measure
-from upweight.evaluation.records import Output, prompt_scores
+from upweight.evaluation.records import Output, prompt_scores, score_range
 from upweight.evaluation.summary import Category
+from upweight.rewards.base import Bounds
 
 
 def categories_of(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, list[str]]:
@@ -21,9 +22,12 @@ def categories_of(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, l
 
 
 def break_down(
-    before: Sequence[Output], after: Sequence[Output], text_metrics: Sequence[str] = ()
+    before: Sequence[Output],
+    after: Sequence[Output],
+    text_metrics: Sequence[str] = (),
+    bounds: Bounds | None = None,
 ) -> list[Category]:
-    categories = []
+    categories, bounds = [], score_range([*before, *after], bounds)
     for column in dict.fromkeys(name for output in after for name in output.categories):
         for value in sorted({value for output in after for value in output.categories[column]}):
             old = [output for output in before if value in output.categories[column]]
@@ -35,8 +39,8 @@ def break_down(
                     prompts=len({output.key for output in new}),
                     before=measure(old, text_metrics),
                     after=measure(new, text_metrics),
-                    interval=mean_interval(prompt_scores(new).values()),
-                    gain=paired_gain(old, new),
+                    interval=reward_interval(prompt_scores(new).values(), bounds),
+                    gain=paired_gain(old, new, bounds=bounds),
                 )
             )
     return categories

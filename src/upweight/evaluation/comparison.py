@@ -4,10 +4,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from upweight.evaluation.intervals import Interval, change_interval, paired_changes, paired_gain
+from upweight.evaluation.intervals import Interval, paired_changes, paired_gain
 from upweight.evaluation.labels import in_reading_order
-from upweight.evaluation.records import component_names, is_number, prompt_scores, scored_alike
+from upweight.evaluation.records import (
+    component_names,
+    failures_as,
+    is_number,
+    prompt_scores,
+    scored_alike,
+)
 from upweight.evaluation.results import Results
+from upweight.evaluation.warnings import failure_warnings
 from upweight.evaluation.win_rate import WinRate
 
 SCORE_TOLERANCE = 0.02
@@ -57,7 +64,10 @@ def side_by_side(runs: Mapping[str, Results]) -> Comparison:
 
 
 def _against(first: Results, name: str, run: Results) -> ComparedRun:
-    theirs, ours = scored_alike(first.after, run.after)
+    # Each run found its own worst score, and a failure must cost both the same.
+    rewards = (output.reward for output in (*first.after, *run.after))
+    worst = min(filter(is_number, rewards), default=0.0)
+    theirs, ours = scored_alike(failures_as(first.after, worst), failures_as(run.after, worst))
     old, new = prompt_scores(theirs), prompt_scores(ours)
     changes = paired_changes(old, new)
     obstacle = None
@@ -75,7 +85,7 @@ def _against(first: Results, name: str, run: Results) -> ComparedRun:
     return ComparedRun(
         name,
         run,
-        difference=change_interval(changes),
+        difference=paired_gain(theirs, ours),
         component_differences={c: gain for c, gain in gains.items() if gain and len(gains) > 1},
         shared_prompts=len(changes),
         note=_caveats(first, run, len(changes), len(old.keys() | new.keys())),
@@ -101,11 +111,13 @@ def _trained_on(run: Results) -> set[str]:
 
 def _scores_by_text(run: Results) -> dict[tuple[str, str], float]:
     outputs = (*run.before, *run.after, *run.gold)
-    return {(o.key, o.completion): o.reward for o in outputs if is_number(o.reward)}
+    return {
+        (o.key, o.completion): o.reward for o in outputs if is_number(o.reward) and not o.failed
+    }
 
 
 def _caveats(first: Results, run: Results, shared: int, total: int) -> str | None:
-    caveats = []
+    caveats = list(failure_warnings(first.after, run.after))
     if shared < total:
         caveats.append(f"Paired on the {shared:,} of {total:,} prompts that both runs scored.")
     ours, theirs = run.summary.decoding, first.summary.decoding

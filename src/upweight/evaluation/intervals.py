@@ -7,7 +7,16 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 
-from upweight.evaluation.records import Output, Statistic, is_number, prompt_means, prompt_scores
+from upweight.evaluation.records import (
+    Output,
+    Statistic,
+    failures_as,
+    is_number,
+    prompt_means,
+    prompt_scores,
+    score_range,
+)
+from upweight.rewards.base import Bounds
 
 TAIL = 0.025
 RESAMPLES = 4000
@@ -22,6 +31,14 @@ class Interval:
     mean: float
     low: float
     high: float
+
+    def within(self, low: float, high: float) -> "Interval":
+        return Interval(
+            self.mean, min(max(self.low, low), self.mean), max(min(self.high, high), self.mean)
+        )
+
+    def reaching(self, *values: float) -> "Interval":
+        return Interval(self.mean, min(self.low, *values), max(self.high, *values))
 
 
 def mean_interval(values_per_prompt: Iterable[float]) -> Interval | None:
@@ -39,16 +56,43 @@ def mean_interval(values_per_prompt: Iterable[float]) -> Interval | None:
 def share_interval(shares_per_prompt: Iterable[float]) -> Interval | None:
     """For an accuracy or a win rate, which cannot leave 0 to 1."""
     found = mean_interval(shares_per_prompt)
-    return found and Interval(found.mean, max(found.low, 0.0), min(found.high, 1.0))
+    return found and found.within(0.0, 1.0)
+
+
+def reward_interval(values_per_prompt: Iterable[float], bounds: Bounds) -> Interval | None:
+    """Within the reward's range. Equal values leave room for other prompts to score anything."""
+    values = list(values_per_prompt)
+    if (found := mean_interval(values)) is None:
+        return None
+    if len(set(values)) == 1:
+        share = _unseen_share(len(values))
+        found = found.reaching(*(found.mean + share * (end - found.mean) for end in bounds))
+    return found.within(*bounds)
 
 
 def paired_gain(
-    before: Sequence[Output], after: Sequence[Output], component: str | None = None
+    before: Sequence[Output],
+    after: Sequence[Output],
+    component: str | None = None,
+    bounds: Bounds | None = None,
 ) -> Interval | None:
     """The change in reward, or in one component, on the prompts scored on both sides."""
-    return change_interval(
-        paired_changes(prompt_scores(before, component), prompt_scores(after, component))
-    )
+
+    def changes(old: Sequence[Output], new: Sequence[Output]) -> list[float]:
+        return paired_changes(prompt_scores(old, component), prompt_scores(new, component))
+
+    if (gain := change_interval(moves := changes(before, after))) is None:
+        return None
+    low, high = score_range([*before, *after], bounds, component)
+    span = high - low
+    if np.count_nonzero(moves) < min(ENOUGH_PROMPTS, len(moves) / 2):
+        # So few changes say little of their size on other prompts.
+        gain = gain.reaching(*(sign * span * _unseen_share(len(moves)) for sign in (-1, 1)))
+    if low < 0 and component is None and any(output.failed for output in after):
+        # Among scores below zero, the lowest so far is only a guess at the worst.
+        lower = failures_as(before, low - span), failures_as(after, low - span)
+        gain = gain.reaching((change_interval(changes(*lower)) or gain).low)
+    return gain.within(-span, span)
 
 
 def clear_change(
@@ -74,7 +118,7 @@ def change_interval(changes: Sequence[float]) -> Interval | None:
     interval = _with_unseen_zeros(_bootstrap(changes), len(changes))
     if np.count_nonzero(changes) >= ENOUGH_PROMPTS:
         return interval
-    return Interval(interval.mean, min(interval.low, 0.0), max(interval.high, 0.0))
+    return interval.reaching(0.0)
 
 
 def _bootstrap(values: Sequence[float]) -> Interval:
@@ -95,8 +139,12 @@ def _bootstrap(values: Sequence[float]) -> Interval:
 
 def _with_unseen_zeros(interval: Interval, count: int) -> Interval:
     """Sixteen of sixteen shows no spread, yet a fifth of all prompts might still give nothing."""
-    least = interval.mean * wilson(1.0, count).low
-    return Interval(interval.mean, min(interval.low, least), max(interval.high, least))
+    return interval.reaching(interval.mean * (1 - _unseen_share(count)))
+
+
+def _unseen_share(count: int) -> float:
+    """How common a kind of prompt may be, of which there was none among `count`."""
+    return wilson(0.0, count).high
 
 
 def wilson(share: float, count: float, tail: float = TAIL) -> Interval:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from upweight.data.records import Example, Picture, Prompt
 from upweight.data.splits import prompt_id
+from upweight.rewards.base import Bounds
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -52,6 +53,8 @@ class Output:
     """The whole episode as a row of data, of which `completion` is the last turn."""
     seen: bool = False
     """Whether the prompt helped to make the model."""
+    failed: bool = False
+    """Whether the answer kept a reward from scoring it, so that `reward` is the worst score."""
 
     @property
     def key(self) -> str:
@@ -109,9 +112,24 @@ def scored_alike(
     for output in after:
         if twins := earlier.get(said(output)):
             twin = twins.pop(0)
-            output = replace(output, reward=twin.reward, components=twin.components)
+            output = replace(
+                output, reward=twin.reward, components=twin.components, failed=twin.failed
+            )
         later.append(output)
     return list(before), later
+
+
+def failures_as(outputs: Iterable[Output], worst: float) -> list[Output]:
+    return [replace(output, reward=worst) if output.failed else output for output in outputs]
+
+
+def score_range(
+    outputs: Iterable[Output], bounds: Bounds | None = None, component: str | None = None
+) -> Bounds:
+    """The reward's own bounds, or else what its scores suggest: 0 to 1, or 0 to the furthest."""
+    scores = [0.0, *filter(is_number, (output.score(component) for output in outputs))]
+    low, high = min(scores), max(scores)
+    return bounds or ((0.0, 1.0) if low >= 0 and high <= 1 else (low, high))
 
 
 def prompt_means(outputs: Iterable[Output], read: Statistic) -> dict[str, float]:

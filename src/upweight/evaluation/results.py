@@ -1,28 +1,35 @@
 """The results of a run or an evaluation: computing, saving and loading them."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from upweight.errors import UserError
 from upweight.evaluation.breakdown import break_down
-from upweight.evaluation.intervals import (
-    Interval,
-    change_interval,
-    mean_interval,
-    paired_changes,
-    paired_gain,
-)
+from upweight.evaluation.intervals import Interval, paired_gain, reward_interval
 from upweight.evaluation.lengths import length_findings, truncation_warnings
 from upweight.evaluation.metrics import measure
-from upweight.evaluation.records import Output, Rows, component_names, prompt_scores
+from upweight.evaluation.records import (
+    Output,
+    Rows,
+    component_names,
+    is_number,
+    prompt_scores,
+    score_range,
+)
 from upweight.evaluation.report import render_report
 from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, NO_REWARD, Summary
 from upweight.evaluation.verdict import verdict_of
-from upweight.evaluation.warnings import hacking_warnings, idle_rewards, training_warnings
+from upweight.evaluation.warnings import (
+    failure_warnings,
+    hacking_warnings,
+    idle_rewards,
+    training_warnings,
+)
+from upweight.rewards.base import Bounds
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.versions import read_versioned
 
@@ -79,6 +86,7 @@ def conclude(
     intervals: Mapping[str, Interval | None] | None = None,
     warnings: Sequence[str] = (),
     truncated: tuple[int, int] = (0, 0),
+    reward_bounds: Bounds | None = None,
     **summary_fields: Any,
 ) -> Results:
     """Measure the outputs, and give the verdict on them.
@@ -87,12 +95,15 @@ def conclude(
     `gain_reason` is used only if the outputs give no gain.
     `truncated` counts the cut-off answers that were scored, and those that were rewarded.
     """
+
+    def spread(name: str | None, bounds: Bounds | None = None) -> Interval | None:
+        bounds = score_range([*before, *after, *gold], bounds, name)
+        return reward_interval(prompt_scores(after, name).values(), bounds)
+
     old, new = prompt_scores(before), prompt_scores(after)
-    changes = paired_changes(old, new)
-    gain = change_interval(changes)
+    gain = paired_gain(before, after, bounds=reward_bounds)
     gains = {name: paired_gain(before, after, name) for name in component_names(after)}
-    spreads = {"reward": mean_interval(new.values())}
-    spreads |= {f"reward/{n}": mean_interval(prompt_scores(after, n).values()) for n in gains}
+    spreads = {"reward": spread(None, reward_bounds)} | {f"reward/{n}": spread(n) for n in gains}
     unseen = [output for output in after if not output.seen]
     seen = len(new) - len(prompt_scores(unseen))
     length_warnings, length_notes = length_findings(before, after)
@@ -102,16 +113,17 @@ def conclude(
         gold={**measure(gold)},
         gain=gain,
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
-        prompts=len(changes) if gain else len({output.key for output in after}),
+        prompts=len(old.keys() & new.keys()) if gain else len({output.key for output in after}),
         seen_prompts=seen,
-        unseen_gain=paired_gain(before, unseen) if seen else None,
+        unseen_gain=paired_gain(before, unseen, bounds=reward_bounds) if seen else None,
         agreement=(intervals or {}).get("agreement"),
         component_gains=_measured(gains),
         intervals=_measured({**spreads, **(intervals or {})}),
-        breakdown=break_down(before, after, text_metrics),
+        breakdown=break_down(before, after, text_metrics, reward_bounds),
         report_only=list(report_only),
         warnings=[
             *warnings,
+            *failure_warnings(before, after),
             *length_warnings,
             *hacking_warnings(before, after, report_only),
             *training_warnings(rows),
@@ -121,11 +133,21 @@ def conclude(
         **summary_fields,
     )
     summary.notes += length_notes
-    if failed := summary.after.get("failed"):
-        summary.notes.append(f"The reward failed on {failed:.1%} of answers, which are left out.")
+    summary.notes += _failure_notes(after)
     verdict = verdict_of(summary)
     summary.outcome, summary.verdict = verdict.outcome, str(verdict)
     return Results(summary, list(before), list(after), list(gold), list(rows))
+
+
+def _failure_notes(after: Sequence[Output]) -> Iterator[str]:
+    if caused := [output for output in after if output.failed]:
+        yield (
+            f"The reward failed on {len(caused) / len(after):.1%} of answers, which caused that "
+            f"and count as the worst score, {caused[0].reward:.3g}."
+        )
+    lost = sum(not is_number(one.reward) for one in after)
+    if 0 < lost < len(after):
+        yield f"The reward failed on {lost / len(after):.1%} of answers, which are left out."
 
 
 def _measured(intervals: Mapping[str, Interval | None]) -> dict[str, Interval]:

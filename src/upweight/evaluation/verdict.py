@@ -143,8 +143,6 @@ def _mean_reward(summary: Summary) -> _Finding | None:
     if (reward := summary.intervals.get("reward")) is None:
         return None
     evidence = f"Its 95% interval is {span(reward)}, on {_prompts(summary)}."
-    if reward.low == reward.high:
-        evidence = f"That is on only {_prompts(summary)}, too few to say how sure it is."
     return _Finding(f"Mean reward is {number(reward.mean)}", evidence)
 
 

@@ -19,6 +19,7 @@ from upweight.evaluation.records import (
 )
 from upweight.evaluation.words import repeats
 
+FAILURES_RISE = 0.02
 DIVERSITY_KEPT = 0.7
 REPETITION_RISE = 0.1
 KL_PER_ANSWER = 15
@@ -47,6 +48,20 @@ def hacking_warnings(before: Outputs, after: Outputs, report_only: Sequence[str]
         *_falling_components(before, after, report_only),
         *_sentences(before, after),
     ]
+
+
+def failure_warnings(before: Outputs, after: Outputs) -> Iterator[str]:
+    """Whatever is said to have caused them, failures that favour the new model are suspect."""
+
+    def share(outputs: Outputs) -> float:
+        return fmean(output.failed or not is_number(output.reward) for output in outputs)
+
+    before, after = on_shared_prompts(before, after)
+    if after and (new := share(after)) > (old := share(before)) + FAILURES_RISE:
+        yield (
+            f"More answers could not be scored: the reward failed on {new:.0%} of them, up from "
+            f"{old:.0%}. Read some, and the reasons in the log."
+        )
 
 
 def training_warnings(rows: Rows) -> Iterator[str]:

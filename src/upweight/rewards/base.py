@@ -39,6 +39,8 @@ class Reward:
     """What it has spent so far, such as calls and tokens."""
     may_compare: bool = False
     """Whether a score may depend on the prompt's other answers in the same call."""
+    reads_environments: bool = False
+    """If so, it can score an episode only as that ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,16 @@ class ModelReward:
     """The published limit, where it is below the model's own."""
 
 
+def by_prompt(answers: Sequence[Answer]) -> list[list[int]]:
+    """The places of each prompt's answers, which a reward may compare with each other."""
+    groups: dict[str, list[int]] = {}
+    for place, answer in enumerate(answers):
+        prompt = answer.episode["prompt"] if answer.episode else answer.prompt
+        images = [image.digest for image in answer.images]
+        groups.setdefault(repr((prompt, images, answer.context)), []).append(place)
+    return list(groups.values())
+
+
 def finite(value: Any) -> float | None:
     """The value as a float, if it is a finite number of any numeric type."""
     if isinstance(value, str | bytes):
@@ -71,6 +83,8 @@ def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | Fail
     """A reward's result as plain JSON, if it is a valid score for this answer."""
     if isinstance(value, Failure):
         return value
+    if value is None:
+        return Failure("returned None", "outage")  # It says only that there is no score.
     if (tokens := _numbers(value, "tokens")) and len(tokens) == len(answer.token_ids or ()):
         return {"tokens": tokens}
     if (scores := _numbers(value, "sentences")) is not None:

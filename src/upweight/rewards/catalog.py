@@ -1,5 +1,6 @@
 """From a reward's settings to the reward. The built-in models are declared here."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -41,6 +42,8 @@ _NOT_ON_THE_HUB = {
     "p_valid_model": "the Symbolic Knowledge Distillation critic",
 }
 
+log = logging.getLogger(__name__)
+
 
 def loads_model(spec: RewardSpec) -> bool:
     return spec.kind == "hf" or spec.kind in MODELS or str(spec.use).startswith("judge:hf:")
@@ -58,6 +61,22 @@ def check_rewards(specs: Sequence[RewardSpec]) -> None:
             functions.locate(spec.use)
 
 
+def with_logits(specs: Sequence[RewardSpec]) -> list[RewardSpec]:
+    """A reward model is scored by its logit, since a sigmoid makes all large ones 1."""
+    chosen = [spec for spec in specs if spec.may_take_logit and _has_one_logit(spec)]
+    for spec in chosen:
+        log.info(
+            "Reward %s is taken as its logit. Add ,output=probability for the sigmoid.", spec.name
+        )
+    return [spec.as_logit() if spec in chosen else spec for spec in specs]
+
+
+def _has_one_logit(spec: RewardSpec) -> bool:
+    from upweight.rewards.checkpoints import has_one_logit  # imports torch
+
+    return has_one_logit(model_and_label(str(spec.use))[0])
+
+
 def build(
     spec: RewardSpec,
     corpus: Sequence[str],
@@ -71,7 +90,7 @@ def build(
         return judge_reward(spec, settings, cache, device)
     if spec.kind == "function":
         state = trainer_state or TrainerState()
-        return functions.function_reward(spec, cache, state, settings.reward_timeout)
+        return functions.function_reward(spec, cache, state, settings)
     if spec.kind in NEEDS_GOLD:
         return matching.gold_reward(spec, settings.exact_match_rule == "squad")
     if spec.kind == "environment":

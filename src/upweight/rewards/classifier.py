@@ -62,7 +62,7 @@ def _warn_if_saturated(name: str, logits: torch.Tensor) -> bool:
         return False
     logger.warning(
         "Reward %s saturates its sigmoid: %d of %d logits are beyond ±%g (from %.1f to %.1f), so "
-        "better and worse answers get almost the same score. Add ,output=logit to the reward.",
+        "better and worse answers get almost the same score. Give the reward output=logit.",
         *(name, saturated.sum(), len(logits), SATURATING_LOGIT, logits.min(), logits.max()),
     )
     return True

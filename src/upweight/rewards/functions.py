@@ -5,9 +5,8 @@ import functools
 import inspect
 import logging
 import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,18 @@ from upweight.data.images import open_picture
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
-from upweight.rewards.base import Failure, Reward, checked
+from upweight.rewards.base import Failure, Reward, by_prompt, checked
 from upweight.rewards.texts import thinking_and_answer
 from upweight.runtime.cache import Cache, digest
+from upweight.runtime.interrupts import is_main_thread
+from upweight.runtime.time_limit import Overdue, time_limit
 from upweight.runtime.user_calls import CallThread, call_all
 from upweight.runtime.user_code import UNSAVED, repeat_setup, run_file
-from upweight.settings.rewards import RewardSpec, address
+from upweight.runtime.user_modules import imported_files
+from upweight.settings.rewards import REWARD_SECONDS, RewardSettings, RewardSpec, address
 from upweight.trainer_state import TrainerState
 
 _TIMEOUT_STREAK = 10
-_NOTICE_SECONDS = 300.0
 _ABOUT_SHAPE = re.compile(r"\b(str|dict|string ind(ex|ices)|list(?! index out))\b")
 
 log = logging.getLogger(__name__)
@@ -47,55 +48,41 @@ class _StateCopy(TrainerState):
 class _Caller:
     """Makes one reward's calls, and raises what they raise.
 
-    They stay in the thread that loaded it, as signals and database handles need, unless they
-    have a time limit or are made in the background, where no signal could break them off.
+    They stay in the main thread, as signals and database handles need, unless they have a short
+    time limit or are made in the background, where no signal could break them off.
     """
 
-    def __init__(self, name: str, timeout: float | None) -> None:
-        self._name, self._timeout = name, timeout
-        self._home = threading.current_thread()
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        self._name, self._timeout = name, settings.reward_timeout or REWARD_SECONDS
+        self._is_apart = settings.rewards_run_apart
         self._thread: CallThread | None = None
         self._timeouts = 0
 
     def __call__(self, job: Callable[[], Any]) -> Any:
-        is_apart = self._timeout or threading.current_thread() is not self._home
-        if is_apart and not self._thread:
-            self._thread = CallThread()
-        with self._noticed_if_slow():
-            [result] = call_all([(self._thread if is_apart else None, job)], self._timeout)
-        self._timeouts = self._timeouts + 1 if result.timed_out else 0
-        if result.raised is not None:
-            raise result.raised
-        if not result.timed_out:
+        if self._is_apart or not is_main_thread():
+            self._thread = self._thread or CallThread()
+            [result] = call_all([(self._thread, job)], self._timeout)
+        else:
+            [result] = call_all([(None, time_limit(self._timeout)(job))], self._timeout)
+        if not (result.timed_out or isinstance(result.raised, Overdue)):
+            self._timeouts = 0
+            if result.raised is not None:
+                raise result.raised
             return result.value
+        self._timeouts += 1
+        problem = f"no result within {self._timeout:g} s"
         self._thread = None
         if self._timeouts >= _TIMEOUT_STREAK:
             raise UserError(
-                f"The reward {self._name} gave {result.error}, {self._timeouts} times in a row. "
+                f"The reward {self._name} gave {problem}, {self._timeouts} times in a row. "
                 "Mend it, or raise --reward-timeout."
             )
-        log.warning("Reward %s gave %s (--reward-timeout).", self._name, result.error)
-        raise TimeoutError(result.error)
-
-    @contextmanager
-    def _noticed_if_slow(self) -> Iterator[None]:
-        """Without a time limit, a reward that hangs would look like a slow run."""
-        message = (
-            f"The reward {self._name} has not returned for {_NOTICE_SECONDS:g} s. "
-            "Ctrl-C saves the run, and --reward-timeout sets a limit."
-        )
-        notice = threading.Timer(_NOTICE_SECONDS, log.warning, [message])
-        notice.daemon = True
-        if not self._timeout:
-            notice.start()
-        try:
-            yield
-        finally:
-            notice.cancel()
+        log.warning("Reward %s gave %s (--reward-timeout).", self._name, problem)
+        raise TimeoutError(problem)
 
 
 def function_reward(
-    spec: RewardSpec, cache: Cache, trainer_state: TrainerState, timeout: float | None
+    spec: RewardSpec, cache: Cache, trainer_state: TrainerState, settings: RewardSettings
 ) -> Reward:
     function = _load(spec.use) if isinstance(spec.use, str) else spec.use
     where = spec.use if isinstance(spec.use, str) else address(spec.use)
@@ -106,8 +93,9 @@ def function_reward(
             "Define it at the top level of a file, or drop cache=true."
         )
     file = None if unsaved else locate(where)[0]
-    fingerprint = digest(where, file.read_bytes() if file else _code_and_closure(function))
-    caller = _Caller(spec.name, timeout)
+    code = file.read_bytes() if file else _code_and_closure(function)
+    fingerprint = digest(where, code, *(one.read_bytes() for one in _helpers(function, file)))
+    caller = _Caller(spec.name, settings)
 
     def evaluate(keywords: dict[str, Any]) -> Any:
         if file:
@@ -115,7 +103,7 @@ def function_reward(
         return _listed(function(**keywords))
 
     def call(answers: Sequence[Answer], state: TrainerState) -> list[Any]:
-        offered = _images(function, answers) | {"trainer_state": state} | _keywords(answers)
+        offered = _images(function, answers) | _keywords(answers) | {"trainer_state": state}
         try:
             result = caller(functools.partial(evaluate, _accepted(function, spec.name, offered)))
         except (TypeError, AttributeError, ValueError, IndexError) as error:
@@ -126,26 +114,42 @@ def function_reward(
 
     def key(answer: Answer) -> str:
         context = answer.prompt, [image.digest for image in answer.images], dict(answer.columns)
-        text = answer.text, answer.token_ids, split_sentences(answer.text)
-        # Only where the ids do not show them, so that the keys of release 0.1 stay valid.
-        flags = answer.thinking_opened, answer.truncated and answer.token_ids is None
-        added = [*(flags if any(flags) else ()), *filter(None, [answer.reasoning, answer.episode])]
-        return digest(fingerprint, context, answer.gold, text, *added)
+        text = answer.text, answer.token_ids, split_sentences(answer.text), answer.reasoning
+        flags = answer.thinking_opened, answer.truncated
+        return digest(context, answer.gold, text, flags, answer.episode)
+
+    def storable(value: Any, answer: Answer) -> Any:
+        return None if value is None and spec.optional else checked(value, answer)
 
     def score(answers: Sequence[Answer]) -> list[Any]:
         state = _StateCopy(trainer_state)
         if not spec.cache:
             return call(answers, state)
-        keys = list(map(key, answers))
-        values = cache.read(keys)
-        if missing := {k: one for k, one in zip(keys, answers, strict=True) if k not in values}:
-            values |= zip(missing, call(list(missing.values()), state), strict=True)
+        # A prompt's scores are kept together, since each may depend on the other answers.
+        groups = {
+            digest(fingerprint, [key(answers[at]) for at in group]): group
+            for group in by_prompt(answers)
+        }
+        stored = cache.read(list(groups))
+        values = {at: one for k in stored for at, one in zip(groups[k], stored[k], strict=True)}
+        if missing := [at for at in range(len(answers)) if at not in values]:
+            values.update(zip(missing, call([answers[at] for at in missing], state), strict=True))
             if not state.was_read:  # Otherwise the scores hold only for this step of this run.
-                results = {k: checked(values[k], answer) for k, answer in missing.items()}
-                cache.write({k: one for k, one in results.items() if not isinstance(one, Failure)})
-        return [values[k] for k in keys]
+                results = {
+                    k: [storable(values[at], answers[at]) for at in groups[k]]
+                    for k in groups.keys() - stored.keys()
+                }
+                cache.write({k: own for k, own in results.items() if Failure not in map(type, own)})
+        return [values[at] for at in range(len(answers))]
 
-    return Reward(score, fingerprint=fingerprint)
+    reads = "environments" in inspect.signature(function).parameters
+    return Reward(score, fingerprint=fingerprint, may_compare=True, reads_environments=reads)
+
+
+def _helpers(function: Callable[..., Any], file: Path | None) -> list[Path]:
+    """The user's modules that its file imports. A closure has a file too, but no name in it."""
+    file = file or Path(function.__code__.co_filename if inspect.isfunction(function) else "")
+    return imported_files(file) if file.is_file() else []
 
 
 def locate(use: str) -> tuple[Path, str]:
@@ -188,13 +192,18 @@ def _code_and_closure(function: Callable[..., Any]) -> str:
 def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     names = dict.fromkeys(name for answer in answers for name in answer.columns)
     parts = list(map(thinking_and_answer, answers))
-    data: dict[str, list[Any]] = {
+    columns = {name: [answer.columns.get(name) for answer in answers] for name in names}
+    written: dict[str, list[Any]] = {
         "thinking": [one.thinking for one in parts],
         "final_answers": [one.answer for one in parts],
         "truncated": [answer.truncated for answer in answers],
-        "gold": [list(answer.gold) for answer in answers],
         "sentences": [split_sentences(answer.text) for answer in answers],
-        **{name: [answer.columns.get(name) for answer in answers] for name in names},
+    }
+    data: dict[str, list[Any]] = {
+        "gold": [list(answer.gold) for answer in answers],
+        # A column must not pass for what the model wrote.
+        **{f"data_{name}" if name in written else name: columns[name] for name in columns},
+        **written,
         "prompts": [a.episode["prompt"] if a.episode else a.prompt for a in answers],
         "completions": list(map(_completion, answers)),
         "completion_ids": [None if a.token_ids is None else list(a.token_ids) for a in answers],
@@ -203,7 +212,7 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
     copies = {name: [copy.deepcopy(value) for value in values] for name, values in data.items()}
     if any(answer.environment is not None for answer in answers):
         copies["environments"] = [answer.environment for answer in answers]
-    return {"log_metric": _ignore, "log_extra": _ignore, **copies}
+    return {**copies, "log_metric": _ignore, "log_extra": _ignore}
 
 
 def _completion(answer: Answer) -> Any:

@@ -3,7 +3,7 @@
 import logging
 from asyncio import CancelledError
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import mean
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
-from upweight.rewards.base import Failure, Reward, checked
+from upweight.rewards.base import Cause, Failure, Reward, by_prompt, checked
+from upweight.runtime.outages import is_outage
 from upweight.settings.rewards import RewardSpec
 
 logger = logging.getLogger(__name__)
@@ -33,12 +34,15 @@ Outcome = Scored | Failure | None
 """None where an optional reward does not apply."""
 
 
-class Component(NamedTuple):
+@dataclass
+class Component:
     """One term of the total: a loaded reward, with its settings and its name in logs."""
 
     name: str
     spec: RewardSpec
     reward: Reward
+    _control: Sequence[Answer] = field(default=(), init=False)
+    """Answers that it has scored. If it now fails on those too, the new ones are not to blame."""
 
     def outcomes(self, answers: Sequence[Answer]) -> list[Outcome]:
         # A judge reads all of an answer's sentences in one call.
@@ -54,17 +58,66 @@ class Component(NamedTuple):
         return [self._joined(list(islice(remaining, len(sentences)))) for sentences in split]
 
     def _attempt(self, answers: Sequence[Answer]) -> list[Outcome]:
+        groups, outcomes = by_prompt(answers), self._call(answers)
+        if isinstance(outcomes, Failure):
+            outcomes = self._by_group(answers, groups) if len(answers) > 1 else [outcomes]
+        # An episode is no control, since its environment is soon reset for another.
+        if not self.reward.may_compare or answers[0].episode:
+            return outcomes
+        for group in groups:
+            if all(isinstance(outcomes[place], Scored) for place in group):
+                self._control = [answers[place] for place in group]
+                break
+        blames_all = all(isinstance(one, Failure) and one.cause == "answer" for one in outcomes)
+        if blames_all and self._control and self._fails_on(self._control):
+            return [replace(o, cause="outage") if isinstance(o, Failure) else o for o in outcomes]
+        return outcomes
+
+    def _fails_on(self, answers: Sequence[Answer]) -> bool:
+        found = self._call(answers)
+        return isinstance(found, Failure) or not any(isinstance(one, Scored) for one in found)
+
+    def _by_group(self, answers: Sequence[Answer], groups: list[list[int]]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        for group in groups:
+            own = [answers[place] for place in group]
+            found = self._call(own)
+            if isinstance(found, Failure) and found.cause == "outage":
+                found = self._call(own)
+            if isinstance(found, Failure):
+                found = self._without_culprits(own) if len(own) > 1 else [found]
+            outcomes.update(zip(group, found, strict=True))
+        return [outcomes[place] for place in range(len(answers))]
+
+    def _without_culprits(self, answers: Sequence[Answer]) -> list[Outcome]:
+        """One bad answer must not cost the others their scores, which they get side by side."""
+        alone = [self._call([answer]) for answer in answers]
+        outcomes = [one if isinstance(one, Failure) else one[0] for one in alone]
+        sound = [place for place, one in enumerate(alone) if not isinstance(one, Failure)]
+        if self.reward.may_compare and len(sound) > 1:
+            again = self._call([answers[place] for place in sound])
+            if isinstance(again, Failure):
+                again = [replace(again, cause="outage")] * len(sound)
+            for place, outcome in zip(sound, again, strict=True):
+                outcomes[place] = outcome
+        return outcomes
+
+    def _call(self, answers: Sequence[Answer]) -> list[Outcome] | Failure:
+        """One failure for all, if the reward raised."""
         try:
             values = self.reward.score(answers)
         except UserError:
             raise
         except (Exception, SystemExit, CancelledError) as error:
-            if len(answers) == 1:
-                return [Failure(". ".join([f"raised {error!r}", *getattr(error, "__notes__", ())]))]
-            # One bad answer must not cost the others their scores.
-            logger.debug("Reward %s raised on a batch.", self.name, exc_info=True)
-            return [outcome for answer in answers for outcome in self._attempt([answer])]
+            logger.debug("Reward %s raised.", self.name, exc_info=True)
+            reason = ". ".join([f"raised {error!r}", *getattr(error, "__notes__", ())])
+            return Failure(reason, self._cause(error))
         return list(map(self._outcome, values, answers))
+
+    def _cause(self, error: BaseException) -> Cause:
+        if isinstance(error, LookupError) and self.spec.kind != "function":
+            return "prompt"  # A built-in lacks a column of this row.
+        return "outage" if is_outage(error) else "answer"
 
     def _outcome(self, value: Any, answer: Answer) -> Outcome:
         if value is None and self.spec.optional:

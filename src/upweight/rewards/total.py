@@ -2,15 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import sentence_spans
 from upweight.errors import UserError
 from upweight.rewards.base import Bounds, Cause, Failure, finite
-from upweight.rewards.catalog import build, check_rewards, loads_model
+from upweight.rewards.catalog import build, check_rewards, loads_model, with_logits
 from upweight.rewards.outcomes import Component, Outcome, Scored
+from upweight.rewards.rivals import leads
+from upweight.rewards.worst import Worst
 from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
 from upweight.settings.rewards import RewardSettings, RewardSpec
@@ -19,6 +23,8 @@ from upweight.trainer_state import TrainerState
 logger = logging.getLogger(__name__)
 
 RECENT_ANSWERS = 200
+_TOTAL, _RETURN = ",total", ",return"
+"""Beside the rewards' names. The return is the total with each sentence's credit in it."""
 
 
 class RewardFailure(UserError):
@@ -56,7 +62,7 @@ class Score:
     failures: dict[str, Cause] = field(default_factory=dict)
     """Why each reward that failed did so."""
     cause: Cause | None = None
-    """Why the trained rewards gave no total."""
+    """Why the trained rewards gave no total. It stays when `counted` puts in the worst one."""
 
     @property
     def had_outage(self) -> bool:
@@ -78,8 +84,8 @@ class Rewards:
 
     def __init__(self, components: Sequence[Component], max_failures: float = 1.0) -> None:
         self._components, self._max_failures = components, max_failures
-        self._weights = {name: spec.weight for name, spec, _ in components if spec.train}
-        self._neutrals = {name: spec.neutral for name, spec, _ in components}
+        self._weights = {c.name: c.spec.weight for c in components if c.spec.train}
+        self._neutrals = {c.name: c.spec.neutral for c in components}
         self.names = [component.name for component in components]
         self.trained = list(self._weights)
         self.calls = 0
@@ -91,7 +97,8 @@ class Rewards:
         self.truncated_rewarded = 0
         """Those of them whose total was above 0."""
         self.failures_by_name: Counter[str] = Counter()
-        self._recently_failed: list[bool] = []
+        self._recent: list[Cause | None] = []
+        self._worst = Worst()
         self._reasons: dict[str, str] = {}
         self._last_reason = ""
 
@@ -99,11 +106,11 @@ class Rewards:
     def bounds(self) -> Bounds | None:
         """The total's range, if every trained reward has one."""
         low = high = 0.0
-        for _, spec, reward in self._components:
-            if spec.train:
-                if reward.bounds is None:
+        for one in self._components:
+            if one.spec.train:
+                if one.reward.bounds is None:
                     return None
-                ends = [spec.weight * end for end in reward.bounds]
+                ends = [one.spec.weight * end for end in one.reward.bounds]
                 low, high = low + min(ends), high + max(ends)
         return (low, high) if self.trained else None
 
@@ -120,15 +127,18 @@ class Rewards:
                 totals.setdefault(name, Counter()).update(spent)
         return {name: dict(spent) for name, spent in totals.items() if spent}
 
-    def state(self) -> list[int]:
+    def state(self) -> list[Any]:
         """The counts to checkpoint. Recent failures are dropped: the reward may be mended since."""
-        return [self.calls, self.failures, self.truncated, self.truncated_rewarded]
+        seen = dict(self._worst.seen)  # A copy, since a rollout may be scored meanwhile.
+        return [self.calls, self.failures, self.truncated, self.truncated_rewarded, seen]
 
-    def load_state(self, state: Sequence[int]) -> None:
-        self.calls, self.failures, *cut = state
-        self.truncated, self.truncated_rewarded = cut or (0, 0)  # Release 0.1 kept no count.
+    def load_state(self, state: Sequence[Any]) -> None:
+        """Older checkpoints have only the first two or four entries."""
+        whole = [*state, *(0, 0, 0, 0, {})[len(state) :]]
+        self.calls, self.failures, self.truncated, self.truncated_rewarded, self._worst.seen = whole
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
+        """What the rewards gave, and nothing where they failed."""
         if not answers:
             return []
         columns = {c.name: _outcomes(c, answers) for c in self._components}
@@ -139,13 +149,73 @@ class Rewards:
         cut = [s.total or 0 for s, answer in zip(scores, answers, strict=True) if answer.truncated]
         self.truncated += len(cut)
         self.truncated_rewarded += sum(total > 0 for total in cut)
-        self._recently_failed += [bool(self.trained) and s.total is None for s in scores]
-        del self._recently_failed[: -max(RECENT_ANSWERS, len(answers))]
+        self._recent += [score.cause for score in scores]
+        del self._recent[: -max(RECENT_ANSWERS, len(answers))]
         return scores
 
-    def require_healthy(self) -> None:
-        """Raise if a trained reward failed on too large a share of the latest answers."""
-        failed, recent = sum(self._recently_failed), len(self._recently_failed)
+    def counted(
+        self, scores: Sequence[Score], afresh: bool = False, for_training: bool = False
+    ) -> list[Score]:
+        """With the worst score for each failure that its answer caused.
+
+        That is the bad end of the reward's range, or else of all the scores counted so far.
+        `afresh` goes by these scores alone, as a verdict does.
+        """
+        worst = Worst() if afresh else self._worst
+        for score in scores:
+            for name, value in {**score.components, _TOTAL: score.total}.items():
+                worst.note(name, value)
+            if score.total is not None:
+                credit = sum(sentence.credit for sentence in score.sentences)
+                worst.note(_RETURN, score.total - score.sentence_part + credit)
+        total, lowest_return = worst.of(_TOTAL, self.bounds), worst.of(_RETURN, None)
+        if for_training and not self.bounds and worst.seen.get(_TOTAL) == [0, 0]:
+            total = -1.0  # Zero may be the best score, and a tie would discourage nothing.
+        own = {
+            c.name: worst.of(c.name, c.reward.bounds, c.spec.weight < 0) for c in self._components
+        }
+
+        def count(score: Score) -> Score:
+            caused = {name: own[name] for name, why in score.failures.items() if why == "answer"}
+            score = replace(score, components=score.components | caused)
+            if score.cause != "answer" or total is None or lowest_return is None:
+                return score
+            # Poor sentences earn less than nothing online, and a failure must not beat them.
+            part = max(total - lowest_return, 0.0)
+            return replace(score, total=total, by_token=(), sentences=(), sentence_part=part)
+
+        return [count(score) if score.failures else score for score in scores]
+
+    def with_leads(
+        self,
+        scores: Sequence[Score],
+        answers: Sequence[Answer],
+        start: Callable[[], Sequence[Answer]],
+    ) -> list[Score]:
+        """Where a reward compares answers, add each one's lead on the starting model's answer."""
+        scores = list(scores)
+        for one in self._components:
+            if not (one.spec.train and one.reward.may_compare) or one.reward.reads_environments:
+                continue
+            values = [score.components[one.name] for score in scores]
+            for at, lead in enumerate(leads(partial(_values, one), answers, values, start)):
+                if lead and (value := values[at]) is not None:
+                    own = scores[at].components | {one.name: value + lead}
+                    total = scores[at].total
+                    total = None if total is None else total + one.spec.weight * lead
+                    scores[at] = replace(scores[at], total=total, components=own)
+        return scores
+
+    def require_healthy(self, excused: int = 0) -> None:
+        """Raise if a trained reward failed on too large a share of the latest answers.
+
+        `excused` failures are forgotten. They tell of a model under test, and not of the reward.
+        """
+        for _ in range(min(excused, self._recent.count("answer"))):
+            self._recent.remove("answer")
+        # Prompts that no reward can score are no fault of it, unless they are all that it gets.
+        causes = [one for one in self._recent if one != "prompt"] or self._recent
+        failed, recent = sum(map(bool, causes)), len(causes)
         if failed > self._max_failures * recent:
             raise RewardFailure(
                 f"{failed} of the last {recent} answers could not be scored, more than the "
@@ -202,7 +272,9 @@ class Rewards:
         failed = [{n: one for n, one in row.items() if isinstance(one, Failure)} for row in rows]
         for row, failures in zip(rows, failed, strict=True):
             if self.trained and all(row[name] is None for name in self.trained):
-                failures[self.trained[0]] = Failure("does not apply, and no other reward does")
+                failures[self.trained[0]] = Failure(
+                    "does not apply, and no other reward does", "prompt"
+                )
         self.failures += sum(map(bool, failed))
         for name in self.names:
             if reasons := [failures[name].reason for failures in failed if name in failures]:
@@ -214,10 +286,14 @@ class Rewards:
         reason = reasons[-1]
         # A reason that keeps recurring is repeated only as its count doubles.
         if reason != self._reasons.get(name) or count.bit_length() > before.bit_length():
-            logger.warning("Reward %s %s. Answers left out so far: %d.", name, reason, count)
+            logger.warning("Reward %s %s. Failures so far: %d.", name, reason, count)
         self._reasons[name] = reason
         if name in self.trained:
             self._last_reason = f"{name} {reason}"
+
+
+def _values(component: Component, answers: Sequence[Answer]) -> list[float | None]:
+    return [one.value if isinstance(one, Scored) else None for one in _outcomes(component, answers)]
 
 
 def _outcomes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
@@ -260,7 +336,8 @@ def load_rewards(
 ) -> Rewards:
     """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
     check_rewards(specs)
-    named = by_unique_name(specs)
+    # A run has settled this already, and keeps it in its settings.
+    named = by_unique_name(specs if trainer_state else with_logits(specs))
     # Models come last, so that a mistake in another reward shows at once.
     order = sorted(named, key=lambda name: loads_model(named[name]))
     built = {

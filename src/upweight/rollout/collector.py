@@ -80,6 +80,7 @@ class Collector:
         scores = self._rewards.score([generated.answer for *_, generated in flat])
         if self._rewards.calls >= _FEWEST_TO_JUDGE:
             self._rewards.require_healthy()
+        scores = self._rewards.counted(scores, for_training=True)
         scored = [
             ScoredRollout(row, rollout, *credited(generated, score))
             for (row, rollout, generated), score in zip(flat, scores, strict=True)
@@ -124,7 +125,7 @@ class Collector:
     def _row(self, one: ScoredRollout) -> dict[str, Any]:
         answer, score = one.generated.answer, one.score
         row = scored_row(self.examples[one.row], answer, score.total, score.sentence_rewards)
-        row["reward_components"] = score.components
+        row["reward_components"] = score.components | dict.fromkeys(score.failures)
         return row if answer.episode else row | {"stopped": one.generated.stopped}
 
     def _prompt(self, row: int) -> list[int]:
@@ -154,6 +155,6 @@ def rollout_metrics(scored: Sequence[ScoredRollout]) -> Metrics:
             measured.setdefault(name, []).append(count)
     return {
         **{name: fmean(values) for name, values in measured.items() if values},
-        "reward_failures": len(scores) - len(measured["reward"]),
+        "reward_failures": sum(score.total is None or bool(score.cause) for score in scores),
         "sample": scored[0].generated.answer.text,
     }

@@ -39,6 +39,8 @@ _OPTIONS = {
     "judge": ("rubric", "column", "model", "max_tokens", "dtype"),
 }
 
+REWARD_SECONDS = 600.0
+
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -62,7 +64,7 @@ class RewardSpec(Settings):
     label: str | int | None = None
     """The class to score, by name or index."""
     output: Literal["probability", "logit"] | None = None
-    """Default: a probability, or a regression model's raw output."""
+    """Default: the logit of an hf: model that has only one, and otherwise a probability."""
     template: Text | None = None
     """What the model reads. Takes {prompt}, {completion}, {eos} and any {column}."""
     pair_template: Text | None = None
@@ -88,7 +90,7 @@ class RewardSpec(Settings):
     rubric: RubricText | None = None
     """What a judge looks for: a text, a file or a shipped rubric's name."""
     cache: bool = False
-    """Keep a function's scores until its file changes."""
+    """Keep a function's scores until its file, or a module of yours that it imports, changes."""
     optional: bool = False
     """A function's None means "does not apply", as in TRL, and not a failure."""
 
@@ -96,6 +98,15 @@ class RewardSpec(Settings):
     def kind(self) -> str:
         """`hf`, `function`, `judge`, or a built-in's name."""
         return _kind(self.use)
+
+    @property
+    def may_take_logit(self) -> bool:
+        """Not by sentence, where the default `neutral` is a probability."""
+        needs_probability = self.sentences and self.neutral == 0.5
+        return self.kind == "hf" and self.output is None and not needs_probability
+
+    def as_logit(self) -> Self:
+        return self.model_copy(update={"output": "logit"})
 
     def anchored(self) -> Self:
         """The same reward, with paths that mean the same from any folder."""
@@ -166,12 +177,17 @@ class RewardSettings(JudgeSettings):
     Options follow commas, as in tfidf,weight=0.5 or length,train=false."""
     max_reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Stop when more than this share of recent answers could not be scored."""
-    reward_timeout: Annotated[float, Field(gt=0, le=10**6)] | None = None
-    """The seconds that one call of a reward function may take. Default: no limit."""
+    reward_timeout: Annotated[float, Field(gt=0, le=10**6)] | None = REWARD_SECONDS
+    """The seconds that one call of a reward function may take."""
     exact_match_rule: Literal["strict", "squad"] = "strict"
     """squad: SQuAD's official rule, which also ignores signs, decimal points and a lone A."""
     cache_dir: Location | None = None
     """Where to keep costly results, to share them between runs."""
+
+    @property
+    def rewards_run_apart(self) -> bool:
+        """A short limit is kept from another thread, which can leave even a call in C behind."""
+        return (self.reward_timeout or REWARD_SECONDS) < REWARD_SECONDS
 
     @model_validator(mode="after")
     def _check_judges(self) -> Self:

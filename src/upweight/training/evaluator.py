@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
@@ -44,8 +44,9 @@ class Draft(NamedTuple):
     """A generated answer that may yet have to be scored."""
 
     output: Output
-    unscored: Answer | None
-    """None for an episode, which is scored at once, while its environment lives."""
+    answer: Answer
+    score: Score | None = None
+    """An episode is scored at once, while its environment lives."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,16 @@ class Evaluator:
     seen: Container[bytes] = ()
     """The ids of the prompts that helped to make the model."""
 
-    def outputs(
-        self,
-        generator: Generator,
-        examples: Sequence[Example],
-        reference: UseReference | None = None,
+    def validated(
+        self, drafts: Sequence[Draft], start: Callable[[], Sequence[Draft]] | None
     ) -> list[Output]:
-        return self.scored_together([], self.drafts(generator, examples, reference))[1]
+        """`start` gives the starting model's answers, if these are a later model's."""
+        scores = self._scores(drafts, range(len(drafts)))
+        self.rewards.require_healthy(_caused_failures(scores) if start else 0)
+        if start:
+            answers = [draft.answer for draft in drafts]
+            scores = self.rewards.with_leads(scores, answers, lambda: [d.answer for d in start()])
+        return self._with_scores(drafts, self.rewards.counted(scores))
 
     def drafts(
         self,
@@ -76,10 +80,11 @@ class Evaluator:
     ) -> list[Draft]:
         seed, policy = self.settings.seed, generator.policy
         if self.episodes:
-            generated, outputs = self._episodes(self.episodes, generator, examples)
+            generated, outputs, scores = self._episodes(self.episodes, generator, examples)
         else:
             generated = generate_answers(generator, examples, self.params, seed, self.cache)
             outputs = [self._output(one.answer, Score(None, {})) for one in generated]
+            scores = []
         tokens = [sum(one.group.loss_mask) for one in generated]
         groups = [one.group for one in compress(generated, tokens)]
         kls = iter(_exact_kl(policy, reference, groups) if reference and groups else ())
@@ -89,7 +94,7 @@ class Evaluator:
                 output, tokens=n, stopped=one.stopped, kl=next(kls, None) if n else None
             )
             output = replace(output, seen=seen[place // self.params.samples])
-            drafts.append(Draft(output, None if self.episodes else one.answer))
+            drafts.append(Draft(output, one.answer, scores[place] if scores else None))
         return drafts
 
     def scored_together(
@@ -100,16 +105,16 @@ class Evaluator:
         order = list(range(len(drafts)))
         if before:
             order.sort(key=lambda at: (at % count, (at % count + at // count) % 2))
-        waiting = {at: answer for at in order if (answer := drafts[at].unscored)}
-        outputs = [draft.output for draft in drafts]
-        for at, score in zip(waiting, self.rewards.score([*waiting.values()]), strict=True):
-            scored = replace(outputs[at], reward=score.total, components=score.components)
-            outputs[at] = replace(scored, sentences=self._sentences(score))
-        self.rewards.require_healthy()
+        scores = self._scores(drafts, order)
+        self.rewards.require_healthy(_caused_failures(scores[count:]) if before else 0)
+        if before and self.episodes:  # They were not scored side by side.
+            old, new = ([draft.answer for draft in side] for side in (before, after))
+            scores[count:] = self.rewards.with_leads(scores[count:], new, lambda: old)
+        outputs = self._with_scores(drafts, self.rewards.counted(scores, afresh=True))
         return scored_alike(outputs[:count], outputs[count:])
 
     def gold(self, examples: Sequence[Example]) -> list[Output]:
-        """The data's own answers, scored like generated ones. They are no match for episodes."""
+        """The data's good answers, scored like generated ones. They are no match for episodes."""
         if self.episodes:
             return []
         return self._scored(
@@ -117,7 +122,7 @@ class Evaluator:
                 answer
                 for example in examples
                 for answer, one in zip(example.answers, example.completions, strict=True)
-                if not one.rejected
+                if one.is_good
             ]
         )
 
@@ -133,9 +138,9 @@ class Evaluator:
 
     def _episodes(
         self, runner: EpisodeRunner, generator: Generator, examples: Sequence[Example]
-    ) -> tuple[list[Generated], list[Output]]:
+    ) -> tuple[list[Generated], list[Output], list[Score]]:
         """Never cached, since tools need not answer alike twice."""
-        generated, outputs = [], []
+        generated, outputs, given = [], [], []
         for some in runner.answers(generator, examples, self.params, self.settings.seed):
             scores = self.rewards.score([one.answer for _, one in some])
             for (example, one), score in zip(some, scores, strict=True):
@@ -146,10 +151,29 @@ class Evaluator:
                 output = self._output(one.answer, score)
                 outputs.append(replace(output, prompt=prompt, context=context, episode=row))
                 generated.append(one)
-        return generated, outputs
+                given.append(score)
+        return generated, outputs, given
+
+    def _scores(self, drafts: Sequence[Draft], order: Iterable[int]) -> list[Score]:
+        waiting = {at: drafts[at].answer for at in order if not drafts[at].score}
+        scores = dict(zip(waiting, self.rewards.score([*waiting.values()]), strict=True))
+        return [draft.score or scores[at] for at, draft in enumerate(drafts)]
+
+    def _with_scores(self, drafts: Sequence[Draft], scores: Sequence[Score]) -> list[Output]:
+        return [
+            replace(
+                draft.output,
+                reward=score.total,
+                components=score.components,
+                sentences=self._sentences(score),
+                failed=score.cause == "answer" and score.total is not None,
+            )
+            for draft, score in zip(drafts, scores, strict=True)
+        ]
 
     def _scored(self, answers: Sequence[Answer]) -> list[Output]:
-        return list(map(self._output, answers, self.rewards.score(answers)))
+        outputs = map(self._output, answers, self.rewards.score(answers))
+        return [replace(output, gold=()) for output in outputs]  # Each would store all the others.
 
     def _output(self, answer: Answer, score: Score) -> Output:
         column = self.settings.knowledge_column
@@ -179,10 +203,14 @@ class Evaluator:
         return tuple(sentences)
 
 
+def _caused_failures(scores: Sequence[Score]) -> int:
+    return sum(score.cause == "answer" for score in scores)
+
+
 def reward_facts(rewards: Rewards) -> dict[str, Any]:
     """For the summary: the rewards that are only reported, their cost, and why no gain may show."""
     facts: dict[str, Any] = {"report_only": [n for n in rewards.names if n not in rewards.trained]}
-    facts["spent"] = rewards.usage()
+    facts["spent"], facts["reward_bounds"] = rewards.usage(), rewards.bounds
     facts["truncated"] = rewards.truncated, rewards.truncated_rewarded
     if not rewards.names:
         facts["gain_reason"] = NO_REWARD
@@ -194,7 +222,7 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 @torch.no_grad()
 def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     """exp of the mean, over the data's own answers, of their mean token NLL."""
-    gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
+    gold = [replace(e, completions=[c for c in e.completions if c.is_good]) for e in examples]
     try:
         rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
     except TemplateRefusal as error:  # These answers may be no part of the training.

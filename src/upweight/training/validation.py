@@ -13,6 +13,7 @@ from upweight.evaluation.labels import in_a_sentence, number
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
+from upweight.rollout.generator import LocalGenerator
 from upweight.training.agreement import RatedAnswers
 from upweight.training.evaluator import Draft, Evaluator, perplexity
 from upweight.training.learner import PolicyLearner
@@ -48,6 +49,7 @@ class Validator:
     prefers_agreement: bool = False
     """Whether agreement takes the place of `select`, if there are answers enough."""
     _choosing: RatedAnswers | None = field(default=None, init=False)
+    _at_start: list[Draft] = field(default_factory=list, init=False)
 
     def prepare(self) -> None:
         """Settle what chooses the model, once the number of validations is known."""
@@ -79,7 +81,7 @@ class Validator:
         outputs: list[Output] = []
         if self.evaluator and isinstance(learner, PolicyLearner):
             if self._scores_answers:
-                outputs = self.evaluator.outputs(learner.generator, self.splits.val)
+                outputs = self._outputs(self.evaluator, learner, step)
                 metrics |= measure(outputs, self.evaluator.settings.metrics)
             if self.may_lack_it and self.select == self.own_metric and self.select not in metrics:
                 self.select = "perplexity"
@@ -130,6 +132,18 @@ class Validator:
         if "test" in self.rated:
             return "test"
         return "val" if "val" in self.rated else None
+
+    def _outputs(self, evaluator: Evaluator, learner: PolicyLearner, step: int) -> list[Output]:
+        def at_start() -> list[Draft]:
+            if not self._at_start:  # The run has resumed.
+                with learner.reference.active() as reference:
+                    self._at_start = evaluator.drafts(LocalGenerator(reference), self.splits.val)
+            return self._at_start
+
+        drafts = evaluator.drafts(learner.generator, self.splits.val)
+        if step == 0:
+            self._at_start = drafts
+        return evaluator.validated(drafts, at_start if step else None)
 
     def _by_agreement(self, step: int, metrics: Mapping[str, float]) -> Validation:
         if step == 0:

@@ -51,8 +51,9 @@ class Scaler:
         """
         if self._from_file:
             return examples
-        scores = iter(self.rewards.score([one for example in examples for one in example.answers]))
+        given = self.rewards.score([one for example in examples for one in example.answers])
         self.rewards.require_healthy()
+        scores = iter(self.rewards.counted(given, afresh=True))
         return [
             replace(e, completions=[_rewarded(one, next(scores)) for one in e.completions])
             for e in examples
