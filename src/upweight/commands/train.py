@@ -51,7 +51,7 @@ def _train(
     settings: TrainConfig, callbacks: Sequence[Callback], shares_folder: bool, stand_in: str | None
 ) -> Run:
     settings = as_chosen(for_episodes(settings))
-    if settings.max_staleness or settings.reward_timeout:  # A reward may run beside the updates.
+    if settings.max_staleness or settings.rewards_run_apart:  # A reward may run beside the updates.
         settings = settings.model_copy(update=absolute_outputs(settings))
     run = Run.at(settings.out)
     if not shares_folder:

@@ -15,7 +15,7 @@ from upweight.methods.method import DataKind, Method
 from upweight.methods.registry import auto_choices, refused_keys
 from upweight.planning.budget import online_batch_size
 from upweight.planning.layers import train_settings
-from upweight.planning.reward_logits import with_logits, with_stored_logits
+from upweight.planning.reward_logits import with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.runtime.user_code import UNSAVED
@@ -112,7 +112,7 @@ def with_sound_settings(
     flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown.items())
     sizing = f", with {flags} for {grounds}" if flags else ""
     log.info("Chose %s, since %s%s.", chosen.method, choice.reason, sizing)
-    return with_logits(chosen, splits)
+    return chosen
 
 
 def as_chosen(settings: TrainConfig) -> TrainConfig:

@@ -12,6 +12,7 @@ from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Cause, Failure, Reward, by_prompt, checked
+from upweight.runtime.keys import redacted
 from upweight.runtime.outages import is_outage
 from upweight.settings.rewards import RewardSpec
 
@@ -111,7 +112,7 @@ class Component:
         except (Exception, SystemExit, CancelledError) as error:
             logger.debug("Reward %s raised.", self.name, exc_info=True)
             reason = ". ".join([f"raised {error!r}", *getattr(error, "__notes__", ())])
-            return Failure(reason, self._cause(error))
+            return Failure(redacted(reason), self._cause(error))
         return list(map(self._outcome, values, answers))
 
     def _cause(self, error: BaseException) -> Cause:
