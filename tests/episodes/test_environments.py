@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import pytest
 from playing import Stage, call, replies
 
+import upweight
 from upweight.rollout.episodes.sessions import closing_environments
 from upweight.rollout.episodes.toolset import Toolset
 from upweight.settings.episodes import EpisodeSettings
@@ -189,3 +190,31 @@ def test_only_a_failure_after_the_model_acted_and_without_an_outage_is_its_fault
 
     unstarted, _ = Stage(environment=Picky).run("a", rows=[{"size": 0}, {"size": 1}])
     assert unstarted.episode["error"] and "caused_error" not in unstarted.episode
+
+
+@pytest.mark.parametrize("command", ["generate", "evaluate", "train"])
+def test_each_command_closes_its_environments(command, database, agent, tasks, tmp_path):
+    settings = {"model": agent, "data": tasks, "max_turns": 2, "max_completion_tokens": 4}
+    if command == "train":
+        settings |= {"method": "grpo", "steps": 1, "samples": 2, "batch_size": 2}
+    getattr(upweight, command)(environment=database, out=tmp_path / "out.jsonl", **settings)
+    assert database.made and sorted(map(id, database.closed)) == sorted(map(id, database.made))
+
+
+def test_reset_gets_every_column_but_one_that_is_named_as_its_receiver():
+    class Echo:
+        def reset(self, **row):
+            return ",".join(sorted(row))
+
+    [one] = Stage(environment=Echo).run("ok", rows=[{"self": 1, "cls": 2}])
+    assert one.episode["observation"] == "cls,prompt"
+
+
+def test_a_key_in_an_error_is_neither_stored_nor_logged(monkeypatch, caplog):
+    monkeypatch.setenv("SHOP_API_KEY", key := "sk-made-up-0123456789")
+
+    def fail() -> str:
+        raise OSError(f"key={key}")
+
+    [one] = Stage(tools=fail).run(call("fail"), "ok")
+    assert all("key=" in text and key not in text for text in [*replies(one), caplog.text])

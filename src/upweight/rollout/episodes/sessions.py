@@ -22,6 +22,7 @@ from upweight.rollout.episodes.toolset import (
     warn_if_unclosed,
 )
 from upweight.runtime.interrupts import sigterm_as_interrupt
+from upweight.runtime.keys import redacted
 from upweight.runtime.outages import is_outage
 from upweight.runtime.user_calls import CallResult, CallThread, call_all
 from upweight.runtime.user_code import process_state_kept, repeat_setup
@@ -257,7 +258,7 @@ class Sessions:
         for name, result in results.items():
             if result.timed_out:  # The call may go on, so its environment is not used again.
                 self._open[name].is_sound = False
-            results[name] = result._replace(error=clipped(result.error, self._most_tokens))
+            results[name] = result._replace(error=redacted(self._text(result.error)))
         return results
 
     def _run(
@@ -292,7 +293,9 @@ def _accepted(reset: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, An
     """A copy of the columns that `reset` takes."""
     parameters = inspect.signature(reset).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    names = row.keys() - {"self", "cls"} if takes_any else parameters.keys()
+    unbound = inspect.signature(getattr(reset, "__func__", reset)).parameters
+    receiver = unbound.keys() - parameters.keys()  # A column may be called self or cls.
+    names = row.keys() - receiver if takes_any else parameters.keys()
     return copy.deepcopy({name: value for name, value in row.items() if name in names})
 
 

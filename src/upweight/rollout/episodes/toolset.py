@@ -11,6 +11,7 @@ from typing import Any, Self
 from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
 from upweight.errors import UserError
+from upweight.runtime.keys import redacted
 from upweight.runtime.user_calls import CallResult, call_all
 from upweight.runtime.user_code import UNSAVED, process_state_kept, run_file
 from upweight.settings.episodes import EpisodeSettings
@@ -90,7 +91,7 @@ class Toolset:
 
 def warn_if_unclosed(results: Sequence[CallResult]) -> None:
     """A failure to clean up must not cost the work that is done, or hide an earlier error."""
-    if errors := [result.error for result in results if result.error]:
+    if errors := [redacted(result.error) for result in results if result.error]:
         log.warning(
             "The environment's close failed (%.200s). Failures: %d.", errors[0], len(errors)
         )
