@@ -114,7 +114,7 @@ class Evaluator:
         return scored_alike(outputs[:count], outputs[count:])
 
     def gold(self, examples: Sequence[Example]) -> list[Output]:
-        """The data's good answers, scored like generated ones. They are no match for episodes."""
+        """The data's own answers, scored like generated ones. They are no match for episodes."""
         if self.episodes:
             return []
         return self._scored(
@@ -122,7 +122,7 @@ class Evaluator:
                 answer
                 for example in examples
                 for answer, one in zip(example.answers, example.completions, strict=True)
-                if one.is_good
+                if not one.rejected
             ]
         )
 
@@ -222,7 +222,7 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 @torch.no_grad()
 def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     """exp of the mean, over the data's own answers, of their mean token NLL."""
-    gold = [replace(e, completions=[c for c in e.completions if c.is_good]) for e in examples]
+    gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
     try:
         rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
     except TemplateRefusal as error:  # These answers may be no part of the training.
