@@ -177,6 +177,13 @@ def test_only_the_context_limits_a_prompt(shell):
     assert upweight.load_policy("long").codec.settings.max_prompt_tokens == 2598
 
 
+def test_a_run_as_a_recipe_lends_no_limit_on_prompts(trained):
+    assert yaml.safe_load(trained.config.read_text())["max_prompt_tokens"]
+    given = {"model": trained, "data": "d", "out": "o", "recipe": trained.config}
+    settings = command_settings(EvaluateSettings, given)
+    assert settings.reward and settings.max_prompt_tokens is None
+
+
 @pytest.mark.parametrize(("words", "limit"), [(3, 8), (20, 128)])
 def test_further_training_raises_a_stored_limit_that_would_cut(shell, words, limit):
     tiny.save("long", "llama", max_position_embeddings=2600)

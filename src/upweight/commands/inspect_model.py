@@ -27,6 +27,7 @@ from upweight.sources.logs.answers import has_rewards
 from upweight.sources.logs.source import Logs
 
 SHOWN_SEQUENCES = 4
+_LEAD_IN = 8
 
 
 def measure_with_model(
@@ -76,10 +77,10 @@ def _stretches(codec: TextCodec, sequence: TokenSequence) -> list[Stretch]:
         decode = partial(codec.tokenizer.decode, clean_up_tokenization_spaces=False)
         return "".join(IMAGE_MARK if image else decode(list(run)) for image, run in runs)
 
-    stretches, end, before = [], 0, ""
+    stretches, end = [], 0
     for trained, run in groupby(sequence.loss_mask):
-        end += len(list(run))
-        so_far = text(sequence.ids[:end])  # Decoded by itself, a stretch could lose a space.
-        stretches.append(Stretch(text=so_far[len(before) :], trained=trained))
-        before = so_far
+        start, end = end, end + len(list(run))
+        lead = max(start - _LEAD_IN, 0)  # Decoded by itself, a stretch could lose a space.
+        before, whole = text(sequence.ids[lead:start]), text(sequence.ids[lead:end])
+        stretches.append(Stretch(text=whole[len(before) :], trained=trained))
     return stretches

@@ -12,14 +12,14 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig, config_class
 from upweight.methods.registry import find_method, taken_by
 from upweight.run import Run
-from upweight.runtime.files import Place
+from upweight.runtime.files import Place, expanded
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list
 from upweight.settings.commands import InspectSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
-from upweight.settings.recipes import load_recipe, overlay, substitute
+from upweight.settings.recipes import is_run_config, load_recipe, overlay, substitute
 from upweight.settings.stored import stored_settings
 from upweight.tasks.registry import get_task
 
@@ -77,7 +77,10 @@ def train_settings(values: Mapping[str, Any]) -> TrainConfig:
 def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
     """`flags` may name a `task`, and a `recipe` whose last training lends layout and rewards."""
     flags = _given(flags)
-    recipe = load_recipe(flags.pop("recipe")) if "recipe" in flags else {}
+    name = flags.pop("recipe", None)
+    recipe = load_recipe(name) if name else {}
+    if name and is_run_config(expanded(name)):  # Its limit fitted the run's own prompts.
+        recipe.pop("max_prompt_tokens", None)
     stages = [s for s in recipe.get("stages", []) if s.get("command", "train") == "train"] or [{}]
     wanted = kind.model_fields.keys() - flags.keys() | {"task"}
     lent = {k: v for k, v in overlay(recipe, stages[-1]).items() if k in _BORROWED & wanted}

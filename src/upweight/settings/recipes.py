@@ -29,6 +29,10 @@ def load_recipe(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
     return _load(_find(os.fspath(name_or_path), Path()), ())
 
 
+def is_run_config(path: Path) -> bool:
+    return path.name == "config.yaml" and any(path.with_name(file).exists() for file in _RUN_FILES)
+
+
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Lay settings over others. `steps` displaces `epochs` and the reverse; stages pair by name."""
     displaced = _BUDGET if any(changes.get(key) is not None for key in _BUDGET) else set()
@@ -58,7 +62,7 @@ def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
     recipe = _settings(read_yaml(path), str(path))
-    if path.name == "config.yaml" and any(path.with_name(file).exists() for file in _RUN_FILES):
+    if is_run_config(path):
         # A run that does not say began before there were two.
         recipe = {"data_version": 1, "loading_version": 1} | recipe
     if "stages" in recipe:

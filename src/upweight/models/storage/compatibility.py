@@ -61,7 +61,7 @@ def keep_unloaded_weights(model: Any, folder: Path) -> None:
             part |= {key: 0 for key in _DRAFT_LAYERS if key in part}
         _write_json(folder / "config.json", config)
         return
-    kept = {}
+    kept: dict[str, Tensor] = {}
     for file in {stored[name] for name in lost}:
         weights = load_state_dict(str(file))
         kept |= {name: _cast(weights[name], model) for name in lost & weights.keys()}
