@@ -32,6 +32,7 @@ def unless_bad(raw):
         (sends(400, error={"code": "content_filter"}), "answer"),
         (sends(403, error={"message": "Flagged by moderation"}), "answer"),
         (sends(error={"code": 403, "message": "Flagged by moderation"}), "answer"),
+        (sends(422, input="Your card has an insufficient balance."), "answer"),
         (Raw(500), "answer"),
         (Raw(504), "outage"),
     ],

@@ -24,8 +24,6 @@ def serve(settings: ServeSettings, vllm_flags: Sequence[str] = ()) -> None:
     variables, words = _command(settings)
     words += vllm_flags
     line = " ".join([*(f"{name}={value}" for name, value in variables.items()), *_shown(words)])
-    if "VLLM_SERVER_DEV_MODE" in variables and settings.host not in LOOPBACK:
-        log.warning("Whoever reaches %s controls this server, even without its key.", settings.host)
     if settings.dry_run:
         print(line)
         return
@@ -34,6 +32,8 @@ def serve(settings: ServeSettings, vllm_flags: Sequence[str] = ()) -> None:
             f"There is no program {words[0]}. Install vLLM, name its environment's interpreter "
             f"with --python, or run this where it is installed:\n{line}"
         )
+    if "VLLM_SERVER_DEV_MODE" in variables and settings.host not in LOOPBACK:
+        log.warning("Whoever reaches %s controls this server, even without its key.", settings.host)
     log.info("%s\nUse it with --generator vllm:http://%s:%d", line, settings.host, settings.port)
     os.execve(program, words, {**os.environ, **variables})
 

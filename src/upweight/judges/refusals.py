@@ -83,6 +83,8 @@ class Refusal(Exception):
 
     def _is_out_of_quota(self) -> bool:
         """Providers send the status 429 both for this and for a rate limit, which soon passes."""
+        if self.status not in (400, 402, 403, 429):  # Others may quote the judged text.
+            return False
         passes = _PASSING.search(self.said) or "retry-after" in self.headers
         # Gemini names a delay of seconds even when the quota's id says that it is the day's.
         is_daily = self.status == 429 and "PerDay" in self.said

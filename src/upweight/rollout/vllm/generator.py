@@ -123,10 +123,12 @@ class VLLMGenerator:
 
     def _has_base(self, server: VLLMServer, base: str) -> bool:
         """Whether it has the weights that were not sent to it."""
-        if self._limit > USUAL_SAMPLING_GAP or (self._sent and not self._sent.is_adapter):
+        if self._sent and not self._sent.is_adapter:
             return True
         if self._exporter.tied and server.takes_weights:
             return False  # On a CPU, the head of the last model that it was sent stays behind.
+        if self._limit > USUAL_SAMPLING_GAP and (self._sent or not server.takes_weights):
+            return True  # The user expects other weights, such as quantized ones.
         return was_started_with(server, base) or (bool(self._sent) and names_copy_of(server, base))
 
 
