@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -226,6 +227,7 @@ def _give_up(late: Sequence[_Call], pending: set[_Call]) -> None:
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
-    while job := jobs.get():
-        job()
-        del job  # It may hold an environment, and that this thread.
+    with suppress(SystemExit):  # An interrupt may come just before or after the call it is for.
+        while job := jobs.get():
+            job()
+            del job  # It may hold an environment, and that this thread.
