@@ -28,6 +28,8 @@ class TrainerState:
     skipped: int = 0
     """The updates left out because their gradient was not finite."""
     skipped_streak: int = 0
+    unmoved_steps: int = 0
+    """The updates at the start of the run that left the weights as they were."""
     stopped: bool = False
     """Whether a callback ended the run before `max_steps`."""
 

@@ -36,7 +36,8 @@ def trained(gpt2, toy_pairs, tmp_path_factory):
 def test_the_starting_policy_is_its_own_reference(
     method, settings, expected, trained, toy_logs, tmp_path
 ):
-    settings = settings | BARE | {"lora_dropout": 0.5, "lr": 0, "epochs": 2, "batch_size": 32}
+    settings = settings | BARE | {"lora_dropout": 0.5, "epochs": 2, "batch_size": 32}
+    settings["lr"] = 1e-12  # At 0 the reference would be taken as equal, without a look.
     run = toy.train(tmp_path, method=method, model=trained, data=toy_logs, **settings)
     rows = toy.updates(run)
     assert len(rows) > 2

@@ -148,7 +148,12 @@ def test_a_return_holds_the_rewards_from_its_token_on(train, updates, early_bonu
         assert answer.returns.tolist() == approx(
             expected[len(answer.group.completions[0])], abs=1e-5
         )
-        torch.testing.assert_close(answer.advantages, answer.returns - answer.values)
+    for update in (call.result for call in updates):
+        # Answers of one length have the same discounted reward, and so no advantage.
+        has_signal = len({len(answer.mask) for answer in update.items}) > 1
+        for answer in update.items:
+            surprise = has_signal * (answer.returns - answer.values)
+            torch.testing.assert_close(answer.advantages, surprise)
 
 
 def test_the_kl_penalty_falls_on_every_token(train, updates, tmp_path):

@@ -85,7 +85,8 @@ def test_accuracy_stands_beside_the_longer_answer_baseline(read):
         [{"prompt": str(n), "chosen": a, "rejected": b} for n, (a, b) in enumerate(texts)]
     )
     rankings = rankings_of(examples)
-    measured = accuracy(examples, rankings, rankings, [1, 0, 0, 1, 0, 1, 2, 2])
+    scores = torch.tensor([1, 0, 0, 1, 0, 1, 2.15, 2])  # The last two may be equal.
+    measured = accuracy(examples, rankings, rankings, scores, torch.full((8,), 0.1))
     assert measured.metrics == {"accuracy": 1.5 / 4, "longer_wins": 2.5 / 4}
 
 

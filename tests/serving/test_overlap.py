@@ -44,7 +44,8 @@ def test_a_rollout_is_scored_during_the_update_before_and_the_sampling_after(tra
         return toy.reward(completions)
 
     run = train(reward=patient, max_staleness=1, steps=4, callbacks=[updated.append])
-    assert seen == [True] * 4 and len(sampled) == 4 == run.summary["reward_calls"] / 8
+    assert seen == [True] * 4 and run.summary["reward_calls"] == 4 * 8
+    assert len(sampled) == 5  # The last is kept, unscored, for a continuation.
 
 
 def test_a_server_samples_during_the_update(vllm, train):
@@ -56,7 +57,7 @@ def test_a_server_samples_during_the_update(vllm, train):
 
     server.before = hold_the_second_rollout
     train(generator=server.address, max_staleness=1, callbacks=[lambda _: first_update.set()])
-    assert waits == [True] * 4
+    assert waits == [True] * 6
 
 
 @pytest.mark.parametrize("served", [False, True])
@@ -98,6 +99,17 @@ def test_a_reward_that_fails_in_the_background_leaves_a_run_that_resumes_alike(m
     resumed = train(**settings, resume=True)
     assert [row["loss"] for row in toy.updates(resumed)] == [r["loss"] for r in toy.updates(whole)]
     assert all(map(torch.equal, toy.weights(resumed).values(), toy.weights(whole).values()))
+
+
+@pytest.mark.parametrize(("method", "served"), [("dapo", False), ("ppo", False), ("grpo", True)])
+def test_a_continued_run_ends_as_one_long_run(method, served, vllm, train):
+    settings = {"method": method, "max_staleness": 1, "schedule": "constant", "rollout_size": 4}
+    settings |= {"mask_truncated": False, "samples": 2} if method == "dapo" else {}
+    settings |= {"generator": vllm().address} if served else {}
+    whole = train("whole", **settings, steps=8)
+    train(**settings, steps=4)
+    continued = train(**settings, steps=8, resume=True)
+    assert all(map(torch.equal, toy.weights(continued).values(), toy.weights(whole).values()))
 
 
 def test_held_out_reward_rises_with_overlap(train, tmp_path):

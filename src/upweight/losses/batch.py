@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from upweight.errors import UserError
 from upweight.losses.numerics import masked
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Term = Literal["reference", "teacher", "critic"]
+"""What can give a loss a gradient where no token has an advantage."""
 
 
 class Values(NamedTuple):
@@ -86,6 +89,22 @@ class Batch:
         if set(self.group_sizes) != {2}:
             raise UserError("This loss compares two answers. Give it the source Pairs().")
         return values[0::2], values[1::2]
+
+    def without_noise(self, idle: Collection[Term]) -> Batch:
+        """With a gradient of exactly 0 from these terms, in place of their rounding errors."""
+        batch, own = self, self.logprobs.detach()
+        if "reference" in idle and self.reference_logprobs is not None:
+            batch = replace(batch, reference_logprobs=own)
+        if "reference" in idle and self.kl is not None:
+            batch = replace(batch, kl=0 * self.kl)
+        if "teacher" in idle and self.teacher_logprobs is not None:
+            batch = replace(batch, teacher_logprobs=own)
+        if "teacher" in idle and self.teacher_kl is not None:
+            batch = replace(batch, teacher_kl=0 * self.teacher_kl)
+        if "critic" in idle and self.values:
+            current = self.values.current
+            batch = replace(batch, values=Values(current, current.detach(), current.detach()))
+        return batch
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the loop trains on: a loader's updates, through a learner's forward pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from upweight.data.splits import HeldOut
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.records import Output
 from upweight.evaluation.summary import AdvantageStats
-from upweight.losses.batch import Batch
+from upweight.losses.batch import Batch, Term
 from upweight.losses.records import Loss, LossFunction
 from upweight.models.hardware import Hardware
 from upweight.training.schedule import Schedule
@@ -36,6 +36,8 @@ class Update:
     """Items whose loss and gradient are zero. They count only in the divisors and the metrics."""
     samples: Sequence[Output] = ()
     """All that was sampled and scored, to be shown. Only a rollout's first update has any."""
+    idle: Collection[Term] = ()
+    """The terms that have nothing to teach, such as a reference that the policy still equals."""
 
     @cached_property
     def tokens(self) -> int:
@@ -81,6 +83,8 @@ class Loader(ABC):
     schedule: Schedule
     """Planned once `prepare` has run, and perhaps again later."""
     advantage_stats: AdvantageStats | None = None
+    is_unmoved = True
+    """Whether the model has its starting weights. The loop keeps this up to date."""
 
     @abstractmethod
     def update(self, step: int) -> Update:

@@ -12,7 +12,7 @@ import torch
 
 from upweight.errors import UserError
 from upweight.evaluation.records import Output
-from upweight.losses.records import LossFunction
+from upweight.losses.records import Loss, LossFunction
 from upweight.models.adapters import lora_dropout
 from upweight.rewards.total import Rewards
 from upweight.runtime import processes
@@ -96,12 +96,18 @@ class Loop:
         finally:
             self.metrics_log.close()
         self._weights.release_gradients()
+        if self._peak_lr and not self.state.skipped and self.loader.is_unmoved:
+            log.warning(
+                "No update had anything to learn, so the model is as it was: no answer scored "
+                "above another, and any teacher or reference equals the model within rounding."
+            )
         if self.validate is None:
             self.state.best_step = self.state.global_step
         self.load_weights(self.state.best_step)
 
     def load_weights(self, step: int) -> None:
         self._weights.load(self.checkpoints.weights(step))
+        self.loader.is_unmoved = step <= self.state.unmoved_steps
 
     def _train(self) -> None:
         state = self.state
@@ -134,13 +140,19 @@ class Loop:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         seed = hash((self._schedule.seed, state.global_step))
+
+        def loss(batch: Any) -> Loss:
+            return self.loss(batch.without_noise(update.idle) if update.idle else batch)
+
         # Dropout spans the backward passes too, since they may repeat the forward ones.
         with lora_dropout(learner.model) if self.dropout else nullcontext():
-            metrics = accumulate(learner, update, self.loss, self._weights, self._scaler, seed)
+            metrics = accumulate(learner, update, loss, self._weights, self._scaler, seed)
         self._scaler.unscale_(self._optimizer)
         grad_norm = self._weights.clip_gradients(self.settings.max_grad_norm or math.inf)
         if math.isfinite(grad_norm) and math.isfinite(metrics["loss"]):
-            self._scaler.step(self._optimizer)
+            if grad_norm:  # Without one, momentum and weight decay would still move the weights.
+                self._scaler.step(self._optimizer)
+                self.loader.is_unmoved &= not lr
             self._scaler.update()
             state.skipped_streak = 0
         else:
@@ -149,6 +161,7 @@ class Loop:
             state.skipped_streak += 1
             # Not left to the scaler, which would see only this process's shards.
             self._scaler.update(self._scaler.get_scale() / 2)
+        state.unmoved_steps += self.loader.is_unmoved
         self.loader.after_update(metrics)
         own = {"grad_norm": grad_norm, "lr": lr, "skipped": state.skipped}
         return {**metrics, **update.metrics, **own}

@@ -33,7 +33,7 @@ class TrainedWeights:
     def collect_gradients(self) -> None:
         """Hand them to the optimizer's `parts`."""
         for part, weight in self._owners.items():
-            if weight.grad is None:  # An update without a gradient still moves the optimizer.
+            if weight.grad is None:  # Several processes sum zeros there, and one must do alike.
                 weight.grad = torch.zeros_like(weight)
             if is_sharded(weight):
                 part.grad = local(weight.grad)

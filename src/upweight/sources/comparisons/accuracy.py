@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import combinations
 from statistics import fmean
 
+from torch import Tensor
+
 from upweight.data.records import Example
 from upweight.evaluation.intervals import share_interval
 from upweight.sources.source import Selection
@@ -15,20 +17,24 @@ def accuracy(
     examples: Sequence[Example],
     rankings: Sequence[Selection],
     scored: Sequence[Selection],
-    scores: Sequence[float],
+    scores: Tensor,
+    errors: Tensor,
 ) -> HeldOutMetrics:
     """How often `scores`, and how often mere length, put a pair in order. A tie counts half.
 
     `scores` are those of the answers in `scored`, end to end. Other answers' rankings do not count.
+    Two scores tie if rounding, which may move each by its entry in `errors`, could swap them.
     """
     answers = [(example, place) for example, places in scored for place in places]
-    score_of = dict(zip(answers, scores, strict=True))
+    ranges = zip((scores - errors).tolist(), (scores + errors).tolist(), strict=True)
+    score_of = dict(zip(answers, ranges, strict=True))
     right: dict[int, list[float]] = defaultdict(list)
     longer: dict[int, list[float]] = defaultdict(list)
     for example, places in rankings:
         if all((example, place) in score_of for place in places):
             right[example] += _wins([score_of[example, place] for place in places])
-            longer[example] += _wins([len(examples[example].completions[p].text) for p in places])
+            lengths = (len(examples[example].completions[place].text) for place in places)
+            longer[example] += _wins([(length, length) for length in lengths])
     by_prompt = {
         name: [fmean(wins) for wins in outcomes.values()]
         for name, outcomes in (("accuracy", right), ("longer_wins", longer))
@@ -40,5 +46,6 @@ def accuracy(
     )
 
 
-def _wins(scores: Sequence[float]) -> list[float]:
-    return [0.5 if a == b else float(a > b) for a, b in combinations(scores, 2)]
+def _wins(ranges: Sequence[tuple[float, float]]) -> list[float]:
+    pairs = combinations(ranges, 2)
+    return [1.0 if a[0] > b[1] else 0.5 if a[1] >= b[0] else 0.0 for a, b in pairs]

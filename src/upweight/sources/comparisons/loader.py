@@ -15,6 +15,7 @@ from upweight.sources.source import Selection
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner, tokenized
 from upweight.training.loader import HeldOutMetrics, Loader, Update, mean_loss
+from upweight.training.rounding import answer_errors, start_terms
 from upweight.training.schedule import Schedule
 
 
@@ -61,10 +62,13 @@ class ComparisonLoader(Loader):
     def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         if not (comparisons := self._comparisons[split]):
             return HeldOutMetrics()
-        batch = self.learner.held_out_batch(self._update(split, comparisons))
-        by_token = batch.log_ratios if self._cache else batch.logprobs
-        scores = batch.mean(by_token) if self._source.per_token else batch.sum(by_token)
-        measured = accuracy(self._examples[split], comparisons, comparisons, scores.tolist())
+        update = self._update(split, comparisons)
+        batch = self.learner.held_out_batch(update).without_noise(update.idle)
+        scores = batch.sum(batch.log_ratios if self._cache else batch.logprobs)
+        errors = answer_errors(batch.lengths, self.learner.hardware.dtype)
+        if self._source.per_token:
+            scores, errors = scores / batch.lengths, errors / batch.lengths
+        measured = accuracy(self._examples[split], comparisons, comparisons, scores, errors)
         measured.metrics["preference_loss"] = mean_loss(loss, batch, len(comparisons))
         return measured
 
@@ -77,7 +81,8 @@ class ComparisonLoader(Loader):
         return [train[row] for row in self.schedule.rows(len(train), step)]
 
     def _update(self, split: str, comparisons: Sequence[Selection]) -> Update:
-        return Update([self._experience(split, one) for one in comparisons], len(comparisons))
+        items = [self._experience(split, one) for one in comparisons]
+        return Update(items, len(items), idle=start_terms(self.learner, self.is_unmoved))
 
     def _experience(self, split: str, comparison: Selection) -> Experience:
         example, places = self._examples[split][comparison.example], comparison.places

@@ -16,6 +16,7 @@ from upweight.sources.labels.source import labels_of
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner, tokenized
 from upweight.training.loader import HeldOutMetrics, Loader, Update, mean_loss
+from upweight.training.rounding import answer_errors, start_terms
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -71,9 +72,12 @@ class LabelLoader(Loader):
     def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
         if not (labelled := self._rows[split]):
             return HeldOutMetrics()
-        batch = self.learner.held_out_batch(self._update(split, range(len(labelled))))
-        examples, scores = self._examples[split], batch.sum(batch.log_ratios).tolist()
-        measured = accuracy(examples, rankings_of(examples), [one for one, _ in labelled], scores)
+        update = self._update(split, range(len(labelled)))
+        batch = self.learner.held_out_batch(update).without_noise(update.idle)
+        examples, scored = self._examples[split], [one for one, _ in labelled]
+        scores = batch.sum(batch.log_ratios)
+        errors = answer_errors(batch.lengths, self.learner.hardware.dtype)
+        measured = accuracy(examples, rankings_of(examples), scored, scores, errors)
         measured.metrics["preference_loss"] = mean_loss(loss, batch, len(labelled))
         return measured
 
@@ -93,7 +97,8 @@ class LabelLoader(Loader):
             )
             for row, logprobs in zip(rows, own, strict=True)
         ]
-        return Update(items, len(rows), {"mismatched_kl": kl}, mismatched_kl=kl)
+        idle = start_terms(self.learner, self.is_unmoved)
+        return Update(items, len(rows), {"mismatched_kl": kl}, mismatched_kl=kl, idle=idle)
 
     def _group(self, split: str, row: int) -> Group:
         (example, places), _ = self._rows[split][row]

@@ -210,14 +210,20 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _grouped(answers: Sequence[LoggedAnswer], sampled: bool) -> Grouped:
-    """Several ratings of a prompt's only answer are not its rivals, unless it was sampled anew."""
+    """Several ratings of a prompt's only answer are not its rivals.
+
+    Where it was sampled anew each time, they are, and they count as their mean.
+    """
     rows = [
         (hash(tuple(a.group.prompt)), hash(tuple(a.group.completions[0])), a.reward)
         for a in answers
     ]
     variety = Counter(prompt for prompt, _ in {row[:2] for row in rows})
+    means = _means(([prompt], reward) for prompt, _, reward in rows if variety[prompt] == 1)
+    if sampled:
+        return Grouped.of((prompt, means.get((prompt,), reward)) for prompt, _, reward in rows)
     return Grouped.of(
-        (prompt if sampled or variety[prompt] > 1 else (place,), reward)
+        (prompt if variety[prompt] > 1 else (place,), reward)
         for place, (prompt, _, reward) in enumerate(rows)
     )
 

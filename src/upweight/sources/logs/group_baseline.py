@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-_ROUNDING = 1e-12
+from upweight.losses.numerics import ROUNDING
+
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Grouped:
         """For each answer, the sum of its siblings' values."""
         return np.bincount(self.prompts, values)[self.prompts] - values
 
+    def without_rounding(self, gaps: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Differences of rewards, with 0 for those that their rounding explains."""
+        return np.where(np.abs(gaps) > ROUNDING * np.abs(self.rewards) + _TINY, gaps, 0.0)
+
 
 @dataclass(frozen=True)
 class GroupBaseline:
@@ -49,6 +55,12 @@ class GroupBaseline:
     def fit(cls, train: Grouped) -> Self:
         mean = float(train.rewards.mean())
         gaps = train.rewards - mean
+        surplus = train.siblings * gaps - train.of_siblings(gaps)
+        if (
+            train.siblings.any()
+            and not train.without_rounding(surplus / (train.siblings + 1)).any()
+        ):
+            return cls(mean, 1.0)  # Any less would give equal siblings an advantage.
         # Siblings have only their prompt in common, so their covariance is its variance.
         covariance = (gaps @ train.of_siblings(gaps)) / max(train.siblings.sum(), 1)
         variance = gaps.var()
@@ -57,6 +69,5 @@ class GroupBaseline:
     def advantages(self, answers: Grouped) -> list[float]:
         gaps, share = answers.rewards - self.mean, self.prompt_share
         # The expected value of a prompt, given n siblings that each carry noise of 1 - share.
-        trust = share / np.maximum(share * answers.siblings + 1 - share, _ROUNDING)
-        advantages = gaps - trust * answers.of_siblings(gaps)
-        return np.where(np.abs(advantages) > _ROUNDING, advantages, 0.0).tolist()
+        trust = share / np.maximum(share * answers.siblings + 1 - share, _TINY)
+        return answers.without_rounding(gaps - trust * answers.of_siblings(gaps)).tolist()

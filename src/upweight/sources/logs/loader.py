@@ -20,6 +20,7 @@ from upweight.sources.logs.source import answers_seen
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Loader, Update
+from upweight.training.rounding import equals_reference
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,10 @@ class LogLoader(Loader):
         if self._rounds.count:
             metrics["round"] = self._rounds.begun
         items = [self._experience("train", row) for row in rows]
+        # Beside an advantage, rounding does no harm.
+        is_idle = self.is_unmoved and items and not any(one.advantages.any() for one in items)
+        if is_idle and equals_reference(self.learner, items):
+            return Update(items, drawn, metrics, samples=samples, idle=["reference"])
         return Update(items, drawn, metrics, samples=samples)
 
     def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:

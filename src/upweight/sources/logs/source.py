@@ -11,6 +11,7 @@ from pydantic.dataclasses import dataclass
 from upweight.data.scale import ordinary_range
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.losses.numerics import differ
 from upweight.settings.base import Rules
 from upweight.settings.sources import BaselineSettings, DrawSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
@@ -88,9 +89,9 @@ class Logs(Source):
                 f"{settings.method} needs a reward for each answer, and {settings.data} has no "
                 "column of them. Name it with --reward-column, or pass --reward to score them."
             )
-        if self.weight == "advantage" and len(rewards := set(all_rewards(splits.train))) == 1:
+        if self.weight == "advantage" and not differ(rewards := all_rewards(splits.train)):
             raise UserError(
-                f"Every reward is {rewards.pop():g}, so no answer has a positive advantage. "
+                f"Every reward is {rewards[0]:g}, so no answer has a positive advantage. "
                 "Give rewards that differ, or use --method nll."
             )
 

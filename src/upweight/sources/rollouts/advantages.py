@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from upweight.losses.advantages import gae, group_advantages, whiten
+from upweight.losses.numerics import differ
 from upweight.losses.running import KLController, RunningMoments
 from upweight.models.critic import Critic
 from upweight.models.policy import padded
@@ -21,14 +22,22 @@ Groups = list[list[Experience]]
 """A rollout's completions, by prompt."""
 
 
+def varies(group: Sequence[Experience]) -> bool:
+    """Whether the rewards tell one answer from another. Those of copies of one answer cannot."""
+    is_one_answer = all(one.group == group[0].group for one in group)
+    return not is_one_answer and differ([one.rewards.item() for one in group])
+
+
 class Estimator(Protocol):
     """A way to estimate advantages."""
 
     fewest_samples: int
     """A prompt left with fewer scored completions is skipped."""
+    is_critic_idle = False
+    """Whether the last rollout has nothing to teach a critic."""
 
-    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
-        """Fill in the advantages of a new rollout."""
+    def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
+        """Fill in the advantages of a new rollout. Unless it `has_kl`, any KL is only rounding."""
 
     def for_update(self, items: list[Experience]) -> list[Experience]:
         """Normalise the advantages of one update's items, if this estimator does."""
@@ -50,13 +59,18 @@ class GroupRelative(Estimator):
     kl_weight: float
     fewest_samples = 2
 
-    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
-        rewards = [torch.cat([self._penalized(one) for one in group]) for group in groups]
+    def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
+        rewards = [self._penalized(group, self.kl_weight * has_kl) for group in groups]
         found = iter(torch.cat(group_advantages(rewards, self.scale, self.leave_one_out)))
         return [[replace(one, advantages=next(found) * one.mask) for one in g] for g in groups], {}
 
-    def _penalized(self, one: Experience) -> Tensor:
-        return one.rewards - self.kl_weight * one.kl.sum() if self.kl_weight else one.rewards
+    def _penalized(self, group: Sequence[Experience], kl_weight: float) -> Tensor:
+        rewards = torch.cat([one.rewards for one in group])
+        if not varies(group):
+            rewards = rewards[:1].expand_as(rewards)
+        if not kl_weight:
+            return rewards
+        return rewards - kl_weight * torch.stack([one.kl.sum() for one in group])
 
 
 class NoAdvantage(Estimator):
@@ -64,12 +78,16 @@ class NoAdvantage(Estimator):
 
     fewest_samples = 1
 
-    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+    def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
         return [[replace(one, advantages=0 * one.token_rewards) for one in g] for g in groups], {}
 
 
 class GAE(Estimator):
-    """A critic's values spread each reward, and a KL penalty, over the tokens."""
+    """A critic's values spread each reward, and a KL penalty, over the tokens.
+
+    Where the rewards tell no answers apart, only the penalty is left, and it is not whitened:
+    that would raise the critic's errors, or a slight KL, to the size of a real advantage.
+    """
 
     fewest_samples = 1
 
@@ -78,15 +96,22 @@ class GAE(Estimator):
         self._moments, self._sentence_squares = RunningMoments(), RunningMoments()
         self._kl = KLController(kl_weight, settings.adaptive_kl, settings.adaptive_kl_horizon)
 
-    def estimate(self, groups: Groups) -> tuple[Groups, Metrics]:
+    def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
         items = self._with_values([one for group in groups for one in group])
         self._moments.update([(i.token_rewards - i.sentence_rewards).sum().item() for i in items])
         self._sentence_squares.update([i.sentence_rewards.square().sum().item() for i in items])
-        columns = zip(*((self._shaped_rewards(i), i.values, i.mask) for i in items), strict=True)
-        rewards, values, mask = (padded(torch.cat(c), [i.group for i in items]) for c in columns)
-        advantages, returns = gae(
-            rewards, values, mask, self._settings.gamma, self._settings.gae_lambda
+        weight = self._kl.weight * has_kl
+        penalties = [weight * one.kl if weight else 0 * one.values for one in items]
+        columns = zip(*((self._rewards(i), i.values, i.mask) for i in items), strict=True)
+        rewards, values, mask, penalty = (
+            padded(torch.cat(column), [one.group for one in items])
+            for column in (*columns, penalties)
         )
+        discounts = self._settings.gamma, self._settings.gae_lambda
+        advantages, returns = gae(rewards - penalty, values, mask, *discounts)
+        self.is_critic_idle = not self._has_signal(groups)
+        if self.is_critic_idle:
+            advantages, _ = gae(-penalty, 0 * values, mask, *discounts)
         estimated = (
             replace(one, advantages=advantage[: len(one.values)], returns=total[: len(one.values)])
             for one, advantage, total in zip(items, advantages, returns, strict=True)
@@ -97,7 +122,7 @@ class GAE(Estimator):
         return [[next(estimated) for _ in group] for group in groups], metrics
 
     def for_update(self, items: list[Experience]) -> list[Experience]:
-        if not (self._settings.whiten_advantages and items):
+        if self.is_critic_idle or not (self._settings.whiten_advantages and items):
             return items
         flat = whiten(torch.cat([i.advantages for i in items]), torch.cat([i.mask for i in items]))
         rows = flat.split([len(item.advantages) for item in items])
@@ -105,15 +130,32 @@ class GAE(Estimator):
 
     def state(self) -> dict[str, Any]:
         parts = {"moments": self._moments, "sentence_squares": self._sentence_squares}
-        return {name: asdict(part) for name, part in parts.items()} | {"kl": asdict(self._kl)}
+        own = {"kl": asdict(self._kl), "is_critic_idle": self.is_critic_idle}
+        return {name: asdict(part) for name, part in parts.items()} | own
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._moments, self._kl = RunningMoments(**state["moments"]), KLController(**state["kl"])
         self._sentence_squares = RunningMoments(**state["sentence_squares"])
+        self.is_critic_idle = state.get("is_critic_idle", False)
 
-    def _shaped_rewards(self, one: Experience) -> Tensor:
-        rewards = self._normalized(one) if self._settings.normalize_rewards else one.token_rewards
-        return rewards - self._kl.weight * one.kl if self._kl.weight else rewards
+    def _has_signal(self, groups: Groups) -> bool:
+        """An answer is compared with its prompt's others, else the rollout's, else earlier ones."""
+        items = [one for group in groups for one in group]
+        if len(items) == 1:
+            whole = (items[0].token_rewards - items[0].sentence_rewards).sum().item()
+            return differ([whole, self._moments.mean]) or bool(items[0].sentence_rewards.any())
+        compared = [group for group in groups if len(group) > 1] or [items]
+        if self._settings.gamma < 1 and not self._settings.normalize_rewards:
+            compared = [[*map(self._discounted, group)] for group in compared]
+        return any(map(varies, compared))
+
+    def _discounted(self, one: Experience) -> Experience:
+        """A reward that is not centred is worth more, or less, the sooner it comes."""
+        rewards = one.token_rewards[one.mask]
+        return replace(one, rewards=rewards @ self._settings.gamma ** torch.arange(len(rewards)))
+
+    def _rewards(self, one: Experience) -> Tensor:
+        return self._normalized(one) if self._settings.normalize_rewards else one.token_rewards
 
     def _normalized(self, one: Experience) -> Tensor:
         """One factor for every token, and the mean of whole answers' rewards off the last.

@@ -31,13 +31,15 @@ def experience_of(
     rewards, earned = (
         torch.zeros(len(mask)).index_add(0, owners, it) for it in (rewards + earned, earned)
     )
+    # Not the sum of the tokens' rewards, whose rounding would tell equal totals apart.
+    total = score.total - score.sentence_part + sum(s.credit for s in score.sentences) - penalty
     return Experience(
         group,
         sampled_logprobs=torch.tensor(rollout.logprobs).where(mask, 0.0),
         values=torch.tensor(rollout.values),
         token_rewards=rewards,
         sentence_rewards=earned,
-        rewards=rewards.sum()[None],
+        rewards=torch.tensor([total], dtype=torch.float32),
         stopped=rollout.stopped,
     )
 

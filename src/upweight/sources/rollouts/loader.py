@@ -15,11 +15,12 @@ import torch
 from upweight.data.splits import HeldOut
 from upweight.errors import UserError
 from upweight.evaluation.records import Output
+from upweight.losses.batch import Term
 from upweight.losses.records import LossFunction
 from upweight.rewards.total import RewardFailure, Score
 from upweight.rollout.collector import Collector, Metrics, ScoredRollout, rollout_metrics
 from upweight.settings.sources import GroupSettings, OnlineSettings, RolloutSettings
-from upweight.sources.rollouts.advantages import Estimator, Groups, NoAdvantage
+from upweight.sources.rollouts.advantages import Estimator, Groups, NoAdvantage, varies
 from upweight.sources.rollouts.credit import experience_of, truncation_penalty
 from upweight.sources.rollouts.distillation import Distillation
 from upweight.sources.rollouts.pipeline import OverlappedPipeline, RolloutPipeline
@@ -27,6 +28,7 @@ from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Loader, Update
 from upweight.training.order import shuffled_batch
+from upweight.training.rounding import equals_reference, equals_teacher
 from upweight.training.schedule import Schedule
 
 _UNUSABLE_ROLLOUTS = 20
@@ -79,12 +81,19 @@ class RolloutLoader(Loader):
         items = [one for one in drawn if one.stopped or not self._settings.mask_truncated]
         metrics["rollout"] = self._rollouts
         items, skipped = self._estimator.for_update(items), list[Experience]()
+        idle = self._idle_terms(items)
         # Once the weights have moved, skipped items need forward passes for their ratios, and
         # sharded processes could not make those apart.
         if self._may_skip and items and (is_new or not self.learner.hardware.sharded):
             items, skipped = _by_advantage(items)
         return Update(
-            items, len(drawn), metrics, on_policy=is_new, skipped=skipped, samples=samples
+            items,
+            len(drawn),
+            metrics,
+            on_policy=is_new,
+            skipped=skipped,
+            samples=samples,
+            idle=idle,
         )
 
     def after_update(self, metrics: Mapping[str, float]) -> None:
@@ -138,7 +147,7 @@ class RolloutLoader(Loader):
         if not self._has_reward:
             del metrics["reward_failures"]
         elif compared := [group for group in groups if len(group) > 1]:
-            metrics["constant_groups"] = fmean(not _varies(group) for group in compared)
+            metrics["constant_groups"] = fmean(not varies(group) for group in compared)
         if resamples:  # The others only fill what places are left.
             groups = sorted(groups, key=self._teaches, reverse=True)[:wanted]
         if self._settings.mask_truncated and not any(one.stopped for g in groups for one in g):
@@ -149,11 +158,28 @@ class RolloutLoader(Loader):
         if self._distillation:
             groups = self._distillation.scored(groups)
         groups, metrics["kl"] = self._compared_with_reference(self._with_old_logprobs(groups))
-        self._groups, own_metrics = self._estimator.estimate(groups)
+        has_kl = not self._is_reference([one for group in groups for one in group])
+        self._groups, own_metrics = self._estimator.estimate(groups, has_kl)
         self._queue = self._minibatches()
         self._rollouts = number + resamples + 1
         self._pipeline.drop_before(self._rollouts)
         return metrics | own_metrics, self._collector.outputs(scored)
+
+    def _idle_terms(self, items: list[Experience]) -> list[Term]:
+        idle: list[Term] = ["critic"] if self._estimator.is_critic_idle else []
+        # Beside an advantage, rounding does no harm.
+        if self.is_unmoved and items and not any(one.advantages.any() for one in items):
+            if self._is_reference(items):
+                idle.append("reference")
+            if self._distillation and equals_teacher(
+                self.learner, items, self._settings.temperature
+            ):
+                idle.append("teacher")
+        return idle
+
+    def _is_reference(self, items: list[Experience]) -> bool:
+        could_be = self._with_reference and self.is_unmoved
+        return could_be and equals_reference(self.learner, items, self._settings.temperature)
 
     def _rows(self, number: int) -> list[int]:
         size = self._settings.rollout_size or self.schedule.budget.batch_size
@@ -179,7 +205,7 @@ class RolloutLoader(Loader):
         return [group for group in groups if len(group) >= self._estimator.fewest_samples]
 
     def _teaches(self, group: list[Experience]) -> bool:
-        return _varies(group) and (
+        return varies(group) and (
             any(one.stopped for one in group) or not self._settings.mask_truncated
         )
 
@@ -220,7 +246,3 @@ def _by_advantage(items: list[Experience]) -> tuple[list[Experience], list[Exper
     trained = torch.stack([one.advantages.any() for one in items]).tolist()
     trained[0] |= not any(trained)
     return [*compress(items, trained)], [*compress(items, map(not_, trained))]
-
-
-def _varies(group: list[Experience]) -> bool:
-    return len({one.rewards.item() for one in group}) > 1

@@ -58,15 +58,19 @@ class OverlappedPipeline(RolloutPipeline):
         super().__init__(collector, rows)
         self._sampler, self._scorer = Worker(), Worker()
         self._sampling: Future[None] | None = None
+        self._newest = -1
         self._scores: dict[int, Future[list[ScoredRollout]]] = {}
 
     def scored(self, number: int, is_last: bool) -> list[ScoredRollout]:
         self._start(number)
         if not is_last:
             self._start(number + 1)
+        elif not self._collector.episodes:  # For a continuation, whose weights would be newer.
+            self._start_sampling(number + 1)
         return self._scores[number].result()
 
     def wait(self) -> None:
+        self._sampler.wait()
         self._scorer.wait()
 
     def stored(self, number: int) -> list[list[dict[str, Any]]]:
@@ -77,18 +81,23 @@ class OverlappedPipeline(RolloutPipeline):
         for used in [n for n in self._scores if n < number]:
             del self._scores[used], self._samples[used]  # In place: a worker may be adding one.
 
+    def _start_sampling(self, number: int) -> None:
+        if number in self._samples or number <= self._newest:
+            return
+        if self._sampling:  # The generator holds one set of weights.
+            self._sampling.result()
+        self._collector.generator.sync_weights()
+        if self._collector.generator.has_own_weights:
+            self._sampling = self._sampler.submit(lambda: self._sample(number))
+        else:
+            self._sample(number)
+        self._newest = number
+
     def _start(self, number: int) -> None:
         if number in self._scores:
             return
-        generator, sampling = self._collector.generator, None
-        if number not in self._samples:
-            if self._sampling:  # The generator holds one set of weights.
-                self._sampling.result()
-            generator.sync_weights()
-            if generator.has_own_weights:
-                sampling = self._sampling = self._sampler.submit(lambda: self._sample(number))
-            else:
-                self._sample(number)
+        self._start_sampling(number)
+        sampling = self._sampling
 
         def score() -> list[ScoredRollout]:
             if sampling:

@@ -11,6 +11,7 @@ from upweight.sources.comparisons.rankings import distinct, rankings_of
 from upweight.sources.scores.learner import EncodedTexts, ScorerLearner
 from upweight.sources.source import Selection, single_answers
 from upweight.training.loader import HeldOutMetrics, Loader, Update
+from upweight.training.rounding import token_error
 from upweight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class ScoreLoader(Loader):
             return HeldOutMetrics()
         selections, items = zip(*self._items[split], strict=True)
         examples, batch = self._examples[split], self.learner.held_out_batch(items)
-        measured = accuracy(examples, rankings_of(examples), selections, batch.scores.tolist())
+        errors = token_error(self.learner.hardware.dtype) / 2 * batch.scores.abs()
+        measured = accuracy(examples, rankings_of(examples), selections, batch.scores, errors)
         measured.metrics["reward_loss"] = loss(batch).total.item() / len(items)
         pairs = RatedPairs(examples, [[len(one.text) for one in e.completions] for e in examples])
         if pairs.ignoring_length().answers:

@@ -1,0 +1,156 @@
+"""An update without signal changes nothing, and one with a real KL pull still does."""
+
+import itertools
+
+import pytest
+import tiny
+import torch
+import toy
+from pytest import approx
+
+from upweight.errors import UserError
+from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
+from upweight.training.checkpoints import Checkpoints
+
+pytestmark = pytest.mark.any_device
+
+ONLINE = ["grpo", "rloo", "dapo", "gspo", "cispo", "dr_grpo", "ppo"]
+HALVES = ["bfloat16", "float16"]
+
+
+def tenth(completions):
+    return [0.1] * len(completions)
+
+
+def nearly_equal(completions):
+    return [0.1 + 0.2 - 0.3 if len(text) % 2 else 0.0 for text in completions]
+
+
+def spread_over_tokens(completion_ids):
+    return [{"tokens": [0.1 / len(ids)] * len(ids)} for ids in completion_ids]
+
+
+def of_the_prompt(prompts):
+    return [len(prompt) / 20 for prompt in prompts]
+
+
+def wavering():
+    """A judge that never gives one answer the same score twice."""
+    calls = itertools.count()
+    return lambda completions: [next(calls) % 7 / 7 for _ in completions]
+
+
+def informative_once():
+    calls = itertools.count()
+    return lambda completions: tenth(completions) if next(calls) else toy.reward(completions)
+
+
+@pytest.fixture
+def train(llama, toy_prompts, tmp_path):
+    def run(method, out="run", **settings):
+        usual = {"model": llama, "data": toy_prompts, "reward": tenth, "val": "none"}
+        usual |= {"test": "none", "steps": 3, "batch_size": 2, "rollout_size": 4, "samples": 3}
+        usual |= {"lr": 0.01, "weight_decay": 0.1, "kl_weight": 0.04, "micro_batch_tokens": 16}
+        usual |= {"mask_truncated": False} if method == "dapo" else {}
+        given = {key: value for key, value in (usual | settings).items() if value is not None}
+        return toy.train(tmp_path / out, method=method, **given)
+
+    return run
+
+
+def weights(run, step):
+    return Checkpoints.of_run(run.path).weights(step)
+
+
+def has_moved(run, since=0):
+    then, now = weights(run, since), weights(run, run.summary["steps"])
+    return not all(torch.equal(then[name], now[name]) for name in then)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        *((method, {}) for method in ONLINE),
+        *itertools.product(["grpo", "rloo", "ppo"], ({"dtype": dtype} for dtype in HALVES)),
+        ("grpo", {"lora_rank": 0, "max_staleness": 1, "optimizer": "adafactor"}),
+        ("rloo", {"scale_rewards": "group"}),
+        ("ppo", {"samples": 1, "normalize_rewards": False, "critic": "separate"}),
+        ("ppo", {"samples": 1, "batch_size": 1, "rollout_size": 1}),
+        *itertools.product(
+            ["grpo", "ppo"],
+            ({"reward": one} for one in (nearly_equal, spread_over_tokens, of_the_prompt)),
+        ),
+        *itertools.product(["grpo", "ppo"], [{"reward": wavering(), "top_k": 1}]),
+        *(("a_reg", {"rounds": 3, "dtype": dtype}) for dtype in ("float32", *HALVES)),
+        ("a_reg", {"rounds": 3, "reward": nearly_equal}),
+        ("a_reg", {"rounds": 3, "reward": of_the_prompt, "rollout_size": 30}),
+        ("a_topr", {"rounds": 3, "reward": wavering(), "top_k": 1, "kl_weight": None}),
+    ],
+)
+def test_rewards_that_tell_no_answers_apart_change_nothing(method, settings, train, caplog):
+    assert not has_moved(train(method, **settings))
+    assert "No update had anything to learn" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "role", "settings"),
+    [
+        ("distill", "teacher", {}),
+        ("distill", "teacher", {"dtype": "bfloat16", "lora_rank": 0}),
+        ("distill", "teacher", {"dtype": "float16"}),
+        ("grpo", "reference", {"dtype": "bfloat16", "lora_rank": 0}),
+        ("rloo", "reference", {}),
+        ("ppo", "reference", {}),
+        ("a_reg", "reference", {"rounds": 3}),
+    ],
+)
+def test_another_model_pulls_unless_it_is_a_copy(method, role, settings, train, tmp_path):
+    settings = settings | ({"reward": None, "kl_weight": None} if role == "teacher" else {})
+    copy, other = (tiny.save(tmp_path / f"model{seed}", "llama", seed=seed) for seed in (0, 1))
+    assert not has_moved(train(method, "copy", **settings, **{role: copy}))
+    assert has_moved(train(method, "other", **settings, **{role: other}))
+
+
+@pytest.mark.parametrize("method", ["grpo", "rloo", "ppo"])
+def test_the_kl_penalty_alone_draws_the_model_to_its_reference(method, train, tmp_path):
+    other = tiny.save(tmp_path / "other", "llama", seed=1)
+    sizes = {"steps": 12, "batch_size": 8, "rollout_size": 8, "samples": 8, "rollout_epochs": 1}
+    rows = toy.updates(train(method, reference=other, micro_batch_tokens=None, **sizes))
+    assert rows[-1]["kl"] < 0.7 * rows[0]["kl"]
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+@pytest.mark.parametrize("kl_weight", [0.0, 0.04])
+def test_after_the_last_signal_only_a_kl_penalty_moves_the_weights(method, kl_weight, train):
+    sizes = {"rollout_size": 2, "rollout_epochs": 1, "samples": 8, "steps": 2, "save_every": 1}
+    run = train(method, reward=informative_once(), kl_weight=kl_weight, **sizes)
+    assert has_moved(run)
+    assert has_moved(run, since=1) == bool(kl_weight)
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_a_continued_run_knows_that_its_model_has_not_moved(method, train):
+    train(method, steps=1)
+    assert not has_moved(train(method, steps=3, resume=True))
+
+
+def test_ratings_that_differ_only_by_rounding_are_refused(train, tmp_path):
+    rewards = itertools.cycle([-0.3, -0.1 - 0.2])
+    data = toy.write(tmp_path / "logs.jsonl", [r | {"reward": next(rewards)} for r in toy.logs(4)])
+    with pytest.raises(UserError, match=r"Every reward is -0\.3"):
+        train("a_reg", data=data, reward=None, samples=None, rollout_size=None)
+
+
+def test_equal_siblings_have_no_advantage_however_many_they_are():
+    rated = Grouped.of([("easy", 1.0)] * 2 + [("usual", 0.6)] * 6 + [("hard", 0.1)] * 3)
+    assert GroupBaseline.fit(rated).advantages(rated) == [0] * 11
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("method", ["dpo", "ipo", "kto"])
+@pytest.mark.parametrize("lr", [0, 1e-9])
+def test_margins_that_are_only_rounding_are_ties(method, dtype, lr, llama, toy_pairs, tmp_path):
+    settings = {"model": llama, "data": toy_pairs, "val": toy_pairs, "test": "none", "steps": 1}
+    settings |= {"method": method, "dtype": dtype, "lr": lr, "micro_batch_tokens": 12}
+    run = toy.train(tmp_path, **settings)
+    assert [row["val/accuracy"] for row in toy.validations(run)] == approx([0.5, 0.5])
