@@ -124,6 +124,15 @@ def test_plain_prompts_are_chats_under_auto_for_an_instruction_tuned_model(model
     assert "Give --chat" in caplog.text
 
 
+def test_generate_asks_an_instruction_tuned_model_as_a_chat(shell, models):
+    def answers(name, flag=""):
+        given = f"--data prompts.jsonl --max-completion-tokens 8 --temperature 1 {CPU} {flag}"
+        shell(f"generate --model {models['instruct']} {given} --out {name}.jsonl")
+        return Path(f"{name}.jsonl").read_text()
+
+    assert answers("unset") == answers("chat", "--chat") != answers("plain", "--no-chat")
+
+
 def test_a_model_trained_on_chats_is_asked_as_a_chat_with_its_arguments(shell, models):
     toy.write("talk.jsonl", [{"messages": TALK}])
     given = "--chat-template-kwargs quick=true --max-completion-tokens 3"

@@ -44,11 +44,13 @@ def with_prompt_defaults(
     """With `chat`, both length limits and any date settled.
 
     `samples` says that the model writes answers of its own. With `chooses_chat`, an
-    instruction-tuned model gets plain prompts as chats, and without it the user is warned.
+    instruction-tuned model is trained on plain prompts as chats, and without it the user is warned.
+    Outside training, it always gets them as chats.
     """
-    fitted = _fitted(settings, source, examples, samples, chooses_chat)
-    is_training = not isinstance(settings, SamplingSettings)
-    return fitted if is_training or settings.max_prompt_tokens else filling_context(fitted, source)
+    if not isinstance(settings, SamplingSettings):
+        return _fitted(settings, source, examples, samples, chooses_chat)
+    fitted = _fitted(settings, source, examples, samples, chooses_chat=True)
+    return fitted if settings.max_prompt_tokens else filling_context(fitted, source)
 
 
 def filling_context(settings: Chosen, source: ModelSource) -> Chosen:
