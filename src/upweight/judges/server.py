@@ -14,15 +14,14 @@ from upweight.judges.refusals import Unanswered
 from upweight.judges.wording import WORDING_VERSION
 from upweight.runtime.background import run_async
 from upweight.runtime.cache import digest
-from upweight.settings.judges import JudgeSettings
+from upweight.settings.judges import USUAL_RETRIES, JudgeSettings
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
 LONGEST_RETRY_AFTER = 600.0
-USUAL_RETRIES = 4
 RATE_LIMIT_RETRIES = 10
 """Their pauses add up to two and a half minutes, which outlasts a per-minute limit."""
-MANY = 16
+_MANY_OUTAGES = 16
 
 
 class ServerBackend:
@@ -99,11 +98,12 @@ class ServerBackend:
             unbilled.clear()
 
         await asyncio.gather(*map(last_try, unanswered))
-        if len(outages) >= MANY and self._answered == 1:  # It is too slow for any real request.
-            raise outages[-1]
+        if len(outages) >= _MANY_OUTAGES and self._answered == 1:
+            raise outages[-1]  # It has managed nothing but the harmless request.
 
     async def _with_retries(self, request: Request, errors: list[Exception]) -> Reply:
-        given, answered, failed = self._settings.judge_retries, self._answered, 0
+        retries, answered, failed = self._settings.judge_retries, self._answered, 0
+        under_limit = max(retries, RATE_LIMIT_RETRIES) if retries >= USUAL_RETRIES else retries
 
         def is_last(state: RetryCallState) -> bool:
             nonlocal answered, failed
@@ -112,8 +112,7 @@ class ServerBackend:
             # While other calls get through a rate limit, this one only waits its turn.
             failed += not (miss.is_rate_limit and self._answered > answered)
             answered = self._answered
-            usual = RATE_LIMIT_RETRIES if miss.is_rate_limit else USUAL_RETRIES
-            return bool(errors) or failed > (usual if given is None else given)
+            return bool(errors) or failed > (under_limit if miss.is_rate_limit else retries)
 
         retrying = AsyncRetrying(
             retry=retry_if_exception(_may_pass),

@@ -22,6 +22,7 @@ from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import TemplateSettings
 
 KEY_VARIABLE = "UPWEIGHT_JUDGE_KEY"
+USUAL_RETRIES = 4
 PERSON = "me"
 """As `compare`'s judge: whoever is at the terminal."""
 RUBRICS = ("quality", "ares", "pairwise", "correction")
@@ -96,8 +97,8 @@ class JudgeSettings(TemplateSettings):
     """The most calls that wait on a server at once."""
     judge_timeout: PositiveFloat | None = None
     """Seconds to wait. Default: 120 for a server's reply, a day for a hand-off folder's round."""
-    judge_retries: NonNegativeInt | None = None
-    """How often to repeat a call that got no reply. Default: 4, or 10 for a rate limit."""
+    judge_retries: NonNegativeInt = USUAL_RETRIES
+    """How often to repeat a call that got no reply. Unless lowered, a rate limit gets 10."""
     judge_reply_tokens: PositiveInt | None = None
     """The most tokens that a server may write in one reply. Default: the server's limit."""
     judge_max_calls: NonNegativeInt | None = None
