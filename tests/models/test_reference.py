@@ -93,7 +93,8 @@ def test_kl_between_models_whose_vocabularies_have_other_spare_rows(tmp_path, si
     policy = tiny.policy(folders[0])
     reference = beside(policy, folders[1])
     scores = policy.score(GROUPS, reference=reference.states(GROUPS))
-    p, q = (torch.cat(tiny.log_softmaxes(one.model, GROUPS))[:, :24] for one in (policy, reference))
+    rows = (torch.cat(tiny.log_softmaxes(one.model, GROUPS)) for one in (policy, reference))
+    p, q = (one[:, : len(tiny.VOCABULARY)].log_softmax(-1) for one in rows)
     tiny.assert_close(scores.kl[scores.mask], (p.exp() * (p - q)).sum(-1))
 
 

@@ -15,8 +15,8 @@ import upweight
 from upweight.commands.export import export
 from upweight.data.records import Example
 from upweight.models.adapters import trainable
-from upweight.models.end_tokens import untrained_tokens
 from upweight.models.storage.saving import save_model
+from upweight.models.untrained_tokens import untrained_tokens
 from upweight.settings.commands import ExportSettings
 
 END = len(tiny.VOCABULARY)

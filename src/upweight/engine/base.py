@@ -1,12 +1,13 @@
 """What every engine offers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import Tensor
 
 from upweight.data.records import Group
+from upweight.engine.alignment import Alignment
 from upweight.engine.collator import Collator
 from upweight.engine.decode.sampler import Sampler
 from upweight.engine.head import LMHead
@@ -23,13 +24,15 @@ class CompletionStates:
     """The LM head, still to be applied, or the logits if the model already did that."""
     router_loss: Tensor | None = None
     """If asked for, at each token the load-balancing loss of the sequence that holds it."""
+    alignment: Alignment = field(default_factory=Alignment)
+    """For the states of another model than the policy."""
 
     def at(self, indices: Tensor) -> "CompletionStates":
         """Only these tokens' states."""
         indices = indices.to(self.hidden.device)
         head = self.head if isinstance(self.head, LMHead) else self.head[indices]
         router_loss = None if self.router_loss is None else self.router_loss[indices]
-        return CompletionStates(self.hidden[indices], head, router_loss)
+        return replace(self, hidden=self.hidden[indices], head=head, router_loss=router_loss)
 
 
 class Engine(Protocol):

@@ -18,6 +18,7 @@ from upweight.engine.kernels.rotary import fuse_rotary
 from upweight.engine.multimodal import MultimodalEngine
 from upweight.engine.padded import padded_engine
 from upweight.engine.plain import PlainEngine, text_decoder
+from upweight.engine.rope_scaling import scale_rope_by_row, switch_length
 from upweight.engine.seq2seq import Seq2SeqEngine
 from upweight.errors import UserError
 
@@ -47,6 +48,7 @@ def choose_engine(
             "--router-aux-loss-coef is for a causal mixture of experts that reports its routing, "
             f"and {model.config.model_type} is none. Leave it out."
         )
+    scale_rope_by_row(model)
     if plain:
         return PlainEngine(collator, router_loss)
     fuse_lora(model, dtype)
@@ -81,7 +83,7 @@ def _why_not_fast(model: Any) -> str | None:
         return f"the fast engine does not serve {config.model_type} models exactly"
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return "this model's text attends in both directions"
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+    if switch_length(config):
         return "this model's rotary embedding changes with the length of the row"
     head = model.get_output_embeddings()
     if isinstance(head, BaseTunerLayer) or hasattr(head.weight, "quant_state"):

@@ -11,7 +11,7 @@ from upweight.engine.head import LMHead
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.fusion import Fusion, fuses
 from upweight.engine.kernels.matmul import fast_linear
-from upweight.losses.kl import exact_entropy, exact_kl
+from upweight.losses.kl import exact_entropy
 
 
 class TokenScores(NamedTuple):
@@ -33,22 +33,25 @@ def token_scores(
     """No more than one chunk of logits is alive at a time, in either pass."""
 
     def score(span: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if isinstance(head, LMHead) and fuses(targets) and not (reference or entropy):
+        if isinstance(head, LMHead) and fuses(targets) and not needs_softmax:
             return (
                 _Logprobs.apply(head(states.hidden[span]), targets[span], temperature),
                 None,
                 None,
             )
-        log_softmax = _log_softmax(states, span, temperature)
-        kl = _kl(log_softmax, _log_softmax(reference, span, temperature)) if reference else None
+        log_softmax = states.alignment.with_shared_end(_log_softmax(states, span, temperature))
+        kl = None
+        if reference:
+            kl = reference.alignment.kl(log_softmax, _log_softmax(reference, span, temperature))
         logprobs = log_softmax.gather(1, targets[span, None])[:, 0]
         return logprobs, kl, exact_entropy(log_softmax) if entropy else None
 
     head = states.head
+    needs_softmax = reference or entropy or states.alignment.ends
     if not isinstance(head, LMHead):
         return TokenScores(*score(slice(None)))
     size = head.chunk_tokens
-    if not (reference or entropy) and (head.is_frozen_linear or not torch.is_grad_enabled()):
+    if not needs_softmax and (head.is_frozen_linear or not torch.is_grad_enabled()):
         pieces = zip(states.hidden.split(size), targets.split(size), strict=True)
         logprobs = [_FrozenHeadLogprobs.apply(*piece, head, temperature) for piece in pieces]
         return TokenScores(torch.cat(logprobs))
@@ -58,11 +61,6 @@ def token_scores(
     ]
     columns = zip(*chunks, strict=True)
     return TokenScores._make(None if parts[0] is None else torch.cat(parts) for parts in columns)
-
-
-def _kl(policy: Tensor, reference: Tensor) -> Tensor:
-    """Models with one tokenizer may pad their vocabularies to different sizes."""
-    return exact_kl(policy[:, : reference.shape[1]], reference[:, : policy.shape[1]])
 
 
 def _log_softmax(states: CompletionStates, span: slice, temperature: float) -> Tensor:

@@ -1,9 +1,8 @@
 """Choosing which weights train: all of them, a new LoRA adapter, or one trained before."""
 
-import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,8 +20,9 @@ from transformers.pytorch_utils import Conv1D
 
 from upweight.engine.kernels.attention import attention_as
 from upweight.errors import UserError
-from upweight.models.end_tokens import untrained_tokens
 from upweight.models.experts import answers_to, expert_lora_options, expert_weights, is_router
+from upweight.models.token_rows import Shapes, TokenRows, is_named
+from upweight.models.written_tokens import WrittenTokens
 from upweight.settings.model import AdapterSettings
 from upweight.vision.fusion import FUSION_LAYERS, is_fusion_weight
 
@@ -30,19 +30,19 @@ DEFAULT_RANK = 16
 ALL_LAYERS = "all"
 _REMEDY = "Name the layers with --lora-targets, or use --lora-rank 0."
 
-log = logging.getLogger(__name__)
-
 
 def make_trainable(
     model: Any,
     settings: AdapterSettings,
     task: str,
     new_ids: Sequence[int],
-    end_ids: Collection[int] = (),
+    written: WrittenTokens | None = None,
+    resumed: Shapes | None = None,
 ) -> Any:
-    """`task` is PEFT's task type. A new adapter also trains some tokens' embeddings: those of
-    `new_ids`, which were added, and of any of `end_ids` that the model was never trained on.
+    """`task` is PEFT's task type. An adapter also trains some tokens' embeddings: those of
+    `new_ids`, which were added, and of any `written` ones that the model was never trained on.
     """
+    tokens = TokenRows(new_ids, written, resumed)
     continued = isinstance(model, PeftModel)
     if settings.lora_rank == 0:
         if getattr(model, "is_quantized", False):
@@ -56,8 +56,9 @@ def make_trainable(
             weight.requires_grad_(name not in (model._keys_to_ignore_on_save or ()))
     elif continued:
         _require_same_adapter(model, settings, new_ids)
+        tokens.extend(model)
     else:
-        model = _add_lora(model, settings, task, new_ids, end_ids)
+        model = _add_lora(model, settings, task, tokens)
     for parameter in trainable(model).values():
         parameter.data = parameter.data.float()
     for module in model.modules():
@@ -123,25 +124,13 @@ def _dropouts(model: nn.Module) -> list[nn.Module]:
     return [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
 
 
-def _add_lora(
-    model: Any,
-    settings: AdapterSettings,
-    task: str,
-    new_ids: Sequence[int],
-    end_ids: Collection[int],
-) -> Any:
+def _add_lora(model: Any, settings: AdapterSettings, task: str, tokens: TokenRows) -> Any:
     layers, weights = _targets(model, settings)
     to_save = classifier_parts(model) if task == "SEQ_CLS" else None
     if _has_new_fusion(model):  # New layers are trained in full.
         to_save = list(FUSION_LAYERS)
         layers = [name for name in layers if not is_fusion_weight(name)]
-    tokens = list(new_ids)
-    if end_ids and settings.loading_version > 1 and not _adapts_embeddings(model, layers):
-        for token in untrained_tokens(model, {*end_ids} - {*new_ids}):
-            log.info(
-                "The model has never learned the end token %d, so its embedding trains.", token
-            )
-            tokens.append(token)
+    layers, token_indices = tokens.plan(model, layers)
     rank = settings.lora_rank or DEFAULT_RANK
     alpha = settings.lora_alpha or 2 * rank
     options = {"lora_dropout": settings.lora_dropout}
@@ -151,7 +140,7 @@ def _add_lora(
         lora_alpha=alpha,
         target_modules=layers,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_token_rows(model, tokens) if tokens else None,
+        trainable_token_indices=token_indices,
         modules_to_save=to_save,
         **(expert_lora_options(weights, rank, alpha) if weights else options),
     )
@@ -170,24 +159,13 @@ def _targets(model: Any, settings: AdapterSettings) -> tuple[list[str], list[str
     experts = expert_weights(model) if settings.loading_version > 1 else []
     layers, weights = [], [w for w in experts if any(answers_to(w, target) for target in named)]
     for target in named:  # PEFT is content if any one of them exists.
-        if any(_is_named(name, target) and not is_router(m) for name, m in model.named_modules()):
+        if any(is_named(name, target) and not is_router(m) for name, m in model.named_modules()):
             layers.append(target)
         elif not any(answers_to(weight, target) for weight in weights):
             raise UserError(f"The model has no layer called {target!r}. {_REMEDY}")
     if everywhere or not named:
         return [*layers, *_linear_layers(model, everywhere)], experts
     return layers, weights
-
-
-def _is_named(name: str, target: str) -> bool:
-    return f".{name}".endswith(f".{target}")
-
-
-def _adapts_embeddings(model: Any, layers: Sequence[str]) -> bool:
-    """PEFT cannot train single tokens in an embedding or a head that also has LoRA."""
-    parts = model.get_input_embeddings(), model.get_output_embeddings()
-    names = (name for name, module in model.named_modules() if module in parts)
-    return any(_is_named(name, target) for name in names for target in layers)
 
 
 def _has_new_fusion(model: Any) -> bool:
@@ -219,15 +197,6 @@ def _linear_layers(model: Any, everywhere: bool) -> list[str]:
 
 # State-space layers, and torch's own attention, pass these weights straight to their kernels.
 _NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj", "head.attention.out_proj")
-
-
-def _token_rows(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is None or head.weight is embedding.weight:
-        return list(ids)
-    return {
-        name: list(ids) for name, module in model.named_modules() if module in (embedding, head)
-    }
 
 
 def _require_same_adapter(model: Any, settings: AdapterSettings, new_ids: Sequence[int]) -> None:

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from upweight.data.records import Completion, Example
+from upweight.data.records import Example
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.engine.alignment import Alignment
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import choose_engine
@@ -31,6 +30,8 @@ from upweight.models.storage.weights import (
     replace_weights,
     unwrapped,
 )
+from upweight.models.token_rows import Shapes
+from upweight.models.written_tokens import WrittenTokens
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import in_turn
 from upweight.settings.model import AdapterSettings, ModelSettings
@@ -41,6 +42,7 @@ from upweight.vision.feature_store import FeatureStore
 from upweight.vision.features import FeatureSource, feature_source
 from upweight.vision.fusion import T5ForMultimodalGeneration
 from upweight.vision.fusion_collator import FusionCollator, refuse_without_features
+from upweight.vision.fusion_loading import fusion_options
 from upweight.vision.image_tokens import FusionCodec
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -55,16 +57,18 @@ def build_policy(
     training: AdapterSettings | None = None,
     cache: Cache | None = None,
     examples: Sequence[Example] = (),
+    resumed: Shapes | None = None,
 ) -> Policy:
     """Without `training`, every weight is frozen. Image features are kept in the `cache`.
 
-    `examples` are those to train on, which show what token will end a completion.
+    `examples` are those to train on, which show the tokens that the model must learn to write.
+    `resumed` has the shapes of the weights that a resumed run trained so far.
     """
     _refuse_classifier(source, settings)
     store, features = FeatureStore(cache.folder if cache else None), None
     if settings.image_features:
         features = feature_source(settings, choose_device(settings.device), store)
-    return _build(source, settings, prompts, training, store, features, examples=examples)
+    return _build(source, settings, prompts, training, store, features, None, examples, resumed)
 
 
 def build_auxiliary(
@@ -84,7 +88,8 @@ def build_auxiliary(
     same_kind = (
         source.config.is_encoder_decoder == policy.codec.encoder_decoder and not lacks_vision
     )
-    if not same_kind or source.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+    vocabulary = policy.tokenizer.get_vocab()
+    if not same_kind or source.tokenizer.get_vocab() != vocabulary:
         raise UserError(
             f"{settings.model} cannot read the policy's tokens. "
             "Choose a model of the same kind, with the same vocabulary."
@@ -95,6 +100,8 @@ def build_auxiliary(
     features = collator.features if isinstance(collator, FusionCollator) else None
     other = _build(source, settings, policy.codec.settings, training, store, features, weights)
     other.codec.pictures = policy.codec.pictures
+    if policy.spare_ids is not None or other.spare_ids is not None:
+        other.alignment = Alignment(tokens=max(*vocabulary.values(), *policy.codec.stop_ids) + 1)
     return other
 
 
@@ -115,6 +122,7 @@ def _build(
     features: FeatureSource | None,
     weights: Mapping[str, Tensor] | None = None,
     examples: Sequence[Example] = (),
+    resumed: Shapes | None = None,
 ) -> Policy:
     if _is_bidirectional(source.config):
         raise UserError(
@@ -124,44 +132,35 @@ def _build(
     if training:
         require_trainable(source, settings)
     hardware = Hardware.choose(settings)
-    load = partial(_load, source, settings, hardware, prompts, training, store, features)
-    # A model is whole in host memory until it is sharded.
-    return in_turn(lambda: load(weights, examples)) if hardware.sharded else load(weights, examples)
-
-
-def _load(
-    source: ModelSource,
-    settings: ModelSettings,
-    hardware: Hardware,
-    prompts: PromptSettings,
-    training: AdapterSettings | None,
-    store: FeatureStore,
-    features: FeatureSource | None,
-    weights: Mapping[str, Tensor] | None,
-    examples: Sequence[Example],
-) -> Policy:
     new_ids = add_tokens(source, training.add_tokens if training else ())
-    dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
-    model = load_language_model(
-        source, settings, hardware, dtype, features.width if features else None
-    )
-    codec = build_codec(unwrapped(model), source, prompts, features)
-    if training:
-        task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
-        model = make_trainable(model, training, task, new_ids, _end_ids(codec, examples))
-    else:
-        model.requires_grad_(False)
-    if weights:
-        replace_weights(model, weights)
-    inner = unwrapped(model)
-    collator = Collator(inner)
-    if isinstance(codec, VisionCodec):
-        collator = VisionCollator(inner, codec, hardware, store)
-    elif features:
-        collator = FusionCollator(inner, codec, features)
-    router_loss = bool(examples and training and training.router_aux_loss_coef)
-    engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
-    return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
+    width = features.width if features else None
+    codec = _codec(source, prompts, bool(fusion_options(source, width)), features)
+    written = None
+    if examples and training and training.lora_rank != 0 and training.loading_version > 1:
+        written = WrittenTokens.of(codec, examples, training.add_tokens)
+
+    def load() -> Policy:
+        dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
+        model = load_language_model(source, settings, hardware, dtype, width)
+        if training:
+            task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
+            model = make_trainable(model, training, task, new_ids, written, resumed)
+        else:
+            model.requires_grad_(False)
+        if weights:
+            replace_weights(model, weights)
+        inner = unwrapped(model)
+        collator = Collator(inner)
+        if isinstance(codec, VisionCodec):
+            collator = VisionCollator(inner, codec, hardware, store)
+        elif features:
+            collator = FusionCollator(inner, codec, features)
+        router_loss = bool(examples and training and training.router_aux_loss_coef)
+        engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
+        return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
+
+    # A model is whole in host memory until it is sharded.
+    return in_turn(load) if hardware.sharded else load()
 
 
 def _static_decoder(
@@ -178,10 +177,14 @@ def _static_decoder(
     return None
 
 
-def build_codec(
-    model: Any, source: ModelSource, settings: PromptSettings, features: FeatureSource | None = None
-) -> TextCodec:
+def build_codec(model: Any, source: ModelSource, settings: PromptSettings) -> TextCodec:
     """`model` may be None, where only tokens are wanted and no weights have been loaded."""
+    return _codec(source, settings, isinstance(model, T5ForMultimodalGeneration), None)
+
+
+def _codec(
+    source: ModelSource, settings: PromptSettings, is_fusion: bool, features: FeatureSource | None
+) -> TextCodec:
     settings = _within_context(settings, source)
     stop_ids = [*eos_ids(source.generation_config), *eos_ids(source.config)]
     if source.processor:
@@ -195,17 +198,10 @@ def build_codec(
         )
     options = {"encoder_decoder": source.config.is_encoder_decoder, "stop_ids": stop_ids}
     options["context"] = source.context
-    if isinstance(model, T5ForMultimodalGeneration):
+    if is_fusion:
         check = features.check if features else refuse_without_features
         return FusionCodec(source.tokenizer, settings, check=check, **options)
     return TextCodec(source.tokenizer, settings, **options)
-
-
-def _end_ids(codec: TextCodec, examples: Sequence[Example]) -> set[int]:
-    """The tokens that end a completion: a chat's may differ from plain text's."""
-    one_of_each = {isinstance(example.prompt, str): example for example in examples}.values()
-    probes = (replace(example, completions=[Completion("a")]) for example in one_of_each)
-    return {codec.group(probe).completions[0][-1] for probe in probes} & codec.stop_ids
 
 
 def _is_bidirectional(config: Any) -> bool:

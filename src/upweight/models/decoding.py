@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.decode.static import StaticLimits
 from upweight.engine.multimodal import engine_for
 from upweight.engine.plain import PlainEngine, breaks_with_left_padding
+from upweight.engine.rope_scaling import switch_length
 from upweight.models.hardware import Hardware, free_bytes
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
@@ -53,6 +55,13 @@ class DecodingBudget:
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         unpadded = not static and breaks_with_left_padding(self._model)
         is_padded = isinstance(engine_for(self._engine, prompts), PlainEngine)
+        switch = switch_length(self._model.config.get_text_config(decoder=True)) or 0
+
+        def kind(index: int) -> int | None:
+            # Phi recomputes its cache when a batch passes the switch, so rows must pass together.
+            length = len(prompts[index])
+            return length if unpadded or length <= switch < length + params.max_tokens else None
+
         batches = []
         while order:
             longest = len(prompts[order[0]])
@@ -61,7 +70,8 @@ class DecodingBudget:
                 size = max(1, _WAITING_FACTOR * slots // params.samples)
             else:
                 size = max(1, self._prompts_at_once(longest, params, hardware, is_padded))
-            batches.append([i for i in order[:size] if not unpadded or len(prompts[i]) == longest])
+            _, alike = next(groupby(order[:size], kind))
+            batches.append(list(alike))
             del order[: len(batches[-1])]
         return batches
 

@@ -1,8 +1,8 @@
 """The language model that is trained, as the rest of the library uses it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from upweight.data.records import Group
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.engine.alignment import Alignment
 from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
 from upweight.engine.decode.beams import beam_search
 from upweight.engine.decode.prefix_cache import PrefixCache
-from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
+from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams, require_finite
 from upweight.engine.decode.static import StaticDecoder
 from upweight.engine.layout import TokenLayout, trained_places
 from upweight.engine.logprobs import token_scores
@@ -60,6 +61,8 @@ class Policy:
         self.engine = engine
         self.hardware = hardware
         self.static = static
+        self.alignment = Alignment()
+        """Set for a model that scores another's answers, such as a teacher."""
         self._budget = DecodingBudget(engine)
         if hardware.sharded:
             shard(model, hardware.device, hardware.dtype)
@@ -67,6 +70,17 @@ class Policy:
     @property
     def tokenizer(self) -> Any:
         return self.codec.tokenizer
+
+    @cached_property
+    def spare_ids(self) -> Tensor | None:
+        """The rows of the head that belong to no token. Many models round their vocabulary up."""
+        rows = self.model.config.get_text_config(decoder=True).vocab_size
+        if rows <= len(self.tokenizer) or getattr(self.tokenizer, "separate_vocabs", False):
+            return None
+        spare = set(range(rows)).difference(
+            self.tokenizer.get_vocab().values(), self.codec.stop_ids
+        )
+        return torch.tensor(sorted(spare), device=self.hardware.device) if spare else None
 
     def logprobs(
         self, groups: Sequence[Group | tuple[Ids, Sequence[Ids]]], temperature: float = 1.0
@@ -88,7 +102,9 @@ class Policy:
         filled = [index for index, group in enumerate(singles) if any(group.loss_mask)]
 
         def rows(batch: list[Group]) -> list[Tensor]:
-            padded = zip(self.score(batch, temperature).logprobs.cpu(), batch, strict=True)
+            scores = self.score(batch, temperature).logprobs.cpu()
+            require_finite([scores.sum().item()])
+            padded = zip(scores, batch, strict=True)
             return [row[: len(group.completions[0])].clone() for row, group in padded]
 
         for index, row in zip(filled, self.map([singles[i] for i in filled], rows), strict=True):
@@ -114,8 +130,11 @@ class Policy:
 
     def states(self, groups: Sequence[Group]) -> CompletionStates:
         """The hidden state that predicts each token of the loss masks."""
+        shared = share_prompts(groups)
+        for prompt, completions, *_ in shared:
+            self._require_positions(len(prompt), max(map(len, completions), default=0))
         with self.hardware.autocast():
-            states = self.engine.completion_states(share_prompts(groups))
+            states = replace(self.engine.completion_states(shared), alignment=self.alignment)
         places = trained_places(groups, states.hidden.device)
         return states if places is None else states.at(places)
 
@@ -230,10 +249,12 @@ class Policy:
         prefixes: PrefixCache | None,
     ) -> list[Rollout]:
         if params.beams > 1:
-            stop_ids = sorted(self.codec.stop_ids)
-            return beam_search(self.engine.collator, prompts, params, stop_ids, has_ended)
+            collator, stop_ids = self.engine.collator, sorted(self.codec.stop_ids)
+            return beam_search(collator, prompts, params, stop_ids, self.spare_ids, has_ended)
         is_causal = not self.model.config.is_encoder_decoder
-        sampler = Sampler(prompts, keys, params, has_ended, is_causal, value_head, prefixes)
+        sampler = Sampler(
+            prompts, keys, params, has_ended, is_causal, value_head, prefixes, self.spare_ids
+        )
         if self.static and self.static.serves(prompts, params):
             limits = self._budget.static_limits(max(map(len, prompts)), params, self.hardware)
             self.static.decode(sampler, self.codec.stop_ids, limits)
@@ -270,11 +291,19 @@ class Policy:
         tokens = [token for token in prompt if token not in self.codec.pictures] + [*completion]
         if min(tokens, default=0) < 0 or max(tokens, default=0) >= config.vocab_size:
             raise UserError(f"Token ids must lie between 0 and {config.vocab_size - 1}.")
-        lengths = len(prompt), len(completion)
-        positions = max(lengths) if self.codec.encoder_decoder else sum(lengths) - 1
+
+    def positions(self, prompt: int, answer: int) -> int:
+        """How many it takes to score so many tokens."""
+        return max(prompt, answer) if self.codec.encoder_decoder else prompt + answer - 1
+
+    def _require_positions(self, prompt: int, answer: int) -> None:
+        config, positions = self.model.config.get_text_config(), self.positions(prompt, answer)
         limit = getattr(config, "max_position_embeddings", None) or positions
         if positions > limit and not hasattr(config, "rope_parameters"):  # RoPE has no limit.
-            raise UserError(f"The model takes {limit} positions, not {positions}. Cut the row.")
+            raise UserError(
+                f"{config.name_or_path or 'The model'} takes {limit} positions, not {positions}. "
+                "Cut the row, or lower --max-prompt-tokens or --max-completion-tokens."
+            )
 
 
 def padded(flat: Tensor, groups: Sequence[Group]) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.kernels.lora import is_idle, skipping
+from upweight.engine.rope_scaling import switch_length
 from upweight.models.adapters import trainable
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
@@ -82,7 +83,7 @@ class Reference:
         rows = [row for group in groups for row in group.split()]
         logprobs: list[Tensor] = []
         with self.active() as reference, progress("Reference log-probs", len(rows)) as advance:
-            model = fingerprint(reference)
+            model = _scoring_key(reference)
             for start in range(0, len(rows), _CACHED_AT_ONCE):
                 stored = cache.fetch(
                     rows[start : start + _CACHED_AT_ONCE],
@@ -101,6 +102,13 @@ class Reference:
                 local(parameter).copy_(other)
             else:
                 parameter.data, self._weights[name] = other, parameter.data
+
+
+def _scoring_key(reference: Policy) -> str:
+    """Its fingerprint, with what else its log-probs depend on, if anything does."""
+    alignment, switch = reference.alignment, switch_length(reference.model.config.get_text_config())
+    ends = alignment.ends and (alignment.ends, alignment.foreign_ends)
+    return fingerprint(reference) + "".join(f" {part}" for part in (ends, switch) if part)
 
 
 def _to_bytes(logprobs: Tensor) -> bytes:

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from upweight.engine.kernels.lora import fuse_lora
+from upweight.engine.rope_scaling import scale_rope_by_row
 from upweight.models.adapters import make_trainable
 from upweight.models.hardware import Hardware
 from upweight.models.storage.quantization import require_trainable
@@ -61,6 +62,7 @@ def _load(
     )
     model.config.problem_type = "regression" if regression else None
     model = make_trainable(model, settings, "SEQ_CLS", new_ids)
+    scale_rope_by_row(model)
     if settings.engine != "plain":
         fuse_lora(model, hardware.dtype)
     if hardware.sharded:

@@ -14,19 +14,20 @@ from torch.nn import Parameter
 
 from upweight.data.records import Example, Group
 from upweight.data.splits import Splits
-from upweight.data.tokenizing.codec import TextCodec, tokenize
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.transfer import upload
 from upweight.losses.batch import Batch, Values
 from upweight.losses.importance import importance_weighted
 from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.adapters import trainable
-from upweight.models.build import build_auxiliary, build_policy
+from upweight.models.build import build_policy
 from upweight.models.critic import Critic, CriticModelSettings
 from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_policy
 from upweight.models.storage.source import ModelSource
+from upweight.models.written_tokens import tokenize_once
 from upweight.rewards.total import Rewards
 from upweight.rollout.answers import sampling_params
 from upweight.rollout.choice import open_generator
@@ -36,9 +37,11 @@ from upweight.rollout.generator import Generator, LocalGenerator
 from upweight.rollout.rollout_log import RolloutLog
 from upweight.run import Run
 from upweight.runtime.cache import Cache
+from upweight.runtime.processes import on_first
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
+from upweight.training.companions import load_companion, require_positions
 from upweight.training.experience import Experience
 from upweight.training.loader import Update
 
@@ -91,19 +94,32 @@ class PolicyLearner:
         exact_kl: bool = False,
         with_critic: bool = False,
     ) -> Self:
-        policy = build_policy(model, settings, settings, settings, cache, splits.train)
+        checkpoints, examples = Checkpoints.of_run(settings.out), splits.train
+        has_begun = on_first(lambda: Run.at(settings.out).begun)
+        resumed = checkpoints.weight_shapes() if has_begun else None
+        if settings.samples and not settings.rounds:  # The data's own answers are not trained on.
+            examples = [replace(e, completions=()) if e.completions else e for e in examples]
+        policy = build_policy(model, settings, settings, settings, cache, examples, resumed)
         # Up front, since a resumed rollout's prompts hold only the ids of their images.
         for examples in splits.by_name.values():
             policy.codec.meet(examples)
         separate = None
         if settings.reference:
-            separate = partial(build_auxiliary, policy, settings.with_model(settings.reference))
-        reference = Reference(policy, Checkpoints.of_run(settings.out).weights, separate)
+            separate = partial(load_companion, policy, settings, settings.reference)
+        reference, others = Reference(policy, checkpoints.weights, separate), {}
         if separate:
-            with reference.active():  # Some methods would first need it after training.
-                pass
+            with reference.active() as loaded:  # Some methods would first need it after training.
+                others["reference"] = loaded
+        teacher = None
+        if settings.local_teacher:
+            teacher = load_companion(policy, settings, settings.local_teacher)
+            others["teacher"] = teacher
         critic_settings = settings.part(CriticModelSettings)
         critic = Critic.starting_from(policy, critic_settings) if with_critic else None
+        if critic:
+            others["critic"] = critic.backbone
+        if not has_begun:  # A run that has begun can no longer change its limits.
+            require_positions(policy, others, settings, splits)
         generator = open_generator(
             policy,
             settings.part(GeneratorSettings),
@@ -111,9 +127,6 @@ class PolicyLearner:
             critic.head if critic and critic.shared else None,
             beside_training=bool(settings.max_staleness) and settings.has_episodes,
         )
-        teacher = None
-        if settings.local_teacher:
-            teacher = build_auxiliary(policy, settings.with_model(settings.local_teacher))
         forward = ForwardOptions(
             temperature,
             exact_kl,
@@ -254,7 +267,7 @@ def _mask(items: Sequence[Experience]) -> Tensor:
 
 
 def tokenized(codec: TextCodec, examples: Sequence[Example], announce: bool) -> Sequence[Group]:
-    found = tokenize(codec, examples)
+    found = tokenize_once(codec, examples)
     if announce and (found.cut_prompts or found.cut_completions):
         message = (
             "Cut %d prompts and %d answers to --max-prompt-tokens and --max-completion-tokens."

@@ -1,5 +1,6 @@
 """Choosing tokens from logits. Every engine decodes through this, so all sample alike."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 
 from upweight.data.records import Episode
 from upweight.engine.decode.prefix_cache import PrefixCache
+from upweight.errors import UserError
 
 _BLOCK = 256
 
@@ -31,7 +33,7 @@ class SamplingParams:
 
 @dataclass
 class Rollout:
-    """One generated completion. Log-probs and entropies are of the full softmax."""
+    """One generated completion. Log-probs are of the full softmax, and entropies of all tokens."""
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -64,8 +66,9 @@ class Sampler:
         is_causal: bool,
         value_head: Callable[[Tensor], Tensor] | None = None,
         prefixes: PrefixCache | None = None,
+        spare_ids: Tensor | None = None,
     ) -> None:
-        self.prompts, self.prefixes = prompts, prefixes
+        self.prompts, self.prefixes, self.spare_ids = prompts, prefixes, spare_ids
         self.params = params
         self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
         self.active = list(range(len(self.rollouts)))
@@ -82,8 +85,9 @@ class Sampler:
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
-        tokens, *scores = choose(logits, self.params, self._draw, self._penalized)
+        tokens, *scores = choose(logits, self.params, self._draw, self._penalized, self.spare_ids)
         logprobs, entropies = (score.tolist() for score in scores)
+        require_finite(logprobs)
         values = self.value_head(hidden).tolist() if self.value_head and hidden is not None else []
 
         unfinished = []
@@ -119,16 +123,24 @@ def choose(
     params: SamplingParams,
     draw: Callable[[Tensor], Tensor],
     penalize: Callable[[Tensor], Tensor],
+    spare_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's token, its log-prob and the entropy. `draw` picks a column by its weight."""
+    """Each row's token, its log-prob and the entropy. `draw` picks a column by its weight.
+
+    `spare_ids` are never chosen, and their logits are overwritten.
+    """
     logits, temperature = logits.float(), params.temperature or 1.0
+    if spare_ids is not None:
+        spare_mass = (logits.index_select(1, spare_ids) / temperature).logsumexp(-1)
+        logits.index_fill_(1, spare_ids, -torch.inf)
     log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    scores = logits
     weights = probabilities = log_softmax.exp()
     if params.repetition_penalty != 1:
-        logits = penalize(logits.log_softmax(-1))
-        weights = (logits / temperature).softmax(-1)
+        scores = penalize(logits.log_softmax(-1))
+        weights = (scores / temperature).softmax(-1)
     if params.temperature == 0:
-        tokens = logits.argmax(-1)
+        tokens = scores.argmax(-1)
     elif params.top_k is None and params.top_p is None:
         tokens = draw(weights)
     else:
@@ -139,7 +151,20 @@ def choose(
             top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
         tokens = candidates.gather(1, draw(top)[:, None])[:, 0]
     logprobs = log_softmax.gather(1, tokens[:, None])[:, 0]
+    if spare_ids is not None:  # Back to the full softmax, which is what scoring gives.
+        chosen = logits.gather(1, tokens[:, None])[:, 0] / temperature
+        logprobs = -torch.logaddexp(-logprobs, spare_mass - chosen)
     return tokens, logprobs, -log_softmax.mul_(probabilities).nansum(-1)
+
+
+def require_finite(logprobs: Iterable[float]) -> None:
+    """One logit that overflows turns all its softmax into NaN, so any log-prob shows it."""
+    if any(map(math.isnan, logprobs)):
+        raise UserError(
+            "The model's logits are not finite. Many models overflow in float16: use --dtype "
+            "bfloat16 or float32, or for a judge dtype=float32. In those, the cause is damaged "
+            "weights, or a training that diverged and needs a lower --lr."
+        )
 
 
 def draw_in_blocks(uniforms: Tensor, weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from upweight.engine.collator import Collator
 from upweight.engine.decode.folded import folded_adapters
 from upweight.engine.decode.graphs import CheckedCapture, Step, capture_on_cuda
 from upweight.engine.decode.joined import joined_bytes, joined_linears
-from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams
+from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams, require_finite
 from upweight.engine.decode.step import STEPS_PER_LOOK, DecodeStep
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PackedAttention
@@ -55,6 +55,7 @@ class StaticDecoder:
             sampler.value_head,
             sampler.params,
             stop_ids,
+            sampler.spare_ids,
             slots=min(limits.slots, len(sampler.rollouts)),
             longest_prompt=max(map(len, sampler.prompts)),
         )
@@ -177,6 +178,7 @@ class _Slots:
         ids = rollout.ids + list(map(int, tokens[: sampler.params.max_tokens - start]))
         ends = range(start + 1, len(ids) + 1)
         end = next((end for end in ends if ids[end - 1] in self._stop_ids), len(ids))
+        require_finite(logprobs[: end - start])
         # Finding a stop string takes decoding, so it is sought token by token only once.
         if stopped := sampler.has_ended(ids[:end], end - start):
             end = next(end for end in ends if sampler.has_ended(ids[:end]))

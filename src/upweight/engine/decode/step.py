@@ -87,10 +87,12 @@ class DecodeStep:
         value_head: Callable[[Tensor], Tensor] | None,
         params: SamplingParams,
         stop_ids: Collection[int],
+        spare_ids: Tensor | None,
         slots: int,
         longest_prompt: int,
     ) -> None:
         self._trunk, self._head, self._value_head, self._params = trunk, head, value_head, params
+        self._spare_ids = spare_ids
         self.state = SlotState.empty(slots, head, params)
         self.cache = StaticCache(slots, longest_prompt + params.max_tokens)
         is_stop = torch.isin(torch.arange(len(head.weight)), torch.tensor(sorted(stop_ids)))
@@ -119,7 +121,7 @@ class DecodeStep:
         state = self.state
         draw = partial(draw_in_blocks, state.uniforms.gather(1, state.counts[:, None]))
         tokens, logprobs, entropies = choose(
-            self._head(state.hidden), self._params, draw, self._penalized
+            self._head(state.hidden), self._params, draw, self._penalized, self._spare_ids
         )
         if state.seen.numel():
             state.seen.scatter_(1, tokens[:, None], True)
