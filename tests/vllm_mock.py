@@ -131,6 +131,8 @@ class MockVLLM(ThreadingHTTPServer):
         draws = [torch.Generator().manual_seed(body["seed"] + index) for index in range(count)]
         for _ in range(min(body["max_tokens"], MAX_LENGTH - len(prompt))):
             logits = raw = model(ids).logits[:, -1]
+            for token, bias in body.get("logit_bias", {}).items():
+                logits[:, int(token)] += bias
             if "rounds badly" in self.faults:
                 logits = logits + 0.1 * torch.arange(logits.shape[1]).sin()
             if temperature := body["temperature"]:

@@ -82,6 +82,14 @@ def test_the_servers_ids_are_trained_on_and_its_gap_is_weighted(vllm, train, spy
     assert 0 < second["importance_capped_share"] == approx((ratios > 1.05).float().mean().item())
 
 
+def test_an_id_that_is_no_token_is_never_sampled(vllm, train, spy, tmp_path):
+    tokens = len(tiny.tokenizer())
+    model = tiny.save(tmp_path / "spare", "llama", vocab_size=2 * tokens)
+    updates = spy(RolloutLoader, "update")
+    train(model=model, generator=vllm(model=model).address, samples=16, steps=1)
+    assert max(max(item.group.completions[0]) for item in updates[0].result.items) < tokens
+
+
 def test_top_k_on_a_server_does_not_skew_the_kl(vllm, train):
     [row] = toy.updates(train(generator=vllm().address, top_k=2, steps=1))
     assert row["sampling_gap"] > 0.1 and row["kl"] == approx(0, abs=1e-4)

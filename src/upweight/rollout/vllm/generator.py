@@ -25,6 +25,8 @@ CHECK_EVERY = 16
 """Syncs. The first few are checked more often, while the adapter grows from nothing."""
 _EXACT = 1e-4
 """Only the same weights, in float32 on both sides, give log-probs this close."""
+_MOST_BIASES = 1024
+"""vLLM's limit on the ids in a `logit_bias`."""
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ class VLLMGenerator:
         self._exporter = WeightExporter(policy, folder)
         self._sent: ServedWeights | None = None
         self._syncs = 0
+        spare = [] if policy.spare_ids is None else policy.spare_ids[:_MOST_BIASES].tolist()
+        self._banned = {"logit_bias": dict.fromkeys(map(str, spare), -100)} if spare else {}
 
     def sync_weights(self) -> None:
         self._send()
@@ -58,7 +62,8 @@ class VLLMGenerator:
     def generate(
         self, prompts: Sequence[KeyedPrompt], params: SamplingParams
     ) -> list[list[Rollout]]:
-        bodies = [sampling_request(one, params, self.policy.codec.stop_ids) for one in prompts]
+        stop_ids = self.policy.codec.stop_ids
+        bodies = [sampling_request(one, params, stop_ids) | self._banned for one in prompts]
 
         def has_ended(ids: Sequence[int]) -> bool:
             return self.policy.has_ended(params.stop, ids, len(ids))
