@@ -92,10 +92,10 @@ def test_a_column_of_any_name_is_stale_if_it_differs_between_a_prompts_answers(t
         for q in range(3)
         for s in (1, 5)
     ]
-    assert stale_columns(read(tmp_path, rows)) == ["arm", "response"]
-    assert stale_columns(read(tmp_path, rows), "{arm}: {prompt}") == ["response"]
+    assert stale_columns(read(tmp_path, rows)) == {"arm", "response"}
+    assert stale_columns(read(tmp_path, rows), "{arm}: {prompt}") == {"response"}
 
 
 def test_the_column_of_unrated_answers_stays_as_the_truth(tmp_path):
     rows = [{"question": "q", "answer": text} for text in ("4", "four")]
-    assert stale_columns(read(tmp_path, rows)) == []
+    assert stale_columns(read(tmp_path, rows)) == set()

@@ -55,7 +55,7 @@ def _rewards(outputs: Sequence[Output]) -> dict[str, float | None]:
     for name in component_names(outputs):
         metrics[f"reward/{name}"] = _mean(prompt_scores(outputs, name).values())
     if any(output.reward is not None or output.components for output in outputs):
-        metrics["failed"] = _mean(not is_number(output.reward) for output in outputs)
+        metrics["failed"] = _mean(one.failed or not is_number(one.reward) for one in outputs)
     return metrics
 
 

@@ -1,8 +1,9 @@
 """Dividing a run's data into training, validation and test prompts."""
 
 import logging
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -21,11 +22,12 @@ from upweight.run import Run
 from upweight.settings.base import Data, as_list
 from upweight.settings.stored import has_stored_settings, model_folder
 from upweight.settings.train import TrainSettings
-from upweight.training.run_identity import _identity, held_test_prompts
+from upweight.training.run_identity import held_test_prompts, stored_splits
 
 _HELD_SHARE = 0.1
 _RATED_SHARE, _RATED_PROMPTS = 0.2, 50
 """Where held-out ratings are all the evidence, a tenth of a small file is too few."""
+_MANY_ANSWERS = 32
 _ENOUGH_PROMPTS = 10
 """With this many, episodes are split by prompt alone, since a column may never reach them."""
 _NO_ANSWER_COLUMNS = dict.fromkeys(
@@ -170,8 +172,26 @@ def splits_digest(splits: Splits) -> str:
         contents.update(b"\0")
         for example in examples:
             turns = "".join(ascii(one.turns) for one in example.completions if one.turns)
-            contents.update((ascii(example) + turns).encode())
+            for piece in (*_repr_in_pieces(example), turns.encode()):
+                contents.update(piece)
     return contents.hexdigest()
+
+
+def _repr_in_pieces(example: Example) -> Iterator[bytes]:
+    """Each answer repeats its row's columns, which may list all answers. They are spelt once."""
+    if not (example.completions[_MANY_ANSWERS:] and example.columns):
+        yield ascii(example).encode()
+        return
+    stand_in = {"upweight's columns": None}
+    answers = [
+        replace(one, columns=stand_in) if one.columns is example.columns else one
+        for one in example.completions
+    ]
+    first, *rest = ascii(replace(example, completions=answers)).split(ascii(stand_in))
+    columns = ascii(example.columns).encode()
+    yield first.encode()
+    for piece in rest:
+        yield from (columns, piece.encode())
 
 
 def _read_held_out(
@@ -202,7 +222,7 @@ def _asked_id(example: Example) -> bytes:
 def _began_with(run: Run, splits: Splits, settings: TrainSettings) -> bool:
     """The stored digests include the list of tools, whose code only resuming may run."""
     tools = Toolset.load(settings) if settings.resume and settings.has_episodes else None
-    for name, stored in _identity(run).get("data", {}).items():
+    for name, stored in stored_splits(run).items():
         part = splits.by_name[name]
         if settings.has_episodes and not tools:
             is_same = stored["prompts"] == len(part)

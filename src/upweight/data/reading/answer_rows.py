@@ -49,7 +49,7 @@ def answer_row(
     return jsonable(own | ({"gold": answer.gold} if answer.gold else {}) | columns | own)
 
 
-def stale_columns(examples: Sequence[Example], prompt_template: str | None = None) -> list[str]:
+def stale_columns(examples: Sequence[Example], prompt_template: str | None = None) -> set[str]:
     """The columns that describe the rows' answers, and would be wrong beside new ones.
 
     There is one example for each row. A nested field is given as COLUMN.FIELD.
@@ -57,8 +57,8 @@ def stale_columns(examples: Sequence[Example], prompt_template: str | None = Non
     answered = [example for example in examples if example.completions and example.columns]
     named = {name for example in answered for name in _named_stale(example.columns)}
     found = {*named, *_differing(answered), *_holding_poor_answers(answered)}
-    if stale := sorted(found.difference(template_columns(prompt_template or ""))):
-        log.info("Not copied, since they describe the old answers: %s.", ", ".join(stale))
+    if stale := found.difference(template_columns(prompt_template or "")):
+        log.info("Not copied, since they describe the old answers: %s.", ", ".join(sorted(stale)))
     return stale
 
 

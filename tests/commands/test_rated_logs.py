@@ -1,0 +1,50 @@
+"""What the commands make of a rated log's good and bad answers."""
+
+import chatting
+import pytest
+import toy
+from using import rows
+
+import upweight
+
+QUICK = {"device": "cpu", "max_completion_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chatting.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def log(tmp_path):
+    about = {"helpfulness": 2, "model": "old", "truth": "t"}
+    rated = [("p", "bad", 1), ("q", "fine", 5), ("q", "awful", 1), ("r", "poor", 2)]
+    lines = [{"prompt": p, "response": r, "rating": stars} | about for p, r, stars in rated]
+    return toy.write(tmp_path / "log.jsonl", lines)
+
+
+def test_generate_writes_only_good_references_and_nothing_of_the_old_answer(model, log, tmp_path):
+    written = rows(upweight.generate(model=model, data=log, out=tmp_path / "new.jsonl", **QUICK))
+    assert [row.pop("gold", None) for row in written] == [None, ["fine"], None, None]
+    assert all(row.keys() == {"prompt", "completion", "truth"} for row in written)
+
+
+def test_a_checker_leaves_out_prompts_without_a_good_answer(model, log, tmp_path):
+    given = {"model": model, "reward": "exact_match", **QUICK}
+    run = upweight.evaluate(data=log, out=tmp_path / "all", **given)
+    after = rows(run.path / "outputs/after.jsonl")
+    assert [(row["gold"], row["reward"]) for row in after] == [
+        ([], None),
+        (["fine"], 0),
+        ([], None),
+    ]
+
+
+def test_ten_times_the_answers_to_a_prompt_write_about_ten_times_as_much(model, tmp_path):
+    sizes = []
+    for count in (10, 100):
+        data = [{"prompt": "q", "completion": f"answer {n:03}"} for n in range(count)]
+        out = tmp_path / str(count)
+        upweight.evaluate(model=model, data=data, out=out, reward="exact_match", **QUICK)
+        sizes.append(sum(path.stat().st_size for path in (out / "outputs").iterdir()))
+    assert sizes[1] <= 12 * sizes[0]
