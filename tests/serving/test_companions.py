@@ -79,7 +79,10 @@ def test_spare_rows_make_no_difference_to_the_teacher(llama, train, tmp_path, si
     def with_rows(size):
         return lambda model: model.resize_token_embeddings(size, mean_resizing=False)
 
-    own, other = (twin(llama, tmp_path / str(n), with_rows(size)) for n, size in enumerate(sizes))
+    own, other = (
+        twin(llama, tmp_path / str(n), with_rows(size), eos_token_id=[0, 100 + n])  # no such token
+        for n, size in enumerate(sizes)
+    )
     assert toy.updates(train(**DISTILL, model=own, teacher=other))[0]["teacher_kl"] == approx(
         0, abs=1e-5
     )

@@ -101,7 +101,7 @@ def build_auxiliary(
     other = _build(source, settings, policy.codec.settings, training, store, features, weights)
     other.codec.pictures = policy.codec.pictures
     if policy.spare_ids is not None or other.spare_ids is not None:
-        other.alignment = Alignment(tokens=max(*vocabulary.values(), *policy.codec.stop_ids) + 1)
+        other.alignment = Alignment(tokens=max(vocabulary.values()) + 1)
     return other
 
 

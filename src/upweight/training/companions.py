@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 def load_companion(policy: Policy, settings: TrainSettings, name: str) -> Policy:
     """A teacher or a reference, whose end tokens count as the policy's."""
     other = build_auxiliary(policy, settings.with_model(name))
-    own, its = policy.codec.stop_ids, other.codec.stop_ids
+    # A configuration may name an end that its tokenizer lacks.
+    size = len(policy.tokenizer)
+    own, its = ({token for token in one.codec.stop_ids if token < size} for one in (policy, other))
     if own != its or policy.tokenizer.eos_token_id != other.tokenizer.eos_token_id:
         log.info("%s has other end tokens than the model, so all count as one.", name)
         ends, foreign = tuple(sorted(own)), tuple(sorted(its - own))
