@@ -169,11 +169,12 @@ def reward_model(shell):
     [
         ("--data prompts.jsonl --reward hf:rm", True),
         ("--data prompts.jsonl --reward hf:rm,output=probability", False),
-        ("--data prompts.jsonl --reward hf:rm --method grpo", False),
+        ("--data prompts.jsonl --reward hf:rm --method grpo", True),
+        ("--data logs.jsonl --reward hf:rm --method grpo", True),
         ("--data logs.jsonl --reward hf:rm", False),  # Their scores are from 0 to 1.
     ],
 )
-def test_auto_takes_a_reward_models_logit(shell, reward_model, flags, takes_logit):
+def test_a_run_takes_a_reward_models_logit(shell, reward_model, flags, takes_logit):
     printed = shell(f"train --model tiny --out run --dry-run {SMALL} {flags}")
     assert ("taken as its logit" in printed, "output: logit" in printed) == (takes_logit,) * 2
 

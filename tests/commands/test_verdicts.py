@@ -83,3 +83,9 @@ def test_a_reward_that_ranks_answers_chooses_the_trained_model(base, tmp_path):
         tmp_path, method="grpo", model=base, data=toy.prompts(), reward=ranks, **ONLINE, **held_out
     )
     assert run.summary["best_step"] > 0 and run.summary["outcome"] == "gain"
+
+
+def test_prompts_without_a_right_answer_stop_nothing(base, tmp_path):
+    rows = [{**p, "completion": "fun", "thumbs": n % 4 == 0} for n, p in enumerate(toy.prompts(60))]
+    settings = {"method": "grpo", "reward": "exact_match", "samples": 4, "batch_size": 2}
+    assert toy.train(tmp_path, model=base, data=rows, steps=8, **settings).summary["steps"] == 8

@@ -109,9 +109,12 @@ def test_a_reward_that_fails_on_what_it_had_scored_has_an_outage():
 def test_prompts_that_no_reward_applies_to_stop_nothing_unless_they_are_all():
     rewards = load({"use": number, "optional": True}, max_failures=0.5)
     assert counted(rewards, "none", "none") == [None, None]
+    rewards.require_healthy()
+    rewards.score(answers(*["none"] * 200))
     with pytest.raises(RewardFailure):
         rewards.require_healthy()
     assert counted(rewards, "1", "none") == [1, None]
+    rewards.score(answers(*["none"] * 200))
     rewards.require_healthy()
 
 

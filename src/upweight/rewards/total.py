@@ -98,6 +98,7 @@ class Rewards:
         """Those of them whose total was above 0."""
         self.failures_by_name: Counter[str] = Counter()
         self._recent: list[Cause | None] = []
+        self._has_scored = False
         self._worst = Worst()
         self._reasons: dict[str, str] = {}
         self._last_reason = ""
@@ -134,7 +135,7 @@ class Rewards:
 
     def load_state(self, state: Sequence[Any]) -> None:
         """Older checkpoints have only the first two or four entries."""
-        whole = [*state, *(0, 0, 0, 0, {})[len(state) :]]
+        whole: list[Any] = [*state, *(0, 0, 0, 0, {})[len(state) :]]
         self.calls, self.failures, self.truncated, self.truncated_rewarded, self._worst.seen = whole
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
@@ -150,6 +151,7 @@ class Rewards:
         self.truncated += len(cut)
         self.truncated_rewarded += sum(total > 0 for total in cut)
         self._recent += [score.cause for score in scores]
+        self._has_scored |= None in self._recent
         del self._recent[: -max(RECENT_ANSWERS, len(answers))]
         return scores
 
@@ -213,8 +215,10 @@ class Rewards:
         """
         for _ in range(min(excused, self._recent.count("answer"))):
             self._recent.remove("answer")
-        # Prompts that no reward can score are no fault of it, unless they are all that it gets.
-        causes = [one for one in self._recent if one != "prompt"] or self._recent
+        # Prompts that no reward can score are no fault of it, unless it never gets another kind.
+        causes: list[Cause | None] = [one for one in self._recent if one != "prompt"]
+        if not (causes or self._has_scored) and len(self._recent) >= RECENT_ANSWERS:
+            causes = self._recent
         failed, recent = sum(map(bool, causes)), len(causes)
         if failed > self._max_failures * recent:
             raise RewardFailure(

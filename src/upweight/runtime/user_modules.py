@@ -12,13 +12,8 @@ from importlib.machinery import PathFinder
 from importlib.util import cache_from_source
 from pathlib import Path
 
-_LIBRARIES = [
-    Path(folder).resolve()
-    for folder in (
-        *(sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()),
-        Path(__file__).parents[1],
-    )
-]
+_INSTALLED = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+_LIBRARIES = [Path(folder).resolve() for folder in (*_INSTALLED, str(Path(__file__).parents[1]))]
 _last_seen: dict[Path, bytes] = {}
 
 

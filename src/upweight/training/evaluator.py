@@ -221,8 +221,8 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 
 @torch.no_grad()
 def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
-    """exp of the mean, over the data's own answers, of their mean token NLL."""
-    gold = [replace(e, completions=[c for c in e.completions if not c.rejected]) for e in examples]
+    """exp of the mean, over the data's good answers, of their mean token NLL."""
+    gold = [replace(e, completions=[c for c in e.completions if c.is_good]) for e in examples]
     try:
         rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
     except TemplateRefusal as error:  # These answers may be no part of the training.
