@@ -1,7 +1,8 @@
 """From settings to a `Policy`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,28 +140,45 @@ def _build(
     if examples and training and training.lora_rank != 0 and training.loading_version > 1:
         written = WrittenTokens.of(codec, examples, training.add_tokens)
 
-    def load() -> Policy:
-        dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
-        model = load_language_model(source, settings, hardware, dtype, width)
-        if training:
-            task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
-            model = make_trainable(model, training, task, new_ids, written, resumed)
-        else:
-            model.requires_grad_(False)
-        if weights:
-            replace_weights(model, weights)
-        inner = unwrapped(model)
-        collator = Collator(inner)
-        if isinstance(codec, VisionCodec):
-            collator = VisionCollator(inner, codec, hardware, store)
-        elif features:
-            collator = FusionCollator(inner, codec, features)
-        router_loss = bool(examples and training and training.router_aux_loss_coef)
-        engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
-        return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
+    def prepare(model: Any) -> Any:
+        if not training:
+            return model.requires_grad_(False)
+        task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
+        return make_trainable(model, training, task, new_ids, written, resumed)
 
+    dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
+    router_loss = bool(examples and training and training.router_aux_loss_coef)
+    parts = codec, store, features, weights, router_loss
+    load = partial(_load, source, settings, hardware, dtype, prepare, *parts)
     # A model is whole in host memory until it is sharded.
     return in_turn(load) if hardware.sharded else load()
+
+
+def _load(
+    source: ModelSource,
+    settings: ModelSettings,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    prepare: Callable[[Any], Any],
+    codec: TextCodec,
+    store: FeatureStore,
+    features: FeatureSource | None,
+    weights: Mapping[str, Tensor] | None,
+    router_loss: bool,
+) -> Policy:
+    """`prepare` chooses which weights train."""
+    width = features.width if features else None
+    model = prepare(load_language_model(source, settings, hardware, dtype, width))
+    if weights:
+        replace_weights(model, weights)
+    inner = unwrapped(model)
+    collator = Collator(inner)
+    if isinstance(codec, VisionCodec):
+        collator = VisionCollator(inner, codec, hardware, store)
+    elif features:
+        collator = FusionCollator(inner, codec, features)
+    engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
+    return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
 
 
 def _static_decoder(
