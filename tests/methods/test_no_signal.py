@@ -6,9 +6,10 @@ import pytest
 import tiny
 import torch
 import toy
-from pytest import approx
+from vllm_mock import vllm  # noqa: F401
 
 from upweight.errors import UserError
+from upweight.models.reference import Reference
 from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
 from upweight.training.checkpoints import Checkpoints
 
@@ -24,6 +25,10 @@ def tenth(completions):
 
 def nearly_equal(completions):
     return [0.1 + 0.2 - 0.3 if len(text) % 2 else 0.0 for text in completions]
+
+
+def nearly_equal_penalty(completions):
+    return [-0.1 - 0.2 if len(text) % 2 else -0.3 for text in completions]
 
 
 def spread_over_tokens(completion_ids):
@@ -83,6 +88,7 @@ def has_moved(run, since=0):
         *itertools.product(["grpo", "ppo"], [{"reward": wavering(), "top_k": 1}]),
         *(("a_reg", {"rounds": 3, "dtype": dtype}) for dtype in ("float32", *HALVES)),
         ("a_reg", {"rounds": 3, "reward": nearly_equal}),
+        ("a_reg", {"rounds": 3, "reward": nearly_equal_penalty}),
         ("a_reg", {"rounds": 3, "reward": of_the_prompt, "rollout_size": 30}),
         ("a_topr", {"rounds": 3, "reward": wavering(), "top_k": 1, "kl_weight": None}),
     ],
@@ -146,11 +152,28 @@ def test_equal_siblings_have_no_advantage_however_many_they_are():
     assert GroupBaseline.fit(rated).advantages(rated) == [0] * 11
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("method", ["dpo", "ipo", "kto"])
-@pytest.mark.parametrize("lr", [0, 1e-9])
-def test_margins_that_are_only_rounding_are_ties(method, dtype, lr, llama, toy_pairs, tmp_path):
-    settings = {"model": llama, "data": toy_pairs, "val": toy_pairs, "test": "none", "steps": 1}
-    settings |= {"method": method, "dtype": dtype, "lr": lr, "micro_batch_tokens": 12}
-    run = toy.train(tmp_path, **settings)
-    assert [row["val/accuracy"] for row in toy.validations(run)] == approx([0.5, 0.5])
+@pytest.mark.parametrize(
+    ("dtype", "lr", "error"),
+    [("bfloat16", 0, 1.0), ("bfloat16", 1e-12, 5e-3), ("float32", 1e-12, 5e-6)],
+)
+def test_margins_that_are_only_rounding_are_ties(method, dtype, lr, error, train, monkeypatch):
+    """However large the error, for a model that has not moved."""
+    exact = Reference.cached_logprobs
+
+    def rounded(*args):
+        return [row + error * (-1) ** number for number, row in enumerate(exact(*args))]
+
+    monkeypatch.setattr(Reference, "cached_logprobs", rounded)
+    offline = dict.fromkeys(
+        ["reward", "samples", "rollout_size", "kl_weight", "micro_batch_tokens"]
+    )
+    pairs = toy.pairs(12)
+    run = train(method, data=pairs[:4], val=pairs[4:], dtype=dtype, lr=lr, steps=1, **offline)
+    assert [row["val/accuracy"] for row in toy.validations(run)] == [0.5, 0.5]
+    assert not lr or [row["val/agreement"] for row in toy.validations(run)] == [0.5, 0.5]
+
+
+def test_a_served_copy_of_the_student_teaches_nothing(train, llama, vllm):  # noqa: F811
+    alone = {"reward": None, "kl_weight": None}
+    assert not has_moved(train("distill", teacher=vllm(model=llama).address, **alone))

@@ -14,6 +14,7 @@ from upweight.evaluation.agreement import Place, RatedPairs
 from upweight.models.policy import Policy
 from upweight.models.reference import Reference
 from upweight.runtime.cache import Cache
+from upweight.training.rounding import answer_errors
 
 
 class RatedAnswers:
@@ -35,10 +36,12 @@ class RatedAnswers:
 
     @torch.no_grad()
     def log_ratios(self) -> dict[Place, float]:
-        """By how much each answer's log-prob has risen since the start."""
+        """By how much each answer's log-prob has risen since the start: 0 if within rounding."""
         now = [row.sum().item() for row in self._policy.host_logprobs(self._groups)]
-        rows = zip(self.pairs.answers, now, self._at_start, strict=True)
-        return {place: new - old for place, new, old in rows}
+        lengths = torch.tensor([sum(group.loss_mask) for group in self._groups])
+        errors = answer_errors(lengths, self._policy.hardware.dtype).tolist()
+        rows = zip(self.pairs.answers, now, self._at_start, errors, strict=True)
+        return {place: (new - old) * (abs(new - old) > error) for place, new, old, error in rows}
 
     @property
     def _groups(self) -> list[Group]:

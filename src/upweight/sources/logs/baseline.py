@@ -115,7 +115,7 @@ class Baseline:
             reference.policy, settings, settings.eval_temperature, settings.eval_samples
         )
         generated = generate_answers(reference, examples, params, settings.seed, self._cache)
-        scores = self._rewards.score([one.answer for one in generated])
+        scores = self._rewards.counted(self._rewards.score([one.answer for one in generated]))
         self._rewards.require_healthy()
         if all(score.total is None for score in scores):
             raise UserError(

@@ -17,7 +17,7 @@ from upweight.losses.records import Loss, LossFunction
 from upweight.models.adapters import trainable
 from upweight.models.passes import in_batches
 from upweight.models.scorer import Scorer
-from upweight.models.storage.saving import save_model
+from upweight.models.storage.saving import save_model, save_weights
 from upweight.rewards.encoding import Encoded, classifier_logits
 from upweight.training.loader import Update
 
@@ -76,7 +76,7 @@ class ScorerLearner:
             # one beside an adapter, it looks there for the frozen weights too.
             base = copy.copy(self.model.get_base_model())
             base.hf_quantizer = None  # It would save every weight, in place of those given.
-            base.save_pretrained(folder, state_dict=get_base_model_state_dict(self.model))
+            save_weights(base, folder, get_base_model_state_dict(self.model))
 
     def _scores(self, items: Sequence[EncodedTexts]) -> Tensor:
         with self.hardware.autocast():
