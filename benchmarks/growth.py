@@ -155,7 +155,7 @@ def is_bounded(name: str, data: str, jobs: str) -> bool:
 def checks(parts: list[str], size: int) -> Iterator[bool]:
     if "turns" in parts:
         yield grows_linearly("turns", talk, size, "read inspect tokenize train generate score")
-        yield grows_linearly("scored turns", lambda n: talk(n, rating=5), size, "read")
+        yield grows_linearly("scored turns", lambda n: talk(n, rating=5), size, "read train")
     if "answers" in parts:
         yield grows_linearly("answers", answers, size, "read inspect train generate evaluate score")
     for characters in HUGE if "texts" in parts else ():
