@@ -38,6 +38,19 @@ def test_a_checker_leaves_out_prompts_without_a_good_answer(model, log, tmp_path
         (["fine"], 0),
         ([], None),
     ]
+    good = upweight.evaluate(
+        data=[{"prompt": "q", "completion": "fine"}], out=tmp_path / "b", **given
+    )
+    assert run.summary["after"]["perplexity"] == good.summary["after"]["perplexity"]
+
+
+def test_training_goes_on_where_most_prompts_have_no_good_answer(model, tmp_path, caplog):
+    lines = [{"prompt": f"q{n}", "completion": "a", "thumbs": n % 4 == 0} for n in range(60)]
+    given = {"method": "grpo", "reward": "exact_match", "samples": 4, "rollout_size": 2, "steps": 8}
+    given |= {"batch_size": 2}
+    data = toy.write(tmp_path / "log.jsonl", lines)
+    assert upweight.train(model=model, data=data, out=tmp_path / "run", **given, **QUICK).finished
+    assert "Left out 45 prompts with no good answer" in caplog.text
 
 
 def test_ten_times_the_answers_to_a_prompt_write_about_ten_times_as_much(model, tmp_path):

@@ -19,9 +19,12 @@ from upweight.methods.registry import refused_keys, registered
 from upweight.planning.layers import run_settings
 from upweight.rollout.episodes.toolset import Toolset
 from upweight.run import Run
+from upweight.runtime.terminal import counted
 from upweight.settings.base import Data, as_list
+from upweight.settings.rewards import NEEDS_GOLD
 from upweight.settings.stored import has_stored_settings, model_folder
 from upweight.settings.train import TrainSettings
+from upweight.sources.rollouts.source import Rollouts
 from upweight.training.run_identity import held_test_prompts, stored_splits
 
 _HELD_SHARE = 0.1
@@ -51,7 +54,7 @@ def read_splits(
     tell("Read %s.", dataset.describe())
     splits = _divided(dataset, settings, always_test, verbatim=False)
     if (run := Run.at(settings.out)).begun and not _began_with(run, splits, settings):
-        # The run may be from before long texts were cut and equal tasks joined.
+        # The run may be from before texts were cut, tasks joined or prompts left out.
         whole = read_dataset(settings.data, settings, verbatim=True)
         earlier = _divided(whole, settings, always_test, verbatim=True)
         splits = earlier if _began_with(run, earlier, settings) else splits
@@ -64,6 +67,8 @@ def _divided(
     dataset: Dataset, settings: TrainSettings, always_test: bool, verbatim: bool
 ) -> Splits:
     train, seed, limit = dataset.examples, settings.seed, settings.eval_prompts
+    if not verbatim and _needs_right_answers(settings):
+        train = _with_right_answers(train)
     by_id = settings.data_version > 1
     identify = spelling = prompt_id if by_id else _exact_id
     if (
@@ -215,6 +220,25 @@ def _is_judged_by_ratings(settings: TrainSettings) -> bool:
     return not settings.trains_on_reward and (not method or method.source.follows_ratings())
 
 
+def _needs_right_answers(settings: TrainSettings) -> bool:
+    """Whether a prompt is of no use without one: the method samples, and only checkers score."""
+    method, trained = registered().get(settings.method), [s for s in settings.reward if s.train]
+    are_checkers = bool(trained) and all(s.kind in NEEDS_GOLD and not s.column for s in trained)
+    return are_checkers and bool(method and isinstance(method.source, Rollouts))
+
+
+def _with_right_answers(examples: list[Example]) -> list[Example]:
+    kept = [example for example in examples if example.gold or not example.completions]
+    if not kept:
+        raise UserError(
+            "The reward compares with right answers, but no answer in the data is rated as good. "
+            "Name their column, as in exact_match,column=NAME, or give --reward-column none."
+        )
+    if left_out := len(examples) - len(kept):
+        log.warning("Left out %s with no good answer to compare with.", counted(left_out, "prompt"))
+    return kept
+
+
 def _asked_id(example: Example) -> bytes:
     return prompt_id(Example(task_of(example).prompt, images=example.images))
 
@@ -234,8 +258,9 @@ def _began_with(run: Run, splits: Splits, settings: TrainSettings) -> bool:
     return True
 
 
-def _row_id(example: Example) -> str:
-    return ascii((example.prompt, example.images, sorted(example.columns.items())))
+def _row_id(example: Example) -> bytes:
+    row = example.prompt, example.images, sorted(example.columns.items())
+    return xxhash.xxh3_128_digest(ascii(row).encode())
 
 
 def _exact_id(example: Example) -> bytes:

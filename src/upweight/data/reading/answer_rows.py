@@ -44,7 +44,7 @@ def answer_row(
     """JSON values, less the `stale` columns, or those that this row alone shows to be stale."""
     if replaces_another:
         stale = set(_named_stale(answer.columns))
-    columns = _without(answer.columns, stale) | image_cells(answer.images)
+    columns = {**_without(answer.columns, stale), **image_cells(answer.images)}
     own = {"prompt": answer.prompt, "completion": answer.text}
     return jsonable(own | ({"gold": answer.gold} if answer.gold else {}) | columns | own)
 

@@ -204,9 +204,8 @@ def read_dataset(
         if by_turn or any(c.episode and c.episode["turn_rewards"] for c in example.completions):
             turn_scores = {"turn_rewards": layout.columns["messages"]}
         # Hashed, since the keys themselves would be a second copy of every prompt.
-        for one, hashed, is_cut in by_turn or [
-            (example, xxhash.xxh3_128(example.key.encode()), False)
-        ]:
+        keyed = by_turn or [Keyed(example, xxhash.xxh3_128(example.key.encode()))]
+        for one, hashed, is_cut in keyed:
             hashed.update(ascii(filled_in).encode())
             cut_turns += is_cut
             if (first := groups.setdefault(hashed.digest(), one)) is not one:
