@@ -66,7 +66,7 @@ def test_a_flag_reaches_only_the_commands_that_mean_the_same_by_it():
 
 
 def test_a_stopped_command_is_redone_and_a_finished_one_is_not(shell, monkeypatch):
-    def interrupt(example, answer):
+    def interrupt(answer, stale):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):

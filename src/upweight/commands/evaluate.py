@@ -99,9 +99,8 @@ def _examine(
     episodes = EpisodeRunner.of(settings, policy.codec)
     seen = _seen_in_training(settings.model)
     answers = cache if cache.keeps else kept
-    evaluator = Evaluator(
-        settings.part(EvaluatorSettings), params, rewards, answers, episodes, seen
-    )
+    part = settings.part(EvaluatorSettings)
+    evaluator = Evaluator(part, params, rewards, answers, episodes, seen, kept)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     folder, notes, earlier = folder_beside(settings.out), [], []
     with closing(open_generator(policy, settings, folder)) as generator:

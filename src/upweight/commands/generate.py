@@ -20,6 +20,7 @@ from upweight.data.reading.dataset import read_each
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
+from upweight.rewards.total import Rewards
 from upweight.rollout.episodes.sessions import closing_environments
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import json_line, new_text_file, require_unused
@@ -97,12 +98,12 @@ def _answers(
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.rollout.answers import generate_answers, sampling_params
     from upweight.rollout.choice import folder_beside, open_generator
+    from upweight.rollout.episodes.answers import episode_answers
     from upweight.rollout.episodes.runner import EpisodeRunner
 
     warn_if_untrained(settings.model)
     source = ModelSource.find(settings)
-    is_typed = bool(settings.prompt)
-    settings = with_prompt_defaults(settings, source, examples, samples=True, chooses_chat=is_typed)
+    settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings)
     warn_of_cut_prompts(policy.codec, examples)
     params = sampling_params(policy, settings, settings.sampling_temperature, settings.samples)
@@ -110,8 +111,9 @@ def _answers(
     folder = folder_beside(settings.out or f"upweight-{os.getpid()}")
     with closing(open_generator(policy, settings, folder)) as generator:
         if episodes:
-            for some in episodes.answers(generator, examples, params, settings.seed):
-                yield from (generated.answer for _, generated in some)
+            how = params, settings.seed, Rewards([]), kept
+            for _, generated, _ in episode_answers(episodes, generator, examples, *how):
+                yield generated.answer
             return
         for first in range(0, len(examples), _PROMPTS_AT_ONCE):
             chunk = examples[first : first + _PROMPTS_AT_ONCE]

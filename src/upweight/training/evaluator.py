@@ -24,6 +24,7 @@ from upweight.evaluation.summary import NO_REWARD
 from upweight.models.policy import Policy
 from upweight.rewards.total import Rewards, Score, by_unique_name
 from upweight.rollout.answers import Generated, generate_answers
+from upweight.rollout.episodes.answers import episode_answers
 from upweight.rollout.episodes.credit import credited
 from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.rollout.generator import Generator
@@ -60,6 +61,8 @@ class Evaluator:
     episodes: EpisodeRunner | None = None
     seen: Container[bytes] = ()
     """The ids of the prompts that helped to make the model."""
+    unfinished: Cache | None = None
+    """Holds finished episodes until the command has ended."""
 
     def validated(
         self, drafts: Sequence[Draft], start: Callable[[], Sequence[Draft]] | None
@@ -139,19 +142,17 @@ class Evaluator:
     def _episodes(
         self, runner: EpisodeRunner, generator: Generator, examples: Sequence[Example]
     ) -> tuple[list[Generated], list[Output], list[Score]]:
-        """Never cached, since tools need not answer alike twice."""
         generated, outputs, given = [], [], []
-        for some in runner.answers(generator, examples, self.params, self.settings.seed):
-            scores = self.rewards.score([one.answer for _, one in some])
-            for (example, one), score in zip(some, scores, strict=True):
-                one, score = credited(one, score)
-                row, prompt = episode_row(one.answer, score.total), task_of(example).prompt
-                # A logged observation may be all that tells two examples apart.
-                context = example.context + digest(example.prompt) * (prompt != example.prompt)
-                output = self._output(one.answer, score)
-                outputs.append(replace(output, prompt=prompt, context=context, episode=row))
-                generated.append(one)
-                given.append(score)
+        how = self.params, self.settings.seed, self.rewards, self.unfinished
+        for example, one, score in episode_answers(runner, generator, examples, *how):
+            one, score = credited(one, score)
+            row, prompt = episode_row(one.answer, score.total), task_of(example).prompt
+            # A logged observation may be all that tells two examples apart.
+            context = example.context + digest(example.prompt) * (prompt != example.prompt)
+            output = self._output(one.answer, score)
+            outputs.append(replace(output, prompt=prompt, context=context, episode=row))
+            generated.append(one)
+            given.append(score)
         return generated, outputs, given
 
     def _scores(self, drafts: Sequence[Draft], order: Iterable[int]) -> list[Score]:

@@ -19,11 +19,11 @@ from upweight.rollout.episodes.sessions import Action, Feedback, Sessions, at_en
 from upweight.rollout.episodes.shortening import MARK, shortened
 from upweight.rollout.episodes.toolset import Toolset
 from upweight.rollout.generator import Generator, KeyedPrompt
+from upweight.runtime.cache import digest
 from upweight.runtime.processes import on_first
+from upweight.runtime.user_modules import imported_files
 from upweight.settings.episodes import EpisodeSettings
 
-_AT_ONCE = 256
-"""Episodes, outside training. Each has an environment and a thread."""
 _BY_TOKEN = ("logprobs", "entropies", "values")
 _SPARE = 2
 """Tokens. Two texts may take more when they are joined than apart."""
@@ -69,7 +69,7 @@ class EpisodeRunner:
 
     def __init__(self, settings: EpisodeSettings, codec: TextCodec) -> None:
         self._codec, self._max_turns = codec, settings.max_turns
-        self._toolset = Toolset.load(settings)
+        self._settings, self._toolset = settings.part(EpisodeSettings), Toolset.load(settings)
         self._dialogue = Dialogue(codec, self._toolset.schemas, settings.response_template)
         self.max_tokens = settings.episode_limit(codec.settings.completion_limit)
         self.limits = {"max_turns": self._max_turns, "max_episode_tokens": self.max_tokens}
@@ -112,22 +112,12 @@ class EpisodeRunner:
             for group in groups
         ]
 
-    def answers(
-        self, generator: Generator, examples: Sequence[Example], params: SamplingParams, seed: int
-    ) -> Iterator[list[tuple[Example, Generated]]]:
-        """Some episodes at a time, each with its example. Two models get the same draws."""
-        generator.sync_weights()
-        size = max(_AT_ONCE // params.samples, 1)
-        for first in range(0, len(examples), size):
-            some = examples[first : first + size]
-            keys = [(seed, first + place) for place in range(len(some))]
-            groups = self.run(generator, some, keys, params)
-            yield [
-                (example, self.generated(example, one))
-                for example, group in zip(some, groups, strict=True)
-                for one in group
-            ]
-            self.release(groups)
+    @property
+    def identity(self) -> str:
+        """Changes with the tools, their code and the limits."""
+        files = [file for own in self._toolset.files for file in (own, *imported_files(own))]
+        code = [digest(file.read_bytes()) for file in files]
+        return digest(self._settings.model_dump(mode="json"), self._toolset.schemas, code)
 
     def generated(self, example: Example, rollout: Rollout) -> Generated:
         """Rewards read the last turn as the answer, and all that came before as its prompt."""
