@@ -8,6 +8,8 @@ import transformers
 from upweight.engine.decode.sampler import SamplingParams
 from upweight.models.scorer import ScorerSettings, build_scorer
 from upweight.models.storage.source import ModelSource
+from upweight.rewards.runner import Runner
+from upweight.runtime.cache import Cache
 
 SWITCH = 12
 _LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 5.0, 9.0, 30.0]}
@@ -57,3 +59,15 @@ def test_a_reward_model_scores_a_row_as_it_does_alone(folder):
     ids = torch.tensor([[3, 4, 5, 6] + [0] * 16, [7] * 20])
     together = model(input_ids=ids, attention_mask=(ids > 0).long()).logits
     tiny.assert_close(together[:1], model(input_ids=ids[:1, :4]).logits)
+
+
+def test_a_reward_scores_a_row_as_it_does_alone(folder):
+    def forward(model, rows):
+        ids = torch.tensor([[*row["input_ids"], *[0] * 20][:20] for row in rows])
+        ids = ids[:, : max(len(row["input_ids"]) for row in rows)]
+        return model(input_ids=ids, attention_mask=(ids > 0).long()).last_hidden_state[:, 9]
+
+    model = transformers.AutoModel.from_pretrained(folder)
+    run = Runner(model, forward, "tenth state", Cache(None), "cpu")
+    short, long = {"input_ids": list(range(3, 13))}, {"input_ids": [7] * 20}
+    tiny.assert_close(torch.tensor(run([short, long])[0]), torch.tensor(run([short])[0]))

@@ -4,10 +4,10 @@ import dataclasses
 import inspect
 
 import pytest
-from release.runs import NICE
 
 import upweight
 
+NICE = "inputs/rewards.py:nice"
 ABSENT = "./absent.jsonl"
 """Settings are checked before data is read, so an error that names this file has accepted them."""
 

@@ -1,52 +1,102 @@
-"""Every method computes what the release did, and takes up the release's half-done runs."""
+"""The runs of each release open whole, give the same model, and go on."""
+
+from pathlib import Path
 
 import pytest
-from release import runs
-from release.stored import assert_kept, recorded, unpack
+import toy
+from pytest import approx
+from release.stored import CPU, RELEASES, outputs_of, recorded, runs_in, unpack
+from using import rows, snapshot
 
 import upweight
+from upweight.cli.app import main
 
-AS_AUTO_CHOSE = {
-    "auto_logs": {"kl_weight": 0.05},
-    "auto_prompts": {"rounds": 4},
-    "auto_texts": {"epochs": 1},
-}
-"""The settings that docs/upgrading.md gives for the release's choices."""
+CLOSE = {"rel": 1e-4, "abs": 1e-4}
+"""Other processors round float32 differently."""
+NEEDS = {"half/distill": ["finished/sft_chat_full"]}
 
 
-@pytest.mark.parametrize("name", recorded("runs") | runs.RUNS)
-def test_a_new_run_repeats_the_metrics_summary_and_settings(name):
-    unpack()
-    # auto now sends plain prompts through the template of an instruction-tuned model, as this is.
-    changes = {"data_version": 1} if runs.RUNS[name]["method"] == "auto" else {}
-    changes |= AS_AUTO_CHOSE.get(name, {})
-    if name == "defaults_lora":  # Rated logs now get a test split, also without a reward.
-        changes = {"data_version": 1}
-    then = recorded("runs")[name]
-    then = then | {"settings": then["settings"] | AS_AUTO_CHOSE.get(name, {})}
-    assert_kept(runs.outcome(runs.train(name, "new", **changes)), then)
-    if name in runs.STORED:
-        unpack(f"finished/{name}")
-        assert_kept(runs.weights("new"), runs.weights(f"finished/{name}"))
+def losses(run):
+    return [row["loss"] for row in toy.updates(run)]
 
 
-@pytest.mark.parametrize("name", runs.STORED)
-def test_a_half_done_run_ends_as_the_uninterrupted_one(name):
-    half, finished = f"half/{name}", f"finished/{name}"
-    unpack(half, finished)
-    begun = runs.rows(f"{half}/metrics.jsonl")
-    assert begun[-1]["step"] == runs.STOPPED_AFTER
+@pytest.mark.parametrize(("release", "folder"), runs_in("finished"))
+def test_a_finished_run_opens_whole(release, folder):
+    unpack(release, folder)
+    run, stored = upweight.Run.at(folder), snapshot(folder)
+    assert outputs_of(folder) == approx(recorded(release, "outputs")[folder], **CLOSE)
 
-    # Both ways to resume: by the folder alone, and by the first command again.
-    if runs.STORED.index(name) % 2:
-        runs.train(name, half, resume=True)
-    else:
-        upweight.train(out=half, resume=True)
+    results = upweight.compare([folder, folder + "/"]).runs[0].results
+    assert results.summary.verdict == run.summary["verdict"] and results.rows == run.metrics
+    for side in ("before", "after"):
+        file = Path(folder, "outputs", f"{side}.jsonl")
+        kept = [(row["completion"], row["reward"]) for row in rows(file)] if file.exists() else []
+        assert [(one.completion, one.reward) for one in getattr(results, side)] == kept
+    if results.after:  # A reward model writes nothing.
+        data = "inputs/tasks.jsonl" if "episodes" in folder else "inputs/test.jsonl"
+        measured = upweight.evaluate(model=folder, data=data, out="measured", **CPU).summary
+        assert measured["before"]["tokens"] > 0 and measured["after"]["tokens"] > 0
+    assert snapshot(folder) == stored
 
-    now, then = runs.outcome(half), recorded("runs")[name]
+
+@pytest.mark.parametrize(("release", "folder"), runs_in("half"))
+def test_a_half_done_run_ends_as_the_uninterrupted_one(release, folder):
+    whole = folder.replace("half", "finished")
+    unpack(release, folder, whole, *NEEDS.get(folder, ()))
+    begun = toy.metrics(folder)
+    run = upweight.train(out=folder, resume=True)
     # A run that began again would reach the same losses, but not with the same timings.
-    assert [row.get("seconds") for row in now["metrics"][: len(begun)]] == [
-        row.get("seconds") for row in begun
-    ]
-    assert_kept(now, then)
-    assert_kept(runs.weights(half), runs.weights(finished))
+    assert run.finished and run.metrics[: len(begun)] == begun
+    assert len(losses(run)) == len(losses(whole)) > begun[-1]["step"]
+    assert losses(run) == approx(losses(whole), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [("3a809ac", "ppo"), ("3a809ac", "a_lol"), ("8fc4428", "auto_rated")]
+)
+def test_a_finished_run_stays_finished_or_goes_further(release, name):
+    unpack(release, folder := f"finished/{name}")
+    run = upweight.Run.at(folder)
+    summary, first = run.summary, losses(run)
+    main(["report", folder])
+    assert upweight.train(out=folder, resume=True).summary == summary
+    upweight.train(out=folder, resume=True, steps=8)
+    assert losses(run)[: len(first)] == first and run.summary["steps"] == 8
+    [earlier] = run.earlier_results
+    assert earlier.summary == summary
+    assert outputs_of(earlier) == approx(recorded(release, "outputs")[folder], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [("3a809ac", "dpo"), ("3a809ac", "a_lol"), ("8fc4428", "sft_rated")]
+)
+def test_a_runs_settings_serve_as_a_recipe(release, name):
+    unpack(release, folder := f"finished/{name}")
+    again = upweight.train(f"{folder}/config.yaml", out="again")
+    assert losses(again) == approx(losses(folder), **CLOSE)
+
+
+@pytest.mark.parametrize(("release", "trained_on"), [("3a809ac", 10), ("8fc4428", 7)])
+def test_a_stored_model_knows_the_prompts_that_it_was_trained_on(release, trained_on):
+    unpack(release, folder := "finished/a_lol")
+    given = {"data": "inputs/logs.jsonl", "test": "inputs/logs.jsonl", "steps": 1, **CPU}
+    given |= {
+        "method": "sft",
+        "reward": "inputs/rewards.py:nice",
+        "train_prompts": 1,
+        "val": "none",
+    }
+    assert upweight.train(model=folder, out="next", **given).summary["seen_prompts"] == trained_on
+
+
+@pytest.mark.parametrize("kind", ["finished", "half"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_stages_go_on_where_they_stopped(release, kind):
+    unpack(release, "stages")
+    out = Path("stages", kind)
+    done = {path: path.read_bytes() for path in out.glob("*/summary.json")}
+    last = upweight.train("inputs/stages.yaml", data="inputs/gsm8k", out=out)
+    # A summary holds timings, so a stage that ran again would differ.
+    assert done and {path: path.read_bytes() for path in done} == done
+    assert last.path.name == "exam" and last.summary["after"]
+    assert losses(out / "tuned-1") == approx(losses("stages/finished/tuned-1"), **CLOSE)

@@ -1,8 +1,10 @@
 """Every name that a program could use with the release still works. New ones may join them."""
 
+import json
+
 import pytest
 from cyclopts import CycloptsError
-from release.stored import recorded, unpack
+from release.stored import FIXTURES, unpack
 from release.surface import attributes, parameters, refusal
 
 import upweight
@@ -10,6 +12,10 @@ from upweight.cli.app import app
 
 _BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 _OPTIONAL = ("VAR_POSITIONAL", "VAR_KEYWORD")
+
+
+def recorded(name):
+    return json.loads((FIXTURES / f"{name}.json").read_bytes())
 
 
 @pytest.mark.parametrize("name", recorded("exports"))
@@ -42,7 +48,7 @@ def test_a_command_takes_its_flags(command):
 
 @pytest.mark.parametrize("function", recorded("keywords"))
 def test_a_function_takes_its_keywords_and_their_choices(function):
-    unpack()
+    unpack("3a809ac")
     then = recorded("keywords")[function]
     assert refusal(function, {"no_such_keyword": 1})
     refused = [refusal(function, given) for given in (then["defaults"], *then["accepted"])]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from upweight.engine.rope_scaling import scale_rope_by_row
 from upweight.errors import UserError
 from upweight.models.fingerprint import model_digest
 from upweight.models.hardware import choose_device
@@ -32,6 +33,7 @@ class Runner:
         self.fingerprint = digest(FORMAT_VERSION, purpose, model_digest(model))
         self._model = model.eval().requires_grad_(False).to(choose_device(device))
         self._model.config.use_cache = False
+        scale_rope_by_row(self._model)
         self._forward = forward
         self._cache = cache
 
