@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+import scenes
 import tiny
 import torch
 import toy
+from launching import launch
 from vllm_mock import vllm  # noqa: F401
 
 from upweight.errors import UserError
@@ -177,3 +179,12 @@ def test_margins_that_are_only_rounding_are_ties(method, dtype, lr, error, train
 def test_a_served_copy_of_the_student_teaches_nothing(train, llama, vllm):  # noqa: F811
     alone = {"reward": None, "kl_weight": None}
     assert not has_moved(train("distill", teacher=vllm(model=llama).address, **alone))
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_several_processes_change_nothing_either(parallel, llama, toy_prompts, tmp_path):
+    settings = {"method": "ppo", "model": llama, "reference": llama, "data": toy_prompts}
+    settings |= {"reward": tenth, "val": "none", "test": "none", "steps": 2, "batch_size": 3}
+    settings |= {"parallel": parallel, "weight_decay": 0.1}
+    assert launch(scenes.train, tmp_path, settings) == [str(tmp_path)] * 2
+    assert [row["grad_norm"] for row in toy.updates(tmp_path)] == [0, 0]
