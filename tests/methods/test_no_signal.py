@@ -13,6 +13,7 @@ from vllm_mock import vllm  # noqa: F401
 from upweight.errors import UserError
 from upweight.models.reference import Reference
 from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
+from upweight.sources.rollouts.loader import RolloutLoader
 from upweight.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.any_device
@@ -134,6 +135,16 @@ def test_after_the_last_signal_only_a_kl_penalty_moves_the_weights(method, kl_we
     run = train(method, reward=informative_once(), kl_weight=kl_weight, **sizes)
     assert has_moved(run)
     assert has_moved(run, since=1) == bool(kl_weight)
+
+
+def test_ppo_whitens_only_the_update_that_holds_the_one_failure(train, spy):
+    def one_failure(completions):
+        return [0.0] + [1.0] * (len(completions) - 1)
+
+    updates = spy(RolloutLoader, "update")
+    train("ppo", reward=one_failure, samples=1, rollout_size=6, rollout_epochs=1)
+    taught = [any(one.advantages.any() for one in call.result.items) for call in updates]
+    assert sorted(taught) == [False, False, True]
 
 
 @pytest.mark.parametrize("method", ["grpo", "ppo"])

@@ -55,11 +55,8 @@ class GroupBaseline:
     def fit(cls, train: Grouped) -> Self:
         mean = float(train.rewards.mean())
         gaps = train.rewards - mean
-        surplus = train.siblings * gaps - train.of_siblings(gaps)
-        if (
-            train.siblings.any()
-            and not train.without_rounding(surplus / (train.siblings + 1)).any()
-        ):
+        within_prompt = gaps - (gaps + train.of_siblings(gaps)) / (train.siblings + 1)
+        if train.siblings.any() and not train.without_rounding(within_prompt).any():
             return cls(mean, 1.0)  # Any less would give equal siblings an advantage.
         # Siblings have only their prompt in common, so their covariance is its variance.
         covariance = (gaps @ train.of_siblings(gaps)) / max(train.siblings.sum(), 1)

@@ -33,7 +33,7 @@ class Estimator(Protocol):
 
     fewest_samples: int
     """A prompt left with fewer scored completions is skipped."""
-    is_critic_idle = False
+    is_critic_idle: bool = False
     """Whether the last rollout has nothing to teach a critic."""
 
     def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
@@ -95,25 +95,17 @@ class GAE(Estimator):
         self._critic, self._settings = critic, settings
         self._moments, self._sentence_squares = RunningMoments(), RunningMoments()
         self._kl = KLController(kl_weight, settings.adaptive_kl, settings.adaptive_kl_horizon)
+        self._rollout_kl_weight = 0.0
 
     def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
         items = self._with_values([one for group in groups for one in group])
         self._moments.update([(i.token_rewards - i.sentence_rewards).sum().item() for i in items])
         self._sentence_squares.update([i.sentence_rewards.square().sum().item() for i in items])
-        weight = self._kl.weight * has_kl
-        penalties = [weight * one.kl if weight else 0 * one.values for one in items]
-        columns = zip(*((self._rewards(i), i.values, i.mask) for i in items), strict=True)
-        rewards, values, mask, penalty = (
-            padded(torch.cat(column), [one.group for one in items])
-            for column in (*columns, penalties)
-        )
-        discounts = self._settings.gamma, self._settings.gae_lambda
-        advantages, returns = gae(rewards - penalty, values, mask, *discounts)
         self.is_critic_idle = not self._has_signal(groups)
-        if self.is_critic_idle:
-            advantages, _ = gae(-penalty, 0 * values, mask, *discounts)
+        self._rollout_kl_weight = self._kl.weight * has_kl
+        advantages, returns = self._gae(items, [(self._rewards(i), i.values) for i in items])
         estimated = (
-            replace(one, advantages=advantage[: len(one.values)], returns=total[: len(one.values)])
+            replace(one, advantages=advantage, returns=total)
             for one, advantage, total in zip(items, advantages, returns, strict=True)
         )
         metrics: Metrics = {"kl_weight": self._kl.weight}
@@ -122,21 +114,42 @@ class GAE(Estimator):
         return [[next(estimated) for _ in group] for group in groups], metrics
 
     def for_update(self, items: list[Experience]) -> list[Experience]:
-        if self.is_critic_idle or not (self._settings.whiten_advantages and items):
+        if not items or not (self.is_critic_idle or self._settings.whiten_advantages):
             return items
-        flat = whiten(torch.cat([i.advantages for i in items]), torch.cat([i.mask for i in items]))
-        rows = flat.split([len(item.advantages) for item in items])
+        # Whitening takes off the update's mean, so equal rewards leave nothing real.
+        if self.is_critic_idle or (len(items) > 1 and not self._any_varies([items])):
+            rows, _ = self._gae(items, [(0 * one.values, 0 * one.values) for one in items])
+        else:
+            advantages, masks = [one.advantages for one in items], [one.mask for one in items]
+            rows = [*whiten(torch.cat(advantages), torch.cat(masks)).split([*map(len, masks)])]
         return [replace(item, advantages=row) for item, row in zip(items, rows, strict=True)]
 
     def state(self) -> dict[str, Any]:
         parts = {"moments": self._moments, "sentence_squares": self._sentence_squares}
-        own = {"kl": asdict(self._kl), "is_critic_idle": self.is_critic_idle}
+        own = {"kl": asdict(self._kl), "rollout": [self.is_critic_idle, self._rollout_kl_weight]}
         return {name: asdict(part) for name, part in parts.items()} | own
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._moments, self._kl = RunningMoments(**state["moments"]), KLController(**state["kl"])
         self._sentence_squares = RunningMoments(**state["sentence_squares"])
-        self.is_critic_idle = state.get("is_critic_idle", False)
+        rollout = state.get("rollout", [False, self._kl.weight])
+        self.is_critic_idle, self._rollout_kl_weight = rollout
+
+    def _gae(
+        self, items: Sequence[Experience], rewards_and_values: Sequence[tuple[Tensor, Tensor]]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each item's advantages and returns, with the KL penalty taken off its rewards."""
+        weight, groups = self._rollout_kl_weight, [one.group for one in items]
+        rows = (
+            (earned - weight * one.kl if weight else earned, expected, one.mask)
+            for one, (earned, expected) in zip(items, rewards_and_values, strict=True)
+        )
+        rewards, values, mask = (padded(torch.cat(c), groups) for c in zip(*rows, strict=True))
+        found = gae(rewards, values, mask, self._settings.gamma, self._settings.gae_lambda)
+        advantages, returns = (
+            [row[: len(one.values)] for one, row in zip(items, each, strict=True)] for each in found
+        )
+        return advantages, returns
 
     def _has_signal(self, groups: Groups) -> bool:
         """An answer is compared with its prompt's others, else the rollout's, else earlier ones."""
@@ -144,7 +157,9 @@ class GAE(Estimator):
         if len(items) == 1:
             whole = (items[0].token_rewards - items[0].sentence_rewards).sum().item()
             return differ([whole, self._moments.mean]) or bool(items[0].sentence_rewards.any())
-        compared = [group for group in groups if len(group) > 1] or [items]
+        return self._any_varies([group for group in groups if len(group) > 1] or [items])
+
+    def _any_varies(self, compared: Groups) -> bool:
         if self._settings.gamma < 1 and not self._settings.normalize_rewards:
             compared = [[*map(self._discounted, group)] for group in compared]
         return any(map(varies, compared))

@@ -171,9 +171,8 @@ class RolloutLoader(Loader):
         if self.is_unmoved and items and not any(one.advantages.any() for one in items):
             if self._is_reference(items):
                 idle.append("reference")
-            if self._distillation and equals_teacher(
-                self.learner, items, self._settings.temperature
-            ):
+            temperature = self._settings.temperature
+            if self._distillation and equals_teacher(self.learner, items, temperature):
                 idle.append("teacher")
         return idle
 
