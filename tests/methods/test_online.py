@@ -56,15 +56,17 @@ def test_the_sampled_ids_are_trained_on_and_empty_answers_are_scored(train, upda
 
 
 @pytest.mark.parametrize("method", ["ppo", "grpo", "rloo"])
-def test_failed_rewards_are_counted_and_left_out(method, train, updates):
+def test_an_unscored_answer_is_left_out_and_one_that_breaks_the_reward_is_worst(
+    method, train, updates
+):
     def patchy(completions):
-        # The first prompt keeps one answer, the second two, the others all four.
-        return [None, float("nan"), None, 3, None, float("inf"), 5, 3] + [4] * 8
+        # The first prompt keeps one answer, and the others all four.
+        return [None, None, None, 3, float("nan"), float("inf"), 5, 3] + [4] * 8
 
     [row] = toy.updates(train(method=method, reward=patchy, rollout_size=4))
     rewards = sorted(item.token_rewards.sum().item() for item in drawn(updates[0]))
-    assert rewards == [3] * (2 if method == "ppo" else 1) + [4] * 8 + [5]
-    assert (row["reward_failures"], row["reward"]) == (5, approx(43 / 11))
+    assert rewards == [0, 0] + [3] * (2 if method == "ppo" else 1) + [4] * 8 + [5]
+    assert (row["reward_failures"], row["reward"]) == (5, approx(43 / 13))
 
 
 @pytest.mark.parametrize("allowed", [0.2, 1])
