@@ -17,8 +17,7 @@ from upweight.errors import UserError
 from upweight.rewards.base import Failure, Reward, by_prompt, checked
 from upweight.rewards.texts import thinking_and_answer
 from upweight.runtime.cache import Cache, digest
-from upweight.runtime.interrupts import is_main_thread
-from upweight.runtime.time_limit import Overdue, time_limit
+from upweight.runtime.time_limit import Overdue, can_limit_time, time_limit
 from upweight.runtime.user_calls import CallThread, call_all
 from upweight.runtime.user_code import UNSAVED, repeat_setup, run_file
 from upweight.runtime.user_modules import imported_files
@@ -59,7 +58,7 @@ class _Caller:
         self._timeouts = 0
 
     def __call__(self, job: Callable[[], Any]) -> Any:
-        if self._is_apart or not is_main_thread():
+        if self._is_apart or not can_limit_time():
             self._thread = self._thread or CallThread()
             [result] = call_all([(self._thread, job)], self._timeout)
         else:

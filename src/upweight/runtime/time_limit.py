@@ -6,11 +6,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from upweight.runtime.interrupts import is_main_thread
+
 _REPEAT_SECONDS = 1.0
 
 
 class Overdue(BaseException):
     """Raised within the late call. It is no Exception, which that call might catch."""
+
+
+def can_limit_time() -> bool:
+    """Only the main thread gets signals, and Windows has no timers that send them."""
+    return is_main_thread() and hasattr(signal, "setitimer")
 
 
 @contextmanager
