@@ -84,9 +84,9 @@ def test_the_config_repeats_the_run_from_any_folder(shell, monkeypatch):
 def test_resuming_needs_only_the_folder_and_refuses_other_settings(shell):
     Path("flaky.py").write_text(
         "import os\ncalls = []\n"
-        "def reward(completions):\n"
-        "    calls.append(1)\n"
-        "    if len(calls) == 3: raise KeyboardInterrupt\n"
+        "def reward(completions, trainer_state):\n"
+        "    calls.append(trainer_state.global_step)\n"
+        "    if calls[-1] == 4 and calls.count(4) == 1: raise KeyboardInterrupt\n"
         "    return [len(text) for text in completions]\n"
     )
     command = f"{NLL} --steps 4 --eval-every 2 --reward flaky.py:reward"

@@ -79,11 +79,10 @@ def test_a_runs_settings_serve_as_a_recipe(release, name):
 @pytest.mark.parametrize(("release", "trained_on"), [("3a809ac", 10), ("8fc4428", 7)])
 def test_a_stored_model_knows_the_prompts_that_it_was_trained_on(release, trained_on):
     unpack(release, folder := "finished/a_lol")
-    given = {"data": "inputs/logs.jsonl", "test": "inputs/logs.jsonl", "steps": 1, **CPU}
+    given = {"data": "inputs/val.jsonl", "test": "inputs/logs.jsonl", "steps": 1, **CPU}
     given |= {
         "method": "sft",
         "reward": "inputs/rewards.py:nice",
-        "train_prompts": 1,
         "val": "none",
     }
     assert upweight.train(model=folder, out="next", **given).summary["seen_prompts"] == trained_on
