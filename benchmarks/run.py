@@ -21,7 +21,7 @@ from rows import OURS, ROWS, SHAPES
 from runner import PACKAGES, Store, Workers
 
 from upweight import UserError
-from upweight.models.hardware import Hardware
+from upweight.engine.hardware import Hardware
 from upweight.settings.model import ModelSettings
 
 Step = Literal["search", "count", "time", "none"]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 import upweight
-from upweight.engine.decode.sampler import Sampler
+from upweight.engine.sampler import Sampler
 from upweight.models.policy import Policy
 
 PROMPTS = ["the film was", "a plot", "good", "is the film very long ?"]

@@ -13,9 +13,9 @@ from study.design import Task
 from study.inputs import Row
 from upweight.commands.inputs import rewards_for
 from upweight.data.reading.dataset import read_dataset
-from upweight.planning.layers import command_settings
-from upweight.rollout.answers import Generated, sampling_params
+from upweight.planning.merging import command_settings
 from upweight.runtime.cache import Cache
+from upweight.sampling.answers import Generated, sampling_params
 from upweight.settings.commands import EvaluateSettings
 
 _loaded: dict[Path, "Tester"] = {}

@@ -13,10 +13,10 @@ import torch
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.hardware import Hardware
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models import build
-from upweight.models.hardware import Hardware
 from upweight.runtime import processes
 from upweight.training import reduction
 from upweight.training.learner import PolicyLearner

@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (name := config.getoption("device")) != "cpu":
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or fp32 convolutions would keep three digits
-        from upweight.models.hardware import choose_device
+        from upweight.engine.hardware import choose_device
 
         try:
             choose_device(name)

@@ -9,8 +9,8 @@ import transformers
 from chatting import assistant, user
 
 from upweight.data.records import Example
-from upweight.engine.decode.sampler import Rollout, SamplingParams
-from upweight.rollout.episodes.runner import EpisodeRunner
+from upweight.engine.sampler import Rollout, SamplingParams
+from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.settings.episodes import EpisodeSettings
 
 TEMPLATE = (

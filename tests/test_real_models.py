@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from upweight.data.records import Completion, Example
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Example(

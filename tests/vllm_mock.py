@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 from vllm_replies import recorded
 
-from upweight.rollout.vllm import pool
+from upweight.sampling.vllm import pool
 
 RECORDED = recorded()
 MAX_LENGTH = 512

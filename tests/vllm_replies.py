@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx2
 
-from upweight.engine.decode.sampler import SamplingParams
-from upweight.rollout.generator import KeyedPrompt
-from upweight.rollout.vllm.completions import ROUTE, sampling_request, scoring_request
+from upweight.engine.sampler import SamplingParams
+from upweight.sampling.generator import KeyedPrompt
+from upweight.sampling.vllm.completions import ROUTE, sampling_request, scoring_request
 
 FILE = Path(__file__).parent / "serving" / "recorded.json"
 PROMPT = [1, 7, 5, 9]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from upweight.sources.comparisons.source import Pairs
     from upweight.sources.labels.source import Labels
     from upweight.sources.logs.source import Logs
-    from upweight.sources.rollouts.source import Rollouts
+    from upweight.sources.online.source import Rollouts
 
 __version__ = "0.1.0"
 

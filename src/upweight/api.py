@@ -13,7 +13,8 @@ from upweight.data.reading.in_memory import holds_rows, save_rows
 from upweight.data.records import Example
 from upweight.data.tokenizing.sequences import TokenSequence
 from upweight.errors import UserError
-from upweight.planning.layers import command_settings, train_settings, with_flags
+from upweight.planning.merging import command_settings, train_settings, with_flags
+from upweight.planning.recipes import load_recipe
 from upweight.run import Run
 from upweight.runtime.files import Place
 from upweight.runtime.progress import show_messages
@@ -21,7 +22,6 @@ from upweight.runtime.saved_inputs import Saver, as_files
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, LoadSettings
 from upweight.settings.data import ReadSettings
 from upweight.settings.judges import CompareSettings, CorrectSettings
-from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import ScoreSettings
 from upweight.trainer_state import Callback
 
@@ -56,7 +56,7 @@ def train(
         raise UserError("--set is for recipes with stages. Give the setting as a flag of its own.")
     with _by_name(settings, written) as named:
         if "stages" in written:
-            from upweight.stages.runner import train_stages
+            from upweight.commands.stages.runner import train_stages
 
             return train_stages(written, named, set or {}, callbacks)
         parsed = train_settings(with_flags(written, named))

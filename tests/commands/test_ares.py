@@ -9,7 +9,7 @@ from tokenizers.normalizers import Lowercase
 from using import rows
 
 from upweight import Run
-from upweight.settings.recipes import load_recipe
+from upweight.planning.recipes import load_recipe
 
 RECIPE = """
 extends: ares-small

@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoModelForSequenceClassification
 from using import SMALL, rows, weights
 
-from upweight.models.hardware import Hardware
+from upweight.engine.hardware import Hardware
 from upweight.training.loop import Loop
 
 

@@ -15,7 +15,7 @@ from using import rows
 import upweight
 from upweight.cli import chat_view
 from upweight.cli.app import main
-from upweight.engine.decode.sampler import Rollout
+from upweight.engine.sampler import Rollout
 from upweight.models.policy import Policy
 from upweight.runtime.terminal import printable
 

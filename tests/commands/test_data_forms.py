@@ -14,7 +14,7 @@ from using import SMALL, rows, snapshot, weights
 
 import upweight
 from upweight import UserError
-from upweight.settings.recipes import load_recipe
+from upweight.planning.recipes import load_recipe
 
 LOGS = toy.logs(12)
 BRIEF = {"model": "tiny", "method": "nll", "steps": 2, "batch_size": 2, "validations": 2}

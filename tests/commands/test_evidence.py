@@ -12,8 +12,8 @@ import toy
 
 import upweight
 from upweight.cli.app import main
-from upweight.data import trained_prompts
 from upweight.errors import UserError
+from upweight.evaluation import trained_prompts
 
 SMALL = {"device": "cpu", "max_completion_tokens": 4}
 

@@ -11,10 +11,10 @@ import upweight
 from upweight.commands.export import export
 from upweight.errors import UserError
 from upweight.models.critic import Critic
+from upweight.models.layers.value_head import HEAD_FILE
 from upweight.models.scorer import build_scorer
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import ModelSource
-from upweight.models.value_head import HEAD_FILE
 from upweight.rewards.encoding import classifier_logits
 from upweight.settings.commands import ExportSettings
 from upweight.settings.stored import store_settings, stored_settings

@@ -16,7 +16,7 @@ from using import SMALL, rows
 
 import upweight
 from upweight.errors import UserError
-from upweight.planning.layers import command_settings, train_settings
+from upweight.planning.merging import command_settings, train_settings
 from upweight.settings.commands import EvaluateSettings
 from upweight.settings.stored import store_settings
 

@@ -8,9 +8,9 @@ from using import rows, snapshot
 
 from upweight import Run
 from upweight.commands import generate
+from upweight.commands.stages.plan import plan_stages
 from upweight.errors import UserError
-from upweight.settings.recipes import load_recipe
-from upweight.stages.plan import plan_stages
+from upweight.planning.recipes import load_recipe
 
 RECIPE = """
 model: tiny

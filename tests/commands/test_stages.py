@@ -7,8 +7,8 @@ import toy
 from using import snapshot
 
 from upweight import Run
-from upweight.settings.recipes import load_recipe, shipped_recipes
-from upweight.stages.plan import plan_stages
+from upweight.commands.stages.plan import plan_stages
+from upweight.planning.recipes import load_recipe, shipped_recipes
 
 RECIPE = """
 model: tiny

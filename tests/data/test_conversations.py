@@ -9,8 +9,8 @@ import pytest
 from chatting import PLAIN, THINKING, WITH_TOOLS, assistant, user
 
 import upweight
-from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
+from upweight.data.template_columns import template_inputs
 from upweight.data.tokenizing.alignment import sentence_lengths
 from upweight.data.tokenizing.codec import tokenize
 from upweight.errors import UserError

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from upweight.data.reading.dataset import read_dataset, stream
-from upweight.data.reading.rows import MAX_NESTING, MAX_RECORD_CHARS
+from upweight.data.rows import MAX_NESTING, MAX_RECORD_CHARS
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 

@@ -1,8 +1,8 @@
 import pytest
 import tiny
 
+from upweight.data.prompt_templates import fill, plain_text, wrap
 from upweight.data.records import Example
-from upweight.data.tokenizing.prompts import fill, plain_text, wrap
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings

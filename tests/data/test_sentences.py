@@ -6,9 +6,9 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from upweight.data.reading.cells import ScoreReader
-from upweight.data.reading.sentence_column import from_cell, to_cell
+from upweight.data.cells import ScoreReader
 from upweight.data.records import Example, Sentence
+from upweight.data.sentence_column import from_cell, to_cell
 from upweight.data.sentences import sentence_spans, split_sentences
 from upweight.data.tokenizing.alignment import last_tokens, sentence_lengths
 from upweight.data.tokenizing.codec import TextCodec

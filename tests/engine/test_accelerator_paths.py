@@ -8,10 +8,10 @@ import tiny
 import torch
 from torch._dynamo import register_backend
 
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.kernels.devices import Kernels
 from upweight.engine.kernels.fusion import Fusion
-from upweight.engine.transfer import upload
+from upweight.engine.kernels.transfer import upload
+from upweight.engine.sampler import SamplingParams
 from upweight.models import fingerprint as digests
 
 GROUPS = tiny.groups((9, 7, 1, 3), (2, 6))

@@ -7,7 +7,7 @@ import toy
 import transformers
 
 import upweight
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 
 TOKENS = len(tiny.VOCABULARY)

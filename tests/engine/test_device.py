@@ -6,8 +6,8 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.kernels import varlen
+from upweight.engine.sampler import SamplingParams
 
 pytestmark = pytest.mark.any_device
 

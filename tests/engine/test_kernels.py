@@ -7,10 +7,9 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine import packing
-from upweight.engine.decode import prepacked, shared_cache
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine import packing, prepacked, shared_cache
 from upweight.engine.kernels import matmul, varlen
+from upweight.engine.sampler import SamplingParams
 
 GROUPS = tiny.groups((9, 7, 1, 3), (1, 6), (5, 1))
 needs_onednn = pytest.mark.skipif(not matmul.can_prepack(torch.float32), reason="needs x86 oneDNN")

@@ -5,7 +5,7 @@ import tiny
 import torch
 import transformers
 
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.models.scorer import ScorerSettings, build_scorer
 from upweight.models.storage.source import ModelSource
 from upweight.rewards.runner import Runner

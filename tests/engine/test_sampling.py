@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from upweight.data.records import Group
-from upweight.engine.decode.sampler import Sampler, SamplingParams
+from upweight.engine.sampler import Sampler, SamplingParams
 
 pytestmark = pytest.mark.any_device
 

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 from upweight.data.records import Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
-from upweight.engine.decode import static_cache
-from upweight.engine.decode.folded import folded_bytes
-from upweight.engine.decode.graphs import CheckedCapture
-from upweight.engine.decode.sampler import SamplingParams, draw_in_blocks, first_above
-from upweight.engine.decode.step import DecodeStep
-from upweight.models import build, decoding
+from upweight.engine.sampler import SamplingParams, draw_in_blocks, first_above
+from upweight.engine.static import static_cache
+from upweight.engine.static.folded import folded_bytes
+from upweight.engine.static.graphs import CheckedCapture
+from upweight.engine.static.step import DecodeStep
+from upweight.models import build
+from upweight.models import decoding_budget as decoding
 from upweight.models.fingerprint import fingerprint
 from upweight.settings.model import ModelSettings
 

@@ -9,8 +9,8 @@ import pytest
 from playing import Stage, call, replies
 
 import upweight
-from upweight.rollout.episodes.sessions import closing_environments
-from upweight.rollout.episodes.toolset import Toolset
+from upweight.sampling.episodes.sessions import closing_environments
+from upweight.sampling.episodes.toolset import Toolset
 from upweight.settings.episodes import EpisodeSettings
 
 

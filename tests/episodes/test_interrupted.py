@@ -7,7 +7,7 @@ from playing import Counter
 from using import rows
 
 import upweight
-from upweight.rollout.episodes.runner import EpisodeRunner
+from upweight.sampling.episodes.runner import EpisodeRunner
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_it_goes_on(command, answers, agent, tasks, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(EpisodeRunner, "run", counting)
-    monkeypatch.setattr("upweight.rollout.episodes.answers._AT_ONCE_ON_A_CPU", 6)
+    monkeypatch.setattr("upweight.sampling.episodes.answers._AT_ONCE_ON_A_CPU", 6)
     given = {"model": agent, "data": tasks, "environment": Counter, "device": "cpu"}
     given |= {"samples": 2, "max_turns": 4, "max_completion_tokens": 24}
     with pytest.raises(KeyboardInterrupt):

@@ -7,8 +7,8 @@ import playing
 import pytest
 from playing import Stage, call, replies
 
-from upweight.rollout.episodes.sessions import closing_environments
-from upweight.rollout.episodes.shortening import MARK, shortened
+from upweight.sampling.episodes.sessions import closing_environments
+from upweight.sampling.episodes.shortening import MARK, shortened
 
 
 def page(size: int) -> str:

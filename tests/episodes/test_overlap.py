@@ -8,7 +8,7 @@ from playing import Counter
 from pytest import approx
 from vllm_mock import vllm  # noqa: F401
 
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online.loader import RolloutLoader
 
 SMALL = {"max_turns": 4, "max_completion_tokens": 24, "batch_size": 2, "samples": 4, "val": "none"}
 

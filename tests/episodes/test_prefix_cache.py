@@ -5,10 +5,10 @@ import tiny
 import torch
 
 from upweight.engine.causal import CausalEngine
-from upweight.engine.decode.prefix_cache import PrefixCache
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.kernels import varlen
 from upweight.engine.packing import PackedRow
+from upweight.engine.prefix_cache import PrefixCache
+from upweight.engine.sampler import SamplingParams
 
 PARAMS = SamplingParams(max_tokens=3, temperature=1.0, samples=2)
 A, B, C, D = (group.prompt for group in tiny.groups((9,), (5,), (4,), (3,)))

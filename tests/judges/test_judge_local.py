@@ -7,7 +7,7 @@ import tiny
 from pytest import approx
 
 import upweight
-from upweight.engine.decode.sampler import Rollout
+from upweight.engine.sampler import Rollout
 from upweight.errors import UserError
 from upweight.judges.local import LocalBackend, expectation
 from upweight.judges.records import Request

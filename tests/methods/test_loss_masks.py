@@ -13,7 +13,7 @@ import upweight
 from upweight.data.records import Group
 from upweight.methods.config import TrainConfig
 from upweight.methods.registry import registered
-from upweight.rollout.generator import LocalGenerator
+from upweight.sampling.generator import LocalGenerator
 
 BARE = {"val": "none", "test": "none", "optimizer": "sgd", "lr": 0.1, "steps": 2}
 ONLINE = [n for n, m in registered().items() if isinstance(m.source, upweight.Rollouts)]

@@ -11,8 +11,8 @@ from pytest import approx
 
 from upweight.models.policy import Policy
 from upweight.rewards.total import RewardFailure
-from upweight.sources.rollouts import loader as online
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online import loader as online
+from upweight.sources.online.loader import RolloutLoader
 
 PLAIN_PPO = {"method": "ppo", "rollout_size": 4, "rollout_epochs": 1, "kl_weight": 0}
 PLAIN_PPO |= {"whiten_advantages": False, "normalize_rewards": False}

@@ -19,8 +19,8 @@ import upweight
 from upweight import Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
 from upweight.methods.config import config_class
 from upweight.methods.registry import registered
-from upweight.planning.layers import train_settings, with_flags
-from upweight.settings.recipes import load_recipe
+from upweight.planning.merging import train_settings, with_flags
+from upweight.planning.recipes import load_recipe
 
 SOURCE = Path(upweight.__file__).parent
 PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")

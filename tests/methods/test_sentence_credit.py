@@ -11,7 +11,7 @@ from pytest import approx
 
 import upweight
 from upweight.sources.logs.loader import LogLoader
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online.loader import RolloutLoader
 
 BARE = {"val": "none", "test": "none"}
 PPO = {"method": "ppo", "rollout_size": 4, "rollout_epochs": 1, "kl_weight": 0, "gae_lambda": 1}

@@ -6,7 +6,7 @@ import transformers
 
 from upweight.engine.plain import PlainEngine
 from upweight.errors import UserError
-from upweight.models.adapters import lora_dropout, trainable
+from upweight.models.layers.adapters import lora_dropout, trainable
 from upweight.models.storage.saving import save_model
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))

@@ -5,7 +5,7 @@ import tiny
 import torch
 import transformers
 
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.critic import Critic
 from upweight.models.storage.saving import save_model

@@ -5,8 +5,8 @@ import transformers
 
 from upweight.errors import UserError
 from upweight.models.critic import Critic
+from upweight.models.layers.value_head import HEAD_FILE, MARKER_FILE
 from upweight.models.storage.saving import save_model
-from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.settings.train import TrainSettings
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))

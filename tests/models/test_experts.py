@@ -14,9 +14,9 @@ from launching import launch
 
 from upweight.commands.export import export
 from upweight.engine.choice import choose_engine
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
-from upweight.models.adapters import lora_dropout, trainable
+from upweight.models.layers.adapters import lora_dropout, trainable
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_model
 from upweight.settings.commands import ExportSettings

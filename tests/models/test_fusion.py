@@ -17,15 +17,15 @@ from upweight.errors import UserError
 from upweight.models.build import build_policy
 from upweight.models.critic import Critic
 from upweight.models.fingerprint import fingerprint
+from upweight.models.layers.fusion_t5 import is_fusion_weight
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import ModelSource
+from upweight.models.vision import feature_store
+from upweight.models.vision.features import VisionModelFeatures
 from upweight.runtime.cache import Cache
 from upweight.settings.commands import ExportSettings, LoadSettings
 from upweight.settings.stored import store_settings
 from upweight.settings.train import TrainSettings
-from upweight.vision import feature_store
-from upweight.vision.features import VisionModelFeatures
-from upweight.vision.fusion import is_fusion_weight
 
 TABLE = torch.randn(3, 5, 6, generator=torch.Generator().manual_seed(0))
 ROWS = {"7": "2", "8": "0"}

@@ -14,10 +14,10 @@ from upweight.commands.export import export
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_ON_TEXT
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.multimodal import engine_for
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
-from upweight.models.adapters import trainable
+from upweight.models.layers.adapters import trainable
 from upweight.models.storage import source
 from upweight.models.storage.saving import save_policy
 from upweight.settings.commands import ExportSettings

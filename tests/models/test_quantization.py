@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.plain import PlainEngine
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models.storage.saving import save_model
 

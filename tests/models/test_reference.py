@@ -5,16 +5,16 @@ import tiny
 import torch
 
 from upweight.data.records import Example, Group
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
-from upweight.models.adapters import trainable
 from upweight.models.build import build_auxiliary
 from upweight.models.fingerprint import fingerprint
+from upweight.models.layers.adapters import trainable
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_model
-from upweight.rollout.answers import generate_answers
-from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
+from upweight.sampling.answers import generate_answers
+from upweight.sampling.generator import LocalGenerator
 from upweight.settings.model import ModelSettings
 
 GROUPS = tiny.groups((6, 5, 1), (2, 3))

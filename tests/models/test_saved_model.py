@@ -14,9 +14,9 @@ from tokenizers.processors import TemplateProcessing
 import upweight
 from upweight.commands.export import export
 from upweight.data.records import Example
-from upweight.models.adapters import trainable
+from upweight.models.layers.adapters import trainable
+from upweight.models.layers.untrained_tokens import untrained_tokens
 from upweight.models.storage.saving import save_model
-from upweight.models.untrained_tokens import untrained_tokens
 from upweight.settings.commands import ExportSettings
 
 END = len(tiny.VOCABULARY)

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from upweight.errors import UserError
-from upweight.models.adapters import trainable
+from upweight.models.layers.adapters import trainable
 from upweight.models.scorer import build_scorer
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import ModelSource

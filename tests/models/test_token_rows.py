@@ -10,8 +10,8 @@ import transformers
 import upweight
 from upweight.commands.export import export
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.models.untrained_tokens import untrained_tokens
-from upweight.models.written_tokens import WrittenTokens
+from upweight.models.layers.untrained_tokens import untrained_tokens
+from upweight.models.layers.written_tokens import WrittenTokens
 from upweight.settings.commands import ExportSettings
 
 TAGS = ["<open>", "<close>"]

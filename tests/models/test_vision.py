@@ -8,9 +8,9 @@ from PIL import Image
 
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.multimodal import engine_for
-from upweight.vision.collator import VisionCollator
+from upweight.engine.sampler import SamplingParams
+from upweight.models.vision.collator import VisionCollator
 
 ANSWERS = [Completion("good film"), Completion("not very fun .")]
 TRAINED = {"language": {}, "all": {"lora_targets": ["all"]}, "full": {"lora_rank": 0}}

@@ -5,7 +5,7 @@ from rewarding import load, totals
 
 from upweight.commands.inputs import rewards_for
 from upweight.data.records import Answer
-from upweight.planning.layers import command_settings
+from upweight.planning.merging import command_settings
 from upweight.rewards.matching import exact_match, numeric
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import ScoreSettings

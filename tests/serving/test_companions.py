@@ -12,7 +12,7 @@ from pytest import approx
 from upweight.data.records import Group
 from upweight.engine.alignment import Alignment
 from upweight.errors import UserError
-from upweight.rollout.teacher import VLLMTeacher
+from upweight.sampling.vllm.teacher import VLLMTeacher
 from upweight.settings.serving import GeneratorSettings
 
 DISTILL = {

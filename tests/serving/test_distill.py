@@ -10,7 +10,7 @@ from pytest import approx
 from upweight.errors import UserError
 from upweight.losses.batch import Batch
 from upweight.methods.distill import DistillSettings, distill_loss
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online.loader import RolloutLoader
 
 ALONE = {"method": "distill", "reward": [], "samples": 1}
 

@@ -12,8 +12,8 @@ from upweight.errors import UserError
 from upweight.losses.batch import Batch
 from upweight.losses.importance import importance_weighted
 from upweight.losses.policy_gradient import token_clipped_loss
-from upweight.rollout.collector import Collector
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online.loader import RolloutLoader
+from upweight.training.collector import Collector
 
 PATIENCE = 60
 

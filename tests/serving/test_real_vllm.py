@@ -18,7 +18,7 @@ from vllm_replies import converse, outline, recorded
 
 import upweight
 from upweight.cli.app import main
-from upweight.models.hardware import Hardware
+from upweight.engine.hardware import Hardware
 from upweight.settings.model import ModelSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

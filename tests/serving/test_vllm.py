@@ -15,9 +15,9 @@ from vllm_replies import converse, outline, recorded
 
 import upweight
 from upweight.errors import UserError
-from upweight.rollout.vllm import generator as remote
 from upweight.run import Run
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sampling.vllm import generator as remote
+from upweight.sources.online.loader import RolloutLoader
 
 
 def same_weights(one, other):

@@ -1,9 +1,9 @@
 import pytest
 
 from upweight.errors import UserError
-from upweight.planning.layers import command_settings, train_settings, with_flags
+from upweight.planning.merging import command_settings, train_settings, with_flags
+from upweight.planning.recipes import load_recipe
 from upweight.settings.commands import GenerateSettings
-from upweight.settings.recipes import load_recipe
 from upweight.settings.stored import store_settings
 
 

@@ -3,13 +3,13 @@ import re
 import pytest
 import yaml
 
+from upweight.commands.stages.plan import plan_stages
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.methods.registry import auto_choices, find_method
-from upweight.planning.layers import train_settings
-from upweight.settings.recipes import load_recipe, shipped_recipes
-from upweight.stages.plan import plan_stages
+from upweight.planning.merging import train_settings
+from upweight.planning.recipes import load_recipe, shipped_recipes
 from upweight.tasks.registry import TASKS
 from upweight.training.selection import require_selectable
 

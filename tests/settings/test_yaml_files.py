@@ -1,7 +1,7 @@
 import pytest
 
 from upweight.errors import UserError
-from upweight.settings.recipes import load_recipe
+from upweight.planning.recipes import load_recipe
 from upweight.settings.yaml_files import MAX_BYTES
 
 TEXT = "lr: 1e-5\nprompt_template: café {prompt}  # a note\n"

@@ -10,9 +10,9 @@ import toy
 from pytest import approx
 
 from upweight.data.records import Group
+from upweight.engine.hardware import Hardware
 from upweight.errors import UserError
 from upweight.losses.records import Loss, Mean
-from upweight.models.hardware import Hardware
 from upweight.rewards.total import Rewards
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.run import BudgetSettings

@@ -13,7 +13,7 @@ from upweight.methods.config import TrainConfig
 from upweight.methods.grpo import GRPO, grpo_loss
 from upweight.models.policy import Policy
 from upweight.planning import micro_batch
-from upweight.sources.rollouts.loader import RolloutLoader
+from upweight.sources.online.loader import RolloutLoader
 from upweight.training.learner import PolicyLearner
 
 ALONE = {"val": "none", "test": "none"}

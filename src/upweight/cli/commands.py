@@ -11,7 +11,7 @@ from upweight.cli.method_flags import method_notes
 from upweight.data.reading.locations import looks_like_data
 from upweight.methods.config import config_class
 from upweight.methods.registry import find_method
-from upweight.planning.layers import command_settings
+from upweight.planning.merging import command_settings
 from upweight.runtime.files import expanded
 from upweight.runtime.progress import console
 from upweight.runtime.terminal import printable

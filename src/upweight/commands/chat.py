@@ -12,7 +12,7 @@ from upweight.models.build import build_auxiliary, build_policy
 from upweight.models.policy import Policy
 from upweight.models.storage.source import ModelSource
 from upweight.planning.prompts import with_prompt_defaults
-from upweight.rollout.answers import Generated, sampling_params
+from upweight.sampling.answers import Generated, sampling_params
 from upweight.settings.commands import ChatSettings
 
 log = logging.getLogger(__name__)

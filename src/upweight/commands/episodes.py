@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from upweight.commands.inputs import absolute_outputs
-from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Example
+from upweight.data.template_columns import template_inputs
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
-from upweight.rollout.episodes.toolset import Toolset
+from upweight.sampling.episodes.toolset import Toolset
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.rewards import RewardSettings, RewardSpec
 

@@ -15,17 +15,17 @@ from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
-from upweight.data.trained_prompts import ids_of
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
+from upweight.evaluation.trained_prompts import ids_of
 from upweight.planning.splits import overlap_warnings, run_splits, trained_before
 from upweight.rewards.catalog import check_rewards
-from upweight.rollout.episodes.sessions import closing_environments
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
 from upweight.runtime.processes import first_only, together
 from upweight.runtime.unfinished import unfinished_work
+from upweight.sampling.episodes.sessions import closing_environments
 from upweight.settings.commands import EvaluateSettings
 
 log = logging.getLogger(__name__)
@@ -78,11 +78,11 @@ def _examine(
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
-    from upweight.rollout.answers import sampling_params
-    from upweight.rollout.choice import folder_beside, open_generator
-    from upweight.rollout.episodes.runner import EpisodeRunner
-    from upweight.rollout.generator import LocalGenerator
+    from upweight.sampling.answers import sampling_params
+    from upweight.sampling.episodes.runner import EpisodeRunner
+    from upweight.sampling.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
+    from upweight.training.generators import folder_beside, open_generator
 
     # Scored again in another batch, an unchanged answer would gain or lose by rounding.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)

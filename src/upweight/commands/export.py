@@ -12,11 +12,12 @@ import transformers
 from peft import PeftConfig
 
 from upweight.commands.inputs import warn_if_untrained
-from upweight.data import trained_prompts
+from upweight.engine.hardware import Hardware
 from upweight.errors import UserError
-from upweight.models.adapters import merged
+from upweight.evaluation import trained_prompts
 from upweight.models.build import build_codec
-from upweight.models.hardware import Hardware
+from upweight.models.layers.adapters import merged
+from upweight.models.layers.value_head import HEAD_FILE, MARKER_FILE
 from upweight.models.storage.compatibility import keep_rotary_keys, keep_sentencepiece_file
 from upweight.models.storage.hub import HubRepository
 from upweight.models.storage.model_card import carry_model_card
@@ -29,7 +30,6 @@ from upweight.models.storage.own_files import (
 from upweight.models.storage.saving import has_chat_setup, save_chat_setup, save_weights
 from upweight.models.storage.source import ModelSource, read_json
 from upweight.models.storage.weights import load_language_model, load_weights
-from upweight.models.value_head import HEAD_FILE, MARKER_FILE
 from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings

@@ -15,11 +15,11 @@ from upweight.commands.inputs import rewards_for
 from upweight.commands.starting_models import as_begun, signatures
 from upweight.data.records import Example
 from upweight.data.splits import HeldOut, Splits, has_ratings
-from upweight.data.trained_prompts import ids_of, store_ids
+from upweight.engine.hardware import Hardware
 from upweight.evaluation.intervals import Interval, change_interval, paired_changes
 from upweight.evaluation.results import Results, conclude
+from upweight.evaluation.trained_prompts import ids_of, store_ids
 from upweight.methods.config import TrainConfig
-from upweight.models.hardware import Hardware
 from upweight.models.reference import Reference
 from upweight.models.storage.model_card import update_model_card, write_model_card
 from upweight.models.storage.signature import signature
@@ -27,15 +27,21 @@ from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.micro_batch import with_micro_batch
 from upweight.planning.prompts import as_trained, usual_system_prompt
+from upweight.planning.run_identity import (
+    SplitIdentity,
+    note_edited_code,
+    require_same_models,
+    warn_of_later_edits,
+)
 from upweight.planning.splits import overlap_warnings, splits_digest, trained_before
 from upweight.planning.workload import trains_on_logs
-from upweight.rollout.answers import sampling_params
-from upweight.rollout.episodes.runner import EpisodeRunner
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import atomic
 from upweight.runtime.processes import first_only, on_first
 from upweight.runtime.shards import gathered
+from upweight.sampling.answers import sampling_params
+from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.settings.stored import store_settings
 from upweight.trainer_state import Callback, TrainerState
@@ -54,12 +60,6 @@ from upweight.training.run_folder import (
     reopen,
     require_free,
     write_config,
-)
-from upweight.training.run_identity import (
-    SplitIdentity,
-    note_edited_code,
-    require_same_models,
-    warn_of_later_edits,
 )
 from upweight.training.selection import AGREEMENT
 from upweight.training.trackers import Trackers, check_trackers

@@ -21,12 +21,12 @@ from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
 from upweight.rewards.total import Rewards
-from upweight.rollout.episodes.sessions import closing_environments
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
 from upweight.runtime.terminal import counted
 from upweight.runtime.unfinished import unfinished_work
+from upweight.sampling.episodes.sessions import closing_environments
 from upweight.settings.commands import GenerateSettings
 
 _PROMPTS_AT_ONCE = 2048
@@ -96,10 +96,10 @@ def _answers(
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
-    from upweight.rollout.answers import generate_answers, sampling_params
-    from upweight.rollout.choice import folder_beside, open_generator
-    from upweight.rollout.episodes.answers import episode_answers
-    from upweight.rollout.episodes.runner import EpisodeRunner
+    from upweight.sampling.answers import generate_answers, sampling_params
+    from upweight.sampling.episodes.answers import episode_answers
+    from upweight.sampling.episodes.runner import EpisodeRunner
+    from upweight.training.generators import folder_beside, open_generator
 
     warn_if_untrained(settings.model)
     source = ModelSource.find(settings)

@@ -6,9 +6,9 @@ from textwrap import shorten
 from typing import Any
 
 from upweight.data.lookup import has_column, lookup
+from upweight.data.prompt_templates import template_columns, wrap
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example, Message
-from upweight.data.tokenizing.prompts import template_columns, wrap
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.run import Run

@@ -10,16 +10,16 @@ from transformers import PreTrainedConfig
 from upweight.commands.inputs import rewards_for
 from upweight.commands.inspect import TokenLengths
 from upweight.data.inspection import Stretch
+from upweight.data.prompt_templates import IMAGE_MARK
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec, tokenize
-from upweight.data.tokenizing.prompts import IMAGE_MARK
 from upweight.data.tokenizing.sequences import TokenSequence, sequences_of
 from upweight.models.build import build_codec, build_policy
 from upweight.models.storage.source import ModelSource, explained, load_tokenizer
 from upweight.planning.prompts import with_prompt_defaults
-from upweight.rollout.generator import LocalGenerator
 from upweight.runtime.cache import Cache
+from upweight.sampling.generator import LocalGenerator
 from upweight.settings.commands import InspectSettings
 from upweight.settings.stored import model_folder
 from upweight.settings.train import TrainSettings

@@ -13,9 +13,9 @@ from upweight.evaluation.results import Results
 from upweight.evaluation.summary import Summary
 from upweight.evaluation.verdict import Verdict
 from upweight.evaluation.warnings import training_warnings
+from upweight.planning.recipes import load_recipe
 from upweight.run import Run
 from upweight.runtime.files import write_text
-from upweight.settings.recipes import load_recipe
 from upweight.trainer_state import seconds_left
 from upweight.training.run_folder import PROGRESS_PAGE, is_run_folder
 

@@ -53,7 +53,7 @@ def _shown(words: Sequence[str]) -> Iterator[str]:
 
 def _command(settings: ServeSettings) -> tuple[dict[str, str], list[str]]:
     # These import torch.
-    from upweight.models.adapters import DEFAULT_RANK
+    from upweight.models.layers.adapters import DEFAULT_RANK
     from upweight.models.storage.signature import signature
     from upweight.models.storage.source import ModelSource, read_json
 

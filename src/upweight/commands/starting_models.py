@@ -6,12 +6,12 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.storage.signature import folder_signature, signature, version_with
 from upweight.models.storage.source import ModelSource
-from upweight.planning.layers import run_settings
+from upweight.planning.merging import run_settings
+from upweight.planning.run_identity import model_signatures
 from upweight.rewards.total import by_unique_name
 from upweight.run import Run
 from upweight.settings.model import ModelSettings
 from upweight.settings.rewards import RewardSpec, model_and_label
-from upweight.training.run_identity import model_signatures
 
 Chosen = TypeVar("Chosen", bound=ModelSettings)
 

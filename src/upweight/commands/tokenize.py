@@ -16,11 +16,11 @@ from upweight.methods.config import TrainConfig
 from upweight.models.build import build_codec
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens
+from upweight.models.vision.codec import VisionCodec
 from upweight.planning.auto import with_method
 from upweight.planning.prompts import with_prompt_defaults
 from upweight.sources.logs.answers import is_scored
 from upweight.sources.logs.source import Logs
-from upweight.vision.codec import VisionCodec
 
 
 def trained_sequences(settings: TrainConfig) -> list[TokenSequence]:

@@ -21,10 +21,10 @@ from upweight.planning.auto import as_chosen, with_method, with_sound_settings
 from upweight.planning.reward_logits import with_logits
 from upweight.planning.splits import read_splits
 from upweight.rewards.catalog import check_rewards
-from upweight.rollout.episodes.sessions import closing_environments
 from upweight.run import Run
 from upweight.runtime.processes import together
 from upweight.runtime.progress import recorded_messages
+from upweight.sampling.episodes.sessions import closing_environments
 from upweight.settings import trl
 from upweight.trainer_state import Callback
 from upweight.training.run_folder import require_free

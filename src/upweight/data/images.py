@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from upweight.data.reading.rows import CellError
 from upweight.data.records import Picture
+from upweight.data.rows import CellError
 from upweight.errors import UserError
 
 MAX_IMAGE_BYTES = 100_000_000

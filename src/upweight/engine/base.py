@@ -9,8 +9,8 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.alignment import Alignment
 from upweight.engine.collator import Collator
-from upweight.engine.decode.sampler import Sampler
 from upweight.engine.head import LMHead
+from upweight.engine.sampler import Sampler
 
 Ids = Sequence[int]
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
-from upweight.engine.decode.prefix_cache import PrefixCache, PromptRow
-from upweight.engine.decode.prepacked import prepacked_linears
-from upweight.engine.decode.sampler import Sampler
-from upweight.engine.decode.shared_cache import SharedCache
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.packing import PackedRow
+from upweight.engine.prefix_cache import PrefixCache, PromptRow
+from upweight.engine.prepacked import prepacked_linears
+from upweight.engine.sampler import Sampler
+from upweight.engine.shared_cache import SharedCache
 from upweight.losses.routing import load_balancing_loss
 
 

@@ -13,7 +13,7 @@ _PLACEHOLDERS_ARE_PADDING = ("gemma4", "gemma4_unified")
 
 
 class Collator:
-    """Builds the inputs of a text model. Subclasses in vision/ add images."""
+    """Builds the inputs of a text model. Subclasses in models/vision/ add images."""
 
     suppressed_tokens: Sequence[int] = ()
     """Tokens that the model reads, but must never generate."""

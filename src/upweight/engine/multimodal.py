@@ -6,7 +6,7 @@ from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Engine, Ids
-from upweight.engine.decode.sampler import Sampler
+from upweight.engine.sampler import Sampler
 
 
 class MultimodalEngine:

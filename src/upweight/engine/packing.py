@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from upweight.data.records import Group
 from upweight.engine.kernels import varlen
 from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend, prefers_matmul
-from upweight.engine.transfer import upload
+from upweight.engine.kernels.transfer import upload
 
 _QUERY_BLOCK = 192
 

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
-from upweight.engine.decode.sampler import Sampler
+from upweight.engine.sampler import Sampler
 from upweight.losses.routing import load_balancing_loss
 
 _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})

@@ -10,12 +10,12 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator
-from upweight.engine.decode.cross_attention import SHARED, SharedCrossAttention
-from upweight.engine.decode.prepacked import prepacked_linears
-from upweight.engine.decode.sampler import Sampler
+from upweight.engine.cross_attention import SHARED, SharedCrossAttention
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import attention_as
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
+from upweight.engine.prepacked import prepacked_linears
+from upweight.engine.sampler import Sampler
 
 
 class Seq2SeqEngine:

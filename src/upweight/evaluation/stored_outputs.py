@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from upweight.data.reading.rows import jsonable
 from upweight.data.records import Picture
+from upweight.data.rows import jsonable
 from upweight.evaluation.records import Output, ScoredSentence
 from upweight.runtime.files import atomic
 

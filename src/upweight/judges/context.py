@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from upweight.data.lookup import has_column, lookup
+from upweight.data.prompt_templates import plain_text
 from upweight.data.records import Answer
-from upweight.data.tokenizing.prompts import plain_text
 from upweight.errors import UserError
 from upweight.judges.records import Request, Task
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from upweight.data.reading.rows import quote
 from upweight.data.records import Picture
+from upweight.data.rows import quote
 from upweight.errors import UserError
 from upweight.judges.records import FORMAT_VERSION, Reply, Request, Task
 from upweight.judges.replies import as_value, from_value, json_objects

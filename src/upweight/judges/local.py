@@ -9,7 +9,7 @@ import torch
 
 from upweight.data.records import Completion, Example
 from upweight.data.thinking import split_thinking
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.judges.local_prompts import WORDING_VERSION, Prompter, TooLong, levels_of
 from upweight.judges.records import Deliver, Reply, Request

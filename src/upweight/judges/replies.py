@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from upweight.data.reading.rows import quote
+from upweight.data.rows import quote
 from upweight.data.thinking import split_thinking
 from upweight.judges.records import Reply, Request
 from upweight.judges.rubrics import Scale

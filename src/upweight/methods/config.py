@@ -14,8 +14,7 @@ from upweight.methods.method import Method
 from upweight.methods.registry import find_method, refused_keys, registered
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings import trl
-from upweight.settings.base import Settings, anchored, flag
-from upweight.settings.recipes import overlay
+from upweight.settings.base import Settings, anchored, flag, overlay
 from upweight.settings.run import RunSettings
 from upweight.settings.train import TrainSettings
 from upweight.sources.source import POLICY_KEYS

@@ -7,7 +7,7 @@ and answers that were cut off are not trained on.
 from upweight.methods.grpo import grpo_loss
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings
-from upweight.sources.rollouts.source import Rollouts
+from upweight.sources.online.source import Rollouts
 
 DAPO = Method(
     "dapo",

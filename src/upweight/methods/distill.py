@@ -12,7 +12,7 @@ from upweight.losses.records import Loss, Mean
 from upweight.methods.grpo import grpo_loss
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings
-from upweight.sources.rollouts.source import Rollouts
+from upweight.sources.online.source import Rollouts
 
 
 class DistillSettings(PolicyGradientSettings):

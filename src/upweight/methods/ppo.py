@@ -13,7 +13,7 @@ from upweight.losses.policy_gradient import (
 from upweight.losses.records import Loss
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings
-from upweight.sources.rollouts.source import Rollouts
+from upweight.sources.online.source import Rollouts
 
 
 class PPOSettings(PolicyGradientSettings):

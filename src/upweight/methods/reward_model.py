@@ -6,7 +6,7 @@ from upweight.losses.preference import all_margins, margin_metrics
 from upweight.losses.records import Loss, Mean
 from upweight.methods.method import Method
 from upweight.settings.base import Settings
-from upweight.sources.scores.source import ScoredTexts
+from upweight.sources.reward_models.source import ScoredTexts
 
 
 def reward_model_loss(batch: ScoreBatch, settings: Settings) -> Loss:

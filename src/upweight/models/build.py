@@ -16,13 +16,17 @@ from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
-from upweight.engine.decode.static import StaticDecoder
+from upweight.engine.hardware import Hardware, choose_device
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.multimodal import engine_for
+from upweight.engine.static.decoder import StaticDecoder
 from upweight.errors import UserError
-from upweight.models.adapters import make_trainable
-from upweight.models.hardware import Hardware, choose_device
+from upweight.models.layers.adapters import make_trainable
+from upweight.models.layers.fusion_t5 import T5ForMultimodalGeneration
+from upweight.models.layers.token_rows import Shapes
+from upweight.models.layers.written_tokens import WrittenTokens
 from upweight.models.policy import Policy
+from upweight.models.storage.fusion_loading import fusion_options
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, eos_ids
 from upweight.models.storage.weights import (
@@ -31,20 +35,16 @@ from upweight.models.storage.weights import (
     replace_weights,
     unwrapped,
 )
-from upweight.models.token_rows import Shapes
-from upweight.models.written_tokens import WrittenTokens
+from upweight.models.vision.codec import VisionCodec
+from upweight.models.vision.collator import VisionCollator
+from upweight.models.vision.feature_store import FeatureStore
+from upweight.models.vision.features import FeatureSource, feature_source
+from upweight.models.vision.fusion_collator import FusionCollator, refuse_without_features
+from upweight.models.vision.image_tokens import FusionCodec
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import in_turn
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
-from upweight.vision.codec import VisionCodec
-from upweight.vision.collator import VisionCollator
-from upweight.vision.feature_store import FeatureStore
-from upweight.vision.features import FeatureSource, feature_source
-from upweight.vision.fusion import T5ForMultimodalGeneration
-from upweight.vision.fusion_collator import FusionCollator, refuse_without_features
-from upweight.vision.fusion_loading import fusion_options
-from upweight.vision.image_tokens import FusionCodec
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 

@@ -6,20 +6,20 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from upweight.data.records import Group
-from upweight.engine.layout import TokenLayout
-from upweight.models.adapters import trainable
+from upweight.engine.trained_tokens import TokenLayout
 from upweight.models.build import build_auxiliary
+from upweight.models.layers.adapters import trainable
+from upweight.models.layers.fusion_t5 import T5ForMultimodalGeneration, in_newer_layout
+from upweight.models.layers.value_head import MARKER_FILE, ValueHead
 from upweight.models.policy import Policy
 from upweight.models.storage.own_files import CRITIC_FOLDER
 from upweight.models.storage.saving import save_model
 from upweight.models.storage.source import explained
 from upweight.models.storage.tensor_files import read_torch_file
 from upweight.models.storage.weights import unwrapped
-from upweight.models.value_head import MARKER_FILE, ValueHead
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.sources import CriticSettings
 from upweight.settings.stored import model_folder
-from upweight.vision.fusion import T5ForMultimodalGeneration, in_newer_layout
 
 
 class CriticModelSettings(CriticSettings, AdapterSettings, ModelSettings):

@@ -1,24 +1,20 @@
 """Digests of exactly what a model computes, for cache keys."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import xxhash
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn.functional import pad
 
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.kernels.lora import is_idle
-from upweight.engine.transfer import bytes_of
+from upweight.engine.kernels.transfer import bytes_of
 from upweight.models.policy import Policy
+from upweight.models.storage.digests import model_digest
 from upweight.runtime.cache import digest
 from upweight.runtime.shards import is_sharded, whole
 
-_DESCRIPTIVE = {"_name_or_path", "transformers_version"}
 _CHUNK_BYTES = 2**25
 # Odd, with well-spread bits, and within int64.
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
@@ -43,36 +39,6 @@ def fingerprint(policy: Policy, from_bytes: bool = False) -> str:
         type(policy.engine).__name__,
         policy.engine.collator.identity,
     )
-
-
-def model_digest(
-    model: Any,
-    without: tuple[str, ...] = (),
-    of_weights: Callable[[Mapping[str, Tensor]], str] | None = None,
-) -> str:
-    """Of the configuration, and of the weights whose names start with none of `without`."""
-    adapters = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, LoraLayer) and not f"{name}.".startswith(without)
-    }
-    # While B is zero A does not count, so runs of any seed and rank share their results.
-    idle = {name for name, layer in adapters.items() if is_idle(layer)}
-    left_out = (*(f"{name}.lora_" for name in idle), *without)
-    weights = model.state_dict(keep_vars=True)
-    stored = {name: one for name, one in weights.items() if not name.startswith(left_out)}
-    config = {k: v for k, v in model.config.to_dict().items() if k not in _DESCRIPTIVE}
-    # LoRA's scale is in neither the weights nor the model's configuration.
-    scales = [layer.scaling for name, layer in adapters.items() if name not in idle]
-    return digest((of_weights or weights_digest)(stored), config, scales)
-
-
-def weights_digest(tensors: Mapping[str, Tensor]) -> str:
-    contents = xxhash.xxh3_128()
-    for name, tensor in tensors.items():
-        contents.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        contents.update(whole(tensor.detach()).cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return contents.hexdigest()
 
 
 def _device_digest(frozen: Checksums, tensors: Mapping[str, Tensor]) -> str:

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from upweight.engine.hardware import Hardware
 from upweight.errors import OutOfStep, UserError
-from upweight.models.hardware import Hardware
 from upweight.runtime import processes
 from upweight.runtime.shards import kept_gathered, taking_turns
 

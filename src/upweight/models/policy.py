@@ -14,15 +14,15 @@ from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.alignment import Alignment
 from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
-from upweight.engine.decode.beams import beam_search
-from upweight.engine.decode.prefix_cache import PrefixCache
-from upweight.engine.decode.sampler import Rollout, Sampler, SamplingParams, require_finite
-from upweight.engine.decode.static import StaticDecoder
-from upweight.engine.layout import TokenLayout, trained_places
+from upweight.engine.beams import beam_search
+from upweight.engine.hardware import Hardware
 from upweight.engine.logprobs import token_scores
+from upweight.engine.prefix_cache import PrefixCache
+from upweight.engine.sampler import Rollout, Sampler, SamplingParams, require_finite
+from upweight.engine.static.decoder import StaticDecoder
+from upweight.engine.trained_tokens import TokenLayout, trained_places
 from upweight.errors import UserError
-from upweight.models.decoding import DecodingBudget
-from upweight.models.hardware import Hardware
+from upweight.models.decoding_budget import DecodingBudget
 from upweight.models.passes import gathered_once, in_batches
 from upweight.models.stopping import has_stop_string
 from upweight.runtime import processes

@@ -13,8 +13,8 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.engine.kernels.lora import is_idle, skipping
 from upweight.engine.rope_scaling import switch_length
-from upweight.models.adapters import trainable
 from upweight.models.fingerprint import fingerprint
+from upweight.models.layers.adapters import trainable
 from upweight.models.policy import Policy
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.progress import progress

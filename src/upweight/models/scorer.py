@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from upweight.engine.hardware import Hardware
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.rope_scaling import scale_rope_by_row
-from upweight.models.adapters import make_trainable
-from upweight.models.hardware import Hardware
+from upweight.models.layers.adapters import make_trainable
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens, load_weights

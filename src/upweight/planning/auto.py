@@ -14,7 +14,8 @@ from upweight.methods.config import TrainConfig
 from upweight.methods.method import DataKind, Method
 from upweight.methods.registry import auto_choices, refused_keys
 from upweight.planning.budget import online_batch_size
-from upweight.planning.layers import train_settings
+from upweight.planning.merging import train_settings
+from upweight.planning.recipes import load_recipe
 from upweight.planning.reward_logits import with_stored_logits
 from upweight.run import Run
 from upweight.runtime.processes import on_first
@@ -22,9 +23,8 @@ from upweight.runtime.user_code import UNSAVED
 from upweight.settings import trl
 from upweight.settings.base import flag
 from upweight.settings.prompts import FITTED_KEYS
-from upweight.settings.recipes import load_recipe
 from upweight.settings.rewards import NEEDS_GOLD
-from upweight.sources.rollouts.source import Rollouts
+from upweight.sources.online.source import Rollouts
 
 _ROUNDS = 4
 _ONLINE_KL_WEIGHT = 0.04

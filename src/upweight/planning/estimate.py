@@ -12,10 +12,10 @@ from upweight.data.splits import Splits
 from upweight.engine.batching import distinct_tokens, micro_batches
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
+from upweight.engine.hardware import Hardware, asks_for_shards
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.build import build_codec
-from upweight.models.hardware import Hardware, asks_for_shards
 from upweight.models.policy import Policy
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import unwrapped
@@ -24,7 +24,7 @@ from upweight.planning.footprint import Pass
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.skeleton import FP32, Skeleton
 from upweight.planning.workload import policy_items, sample_of, scorer_items, trains_on_logs
-from upweight.rollout.answers import sampling_params
+from upweight.sampling.answers import sampling_params
 from upweight.sources.source import Workload
 
 Items = Sequence[Sequence[Group]]

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from upweight.data.records import Group
 from upweight.engine.batching import share_prompts
-from upweight.engine.decode.sampler import SamplingParams
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.multimodal import engine_for
 from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine
-from upweight.models.decoding import cache_bytes
+from upweight.engine.sampler import SamplingParams
+from upweight.models.decoding_budget import cache_bytes
 from upweight.models.policy import Policy
 from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton

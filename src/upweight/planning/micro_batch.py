@@ -3,9 +3,9 @@
 import math
 
 from upweight.data.splits import Splits
+from upweight.engine.hardware import Hardware, asks_for_shards, free_bytes
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
-from upweight.models.hardware import Hardware, asks_for_shards, free_bytes
 from upweight.models.storage.source import ModelSource
 from upweight.planning.estimate import TRAINING, estimate
 from upweight.planning.sizing import USABLE_MEMORY, quietly

@@ -9,9 +9,9 @@ from dataclasses import replace
 from datetime import date
 from typing import Any, TypeVar
 
+from upweight.data.prompt_templates import plain_text
 from upweight.data.records import Example, as_messages
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.data.tokenizing.prompts import plain_text
 from upweight.models.build import build_codec
 from upweight.models.storage.source import ModelSource
 from upweight.planning.lengths import Lengths, needed_tokens, spread_over, text_lengths

@@ -2,10 +2,10 @@
 
 from upweight.data.splits import Splits
 from upweight.methods.config import TrainConfig
+from upweight.planning.recipes import load_recipe
 from upweight.rewards import catalog
 from upweight.run import Run
 from upweight.runtime.processes import on_first
-from upweight.settings.recipes import load_recipe
 from upweight.sources.logs.answers import all_rewards, is_scored
 from upweight.sources.logs.source import Logs
 

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from upweight.data.splits import Splits
+from upweight.engine.hardware import Hardware, asks_for_shards
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
-from upweight.models.hardware import Hardware, asks_for_shards
 from upweight.models.storage.source import ModelSource
 from upweight.planning.budget import epochs_for
 from upweight.planning.estimate import Estimate, estimate

@@ -14,8 +14,8 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from upweight.methods.config import TrainConfig
-from upweight.models.adapters import make_trainable
-from upweight.models.experts import expert_weights
+from upweight.models.layers.adapters import make_trainable
+from upweight.models.layers.experts import expert_weights
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, explained
 from upweight.runtime.shards import divided_weights, stacks_of

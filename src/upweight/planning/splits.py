@@ -13,19 +13,19 @@ from upweight.data.reading.episodes import task_of
 from upweight.data.reading.locations import has_split, is_local
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings, hold_out, prompt_id
-from upweight.data.trained_prompts import ids_of, is_among, stored_ids
 from upweight.errors import UserError
+from upweight.evaluation.trained_prompts import ids_of, is_among, stored_ids
 from upweight.methods.registry import refused_keys, registered
-from upweight.planning.layers import run_settings
-from upweight.rollout.episodes.toolset import Toolset
+from upweight.planning.merging import run_settings
+from upweight.planning.run_identity import held_test_prompts, stored_splits
 from upweight.run import Run
 from upweight.runtime.terminal import counted
+from upweight.sampling.episodes.toolset import Toolset
 from upweight.settings.base import Data, as_list
 from upweight.settings.rewards import NEEDS_GOLD
 from upweight.settings.stored import has_stored_settings, model_folder
 from upweight.settings.train import TrainSettings
-from upweight.sources.rollouts.source import Rollouts
-from upweight.training.run_identity import held_test_prompts, stored_splits
+from upweight.sources.online.source import Rollouts
 
 _HELD_SHARE = 0.1
 _RATED_SHARE, _RATED_PROMPTS = 0.2, 50

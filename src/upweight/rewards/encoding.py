@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.data.long_texts import Keep, bounded
 from upweight.data.messages import is_schema_list, message_text
-from upweight.data.reading.template_columns import template_inputs
 from upweight.data.records import Answer, as_messages
+from upweight.data.template_columns import template_inputs
 from upweight.rewards.texts import joined, without_separators
 
 Encoded = dict[str, list[int]]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from upweight.engine.hardware import choose_device
 from upweight.engine.rope_scaling import scale_rope_by_row
 from upweight.errors import UserError
-from upweight.models.fingerprint import model_digest
-from upweight.models.hardware import choose_device
+from upweight.models.storage.digests import model_digest
 from upweight.rewards.encoding import Encoded
 from upweight.runtime.cache import Cache, digest
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from upweight.data.messages import message_text
+from upweight.data.prompt_templates import fill, plain_text
 from upweight.data.records import Answer, as_messages
 from upweight.data.thinking import SplitAnswer, opens_thinking, split_thinking
-from upweight.data.tokenizing.prompts import fill, plain_text
 
 # The published A-LoL files keep separators, task affixes and fields inside their strings.
 _SEPARATOR = r"<\|endoftext\|>|<EOU>"

@@ -15,6 +15,8 @@ from upweight.settings import trl
 Item = TypeVar("Item")
 Part = TypeVar("Part", bound="Settings")
 
+_BUDGET = {"steps", "epochs"}
+
 Rules = list[tuple[Any, str]]
 """Whether a combination of settings cannot work, and what to tell the user if so."""
 
@@ -71,6 +73,18 @@ def anchored(name: Any) -> Any:
         if os.path.exists(whole := os.path.expanduser(path)):  # noqa: PTH110, PTH111
             return os.path.abspath(whole) + name.removeprefix(path)  # noqa: PTH100 (keeps links)
     return name
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay settings over others. `steps` displaces `epochs` and the reverse; stages pair by name."""
+    displaced = _BUDGET if any(changes.get(key) is not None for key in _BUDGET) else set()
+    merged = {key: value for key, value in base.items() if key not in displaced} | dict(changes)
+    if "stages" in base and "stages" in changes:
+        stages = {stage["name"]: stage for stage in base["stages"]}
+        for stage in changes["stages"]:
+            stages[stage["name"]] = overlay(stages.get(stage["name"], {}), stage)
+        merged["stages"] = list(stages.values())
+    return merged
 
 
 def flag(name: str) -> str:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from upweight.data.reading.cells import ScoreReader, structure
-from upweight.data.reading.columns import plain
-from upweight.data.reading.rows import CellError
+from upweight.data.cells import ScoreReader, structure
+from upweight.data.columns import plain
+from upweight.data.rows import CellError
 from upweight.errors import UserError
 
 Split = Literal["train", "val", "test"]

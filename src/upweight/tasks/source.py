@@ -13,7 +13,7 @@ from typing import Any
 from upweight.data.reading.formats.arrow import hub_splits, read_hub
 from upweight.data.reading.formats.detection import read_file
 from upweight.data.reading.locations import TABLE_KINDS, is_hub_id
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.errors import UserError
 from upweight.runtime.text import open_bytes, read_text
 from upweight.settings.commands import PrepareSettings

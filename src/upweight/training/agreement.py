@@ -9,8 +9,8 @@ import torch
 from upweight.data.records import Example, Group
 from upweight.data.splits import HeldOut, Splits, has_ratings
 from upweight.data.tokenizing.codec import tokenize
-from upweight.data.trained_prompts import is_among
 from upweight.evaluation.agreement import Place, RatedPairs
+from upweight.evaluation.trained_prompts import is_among
 from upweight.models.policy import Policy
 from upweight.models.reference import Reference
 from upweight.runtime.cache import Cache

@@ -16,19 +16,19 @@ from upweight.data.reading.episodes import episode_row, task_of
 from upweight.data.records import Answer, Example, Group
 from upweight.data.tokenizing.codec import tokenize
 from upweight.data.tokenizing.template import TemplateRefusal
-from upweight.data.trained_prompts import is_among
-from upweight.engine.decode.sampler import SamplingParams
+from upweight.engine.sampler import SamplingParams
 from upweight.evaluation.breakdown import categories_of
 from upweight.evaluation.records import Output, ScoredSentence, scored_alike
 from upweight.evaluation.summary import NO_REWARD
+from upweight.evaluation.trained_prompts import is_among
 from upweight.models.policy import Policy
 from upweight.rewards.total import Rewards, Score, by_unique_name
-from upweight.rollout.answers import Generated, generate_answers
-from upweight.rollout.episodes.answers import episode_answers
-from upweight.rollout.episodes.credit import credited
-from upweight.rollout.episodes.runner import EpisodeRunner
-from upweight.rollout.generator import Generator
 from upweight.runtime.cache import Cache, digest
+from upweight.sampling.answers import Generated, generate_answers
+from upweight.sampling.episodes.answers import episode_answers
+from upweight.sampling.episodes.credit import credited
+from upweight.sampling.episodes.runner import EpisodeRunner
+from upweight.sampling.generator import Generator
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.rewards import RewardSettings
 

@@ -15,35 +15,35 @@ from torch.nn import Parameter
 from upweight.data.records import Example, Group
 from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.engine.transfer import upload
+from upweight.engine.kernels.transfer import upload
 from upweight.losses.batch import Batch, Values
 from upweight.losses.importance import importance_weighted
 from upweight.losses.policy_gradient import sampling_metrics
 from upweight.losses.records import Loss, LossFunction, Mean
-from upweight.models.adapters import trainable
 from upweight.models.build import build_policy
 from upweight.models.critic import Critic, CriticModelSettings
+from upweight.models.layers.adapters import trainable
+from upweight.models.layers.written_tokens import tokenize_once
 from upweight.models.policy import Policy, Scores, padded
 from upweight.models.reference import Reference
 from upweight.models.storage.saving import save_policy
 from upweight.models.storage.source import ModelSource
-from upweight.models.written_tokens import tokenize_once
 from upweight.rewards.total import Rewards
-from upweight.rollout.answers import sampling_params
-from upweight.rollout.choice import open_generator
-from upweight.rollout.collector import Collector
-from upweight.rollout.episodes.runner import EpisodeRunner
-from upweight.rollout.generator import Generator, LocalGenerator
-from upweight.rollout.rollout_log import RolloutLog
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import on_first
+from upweight.sampling.answers import sampling_params
+from upweight.sampling.episodes.runner import EpisodeRunner
+from upweight.sampling.generator import Generator, LocalGenerator
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
+from upweight.training.collector import Collector
 from upweight.training.companions import load_companion, require_positions
 from upweight.training.experience import Experience
+from upweight.training.generators import open_generator
 from upweight.training.loader import Update
+from upweight.training.rollout_log import RolloutLog
 
 _BY_TOKEN = (
     *("advantages", "sampled_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs"),

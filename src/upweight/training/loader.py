@@ -11,12 +11,12 @@ from torch.nn import Parameter
 
 from upweight.data.records import Group
 from upweight.data.splits import HeldOut
+from upweight.engine.hardware import Hardware
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.records import Output
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.batch import Batch, Term
 from upweight.losses.records import Loss, LossFunction
-from upweight.models.hardware import Hardware
 from upweight.training.schedule import Schedule
 
 

@@ -13,7 +13,7 @@ import torch
 from upweight.errors import UserError
 from upweight.evaluation.records import Output
 from upweight.losses.records import Loss, LossFunction
-from upweight.models.adapters import lora_dropout
+from upweight.models.layers.adapters import lora_dropout
 from upweight.rewards.total import Rewards
 from upweight.runtime import processes
 from upweight.runtime.interrupts import deferred_interrupts

@@ -14,6 +14,8 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from upweight.errors import UserError
+from upweight.planning.recipes import load_recipe
+from upweight.planning.run_identity import SplitIdentity, require_same_data
 from upweight.run import CONTINUING, Run
 from upweight.runtime.files import atomic, expanded, remove_partial, write_text, writing
 from upweight.runtime.locks import LOCK, locked, require_unclaimed
@@ -22,10 +24,8 @@ from upweight.runtime.terminal import printable
 from upweight.settings.base import as_list, flag
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.prompts import TemplateSettings
-from upweight.settings.recipes import load_recipe
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.stored import has_stored_settings
-from upweight.training.run_identity import SplitIdentity, require_same_data
 
 PROGRESS_PAGE = "progress.html"
 """The page of a run that is being made longer, whose finished report stays meanwhile."""

@@ -13,7 +13,7 @@ from upweight.evaluation.labels import in_a_sentence, number
 from upweight.evaluation.metrics import measure
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
-from upweight.rollout.generator import LocalGenerator
+from upweight.sampling.generator import LocalGenerator
 from upweight.training.agreement import RatedAnswers
 from upweight.training.evaluator import Draft, Evaluator, perplexity
 from upweight.training.learner import PolicyLearner

@@ -12,7 +12,7 @@ from upweight.commands.demos import ticket_checker
 from upweight.commands.demos.ending import show_ending
 from upweight.commands.demos.ticket_data import Row, messages, rated_answers
 from upweight.commands.train import train
-from upweight.planning.layers import train_settings
+from upweight.planning.merging import train_settings
 from upweight.run import Run
 from upweight.runtime.files import atomic, require_unused
 

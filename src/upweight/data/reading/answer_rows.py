@@ -9,12 +9,12 @@ from typing import Any
 
 import xxhash
 
-from upweight.data.reading.cells import is_unscored, verdict
-from upweight.data.reading.columns import ABOUT_ANSWERS, NAMES, looks_like_scores, plain
+from upweight.data.cells import is_unscored, verdict
+from upweight.data.columns import ABOUT_ANSWERS, NAMES, looks_like_scores, plain
+from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.pictures import image_cells
-from upweight.data.reading.rows import jsonable
 from upweight.data.records import Answer, Example
-from upweight.data.tokenizing.prompts import template_columns
+from upweight.data.rows import jsonable
 
 _OF_QUESTION = re.compile(
     r"(^|_)(truth|true|gold(en)?|expected|references?|targets?|solutions?|ideal|prompt|question"

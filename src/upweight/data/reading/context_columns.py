@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from upweight.data.cells import is_unscored, structure, text
+from upweight.data.chats import content_text, is_chat
+from upweight.data.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
 from upweight.data.messages import REASONING_FIELDS
-from upweight.data.reading.cells import is_unscored, structure, text
-from upweight.data.reading.chats import content_text, is_chat
-from upweight.data.reading.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
+from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.conversations import read_messages
-from upweight.data.reading.rows import CellError, Row, quote
 from upweight.data.records import Message, Prompt, as_messages
-from upweight.data.tokenizing.prompts import template_columns
+from upweight.data.rows import CellError, Row, quote
 from upweight.settings.data import ReadSettings
 
 _MAY_BELONG = (

@@ -7,13 +7,13 @@ from typing import Any
 
 import xxhash
 
+from upweight.data import chats
+from upweight.data.cells import is_unscored, verdict
 from upweight.data.messages import is_schema_list, message_text, trainable
-from upweight.data.reading import chats
-from upweight.data.reading.cells import is_unscored, verdict
-from upweight.data.reading.rows import CellError, Row, quote
-from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
-from upweight.data.reading.tool_use import with_tool_use, without_undeclared_nulls
 from upweight.data.records import Completion, Example, Message, Prompt, as_messages
+from upweight.data.rows import CellError, Row, quote
+from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
+from upweight.data.tool_use import with_tool_use, without_undeclared_nulls
 
 Reply = str | list[Message] | None
 """An answer: text, the messages that follow the prompt, or none at all."""

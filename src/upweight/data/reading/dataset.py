@@ -11,9 +11,8 @@ from typing import Any, cast
 
 import xxhash
 
-from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded_texts
-from upweight.data.reading import sentence_column
-from upweight.data.reading.columns import (
+from upweight.data import sentence_column
+from upweight.data.columns import (
     MORE_REWARDS,
     NAMES,
     RANKS,
@@ -21,6 +20,8 @@ from upweight.data.reading.columns import (
     named,
     sparse_roles,
 )
+from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded_texts
+from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.context_columns import context_roles
 from upweight.data.reading.conversions.apply import converted
 from upweight.data.reading.episodes import task_columns
@@ -29,7 +30,6 @@ from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_
 from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.references import mark_poor
-from upweight.data.reading.rows import CellError, Row, jsonable
 from upweight.data.reading.score_columns import two_names
 from upweight.data.reading.scored_turns import (
     MAX_CONTEXT_TURNS,
@@ -39,7 +39,7 @@ from upweight.data.reading.scored_turns import (
 )
 from upweight.data.reading.tasks import with_copies_joined
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
-from upweight.data.tokenizing.prompts import template_columns
+from upweight.data.rows import CellError, Row, jsonable
 from upweight.errors import UserError
 from upweight.runtime.terminal import counted
 from upweight.settings.base import as_list

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from upweight.data.cells import ScoreReader, structure
+from upweight.data.columns import ABOUT_ANSWERS, named
 from upweight.data.messages import trainable
 from upweight.data.reading.answer_rows import answer_row
-from upweight.data.reading.cells import ScoreReader, structure
-from upweight.data.reading.columns import ABOUT_ANSWERS, named
 from upweight.data.reading.conversations import own_score
-from upweight.data.reading.rows import CellError, jsonable
 from upweight.data.records import Answer, Episode, Example, Message, as_messages, episode_counts
+from upweight.data.rows import CellError, jsonable
 from upweight.runtime.cache import digest
 
 COLUMN = "episode"

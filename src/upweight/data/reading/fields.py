@@ -7,15 +7,16 @@ from statistics import fmean
 from types import ModuleType
 from typing import Any, TypeVar
 
-from upweight.data.reading import cells, chats, conversations, sentence_column
-from upweight.data.reading.columns import CONTEXT_NAMES, IMAGE_ROLES, NAMES, listing, plain
+from upweight.data import cells, chats, sentence_column
+from upweight.data.columns import CONTEXT_NAMES, IMAGE_ROLES, NAMES, listing, plain
+from upweight.data.reading import conversations
 from upweight.data.reading.context_columns import with_context, with_history, with_system
 from upweight.data.reading.conversations import Exchange, Reply
 from upweight.data.reading.layouts import SCORE_ROLES, DataLayout
 from upweight.data.reading.pictures import PictureReader, with_names
-from upweight.data.reading.rows import CellError, Row, quote, too_deep
 from upweight.data.reading.score_columns import rank_rewards
 from upweight.data.records import Message, Picture, Prompt, Sentence, as_messages
+from upweight.data.rows import CellError, Row, quote, too_deep
 
 Value = TypeVar("Value")
 

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from upweight.data.reading.rows import jsonable, quote
+from upweight.data.rows import jsonable, quote
 from upweight.errors import UserError
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.saved_inputs import write_by_contents

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from upweight.data.reading.cells import ScoreReader, structure, verdict
-from upweight.data.reading.chats import is_chat, is_transcript, read_exchange
-from upweight.data.reading.columns import (
+from upweight.data.cells import ScoreReader, structure, verdict
+from upweight.data.chats import is_chat, is_transcript, read_exchange
+from upweight.data.columns import (
     CONTEXT_NAMES,
     NAMES,
     all_columns,
@@ -26,8 +26,8 @@ from upweight.data.reading.context_columns import (
     warn_of_answer_parts,
 )
 from upweight.data.reading.conversations import has_answer
-from upweight.data.reading.rows import CellError, Row
 from upweight.data.reading.score_columns import SCORE_ROLES, other_scores, with_more_scores
+from upweight.data.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 from upweight.settings.episodes import EpisodeSettings

@@ -9,7 +9,7 @@ from pathlib import Path
 from upweight.data.reading.formats.arrow import hub_splits, is_saved, read_hub, read_saved
 from upweight.data.reading.formats.detection import read_file
 from upweight.data.reading.in_memory import paths_start
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.errors import UserError
 from upweight.settings.base import as_list
 from upweight.settings.data import ReadSettings

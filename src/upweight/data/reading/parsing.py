@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from upweight.data.reading import chats, conversations
-from upweight.data.reading.columns import NAMES
+from upweight.data import chats
+from upweight.data.columns import NAMES
+from upweight.data.reading import conversations
 from upweight.data.reading.episodes import as_episode
 from upweight.data.reading.fields import EMPTY, RANKED, RowReader
 from upweight.data.reading.layouts import DataLayout
 from upweight.data.reading.pictures import PictureReader, require_no_media
-from upweight.data.reading.rows import CellError, Row
-from upweight.data.reading.template_columns import TEMPLATE_COLUMNS
 from upweight.data.records import Completion, Example, Prompt
+from upweight.data.rows import CellError, Row
+from upweight.data.template_columns import TEMPLATE_COLUMNS
 
 NO_PROMPT = "no prompt"
 _OWN_NAMES = {"prompt", "prompts", *NAMES["messages"]}

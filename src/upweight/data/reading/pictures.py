@@ -11,10 +11,10 @@ from urllib.parse import unquote
 
 import xxhash
 
+from upweight.data import cells
 from upweight.data.images import read_image_file, require_whole
-from upweight.data.reading import cells
-from upweight.data.reading.rows import CellError, Row, quote
 from upweight.data.records import Picture
+from upweight.data.rows import CellError, Row, quote
 
 _SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url", "images", "value")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)

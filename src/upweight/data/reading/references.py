@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from upweight.data.reading.columns import plain
+from upweight.data.columns import plain
 from upweight.data.reading.layouts import has_scores
 from upweight.data.records import Completion, Example
 from upweight.data.scale import ordinary_range

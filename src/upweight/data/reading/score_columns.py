@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from upweight.data.reading.cells import ScoreReader, is_unscored, structure
-from upweight.data.reading.columns import (
+from upweight.data.cells import ScoreReader, is_unscored, structure
+from upweight.data.columns import (
     MORE_REWARDS,
     NAMES,
     RANKS,
@@ -18,7 +18,7 @@ from upweight.data.reading.columns import (
     plain,
     values_of,
 )
-from upweight.data.reading.rows import CellError, Row
+from upweight.data.rows import CellError, Row
 from upweight.errors import UserError
 
 SCORE_ROLES = ("reward", "chosen_reward", "rejected_reward", "label", "components")

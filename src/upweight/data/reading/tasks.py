@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from upweight.data.reading.columns import named
+from upweight.data.columns import named
 from upweight.data.reading.episodes import task_columns, task_of
 from upweight.data.records import Example
 from upweight.data.splits import COPY_MARK, prompt_id

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from upweight.data.long_texts import MAX_TEXT_CHARS, Keep, bounded, in_batches
 from upweight.data.messages import is_schema_list
-from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
+from upweight.data.prompt_templates import wrap
 from upweight.data.records import (
     Example,
     Group,
@@ -20,9 +20,9 @@ from upweight.data.records import (
     Prompt,
     as_messages,
 )
+from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.tokenizing.chat_groups import ChatEncoder, Encoded
 from upweight.data.tokenizing.compact import GroupStore
-from upweight.data.tokenizing.prompts import wrap
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.data.tokenizing.turns import TurnWriter
 from upweight.data.tokenizing.version_1 import around_answer

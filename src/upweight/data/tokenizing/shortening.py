@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from upweight.data.messages import INSTRUCTING
-from upweight.data.tokenizing.prompts import IMAGE_MARK
+from upweight.data.prompt_templates import IMAGE_MARK
 from upweight.data.tokenizing.template import Messages
 
 _SPACE, _LONGEST_WORD = re.compile(r"\s"), 24

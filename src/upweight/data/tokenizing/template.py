@@ -12,9 +12,9 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from upweight.data.messages import THINK_END, THINK_START, is_schema_list, split_reasoning
-from upweight.data.reading.template_columns import TEMPLATE_COLUMNS, template_inputs
+from upweight.data.prompt_templates import IMAGE_MARK
 from upweight.data.records import Prompt
-from upweight.data.tokenizing.prompts import IMAGE_MARK
+from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 

@@ -10,7 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import AttentionParams
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.transfer import upload
+from upweight.engine.kernels.transfer import upload
 
 log = logging.getLogger(__name__)
 

@@ -26,9 +26,9 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from upweight.errors import UserError
 from upweight.models.storage.signature import base_as_trained
+from upweight.models.storage.text_only import TextOnlyProcessor
 from upweight.settings.model import ModelSettings
 from upweight.settings.stored import model_folder
-from upweight.vision.text_only import TextOnlyProcessor
 
 _ANY_MODEL = "Give a hub id, a transformers folder, a PEFT adapter or a run folder."
 LOAD_FAILURES: tuple[type[Exception], ...] = (

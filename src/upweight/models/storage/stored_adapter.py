@@ -12,8 +12,8 @@ from peft import (
 )
 
 from upweight.errors import UserError
-from upweight.models.adapters import classifier_parts
-from upweight.models.experts import expert_weights
+from upweight.models.layers.adapters import classifier_parts
+from upweight.models.layers.experts import expert_weights
 
 
 def load_adapter(model: Any, adapter: str, base: str, is_classifier: bool) -> Any:

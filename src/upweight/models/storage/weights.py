@@ -7,8 +7,14 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from upweight.engine.hardware import Hardware
 from upweight.errors import UserError
-from upweight.models.hardware import Hardware
+from upweight.models.layers.fusion_t5 import (
+    FUSION_LAYERS,
+    T5ForMultimodalGeneration,
+    is_fusion_weight,
+)
+from upweight.models.storage.fusion_loading import fusion_options
 from upweight.models.storage.quantization import (
     avoid_4bit_cpu_kernel,
     dequantize_model,
@@ -19,8 +25,6 @@ from upweight.models.storage.signature import require_same_base
 from upweight.models.storage.source import ModelSource, explained, load_checkpoint
 from upweight.models.storage.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
-from upweight.vision.fusion import FUSION_LAYERS, T5ForMultimodalGeneration, is_fusion_weight
-from upweight.vision.fusion_loading import fusion_options
 
 _CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
 

@@ -15,10 +15,10 @@ from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
 from upweight.models.value_estimator import ValueEstimator, ValueTargets, fit_value
 from upweight.rewards.total import Rewards
-from upweight.rollout.answers import generate_answers, sampling_params
-from upweight.rollout.generator import Generator
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.progress import progress
+from upweight.sampling.answers import generate_answers, sampling_params
+from upweight.sampling.generator import Generator
 from upweight.settings.decoding import DecodingSettings
 from upweight.settings.run import HeldOutSettings
 from upweight.settings.sources import BaselineSettings

@@ -9,7 +9,7 @@ from upweight.data.records import Example, Group
 from upweight.data.splits import Splits
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.data.tokenizing.compact import joined
-from upweight.rollout.generator import Generator
+from upweight.sampling.generator import Generator
 from upweight.sources.logs.answers import LoggedAnswer, all_rewards, is_scored, logged_answers
 from upweight.sources.logs.baseline import Baseline
 from upweight.sources.logs.scaling import Scaler, Scaling

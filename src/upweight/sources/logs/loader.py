@@ -11,12 +11,12 @@ from torch import Tensor
 from upweight.data.splits import HeldOut
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
-from upweight.rollout.collector import Metrics
 from upweight.runtime.cache import Cache
 from upweight.sources.logs.dataset import LogDataset
 from upweight.sources.logs.rounds import Rounds
 from upweight.sources.logs.samplers import LogSampler
 from upweight.sources.logs.source import answers_seen
+from upweight.training.collector import Metrics
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Loader, Update

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from upweight.data.records import Completion, Example, Group, Sentence
-from upweight.engine.decode.sampler import Rollout
+from upweight.engine.sampler import Rollout
 from upweight.evaluation.records import Output
 from upweight.rewards.total import RewardFailure
-from upweight.rollout.answers import Generated
-from upweight.rollout.collector import Collector, Metrics, rollout_metrics
-from upweight.rollout.rollout_log import scored_row
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.processes import first_only
+from upweight.sampling.answers import Generated
+from upweight.training.collector import Collector, Metrics, rollout_metrics
 from upweight.training.order import shuffled_batch
+from upweight.training.rollout_log import scored_row
 
 FILE = "sampled.jsonl"
 

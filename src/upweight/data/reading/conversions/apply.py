@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from upweight.data.columns import SAMPLE_ROWS, given_columns
 from upweight.data.lookup import has_column, lookup
-from upweight.data.reading.columns import SAMPLE_ROWS, given_columns
 from upweight.data.reading.conversions.conversion import Conversion
 from upweight.data.reading.conversions.exports import find_export
 from upweight.data.reading.conversions.message_trees import find_message_trees
 from upweight.data.reading.conversions.nested_answers import find_nested_answers
 from upweight.data.reading.conversions.other_names import find_rejected_alone, find_unnamed_chat
 from upweight.data.reading.conversions.side_by_side import find_side_by_side
-from upweight.data.reading.rows import CellError, Row
+from upweight.data.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 

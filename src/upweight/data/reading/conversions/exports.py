@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from upweight.data.cells import structure
 from upweight.data.lookup import has_column, lookup
-from upweight.data.reading.cells import structure
 from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.settings.data import ReadSettings
 
 _HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(User|Assistant)\n")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from upweight.data.reading.cells import verdict
-from upweight.data.reading.chats import standard_role
-from upweight.data.reading.columns import all_columns
+from upweight.data.cells import verdict
+from upweight.data.chats import standard_role
+from upweight.data.columns import all_columns
 from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
-from upweight.data.reading.rows import CellError, Row, quote
+from upweight.data.rows import CellError, Row, quote
 from upweight.settings.data import ReadSettings
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from upweight.data.reading.cells import structure
-from upweight.data.reading.chats import is_chat, is_transcript, split_texts
-from upweight.data.reading.columns import (
+from upweight.data.cells import structure
+from upweight.data.chats import is_chat, is_transcript, split_texts
+from upweight.data.columns import (
     NAMES,
     RANKS,
     all_columns,
@@ -22,7 +22,7 @@ from upweight.data.reading.conversions.conversion import (
     renamed,
     without,
 )
-from upweight.data.reading.rows import CellError, Row
+from upweight.data.rows import CellError, Row
 from upweight.settings.data import ReadSettings
 
 _LISTS = ("completions", "responses", "answers", "generations", "outputs", "candidates")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from upweight.data.reading.cells import verdict
-from upweight.data.reading.chats import is_chat
-from upweight.data.reading.columns import NAMES, all_columns, named, plain, values_of
+from upweight.data.cells import verdict
+from upweight.data.chats import is_chat
+from upweight.data.columns import NAMES, all_columns, named, plain, values_of
 from upweight.data.reading.conversions.conversion import (
     Conversion,
     Converted,
@@ -15,7 +15,7 @@ from upweight.data.reading.conversions.conversion import (
     renamed,
     without,
 )
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.settings.data import ReadSettings
 
 _TEXTS = [name for role in ("prompt", "messages", "completion", "chosen") for name in NAMES[role]]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from upweight.data.reading.cells import ScoreReader, is_unscored, structure, verdict
-from upweight.data.reading.columns import NAMES, all_columns, named, plain
+from upweight.data.cells import ScoreReader, is_unscored, structure, verdict
+from upweight.data.columns import NAMES, all_columns, named, plain
 from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
-from upweight.data.reading.rows import CellError, Row, quote
+from upweight.data.rows import CellError, Row, quote
 from upweight.settings.data import ReadSettings
 
 _STEMS = "conversation response completion answer output reply generation summary human_ref"

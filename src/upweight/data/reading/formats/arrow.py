@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from upweight.data.reading.rows import Row, check_limits
+from upweight.data.rows import Row, check_limits
 from upweight.errors import UserError
 
 BATCH_ROWS = 1024

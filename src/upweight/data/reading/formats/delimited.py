@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from upweight.data.reading.columns import known_names
+from upweight.data.columns import known_names
 from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
-from upweight.data.reading.rows import MAX_RECORD_CHARS, Row, too_large
+from upweight.data.rows import MAX_RECORD_CHARS, Row, too_large
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 

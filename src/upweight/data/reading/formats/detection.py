@@ -9,7 +9,7 @@ from upweight.data.reading.formats.arrow import read_parquet
 from upweight.data.reading.formats.delimited import read_delimited
 from upweight.data.reading.formats.json_rows import read_json
 from upweight.data.reading.formats.workbooks import read_workbook
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.errors import UserError
 from upweight.runtime.text import open_bytes, open_text
 from upweight.settings.data import ReadSettings

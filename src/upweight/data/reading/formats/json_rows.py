@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from upweight.data.reading.columns import NAMES, named
-from upweight.data.reading.rows import (
+from upweight.data.columns import NAMES, named
+from upweight.data.rows import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
     Row,

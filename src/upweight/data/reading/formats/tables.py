@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from upweight.data.reading.cells import structure
-from upweight.data.reading.columns import known_names, plain
-from upweight.data.reading.rows import (
+from upweight.data.cells import structure
+from upweight.data.columns import known_names, plain
+from upweight.data.rows import (
     MAX_RECORD_CHARS,
     CellError,
     Row,

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from upweight.data.reading.columns import known_names
+from upweight.data.columns import known_names
 from upweight.data.reading.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, read_table
-from upweight.data.reading.rows import Row
+from upweight.data.rows import Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 

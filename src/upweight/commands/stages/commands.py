@@ -1,0 +1,151 @@
+"""The stages of a recipe that do not train. Each one's output appears only when it is complete."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from upweight.commands.correct import correct
+from upweight.commands.evaluate import evaluate
+from upweight.commands.generate import generate
+from upweight.commands.prepare import check_options, prepare_from
+from upweight.commands.stages.inputs import data_identity
+from upweight.commands.stages.plan import COMMANDS, Stage
+from upweight.errors import UserError
+from upweight.evaluation.metrics import require_metrics
+from upweight.models.storage.signature import folder_signature
+from upweight.planning.merging import command_settings
+from upweight.planning.recipes import load_recipe
+from upweight.rewards.catalog import check_rewards
+from upweight.run import Run
+from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
+from upweight.runtime.locks import LOCK, locked
+from upweight.runtime.processes import entered_by_first, first_only, on_first
+from upweight.runtime.versions import read_versioned
+from upweight.settings.base import Settings, anchored, flag
+from upweight.settings.commands import EvaluateSettings, SourceSettings
+from upweight.settings.prompts import FITTED_KEYS
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FUNCTIONS: Mapping[str, Any] = {
+    "prepare": first_only(prepare_from),
+    "generate": generate,
+    "correct": first_only(correct),
+    "evaluate": evaluate,
+}
+# These may differ from a finished stage's, since none changes what it wrote.
+_FREE = {
+    *("out", "cache_dir", "device", "micro_batch_tokens", "max_reward_failures"),
+    *("judge_concurrency", "judge_timeout", "judge_retries", "judge_max_calls", "judge_max_tokens"),
+    *("reward_timeout", "tool_timeout", "tool_threads"),
+}
+
+
+def run_command(stage: Stage) -> None:
+    if on_first(lambda: stage.finished):
+        log.info("%s is already finished.", stage.out)
+        return
+    settings = _settings(stage)
+    command = _FUNCTIONS[stage.command]
+    with entered_by_first(_claimed(stage, settings)):
+        command(settings)
+
+
+@contextmanager
+def _claimed(stage: Stage, settings: Settings) -> Iterator[None]:
+    record = {"format_version": FORMAT_VERSION, "settings": _identity(settings)}
+    record |= {"data": data_identity(settings), "models": _models(settings)}
+    root = stage.out.parent
+    with locked(root / LOCK, f"Another run is writing {root}. Choose another --out."):
+        remove_partial(root)
+        write_text(_record_path(stage), json_line(record, indent=2))
+        yield
+
+
+def dry_run_command(stage: Stage, inputs_exist: bool) -> None:
+    """For --dry-run: print the settings, having read a data set's own files."""
+    settings = _settings(stage)
+    if isinstance(settings, SourceSettings) and inputs_exist:
+        prepare_from(settings, dry_run=True)
+    shown = {"command": stage.command, **settings.model_dump(mode="json")}
+    log.info("\n%s", yaml.safe_dump(shown, sort_keys=False).rstrip())
+
+
+def check_command(stage: Stage) -> None:
+    """Refuse wrong settings, and an output that was made with other ones or from other data."""
+    settings = _settings(stage)
+    if isinstance(settings, SourceSettings):
+        check_options(settings)
+    if isinstance(settings, EvaluateSettings):
+        check_rewards(settings.reward)
+        require_metrics(settings.metrics)
+    record = stored_record(stage)
+    if record is None or not stage.finished:
+        require_unused(stage.out)
+        return
+    stored = record["settings"]
+    for key, value in _identity(settings).items():
+        is_unset = key in FITTED_KEYS and value is None
+        is_gone = key == "data" and stored.get(key) == str(Path(str(value)).expanduser().absolute())
+        if stored.get(key, value) != value and not (is_unset or is_gone):
+            raise UserError(
+                f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
+                f"is now {value!r}. Restore it, remove that stage, or choose another --out."
+            )
+    for key, weights in _models(settings).items():
+        if weights and record.get("models", {}).get(key, weights) != weights:
+            raise UserError(
+                f"The weights of {flag(key)} have changed since {stage.out} was made with them. "
+                "Restore them, remove that stage and those that use it, or choose another --out."
+            )
+    if (was := record.get("data")) and (now := data_identity(settings)) and now != was:
+        change = f"It had {was['size']}, and now has {now['size']}"
+        if was["size"] == now["size"]:
+            change = f"It still has {now['size']}, but they differ"
+        raise UserError(
+            f"The data has changed since {stage.out} was made from it. {change}. "
+            "Restore it, remove that stage and those that use it, or choose another --out."
+        )
+
+
+def began_with_version_1(stage: Stage) -> bool:
+    """Whether it did so unasked, which means before there was a choice of `data_version`."""
+    if "data_version" in stage.values or stage.command == "prepare":
+        return False
+    if stage.command == "train":
+        return stage.begun and load_recipe(Run(stage.out).config).get("data_version") == 1
+    record = stored_record(stage)
+    return record is not None and record["settings"].get("data_version", 1) == 1
+
+
+def _record_path(stage: Stage) -> Path:
+    return stage.out.with_name(f"{stage.name}.settings.json")
+
+
+def _settings(stage: Stage) -> Settings:
+    if stage.command == "prepare":  # Its task is what it converts, not a layer of defaults.
+        return SourceSettings.parse({k: v for k, v in stage.values.items() if v is not None})
+    return command_settings(COMMANDS[stage.command], stage.values)
+
+
+def _identity(settings: Settings) -> dict[str, Any]:
+    values = settings.model_dump(mode="json", exclude=_FREE)
+    return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
+
+
+def _models(settings: Settings) -> dict[str, str | None]:
+    names = {key: getattr(settings, key, None) for key in ("model", "reference")}
+    return {key: folder_signature(name) for key, name in names.items() if name}
+
+
+def stored_record(stage: Stage) -> dict[str, Any] | None:
+    """What the stage began with. Another program's file in its place is an error."""
+    if not (path := _record_path(stage)).exists():
+        return None
+    remedy = "Restore it, remove it with its stage, or choose another --out."
+    return read_versioned(path, FORMAT_VERSION, remedy, settings=dict)

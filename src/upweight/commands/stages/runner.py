@@ -1,0 +1,151 @@
+"""Recipes of several stages, each a command of its own that may use the earlier ones."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import yaml
+
+from upweight.commands.announce import announce_stages
+from upweight.commands.stages.commands import (
+    began_with_version_1,
+    check_command,
+    dry_run_command,
+    run_command,
+    stored_record,
+)
+from upweight.commands.stages.plan import Stage, plan_stages
+from upweight.commands.train import checked, train
+from upweight.errors import UserError
+from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.summary import Summary
+from upweight.methods.config import TrainConfig
+from upweight.planning.auto import as_chosen
+from upweight.planning.merging import train_settings
+from upweight.rewards.catalog import check_rewards
+from upweight.run import Run
+from upweight.runtime.locks import require_unclaimed
+from upweight.runtime.processes import on_first, together
+from upweight.trainer_state import Callback
+from upweight.training.run_folder import is_extended, is_run_folder, require_free
+
+Values = Mapping[str, Any]
+
+_DATA = ("data", "val", "test")
+
+log = logging.getLogger(__name__)
+
+
+def train_stages(
+    recipe: Values, flags: Values, changes: Values, callbacks: Sequence[Callback] = ()
+) -> Run:
+    """Run each stage in OUT/NAME, skipping finished ones and resuming a begun one."""
+    stages = plan_stages(recipe, flags, changes)
+    if any(map(began_with_version_1, stages)):
+        stages = plan_stages({**recipe, "data_version": 1}, flags, changes)  # It ends as it began.
+    common = {**recipe, **flags}
+    with together(str(common.get("device", "auto"))):
+        on_first(partial(_check_settings, stages))
+        unread = [stage for stage in stages if stage.command == "train" and not stage.begun]
+        for position, stage in enumerate(stages, start=1):
+            if not common.get("dry_run"):
+                later = [other for other in unread if other != stage]
+                unread = on_first(partial(_check_ahead, later, stages))
+            log.info("\nStage %d of %d: %s", position, len(stages), stage.name)
+            if common.get("dry_run"):
+                _dry_run(stage, stages)
+            else:
+                _run(stage, callbacks)
+        return _conclude(stages)
+
+
+def _run(stage: Stage, callbacks: Sequence[Callback]) -> None:
+    if stage.command == "train":
+        # Resolved only now, since an earlier model brings settings.
+        train(_resuming(stage), callbacks)
+    else:
+        run_command(stage)
+
+
+def _conclude(stages: Sequence[Stage]) -> Run:
+    runs = {s.name: Run(s.out) for s in stages if s.command in ("train", "evaluate")}
+    if all(stage.finished for stage in stages):
+        announce_stages({name: Summary(**run.summary) for name, run in runs.items()})
+    return next(reversed(runs.values()), Run(stages[-1].out.parent))
+
+
+def _resuming(stage: Stage) -> TrainConfig:
+    """Not through `resume` in the values, which would fill gaps from the stage's config.yaml."""
+    return as_chosen(train_settings(stage.values).model_copy(update={"resume": True}))
+
+
+def _pending(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
+    """The unfinished earlier stages that these settings, or else any, name."""
+    earlier = stages[: stages.index(stage)]
+    return [other for other in earlier if not other.finished and stage.uses(other, *keys)]
+
+
+def _check_settings(stages: Sequence[Stage]) -> None:
+    """Refuse now what would otherwise stop a late stage, after hours of the earlier ones."""
+    if not any(
+        is_run_folder(Run(stage.out)) or stored_record(stage) is not None for stage in stages
+    ):
+        require_unclaimed(stages[0].out.parent)
+    for stage in stages:
+        if stage.begun and (gone := _pending(stage, stages)):
+            raise UserError(
+                f"{stage.out} was made from an earlier {gone[0].name} stage, which is gone or "
+                "has yet to run. Remove it too, or choose another --out."
+            )
+        try:
+            if stage.command == "train":
+                settings = _resuming(stage)
+                check_rewards(settings.reward)
+                require_metrics(settings.metrics)
+                require_free(Run(stage.out), settings.resolved(), True, settings.method_defaults())
+                if is_extended(Run(stage.out), settings.resolved()):
+                    _require_unused_so_far(stage, stages)
+            else:
+                check_command(stage)
+        except UserError as error:
+            raise UserError(f"Stage {stage.name}: {error}") from None
+
+
+def _require_unused_so_far(stage: Stage, stages: Sequence[Stage]) -> None:
+    for later in stages[stages.index(stage) + 1 :]:
+        if later.begun and later.uses(stage):
+            raise UserError(
+                f"Training it for longer would change what {later.out} was made from. "
+                "Remove that stage first, or choose another --out."
+            )
+
+
+def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage]:
+    """Check each later stage's data and model as soon as its data exists. Returns the others."""
+    waiting = [stage for stage in unread if _pending(stage, stages, *_DATA)]
+    for stage in (stage for stage in unread if stage not in waiting):
+        settings = _resuming(stage)
+        checked(settings, _stand_in(stage, stages))
+        if not _pending(stage, stages, "model", "base_model", "tokenizer"):
+            from upweight.models.storage.source import ModelSource  # imports torch
+
+            ModelSource.find(settings)
+    return waiting
+
+
+def _dry_run(stage: Stage, stages: Sequence[Stage]) -> None:
+    if stage.command != "train":
+        dry_run_command(stage, inputs_exist=not _pending(stage, stages))
+    elif awaited := _pending(stage, stages, *_DATA):
+        log.info("Its data is not checked, since %s has yet to write it.", awaited[0].name)
+        log.info("\n%s", yaml.safe_dump(_resuming(stage).resolved(), sort_keys=False).rstrip())
+    else:
+        train(_resuming(stage), stand_in=_stand_in(stage, stages))
+
+
+def _stand_in(stage: Stage, stages: Sequence[Stage]) -> str | None:
+    """The model to estimate from, where an earlier stage has yet to make this one's."""
+    for maker in _pending(stage, stages, "model"):
+        return _stand_in(maker, stages) or maker.values.get("model")
+    return None

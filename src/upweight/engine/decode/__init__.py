@@ -1,1 +1,0 @@
-"""Generating tokens: the sampler, beam search and the key-value caches."""

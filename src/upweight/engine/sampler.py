@@ -1,0 +1,196 @@
+"""Choosing tokens from logits. Every engine decodes through this, so all sample alike."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from upweight.data.records import Episode
+from upweight.engine.prefix_cache import PrefixCache
+from upweight.errors import UserError
+
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How completions are generated."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    """0 is greedy."""
+    samples: int = 1
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float = 1.0
+    beams: int = 1
+    stop: Sequence[str] = ()
+
+
+@dataclass
+class Rollout:
+    """One generated completion. Log-probs are of the full softmax, and entropies of all tokens."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    stopped: bool = False
+    """False if it was cut off at the length limit."""
+    loss_mask: list[bool] | None = None
+    """False at tokens that the model did not sample, such as a tool's result. None trains all."""
+    episode: Episode | None = None
+    prompt: list[int] | None = None
+    """An episode's own, which its environment may have added to."""
+    key: Sequence[int] = ()
+    """What an episode's environment is known by."""
+
+
+class Sampler:
+    """Picks each step's tokens, for `params.samples` consecutive rows for each prompt.
+
+    A row's random numbers depend only on its prompt's key and its own number, never on the
+    batch around it.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        keys: Sequence[Sequence[int]],
+        params: SamplingParams,
+        has_ended: Callable[..., bool],
+        is_causal: bool,
+        value_head: Callable[[Tensor], Tensor] | None = None,
+        prefixes: PrefixCache | None = None,
+        spare_ids: Tensor | None = None,
+    ) -> None:
+        self.prompts, self.prefixes, self.spare_ids = prompts, prefixes, spare_ids
+        self.params = params
+        self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
+        self.active = list(range(len(self.rollouts)))
+        self.has_ended = has_ended
+        self._is_causal = is_causal
+        self.value_head = value_head
+        self.uniforms = np.stack(
+            [
+                np.random.default_rng([*key, sample]).random(params.max_tokens, np.float32)
+                for key in keys
+                for sample in range(params.samples)
+            ]
+        )
+
+    def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
+        tokens, *scores = choose(logits, self.params, self._draw, self._penalized, self.spare_ids)
+        logprobs, entropies = (score.tolist() for score in scores)
+        require_finite(logprobs)
+        values = self.value_head(hidden).tolist() if self.value_head and hidden is not None else []
+
+        unfinished = []
+        for index, token in enumerate(tokens.tolist()):
+            row = self.rollouts[self.active[index]]
+            row.ids.append(token)
+            row.logprobs.append(logprobs[index])
+            row.entropies.append(entropies[index])
+            row.values += values[index : index + 1]
+            row.stopped = self.has_ended(row.ids)
+            if not row.stopped and len(row.ids) < self.params.max_tokens:
+                unfinished.append(index)
+        self.active = [self.active[index] for index in unfinished]
+        return tokens, torch.tensor(unfinished, dtype=torch.long, device=tokens.device)
+
+    def _draw(self, weights: Tensor) -> Tensor:
+        position = len(self.rollouts[self.active[0]].ids)
+        uniforms = torch.from_numpy(self.uniforms[self.active, position]).to(weights.device)
+        return draw_in_blocks(uniforms[:, None], weights)
+
+    def _penalized(self, logprobs: Tensor) -> Tensor:
+        return penalized(logprobs, self._seen(), self.params.repetition_penalty)
+
+    def _seen(self) -> Iterator[list[int]]:
+        """The tokens that the decoder has read, for each active row."""
+        for row in self.active:
+            prompt = self.prompts[row // self.params.samples] if self._is_causal else ()
+            yield [*prompt, *self.rollouts[row].ids]
+
+
+def choose(
+    logits: Tensor,
+    params: SamplingParams,
+    draw: Callable[[Tensor], Tensor],
+    penalize: Callable[[Tensor], Tensor],
+    spare_ids: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's token, its log-prob and the entropy. `draw` picks a column by its weight.
+
+    `spare_ids` are never chosen, and their logits are overwritten.
+    """
+    logits, temperature = logits.float(), params.temperature or 1.0
+    if spare_ids is not None:
+        spare_mass = (logits.index_select(1, spare_ids) / temperature).logsumexp(-1)
+        logits.index_fill_(1, spare_ids, -torch.inf)
+    log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    scores = logits
+    weights = probabilities = log_softmax.exp()
+    if params.repetition_penalty != 1:
+        scores = penalize(logits.log_softmax(-1))
+        weights = (scores / temperature).softmax(-1)
+    if params.temperature == 0:
+        tokens = scores.argmax(-1)
+    elif params.top_k is None and params.top_p is None:
+        tokens = draw(weights)
+    else:
+        vocabulary = weights.shape[1]
+        top, candidates = weights.topk(min(params.top_k or vocabulary, vocabulary))
+        if params.top_p is not None:
+            mass_before = top.cumsum(-1) - top
+            top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
+        tokens = candidates.gather(1, draw(top)[:, None])[:, 0]
+    logprobs = log_softmax.gather(1, tokens[:, None])[:, 0]
+    if spare_ids is not None:  # Back to the full softmax, which is what scoring gives.
+        chosen = logits.gather(1, tokens[:, None])[:, 0] / temperature
+        logprobs = -torch.logaddexp(-logprobs, spare_mass - chosen)
+    return tokens, logprobs, -log_softmax.mul_(probabilities).nansum(-1)
+
+
+def require_finite(logprobs: Iterable[float]) -> None:
+    """One logit that overflows turns all its softmax into NaN, so any log-prob shows it."""
+    if any(map(math.isnan, logprobs)):
+        raise UserError(
+            "The model's logits are not finite. Many models overflow in float16: use --dtype "
+            "bfloat16 or float32, or for a judge dtype=float32. In those, the cause is damaged "
+            "weights, or a training that diverged and needs a lower --lr."
+        )
+
+
+def draw_in_blocks(uniforms: Tensor, weights: Tensor) -> Tensor:
+    """The same draw as by one cumulative sum, which is slow: a block, then its token."""
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = pad(weights, (0, padding))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    ends = blocks.sum(-1).cumsum(-1)
+    point = uniforms * ends[:, -1:]
+    block = first_above(ends, point)
+    within = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    rest = point - pad(ends, (1, 0)).gather(1, block)
+    # Weights of NaN lead to the last column, which may be padding.
+    tokens = block * _BLOCK + first_above(within.cumsum(-1), rest)
+    return tokens[:, 0].clamp_max(weights.shape[1] - padding - 1)
+
+
+def first_above(cumulative: Tensor, point: Tensor) -> Tensor:
+    """[rows, 1]: the first column of each row that exceeds the row's point."""
+    # Rounding could carry the point up to the total, past the last possible token.
+    point = torch.minimum(point, cumulative[:, -1:] * (1 - 2**-23))
+    return torch.searchsorted(cumulative, point, right=True).clamp_max(cumulative.shape[1] - 1)
+
+
+def penalized(logprobs: Tensor, seen: Iterable[Sequence[int]], penalty: float) -> Tensor:
+    """The repetition penalty, in place: scale the log-prob of each token that a row has seen."""
+    for row, tokens in zip(logprobs, seen, strict=True):
+        row[[token for token in set(tokens) if token >= 0]] *= penalty  # Images have negative ids.
+    return logprobs

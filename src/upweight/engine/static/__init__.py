@@ -1,0 +1,1 @@
+"""The decoder with fixed shapes, whose step a CUDA graph can replay."""

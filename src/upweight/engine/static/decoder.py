@@ -1,0 +1,206 @@
+"""Decoding in a fixed number of slots, which finished rows hand on to waiting prompts."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from upweight.engine.base import Ids
+from upweight.engine.causal import CausalEngine
+from upweight.engine.choice import FAST_VISION
+from upweight.engine.collator import Collator
+from upweight.engine.head import LMHead
+from upweight.engine.joined import joined_bytes, joined_linears
+from upweight.engine.kernels.attention import PackedAttention
+from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.sampler import Rollout, Sampler, SamplingParams, require_finite
+from upweight.engine.static.folded import folded_adapters
+from upweight.engine.static.graphs import CheckedCapture, Step, capture_on_cuda
+from upweight.engine.static.step import STEPS_PER_LOOK, DecodeStep
+
+_FEWEST_SLOTS = 8
+"""A step of fewer rows is no faster, and each new count costs a capture."""
+
+
+@dataclass(frozen=True)
+class StaticLimits:
+    """The memory that one call of the static decoder may take."""
+
+    slots: int
+    prefill_tokens: int
+    weight_bytes: int
+    """For copies of the linear layers and of adapted experts."""
+
+
+class StaticDecoder:
+    """Decodes for a `CausalEngine` with fixed shapes, and on CUDA by replaying a graph."""
+
+    def __init__(self, engine: CausalEngine, dtype: torch.dtype) -> None:
+        self._engine, self._dtype = engine, dtype
+        self._device = engine.collator.model.device
+        self.capture = CheckedCapture(capture_on_cuda) if kernels_for(self._device).graphs else None
+
+    def serves(self, prompts: Sequence[Ids], params: SamplingParams) -> bool:
+        packs_images = self._engine.collator.model.config.model_type in FAST_VISION
+        return params.beams == 1 and (packs_images or all(min(ids) >= 0 for ids in prompts))
+
+    def decode(self, sampler: Sampler, stop_ids: Collection[int], limits: StaticLimits) -> None:
+        """Fill all the sampler's rollouts."""
+        step = DecodeStep(
+            self._trunk,
+            LMHead.of(self._engine.collator, self._dtype),
+            sampler.value_head,
+            sampler.params,
+            stop_ids,
+            sampler.spare_ids,
+            slots=min(limits.slots, len(sampler.rollouts)),
+            longest_prompt=max(map(len, sampler.prompts)),
+        )
+        slots = _Slots(self._engine, sampler, step, stop_ids, limits.prefill_tokens)
+        with self._fixed_weights(limits.weight_bytes):
+            run: Step | None = None
+            while slots.refill():
+                if slots.shrink() or not run:
+                    run = step  # This frees the last graph.
+                    if self.capture and slots.has_looks_left:
+                        run = self.capture(step, step.state.tensors)
+                steps = min(STEPS_PER_LOOK, slots.steps_left)
+                for _ in range(steps):
+                    run()
+                slots.look(steps)
+
+    def _trunk(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
+        # A drawn token is text. A subclass would read the ids to look for images.
+        inputs = Collator.packed(self._engine.collator, ids)
+        # Without a mask, GPT-2 reads the ids to warn of padding. The attention ignores it.
+        inputs["attention_mask"] = torch.ones_like(ids)
+        return self._engine.run(inputs, positions, attention)
+
+    @contextmanager
+    def _fixed_weights(self, max_bytes: int) -> Iterator[None]:
+        """Whatever depends only on the weights is computed once, outside the step."""
+        backbone, device = self._engine.collator.backbone, self._device.type
+        with ExitStack() as stack:
+            stack.enter_context(joined_linears(backbone, self._dtype, max_bytes))
+            left = max_bytes - joined_bytes(backbone, self._dtype)
+            stack.enter_context(folded_adapters(backbone, left))
+            if torch.is_autocast_enabled(device):  # A graph must not point into autocast's cache.
+                stack.enter_context(torch.autocast(device, self._dtype, cache_enabled=False))
+            yield
+
+
+class _Slots:
+    """The host's side of decoding: which row is in which slot, and which rows wait."""
+
+    def __init__(
+        self,
+        engine: CausalEngine,
+        sampler: Sampler,
+        step: DecodeStep,
+        stop_ids: Collection[int],
+        prefill_tokens: int,
+    ) -> None:
+        self._engine, self._sampler, self._step = engine, sampler, step
+        self._stop_ids, self._prefill_tokens = stop_ids, prefill_tokens
+        self._count, samples = len(step.state.going), sampler.params.samples
+        self._rollouts: dict[int, Rollout] = {}  # by slot
+        # A prompt's rows start together, so that it is computed once, unless they are too many.
+        self._waiting = deque(
+            range(start, min(start + self._count, first + samples))
+            for first in range(0, len(sampler.rollouts), samples)
+            for start in range(first, first + samples, self._count)
+        )
+
+    @property
+    def steps_left(self) -> int:
+        """At most, for the rows that have started."""
+        shortest = min(len(rollout.ids) for rollout in self._rollouts.values())
+        return self._sampler.params.max_tokens - shortest
+
+    @property
+    def has_looks_left(self) -> bool:
+        """Whether the work may go on after the next look."""
+        return bool(self._waiting) or self.steps_left > STEPS_PER_LOOK
+
+    def refill(self) -> bool:
+        """Give free slots to waiting rows. False once all rows have ended."""
+        free = [slot for slot in range(self._count) if slot not in self._rollouts]
+        while self._can_start(free):
+            starting: list[dict[int, int]] = []
+            tokens = 0
+            while self._can_start(free):
+                tokens += len(self._prompt(self._waiting[0].start))
+                if starting and tokens > self._prefill_tokens:
+                    break
+                starting.append({row: free.pop(0) for row in self._waiting.popleft()})
+            self._start(starting)
+        return bool(self._rollouts)
+
+    def shrink(self) -> bool:
+        """Halve the slots as often as the last rows allow. Returns whether it did."""
+        count = self._count
+        while not self._waiting and count // 2 >= max(len(self._rollouts), _FEWEST_SLOTS):
+            count //= 2
+        if count == self._count:
+            return False
+        kept = sorted(range(self._count), key=lambda slot: slot not in self._rollouts)[:count]
+        self._step.keep(kept)
+        self._rollouts = dict(enumerate(map(self._rollouts.__getitem__, sorted(self._rollouts))))
+        self._count = count
+        return True
+
+    def look(self, steps: int) -> None:
+        """Read the last steps' tokens, which is the only wait for the device, and free slots."""
+        state = self._step.state
+        records = state.records[:, -steps:].mT.tolist()
+        for slot, rollout in list(self._rollouts.items()):
+            if self._extend(rollout, *records[slot]):
+                del self._rollouts[slot]
+        if self._sampler.params.stop:  # The device knows only of stop tokens.
+            state.going.copy_(torch.tensor([slot in self._rollouts for slot in range(self._count)]))
+
+    def _can_start(self, free: Sequence[int]) -> bool:
+        return bool(self._waiting) and len(self._waiting[0]) <= len(free)
+
+    def _extend(
+        self,
+        rollout: Rollout,
+        tokens: list[float],
+        logprobs: list[float],
+        entropies: list[float],
+        values: list[float],
+    ) -> bool:
+        """Add a row's new tokens, up to its end. Returns whether it has ended."""
+        sampler, start = self._sampler, len(rollout.ids)
+        ids = rollout.ids + list(map(int, tokens[: sampler.params.max_tokens - start]))
+        ends = range(start + 1, len(ids) + 1)
+        end = next((end for end in ends if ids[end - 1] in self._stop_ids), len(ids))
+        require_finite(logprobs[: end - start])
+        # Finding a stop string takes decoding, so it is sought token by token only once.
+        if stopped := sampler.has_ended(ids[:end], end - start):
+            end = next(end for end in ends if sampler.has_ended(ids[:end]))
+        rollout.ids, rollout.stopped = ids[:end], stopped
+        rollout.logprobs += logprobs[: end - start]
+        rollout.entropies += entropies[: end - start]
+        rollout.values += values[: end - start] if sampler.value_head else []
+        return rollout.stopped or end == sampler.params.max_tokens
+
+    def _start(self, starting: Sequence[dict[int, int]]) -> None:
+        """Run some prompts. Each comes as the slot of each of its rows."""
+        engine, step = self._engine, self._step
+        prompts = [self._prompt(min(rows)) for rows in starting]
+        lengths = list(map(len, prompts))
+        packed = engine.pack_prompts(prompts, self._sampler.prefixes)
+        slots = [list(rows.values()) for rows in starting]
+        attention = step.cache.filling(packed, lengths, slots, packed.ids.device)
+        hidden = engine.prefill(packed, attention, list(map(len, slots)))
+        slot_of = {row: slot for rows in starting for row, slot in rows.items()}
+        uniforms = self._sampler.uniforms[list(slot_of)]
+        step.state.start([*slot_of.values()], [*map(self._prompt, slot_of)], hidden, uniforms)
+        self._rollouts |= {slot: self._sampler.rollouts[row] for row, slot in slot_of.items()}
+
+    def _prompt(self, row: int) -> Ids:
+        return self._sampler.prompts[row // self._sampler.params.samples]

@@ -1,0 +1,1 @@
+"""Layers that are added to a base model: adapters, single tokens, a value head, image fusion."""

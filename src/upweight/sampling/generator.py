@@ -1,0 +1,71 @@
+"""Where completions come from. Rollouts, rounds and evaluation all sample through this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from upweight.engine.prefix_cache import PrefixCache
+from upweight.engine.sampler import Rollout, SamplingParams
+from upweight.models.policy import Policy
+from upweight.runtime.progress import progress
+
+
+class KeyedPrompt(NamedTuple):
+    """A prompt's ids, and the numbers that seed its draws."""
+
+    ids: Sequence[int]
+    key: Sequence[int]
+
+
+class Generator(Protocol):
+    """Samples from a policy, in this process or elsewhere."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+    @property
+    def has_own_weights(self) -> bool:
+        """If so, it can generate while the policy trains."""
+
+    def sync_weights(self) -> None:
+        """Sample from the policy's present weights from now on."""
+
+    def generate(
+        self, prompts: Sequence[KeyedPrompt], params: SamplingParams
+    ) -> list[list[Rollout]]:
+        """`params.samples` rollouts for each prompt."""
+
+    def for_turns(self) -> "Generator":
+        """For calls with the same weights, whose prompts extend those of earlier calls."""
+
+    def close(self) -> None:
+        """Give up what it holds elsewhere."""
+
+
+@dataclass(frozen=True)
+class LocalGenerator:
+    """Samples with the policy's own engine."""
+
+    policy: Policy
+    value_head: Callable[[Tensor], Tensor] | None = None
+    """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
+    prefixes: PrefixCache | None = None
+    has_own_weights = False
+
+    def sync_weights(self) -> None:
+        """The engine reads the very weights that are trained."""
+
+    def generate(
+        self, prompts: Sequence[KeyedPrompt], params: SamplingParams
+    ) -> list[list[Rollout]]:
+        ids, keys = [prompt.ids for prompt in prompts], [prompt.key for prompt in prompts]
+        with progress("Generating", len(prompts)) as advance:
+            return self.policy.sample(ids, keys, params, self.value_head, advance, self.prefixes)
+
+    def for_turns(self) -> Generator:
+        return replace(self, prefixes=self.policy.prefix_cache())
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -1,0 +1,81 @@
+"""The source of a reward model's training data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from upweight.data.splits import Splits
+from upweight.errors import UserError
+from upweight.settings.train import TrainSettings
+from upweight.sources.comparisons.rankings import rankings_of, require_rankings
+from upweight.sources.source import (
+    Selection,
+    Source,
+    require_answers,
+    schedule_for,
+    single_answers,
+    warn_of_wild_rewards,
+)
+
+if TYPE_CHECKING:
+    from upweight.models.storage.source import ModelSource
+    from upweight.rewards.total import Rewards
+    from upweight.runtime.cache import Cache
+    from upweight.training.loader import Loader
+
+
+@dataclass(frozen=True)
+class ScoredTexts(Source):
+    """Whole texts for a classifier: rankings, or single answers with their scores."""
+
+    compares_answers = True
+    trains_scorer = True
+
+    def takes(self, rounds: bool) -> set[str]:
+        return {"reward_loss"}
+
+    def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
+        if _regresses(settings.reward_loss, splits):
+            return single_answers(splits.train, scored=True)
+        return rankings_of(splits.train)
+
+    def val_metrics(self, settings: TrainSettings) -> list[str]:
+        return ["reward_loss", "accuracy", "agreement"]
+
+    def has_ratios(self, settings: TrainSettings) -> bool:
+        return False
+
+    def check(self, settings: TrainSettings, splits: Splits) -> None:
+        require_answers(settings, splits)
+        if not _regresses(settings.reward_loss, splits):
+            require_rankings(settings, splits)
+        elif not self.items(settings, splits):
+            raise UserError(
+                f"{settings.data} has neither comparisons nor scores to learn from. "
+                "Give chosen and rejected columns, or name the scores with --reward-column."
+            )
+        else:
+            warn_of_wild_rewards(splits, "A regression will mostly fit these.")
+
+    def open(
+        self,
+        settings: TrainSettings,
+        model: ModelSource,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+    ) -> Loader:
+        from upweight.models.scorer import ScorerSettings, build_scorer
+        from upweight.sources.reward_models.learner import ScorerLearner
+        from upweight.sources.reward_models.loader import ScoreLoader
+
+        regression = _regresses(settings.reward_loss, splits)
+        learner = ScorerLearner(build_scorer(model, settings.part(ScorerSettings), regression))
+        return ScoreLoader(learner, schedule_for(settings), splits, regression)
+
+
+def _regresses(reward_loss: str, splits: Splits) -> bool:
+    if reward_loss != "auto":
+        return reward_loss == "regression"
+    return all(one.ranking is None for example in splits.train for one in example.completions)
