@@ -27,7 +27,7 @@ METHODS: dict[str, dict[str, Any]] = {
 _WORDS = ("river", "stone", "light", "paper", "the", "and", "under", "green")
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["upweight.commands.fit", "peft.tuners.lora.bnb"])
+_forks.set_forkserver_preload(["upweight.commands.trainer", "peft.tuners.lora.bnb"])
 
 
 def write_logs(path: Path) -> None:

@@ -50,9 +50,9 @@ def write_inputs(folder: Path, rows: int) -> None:
 
 
 def prepare(folder: Path) -> dict[str, float]:
-    from upweight.commands.fit import check_runnable  # noqa: F401 (imported before timing)
     from upweight.commands.inputs import rewards_for
     from upweight.commands.train import checked
+    from upweight.commands.trainer import check_runnable  # noqa: F401 (imported before timing)
     from upweight.methods.config import TrainConfig
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource

@@ -7,7 +7,7 @@ import socket
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *("upweight.commands.fit", "upweight.api", "peft.tuners.lora.bnb"),
+        *("upweight.commands.trainer", "upweight.api", "peft.tuners.lora.bnb"),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")),
     ]
 )

@@ -13,7 +13,7 @@ from upweight.data.reading.in_memory import holds_rows, save_rows
 from upweight.data.records import Example
 from upweight.data.tokenizing.sequences import TokenSequence
 from upweight.errors import UserError
-from upweight.planning.merging import command_settings, train_settings, with_flags
+from upweight.planning.merging import command_settings, with_flags
 from upweight.planning.recipes import load_recipe
 from upweight.run import Run
 from upweight.runtime.files import Place
@@ -59,10 +59,10 @@ def train(
             from upweight.commands.stages.runner import train_stages
 
             return train_stages(written, named, set or {}, callbacks)
-        parsed = train_settings(with_flags(written, named))
         from upweight.commands.train import train
+        from upweight.planning.request import Request
 
-        return train(parsed, callbacks)
+        return train(Request.of(with_flags(written, named)), callbacks)
 
 
 def score(data: Data, **settings: Any) -> Path:
@@ -139,7 +139,7 @@ def tokenize(data: Data, **settings: Any) -> list[TokenSequence]:
     from upweight.commands.tokenize import trained_sequences
 
     with _by_name({"data": data, **settings}) as named:
-        return trained_sequences(train_settings({"out": "unused", **named}))
+        return trained_sequences({"out": "unused", **named})
 
 
 def load_policy(model: "Place | Module", **settings: Any) -> "Policy":

@@ -9,7 +9,7 @@ from pytest import approx
 from upweight.data.records import Completion, Example
 from upweight.evaluation.agreement import CHANCE, RatedPairs
 from upweight.evaluation.intervals import wilson
-from upweight.training.selection import agreement_scores, tail_for
+from upweight.planning.selection import agreement_scores, tail_for
 
 VALIDATIONS = 4
 

@@ -10,8 +10,8 @@ from upweight.errors import UserError
 from upweight.methods.registry import auto_choices, find_method
 from upweight.planning.merging import train_settings
 from upweight.planning.recipes import load_recipe, shipped_recipes
+from upweight.planning.selection import require_selectable
 from upweight.tasks.registry import TASKS
-from upweight.training.selection import require_selectable
 
 
 @pytest.fixture

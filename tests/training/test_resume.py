@@ -229,7 +229,7 @@ def test_a_finished_run_lets_go_of_its_weights(train, monkeypatch):
         held.extend(map(weakref.ref, self.model.parameters()))
 
     monkeypatch.setattr(PolicyLearner, "__init__", watching)
-    monkeypatch.setattr("upweight.commands.fit._WORTH_COLLECTING", 0)
+    monkeypatch.setattr("upweight.commands.trainer._WORTH_COLLECTING", 0)
     gc.disable()
     try:
         train(method="nll")

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 
 from upweight.commands.inputs import system_turns, warn_if_untrained
-from upweight.commands.starting_models import require_same_start, starting_settings
 from upweight.data.records import Example, Message
 from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
@@ -12,6 +11,7 @@ from upweight.models.build import build_auxiliary, build_policy
 from upweight.models.policy import Policy
 from upweight.models.storage.source import ModelSource
 from upweight.planning.prompts import with_prompt_defaults
+from upweight.planning.starting_models import require_same_start, starting_settings
 from upweight.sampling.answers import Generated, sampling_params
 from upweight.settings.commands import ChatSettings
 

@@ -5,12 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 
 from upweight.commands.announce import announce, offer_comparison
-from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import (
-    require_columns,
-    rewards_for,
-    splits_to_read,
-)
+from upweight.commands.inputs import rewards_for, splits_to_read
+from upweight.data.prompt_templates import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
@@ -18,7 +14,9 @@ from upweight.data.splits import Splits, hold_out
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.evaluation.trained_prompts import ids_of
-from upweight.planning.splits import overlap_warnings, run_splits, trained_before
+from upweight.planning.episodes import for_episodes, with_tools
+from upweight.planning.splits import overlap_warnings
+from upweight.planning.stored_runs import run_splits, trained_before
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
@@ -73,11 +71,11 @@ def _examine(
     settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example], kept: Cache
 ) -> Results:
     # These import torch, which waits until the data has passed.
-    from upweight.commands.starting_models import require_same_start, starting_settings
     from upweight.models.build import build_auxiliary, build_policy
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts
     from upweight.planning.prompts import with_prompt_defaults
+    from upweight.planning.starting_models import require_same_start, starting_settings
     from upweight.sampling.answers import sampling_params
     from upweight.sampling.episodes.runner import EpisodeRunner
     from upweight.sampling.generator import LocalGenerator

@@ -8,18 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import (
-    require_columns,
-    splits_to_read,
-    system_turns,
-    warn_if_untrained,
-)
+from upweight.commands.inputs import splits_to_read, system_turns, warn_if_untrained
+from upweight.data.prompt_templates import require_columns
 from upweight.data.reading.answer_rows import answer_row, stale_columns
 from upweight.data.reading.dataset import read_each
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, as_messages
 from upweight.data.splits import hold_out
+from upweight.planning.episodes import for_episodes, with_tools
 from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import json_line, new_text_file, require_unused

@@ -3,18 +3,15 @@
 import logging
 from collections.abc import Iterable, Sequence
 from textwrap import shorten
-from typing import Any
 
-from upweight.data.lookup import has_column, lookup
-from upweight.data.prompt_templates import template_columns, wrap
+from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example, Message
 from upweight.errors import UserError
 from upweight.rewards.total import Rewards, load_rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
-from upweight.runtime.files import expanded
-from upweight.settings.base import Data, Settings
+from upweight.settings.base import Data
 from upweight.settings.commands import TypedPromptSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
@@ -35,35 +32,6 @@ def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
             raise UserError(f"{source} has no {split} split. Name a folder of splits as --data.")
     held_out = next((split for split in ("test", "val") if has_split(source, split)), "train")
     return list(dict.fromkeys(named)) or [held_out]
-
-
-def absolute_outputs(settings: Settings) -> dict[str, Any]:
-    """For a command that writes while users' code runs, which may change the working folder."""
-    places = {key: getattr(settings, key, None) for key in ("out", "cache_dir")}
-    return {key: str(expanded(place).absolute()) for key, place in places.items() if place}
-
-
-def require_columns(
-    examples: Sequence[Example],
-    template: str | None = None,
-    knowledge: str | None = None,
-    breakdown: Sequence[str] = (),
-) -> None:
-    """Refuse data that lacks a column of --prompt-template, --knowledge-column or --breakdown."""
-    for column in breakdown if examples else ():
-        if not any(has_column(example.columns, column) for example in examples):
-            known = ", ".join(examples[0].columns) or "none"
-            raise UserError(f"--breakdown: there is no column {column!r}. Columns: {known}.")
-    if template:
-        for example in examples:
-            wrap(example, template, eos="")
-    if knowledge and examples:
-        if any(isinstance(lookup(example.columns, knowledge), str) for example in examples):
-            return
-        known = ", ".join(examples[0].columns) or "none"
-        raise UserError(
-            f"--knowledge-column: no column {knowledge!r} holds text. Columns: {known}."
-        )
 
 
 def system_turns(settings: TypedPromptSettings) -> list[Message]:

@@ -37,7 +37,7 @@ def measure_with_model(
     source = ModelSource.find(settings) if settings.model else _tokenizer_alone(settings)
     examples = dataset.examples
     samples = not any(example.completions for example in examples)
-    settings = with_prompt_defaults(settings, source, examples, samples=samples, chooses_chat=True)
+    settings = with_prompt_defaults(settings, source, examples, samples=samples)
     if not settings.model:
         return _lengths(dataset, build_codec(None, source, settings)), None
     policy = build_policy(source, settings, settings)

@@ -1,11 +1,12 @@
 """`upweight.tokenize`: the sequences that `train` would make of some data."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from upweight.commands.episodes import for_episodes, with_tools
-from upweight.commands.inputs import require_columns
+from upweight.data.prompt_templates import require_columns
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.records import Example
 from upweight.data.splits import Splits
@@ -18,26 +19,26 @@ from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import add_tokens
 from upweight.models.vision.codec import VisionCodec
 from upweight.planning.auto import with_method
+from upweight.planning.episodes import with_tools
 from upweight.planning.prompts import with_prompt_defaults
+from upweight.planning.request import Request
 from upweight.sources.logs.answers import is_scored
 from upweight.sources.logs.source import Logs
 
 
-def trained_sequences(settings: TrainConfig) -> list[TokenSequence]:
+def trained_sequences(values: Mapping[str, Any]) -> list[TokenSequence]:
     """Of all the data, with no prompts held out."""
-    settings = for_episodes(settings)
+    request = Request.of(values)
+    settings = request.settings
     dataset, is_auto = read_dataset(settings.data, settings), settings.method == "auto"
     require_columns(dataset.examples, settings.prompt_template)
     examples = with_tools(dataset.examples, settings)
-    if is_auto:
-        with suppress(UserError):  # Data that no method could train on still has tokens to show.
-            settings, _ = with_method(settings, dataset)
+    with suppress(UserError):  # Data that no method could train on still has tokens to show.
+        settings, _ = with_method(request, dataset)
     if settings.method != "auto":
         examples = _trained(settings, Splits(examples, reward_kind=dataset.reward_kind), is_auto)
     source = ModelSource.find(settings)
-    settings = with_prompt_defaults(
-        settings, source, examples, samples=bool(settings.samples), chooses_chat=is_auto
-    )
+    settings = with_prompt_defaults(settings, source, examples, samples=bool(settings.samples))
     add_tokens(source, settings.add_tokens)
     codec = build_codec(None, source, settings)
     found = [one for group in tokenize(codec, examples).groups for one in sequences_of(group)]

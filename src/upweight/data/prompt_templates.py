@@ -1,9 +1,10 @@
 """Prompts as text: prompt templates, image marks, and conversations for a reader of plain text."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from upweight.data.lookup import has_column, lookup
 from upweight.data.messages import message_text
 from upweight.data.records import Example, Prompt
 from upweight.errors import UserError
@@ -81,3 +82,26 @@ def with_image_marks(prompt: Prompt, images: int, reserved: Collection[str]) -> 
         texts = [IMAGE_MARK * count + text for count, text in zip(counts, texts, strict=True)]
     marked: list[Any] = [{**turn, "content": text} for turn, text in zip(turns, texts, strict=True)]
     return texts[0] if isinstance(prompt, str) else marked
+
+
+def require_columns(
+    examples: Sequence[Example],
+    template: str | None = None,
+    knowledge: str | None = None,
+    breakdown: Sequence[str] = (),
+) -> None:
+    """Refuse data that lacks a column of --prompt-template, --knowledge-column or --breakdown."""
+    for column in breakdown if examples else ():
+        if not any(has_column(example.columns, column) for example in examples):
+            known = ", ".join(examples[0].columns) or "none"
+            raise UserError(f"--breakdown: there is no column {column!r}. Columns: {known}.")
+    if template:
+        for example in examples:
+            wrap(example, template, eos="")
+    if knowledge and examples:
+        if any(isinstance(lookup(example.columns, knowledge), str) for example in examples):
+            return
+        known = ", ".join(examples[0].columns) or "none"
+        raise UserError(
+            f"--knowledge-column: no column {knowledge!r} holds text. Columns: {known}."
+        )

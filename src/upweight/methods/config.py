@@ -17,7 +17,6 @@ from upweight.settings import trl
 from upweight.settings.base import Settings, anchored, flag, overlay
 from upweight.settings.run import RunSettings
 from upweight.settings.train import TrainSettings
-from upweight.sources.source import POLICY_KEYS
 
 _PLACES = (
     *("model", "base_model", "tokenizer", "reference", "critic", "teacher", "image_features"),
@@ -49,7 +48,7 @@ class TrainConfig(TrainSettings):
         config = kind.parse({**values, **overlay(_constants(method), stated)})
         # auto refuses nothing, since a method's own setting is a reason to choose that method.
         if method:
-            for key in sorted(refused_keys(method, config.rounds) & config.changed()):
+            for key in sorted(refused_keys(method, config.rounds) & stated.keys()):
                 hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
                 hint += trl.beta_hint(method.takes()) * (key == "beta")
                 raise UserError(f"{method.name} does not take {flag(key)}. Leave it out.{hint}")
@@ -102,14 +101,6 @@ class TrainConfig(TrainSettings):
             return loss
 
         return compute
-
-    def method_defaults(self) -> dict[str, Any]:
-        """What the settings that only some methods take would be, were they left unset."""
-        if not (method := self._method):
-            return {}
-        own = method.takes(self.rounds) - POLICY_KEYS
-        usual = {key: type(self).model_fields[key].default for key in own}
-        return usual | method.defaults_for(dict(self))
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that the method takes, as a recipe that repeats the run from anywhere."""

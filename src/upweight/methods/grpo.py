@@ -24,6 +24,7 @@ GRPO = Method(
     Rollouts(),
     grpo_loss,
     PolicyGradientSettings,
-    {"clip": 0.2, "kl_weight": 0.0},
+    # The published KL weight. Without any, it games a classifier within a few dozen updates.
+    {"clip": 0.2, "kl_weight": 0.04},
     auto={"prompts": 1, "judged": 2, "unscored": 4},
 )

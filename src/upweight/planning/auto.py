@@ -1,42 +1,25 @@
-"""`--method auto`: the method from the data and the rewards, its settings from the hardware.
+"""`--method auto`: the method, from the data and the rewards.
 
 docs/results.md has the study that these choices rest on.
 """
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from upweight.data.reading.dataset import Dataset
-from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.methods.method import DataKind, Method
 from upweight.methods.registry import auto_choices, refused_keys
-from upweight.planning.budget import online_batch_size
-from upweight.planning.merging import train_settings
-from upweight.planning.recipes import load_recipe
-from upweight.planning.reward_logits import with_stored_logits
-from upweight.run import Run
-from upweight.runtime.processes import on_first
-from upweight.runtime.user_code import UNSAVED
+from upweight.planning.request import Request
 from upweight.settings import trl
 from upweight.settings.base import flag
-from upweight.settings.prompts import FITTED_KEYS
 from upweight.settings.rewards import NEEDS_GOLD
 from upweight.sources.online.source import Rollouts
 
 _ROUNDS = 4
-_ONLINE_KL_WEIGHT = 0.04
-"""GRPO's published one. Without any, it games a classifier within a few dozen updates."""
-_MAY_CHOOSE = {
-    *("rounds", "rollout_size", "batch_size", "epochs", "kl_weight", "lr"),
-    *("activation_checkpointing", "quantize"),
-}
-
-log = logging.getLogger(__name__)
-
-
+ENOUGH_UPDATES = 24
+"""Fewer leave a new style or format half learnt."""
 _REASONS: dict[DataKind, str] = {
     "rounds": "--rounds scores the model's own answers",
     "pairs": "the data compares answers without scoring them",
@@ -49,23 +32,29 @@ _REASONS: dict[DataKind, str] = {
 
 
 class Choice(NamedTuple):
-    """Why a method was chosen, and the settings that came with it."""
+    """Why auto chose the method, if it did, and the settings that were chosen with it."""
 
-    reason: str
+    reason: str | None
     settings: dict[str, Any]
 
 
-def with_method(settings: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, Choice]:
-    """The settings with a method in place of auto: the first that suits the data and the flags."""
-    kind = _kind_of_data(settings, dataset)
+def with_method(request: Request, dataset: Dataset) -> tuple[TrainConfig, Choice]:
+    """In place of auto, the first method that suits the data and the flags."""
+    given, prompts = request.settings, len(dataset.examples)
+    if given.method != "auto":
+        choice = Choice(None, _batch_size(given.definition, request, prompts))
+        return request.with_values(choice.settings), choice
+    kind = _kind_of_data(given, dataset)
     methods, reason, obstacles = auto_choices(kind), _REASONS[kind], []
     for method in methods:
-        own = _own_settings(method, kind, settings, len(dataset.examples))
-        if key := _obstacle(method, methods, settings.model_copy(update=own)):
+        own = _batch_size(method, request, prompts)
+        if not isinstance(method.source, Rollouts) and kind in ("prompts", "judged"):
+            own["rounds"] = _ROUNDS
+        if key := _obstacle(method, methods, given.model_copy(update=own), given.model_fields_set):
             obstacles.append(flag(key))
             continue
         reason += f" and {obstacles[0]} is given" if obstacles else ""
-        return _amended(settings, {"method": method.name, **own}), Choice(reason, own)
+        return request.with_values({"method": method.name, **own}), Choice(reason, own)
     hint = trl.beta_hint(methods[0].takes()) * (obstacles[0] == "--beta")
     raise UserError(
         f"--method auto would choose {methods[0].name}, since {reason}, and that does not "
@@ -73,21 +62,20 @@ def with_method(settings: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, C
     )
 
 
-def _own_settings(
-    method: Method, kind: DataKind, settings: TrainConfig, prompts: int
-) -> dict[str, Any]:
-    if not isinstance(method.source, Rollouts):
-        rounds = _ROUNDS if kind in ("prompts", "judged") else settings.rounds
-        return {"rounds": rounds} if rounds else {}
-    if method is not auto_choices(kind)[0]:  # The user's own flags led to it.
-        return {}
-    own = {"batch_size": online_batch_size(prompts), "kl_weight": _ONLINE_KL_WEIGHT}
-    return {key: value for key, value in own.items() if key not in settings.model_fields_set}
+def _batch_size(method: Method, request: Request, prompts: int) -> dict[str, Any]:
+    """Few prompts must still give an online method enough updates."""
+    usual, is_open = request.settings.batch_size, not request.values.get("rollout_size")
+    is_open &= "batch_size" not in request.settings.model_fields_set
+    size = max(2, min(prompts // ENOUGH_UPDATES, usual))
+    is_smaller = is_open and size < usual and isinstance(method.source, Rollouts)
+    return {"batch_size": size} if is_smaller else {}
 
 
-def _obstacle(method: Method, rivals: list[Method], settings: TrainConfig) -> str | None:
+def _obstacle(
+    method: Method, rivals: list[Method], settings: TrainConfig, given: Set[str]
+) -> str | None:
     """A setting of the user's that this method cannot go with."""
-    if refused := settings.changed() & refused_keys(method, settings.rounds):
+    if refused := refused_keys(method, settings.rounds) & given:
         return min(refused)
     measured = {one for one in rivals if settings.select in one.source.val_metrics(settings)}
     if measured and method not in measured:
@@ -98,41 +86,6 @@ def _obstacle(method: Method, rivals: list[Method], settings: TrainConfig) -> st
         if (settings.rollout_size or 0) % settings.batch_size:
             return "rollout_size"
     return None
-
-
-def with_sound_settings(
-    settings: TrainConfig, splits: Splits, choice: Choice, stand_in: str | None
-) -> TrainConfig:
-    """Fill in what depends on the model and the machine, and tell the user of the whole choice."""
-    from upweight.planning.sizing import sized  # imports torch
-
-    sized_as = settings.with_model(stand_in) if stand_in else settings
-    changes, grounds = on_first(lambda: sized(sized_as, splits))
-    chosen, shown = _amended(settings, changes), choice.settings | changes
-    flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown.items())
-    sizing = f", with {flags} for {grounds}" if flags else ""
-    log.info("Chose %s, since %s%s.", chosen.method, choice.reason, sizing)
-    return chosen
-
-
-def as_chosen(settings: TrainConfig) -> TrainConfig:
-    """A run that has begun keeps how it built its model and read its data, and what was chosen."""
-    run, settings = Run.at(settings.out), with_stored_logits(settings)
-    if not settings.resume or not on_first(lambda: run.begun):
-        return settings
-    stored = load_recipe(run.config)
-    chosen = FITTED_KEYS | ({"method", *_MAY_CHOOSE} if settings.method == "auto" else set())
-    open_keys = (stored.keys() & chosen) - settings.changed()
-    open_keys |= {"data_version", "loading_version"} - settings.model_fields_set
-    return _amended(settings, {key: stored.get(key) for key in open_keys})
-
-
-def _amended(settings: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
-    """Through the layers again, since a task may have defaults for the chosen method."""
-    given = {key: getattr(settings, key) for key in settings.model_fields_set - {"resume"}}
-    if settings.method.startswith(UNSAVED):  # Its name cannot find it again.
-        given["method"] = settings.definition
-    return train_settings(given | dict(changes)).model_copy(update={"resume": settings.resume})
 
 
 def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:

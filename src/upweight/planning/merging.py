@@ -13,7 +13,7 @@ from upweight.methods.config import TrainConfig, config_class
 from upweight.methods.registry import find_method, taken_by
 from upweight.planning.recipes import is_run_config, load_recipe, substitute
 from upweight.run import Run
-from upweight.runtime.files import Place, expanded
+from upweight.runtime.files import expanded
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Settings, as_list, overlay
 from upweight.settings.commands import InspectSettings
@@ -56,22 +56,8 @@ def with_flags(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
 
 
 def train_settings(values: Mapping[str, Any]) -> TrainConfig:
-    if values.get("resume") and values.get("out"):
-        run = Run.at(str(values["out"]))
-        if run.config.is_file():
-            given = {k: v for k, v in values.items() if (k, v) != ("method", "auto")}
-            values = overlay(load_recipe(run.config), given)
-        elif not values.get("model"):
-            raise UserError(f"{run} holds no run to resume. Check --out, or repeat the command.")
     inherited = taken_by(values.get("method"), _inherited(values, trains=True))
-    layered = overlay(inherited, values)
-    # A null is passed on as the default itself. Left out, it would no longer hide the layers
-    # beneath it when auto lays these settings over them again.
-    method = find_method(values.get("method"))
-    fields, own = config_class(method).model_fields, method.defaults if method else {}
-    nulls = {key for key, value in layered.items() if value is None} & (fields.keys() - own.keys())
-    hidden = {key: fields[key].default for key in nulls if not fields[key].is_required()}
-    return TrainConfig.of(hidden | _given(layered))
+    return TrainConfig.of(_given(overlay(inherited, values)))
 
 
 def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
@@ -90,12 +76,6 @@ def command_settings(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
     values = {k: v for k, v in inherited.items() if k in wanted} | lent | flags
     values.pop("task", None)
     return kind.parse(_given(values))
-
-
-def run_settings(model: Place) -> dict[str, Any] | None:
-    """Those of the finished run that `model` names, if it names one."""
-    run = Run.at(model)
-    return load_recipe(run.config) if run.has_results and run.config.is_file() else None
 
 
 def _places(flags: Mapping[str, Any], stages: list[str]) -> dict[str, str]:

@@ -39,18 +39,14 @@ def with_prompt_defaults(
     examples: Sequence[Example],
     *,
     samples: bool,
-    chooses_chat: bool = False,
 ) -> Chosen:
     """With `chat`, both length limits and any date settled.
 
-    `samples` says that the model writes answers of its own. With `chooses_chat`, an
-    instruction-tuned model is trained on plain prompts as chats, and without it the user is warned.
-    Outside training, it always gets them as chats.
+    `samples` says that the model writes answers of its own.
     """
-    if not isinstance(settings, SamplingSettings):
-        return _fitted(settings, source, examples, samples, chooses_chat)
-    fitted = _fitted(settings, source, examples, samples, chooses_chat=True)
-    return fitted if settings.max_prompt_tokens else filling_context(fitted, source)
+    fitted = _fitted(settings, source, examples, samples)
+    is_open = isinstance(settings, SamplingSettings) and not settings.max_prompt_tokens
+    return filling_context(fitted, source) if is_open else fitted
 
 
 def filling_context(settings: Chosen, source: ModelSource) -> Chosen:
@@ -61,19 +57,12 @@ def filling_context(settings: Chosen, source: ModelSource) -> Chosen:
 
 
 def _fitted(
-    settings: Chosen,
-    source: ModelSource,
-    examples: Sequence[Example],
-    samples: bool,
-    chooses_chat: bool,
+    settings: Chosen, source: ModelSource, examples: Sequence[Example], samples: bool
 ) -> Chosen:
-    if settings.data_version == 1:
-        settings = _with_usual_limits(_with_stored_limit(settings, source, 0))
-        return settings.model_copy(update={"chat": bool(settings.chat)})
     with _without_template_warnings():
         codec = _codec(source, settings)
         if settings.chat is None:
-            settings = settings.model_copy(update={"chat": _is_chat(codec, examples, chooses_chat)})
+            settings = settings.model_copy(update={"chat": _is_chat(codec, examples)})
             codec = _codec(source, settings) if settings.chat else codec
         if codec.template.writes_date and not settings.chat_template_date:
             settings = settings.model_copy(update={"chat_template_date": on_first(date.today)})
@@ -104,8 +93,6 @@ def with_scorer_limits(
         prompts = text_lengths(source.tokenizer, [plain_text(one.prompt) for one in answers])
         return prompts, text_lengths(source.tokenizer, [one.text for one in answers])
 
-    if settings.data_version == 1:
-        return _with_usual_limits(settings)
     needed = needed_tokens(examples, measure)
     return _with_limits(settings, source, *needed, USUAL_COMPLETION_TOKENS)
 
@@ -116,8 +103,7 @@ def are_chats(examples: Sequence[Example]) -> bool:
 
 def as_trained(settings: Chosen, train: Sequence[Example]) -> Chosen:
     """The settings to ask the model with: one that was trained on chats is asked as a chat."""
-    is_chat = settings.data_version > 1 and are_chats(train)
-    return settings.model_copy(update={"chat": True}) if is_chat else settings
+    return settings.model_copy(update={"chat": True}) if are_chats(train) else settings
 
 
 def usual_system_prompt(train: Sequence[Example]) -> str | None:
@@ -134,13 +120,6 @@ def _with_stored_limit(settings: Chosen, source: ModelSource, needed: int) -> Ch
     is_open = key not in settings.model_fields_set and not isinstance(settings, SamplingSettings)
     fits = is_open and limit and needed <= limit
     return settings.model_copy(update={key: limit}) if fits else settings
-
-
-def _with_usual_limits(settings: Chosen) -> Chosen:
-    prompt, answer = settings.prompt_limit, settings.completion_limit
-    return settings.model_copy(
-        update={"max_prompt_tokens": prompt, "max_completion_tokens": answer}
-    )
 
 
 def _with_limits(
@@ -183,21 +162,15 @@ def _without_template_warnings() -> Iterator[None]:
         logger.setLevel(logging.NOTSET)
 
 
-def _is_chat(codec: TextCodec, examples: Sequence[Example], chooses_chat: bool) -> bool:
+def _is_chat(codec: TextCodec, examples: Sequence[Example]) -> bool:
     if not codec.is_instruction_tuned or codec.encoder_decoder or all(map(codec.is_chat, examples)):
         return False
     end = codec.tokenizer.decode(codec.end_of_turn)
     plain = (example for example in spread_over(examples) if not codec.is_chat(example))
     if any(end in codec.prompt_text(example) for example in plain):
         return False  # They have been laid out as chats already.
-    if chooses_chat:
-        log.info("Prompts go through the model's chat template. --no-chat sends them as they are.")
-    else:
-        log.warning(
-            "The model is instruction-tuned, but gets these prompts as plain text. "
-            "Give --chat to send them through its chat template, or --no-chat to keep them so."
-        )
-    return chooses_chat
+    log.info("Prompts go through the model's chat template. --no-chat sends them as they are.")
+    return True
 
 
 def _sampling_room(codec: TextCodec, examples: Sequence[Example]) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from upweight.errors import UserError
+from upweight.planning.migration import current_settings
 from upweight.settings.base import overlay
 from upweight.settings.yaml_files import read_yaml, setting_name
 
@@ -51,8 +52,7 @@ def _load(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} ends up extending itself. Remove one `extends` line.")
     recipe = _settings(read_yaml(path), str(path))
     if is_run_config(path):
-        # A run that does not say began before there were two.
-        recipe = {"data_version": 1, "loading_version": 1} | recipe
+        recipe = current_settings(recipe)
     if "stages" in recipe:
         recipe["stages"] = _stages(recipe["stages"], path)
     if "extends" not in recipe:

@@ -1,12 +1,13 @@
-"""run.json: the data, models and code that a run began with, to notice a change."""
+"""run.json: the models and code that a run began with, to notice a change."""
 
 import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from upweight.errors import UserError
+from upweight.planning.changes import require_same_models
 from upweight.run import Run
 from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
@@ -19,28 +20,16 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class SplitIdentity(TypedDict):
-    """What run.json keeps of a split, to notice a change on resuming."""
-
-    prompts: int
-    answers: int
-    digest: str
-
-
 def model_signatures(run: Run) -> dict[str, str | None]:
     """By the setting that names each model. A reward's key is "reward", and its name."""
     return _identity(run).get("models", {}) if run.begun else {}
 
 
 @first_only
-def require_same_models(run: Run, signatures: Mapping[str, str | None]) -> None:
+def note_models(run: Run, signatures: Mapping[str, str | None]) -> None:
+    """Refuses any that the run did not begin with."""
     stored = _identity(run)
-    for key, was in stored.get("models", {}).items():
-        if signatures.get(key) != was:
-            raise UserError(
-                f"Cannot resume {run.path}: the weights of --{key} have changed since it "
-                "began. Restore them, or choose another --out."
-            )
+    require_same_models(run.path, stored.get("models", {}), signatures)
     _store_identity(run, stored | {"models": signatures})
 
 
@@ -83,34 +72,11 @@ def _code_digests(settings: Mapping[str, Any]) -> dict[str, str]:
     return {str(file): digest(file.read_bytes()) for file in (*named, *imported)}
 
 
-def stored_splits(run: Run) -> dict[str, SplitIdentity]:
-    return _identity(run).get("data", {})
-
-
-def held_test_prompts(run: Run) -> bool:
-    return bool(_identity(run).get("data", {}).get("test", {}).get("prompts"))
-
-
-def require_same_data(run: Run, data: Mapping[str, SplitIdentity]) -> None:
-    stored = _identity(run) if run.begun else {}  # Until then, anything may change.
-    changes = [
-        _change(split, was, data[split])
-        for split, was in stored.get("data", {}).items()
-        if data[split] != was
-    ]
-    if changes:
-        raise UserError(
-            f"Cannot resume {run.path}: the data has changed since it began "
-            f"({'; '.join(changes)}). Restore the files, or choose another --out."
-        )
-    _store_identity(run, stored | {"data": data})
-
-
 def _identity(run: Run) -> dict[str, Any]:
     """What the run began with."""
     try:
         return read_versioned(
-            run.path / "run.json", FORMAT_VERSION, "Changes to the data or model cannot be seen."
+            run.path / "run.json", FORMAT_VERSION, "Changes to the models cannot be seen."
         )
     except NewerFormatError:
         raise
@@ -121,10 +87,3 @@ def _identity(run: Run) -> dict[str, Any]:
 
 def _store_identity(run: Run, identity: Mapping[str, Any]) -> None:
     write_text(run.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, **identity}))
-
-
-def _change(split: str, was: SplitIdentity, now: SplitIdentity) -> str:
-    before, after = (f"{s['prompts']:,} prompts with {s['answers']:,} answers" for s in (was, now))
-    if before == after:
-        return f"{split} still has {after}, but their order, text, scores or images differ"
-    return f"{split} had {before}, and now has {after}"

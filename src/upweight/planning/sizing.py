@@ -1,4 +1,4 @@
-"""The settings of `--method auto` that depend on the model, the run's length and the machine."""
+"""The settings left open that depend on the model, the run's length and the machine."""
 
 import logging
 import math
@@ -12,18 +12,72 @@ from upweight.engine.hardware import Hardware, asks_for_shards
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.storage.source import ModelSource
-from upweight.planning.budget import epochs_for
+from upweight.planning.auto import ENOUGH_UPDATES, Choice
 from upweight.planning.estimate import Estimate, estimate
+from upweight.planning.prompts import (
+    are_chats,
+    as_trained,
+    with_prompt_defaults,
+    with_scorer_limits,
+)
+from upweight.rewards.catalog import with_logits
+from upweight.runtime.processes import on_first
+from upweight.settings.base import flag
+from upweight.sources.logs.answers import all_rewards, is_scored
+from upweight.sources.logs.source import Logs
 
 _STUDY_LR, _STUDY_UPDATES = 1e-3, 32
+_MOST_EPOCHS = 3
 _SMALL_MODEL = 5e8
 """Weights. The study says nothing of larger models, which keep the usual learning rate."""
 _ROUND_PROMPTS = {"cpu": 64, "accelerator": 512}
 USABLE_MEMORY = 0.8
 """The rest is for what the estimate leaves out, such as a reward model."""
 
+log = logging.getLogger(__name__)
 
-def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
+
+def with_sizes(
+    settings: TrainConfig, splits: Splits, choice: Choice, stand_in: str | None
+) -> TrainConfig:
+    """The same for every method. Tells the user of all that was chosen."""
+    if settings.dry_run or not stand_in:  # An earlier stage's model will bring its own limits.
+        settings = _with_limits(settings, splits, stand_in)
+    sized_as = settings.with_model(stand_in) if stand_in else settings
+    changes, grounds = on_first(lambda: _sized(sized_as, splits))
+    shown = (choice.settings | changes).items()
+    flags = " ".join(flag(key) + f" {value}" * (value is not True) for key, value in shown)
+    if choice.reason:
+        sizing = f", with {flags} for {grounds}" if flags else ""
+        log.info("Chose %s, since %s%s.", settings.method, choice.reason, sizing)
+    elif flags:
+        log.info("Chose %s, for %s.", flags, grounds)
+    if not _needs_probabilities(settings, splits):
+        changes["reward"] = with_logits(settings.reward)
+    return settings.model_copy(update=changes)
+
+
+def _with_limits(settings: TrainConfig, splits: Splits, stand_in: str | None) -> TrainConfig:
+    try:
+        source = ModelSource.find(settings.with_model(stand_in) if stand_in else settings)
+    except UserError:  # A dry run goes on without the model, and a real one says why it cannot.
+        return settings
+    examples = [*splits.train, *splits.val, *splits.test]
+    if settings.definition.source.trains_scorer:
+        return with_scorer_limits(settings, source, examples)
+    if settings.chat is None and not are_chats(examples):  # Held-out prompts may be plain text.
+        settings = as_trained(settings, splits.train)
+    return with_prompt_defaults(settings, source, examples, samples=bool(settings.samples))
+
+
+def _needs_probabilities(settings: TrainConfig, splits: Splits) -> bool:
+    """New scores must stay on the scale of logged probabilities, or of logits after a sigmoid."""
+    if not (isinstance(settings.definition.source, Logs) and is_scored(splits)):
+        return False
+    return splits.reward_kind == "logits" or all(0 <= one <= 1 for one in all_rewards(splits.train))
+
+
+def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     """Values for settings that the user left open, and what they were chosen for."""
     hardware = Hardware.choose(settings)
     changes: dict[str, Any] = {}
@@ -32,7 +86,8 @@ def sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
         changes["rollout_size"] = min(most, len(splits.train))
     workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
     has_length = settings.steps or settings.epochs or settings.rounds
-    if not has_length and (epochs := epochs_for(workload.updates)) > 1:
+    epochs = min(round(ENOUGH_UPDATES / workload.updates), _MOST_EPOCHS)
+    if not has_length and epochs > 1:
         changes["epochs"] = epochs
         workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
 

@@ -61,8 +61,7 @@ class PromptSettings(TemplateSettings):
     """Wraps each prompt, as in 'Question: {prompt} Answer:'. Takes any {column}, and {eos}."""
     chat: bool | None = None
     """Send plain-text prompts through the chat template too, as one user message. Default: yes
-    for a model that was trained here on chats, and for an instruction-tuned one unless
-    a method is named."""
+    for a model that was trained here on chats, and for an instruction-tuned one."""
     chat_template: Location | None = None
     """A Jinja chat template, or a file that holds one, to use in place of the tokenizer's."""
     chat_template_date: date | None = None

@@ -49,6 +49,13 @@ class DrawSettings(Settings):
     """Make the policy the reference whenever it beats the reference's metric by this much."""
 
 
+class ImitationSettings(Settings):
+    """For a method that imitates answers without weighing them."""
+
+    imitate: Literal["good", "all"] = "good"
+    """Which of the rated answers to imitate. good: those above the middle of the scale."""
+
+
 class PreferenceSettings(Settings):
     """How compared or labelled answers are read. Each source takes one of these."""
 

@@ -1,6 +1,7 @@
 """YAML as people write it, read safely and within limits."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -101,3 +102,16 @@ class _Loader(yaml.SafeLoader):
     def _is_cut_by_comment(self, value: Any) -> bool:
         unquoted = isinstance(value, yaml.ScalarNode) and not value.style
         return unquoted and bool(_COMMENT_WITH_PLACEHOLDER.match(self._text, value.end_mark.index))
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.dump(dict(settings), Dumper=_QuotingDumper, sort_keys=False)
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """Also quotes text such as 1e5, which recipes read as a number."""
+
+
+_QuotingDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"), None
+)

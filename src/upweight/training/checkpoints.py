@@ -22,10 +22,8 @@ from upweight.runtime.processes import each, first_only, rank
 from upweight.runtime.shards import Stored, is_sharded
 from upweight.runtime.stored_shards import open_shards, verify_shards, write_shards
 from upweight.runtime.versions import NewerFormatError, check_version
-from upweight.training.migration import from_version_1
 
-FORMAT_VERSION = 3
-"""Version 3 added shards. A file without any is still written as version 2."""
+FORMAT_VERSION = 4
 _SHARDS = re.compile(r"shards-((?:weights|state)-\d+)-[0-9a-f]{8}")
 _KEPT = 2
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
@@ -97,7 +95,7 @@ class Checkpoints:
             return None
         notes = _notes(path)
         state = _unflatten(notes["state"], load_file(path) | _shards(path, notes))
-        return from_version_1(state) if notes["format_version"] == 1 else state
+        return state | {"format_version": notes["format_version"]}
 
     def _require_visible(self, path: Path) -> None:
         if path not in self._folder.glob("*"):
@@ -153,7 +151,7 @@ class Checkpoints:
 
     def _write(self, path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
         sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
-        notes = {"format_version": FORMAT_VERSION if sharded else 2, **notes}
+        notes = {"format_version": FORMAT_VERSION, **notes}
         if sharded:
             folder = self._new_shards_folder(path)
             each(lambda: self._require_visible(folder))

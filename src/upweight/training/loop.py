@@ -73,13 +73,16 @@ class Loop:
         self._logged_rows = 0
         self._display = Display(self.state)
 
-    def prepare(self, resume: bool) -> None:
-        """Take up the last checkpoint if asked to, and let the loader get ready."""
+    def prepare(self, resume: bool, upgrade: Callable[[Any], Any] = dict) -> None:
+        """Take up the last checkpoint if asked to, and let the loader get ready.
+
+        `upgrade` brings a checkpoint's state to the present format.
+        """
         if resume and self.checkpoints.has_lost(0):
             log.warning("The starting weights were damaged, and are taken from the model again.")
             self.checkpoints.save_weights(0, self._weights.stored())
         if saved := resume and self.checkpoints.latest_state():
-            self._resume(saved)
+            self._resume(upgrade(saved))
         else:
             self.checkpoints.clear()
             self.checkpoints.save_weights(0, self._weights.stored())

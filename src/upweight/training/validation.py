@@ -19,13 +19,17 @@ from upweight.training.evaluator import Draft, Evaluator, perplexity
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import HeldOutMetrics, Loader
 from upweight.training.loop import Validation
-from upweight.training.selection import AGREEMENT, agreement_scores, lower_is_better, tail_for
+from upweight.training.selection import (
+    AGREEMENT,
+    GOOD_MODEL,
+    agreement_scores,
+    lower_is_better,
+    tail_for,
+)
 
 _SHOWN_ANSWERS = 16
 _JUDGED_ANSWERS = 32
 """Where ratings are the only evidence, enough for a blind comparison to show a clear win."""
-_GOOD_MODEL = 0.9
-"""Ratings are too few to choose by if even this agreement with them could be chance."""
 
 log = logging.getLogger(__name__)
 
@@ -37,31 +41,27 @@ class Validator:
     loader: Loader
     loss: LossFunction
     splits: Splits
-    select: str | None
+    choices: Sequence[str]
+    """The first of these that validation gives chooses the best model."""
     evaluator: Evaluator | None
     """None for a reward model, which writes no answers."""
     own_metric: str
     """The source's loss on held-out answers, whatever its name."""
-    may_lack_it: bool
-    """If so, and the validation data does not give it, perplexity chooses the best model."""
     rated: Mapping[HeldOut, RatedAnswers]
     """For the splits that hold answers of different ratings."""
-    prefers_agreement: bool = False
-    """Whether agreement takes the place of `select`, if there are answers enough."""
+    by_ratings: bool
+    """Whether ratings are the only evidence."""
+    select: str = field(init=False)
     _choosing: RatedAnswers | None = field(default=None, init=False)
     _at_start: list[Draft] = field(default_factory=list, init=False)
 
+    def __post_init__(self) -> None:
+        self.select = self.choices[0]
+
     def prepare(self) -> None:
-        """Settle what chooses the model, once the number of validations is known."""
+        """Warn if agreement cannot choose well, once the number of validations is known."""
         pairs = self.rated["val"].pairs if "val" in self.rated else None
-        are_enough = pairs and pairs.ignoring_length().could_beat_chance(self._tail, _GOOD_MODEL)
-        if self.prefers_agreement and are_enough:
-            self.select = AGREEMENT
-        elif self.prefers_agreement and self.splits.val:
-            log.warning(
-                "Too few validation answers differ in their ratings to tell learning from chance. "
-                "The loss on them chooses the model instead, which luck can sway."
-            )
+        are_enough = pairs and pairs.ignoring_length().could_beat_chance(self._tail, GOOD_MODEL)
         if self.select != AGREEMENT or not pairs or pairs.could_beat_chance(self._tail):
             return
         if are_enough:  # Length may be the very thing to teach, as with concise answers.
@@ -83,8 +83,8 @@ class Validator:
             if self._scores_answers:
                 outputs = self._outputs(self.evaluator, learner, step)
                 metrics |= measure(outputs, self.evaluator.settings.metrics)
-            if self.may_lack_it and self.select == self.own_metric and self.select not in metrics:
-                self.select = "perplexity"
+            if self.select not in metrics and self.select != AGREEMENT:
+                self.select = self.choices[-1]
             if self.select == "perplexity":
                 metrics |= perplexity(learner.policy, self.splits.val)
         if self.select == AGREEMENT and "val" in self.rated:
@@ -177,5 +177,5 @@ class Validator:
         """Rewards are never measured on the prompts that chose the model."""
         if self._scores_answers:
             return self.splits.test
-        count = _JUDGED_ANSWERS if self.prefers_agreement else _SHOWN_ANSWERS
+        count = _JUDGED_ANSWERS if self.by_ratings else _SHOWN_ANSWERS
         return self.splits.held_out[self._final][:count]

@@ -9,7 +9,7 @@ from upweight.commands.demos.ending import show_ending
 from upweight.commands.generate import generate
 from upweight.commands.score import score
 from upweight.commands.train import train
-from upweight.methods.config import TrainConfig
+from upweight.planning.request import Request
 from upweight.run import Run
 from upweight.runtime.files import require_unused, write_text
 from upweight.settings.commands import GenerateSettings
@@ -71,6 +71,6 @@ def demo(out: Path) -> Run:
         "eval_temperature": 1.0,
         "eval_samples": 2,
     }
-    run = train(TrainConfig.of(_SAMPLING | training), shares_folder=True)
+    run = train(Request.of(_SAMPLING | training), shares_folder=True)
     show_ending(run)
     return run

@@ -12,7 +12,7 @@ from upweight.commands.demos import ticket_checker
 from upweight.commands.demos.ending import show_ending
 from upweight.commands.demos.ticket_data import Row, messages, rated_answers
 from upweight.commands.train import train
-from upweight.planning.merging import train_settings
+from upweight.planning.request import Request
 from upweight.run import Run
 from upweight.runtime.files import atomic, require_unused
 
@@ -63,7 +63,7 @@ def demo(out: Path) -> Run:
         "prompt_template": INSTRUCTION,
         "out": out,
     }
-    run = train(train_settings(settings | SETTINGS), shares_folder=True)
+    run = train(Request.of(settings | SETTINGS), shares_folder=True)
     show_ending(run)
     command = shlex.join(["upweight", "chat", str(run)])
     log.info("\nTry it with a message of your own:\n  %s", command)

@@ -14,18 +14,16 @@ from upweight.commands.generate import generate
 from upweight.commands.prepare import check_options, prepare_from
 from upweight.commands.stages.inputs import data_identity
 from upweight.commands.stages.plan import COMMANDS, Stage
-from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.models.storage.signature import folder_signature
+from upweight.planning.changes import require_same_data, require_same_models, require_same_settings
 from upweight.planning.merging import command_settings
-from upweight.planning.recipes import load_recipe
 from upweight.rewards.catalog import check_rewards
-from upweight.run import Run
 from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
 from upweight.runtime.locks import LOCK, locked
 from upweight.runtime.processes import entered_by_first, first_only, on_first
 from upweight.runtime.versions import read_versioned
-from upweight.settings.base import Settings, anchored, flag
+from upweight.settings.base import Settings, anchored
 from upweight.settings.commands import EvaluateSettings, SourceSettings
 from upweight.settings.prompts import FITTED_KEYS
 
@@ -37,12 +35,6 @@ _FUNCTIONS: Mapping[str, Any] = {
     "generate": generate,
     "correct": first_only(correct),
     "evaluate": evaluate,
-}
-# These may differ from a finished stage's, since none changes what it wrote.
-_FREE = {
-    *("out", "cache_dir", "device", "micro_batch_tokens", "max_reward_failures"),
-    *("judge_concurrency", "judge_timeout", "judge_retries", "judge_max_calls", "judge_max_tokens"),
-    *("reward_timeout", "tool_timeout", "tool_threads"),
 }
 
 
@@ -88,39 +80,15 @@ def check_command(stage: Stage) -> None:
     if record is None or not stage.finished:
         require_unused(stage.out)
         return
-    stored = record["settings"]
-    for key, value in _identity(settings).items():
-        is_unset = key in FITTED_KEYS and value is None
-        is_gone = key == "data" and stored.get(key) == str(Path(str(value)).expanduser().absolute())
-        if stored.get(key, value) != value and not (is_unset or is_gone):
-            raise UserError(
-                f"{stage.out} was made with other settings: {flag(key)} was {stored[key]!r}, and "
-                f"is now {value!r}. Restore it, remove that stage, or choose another --out."
-            )
-    for key, weights in _models(settings).items():
-        if weights and record.get("models", {}).get(key, weights) != weights:
-            raise UserError(
-                f"The weights of {flag(key)} have changed since {stage.out} was made with them. "
-                "Restore them, remove that stage and those that use it, or choose another --out."
-            )
-    if (was := record.get("data")) and (now := data_identity(settings)) and now != was:
-        change = f"It had {was['size']}, and now has {now['size']}"
-        if was["size"] == now["size"]:
-            change = f"It still has {now['size']}, but they differ"
-        raise UserError(
-            f"The data has changed since {stage.out} was made from it. {change}. "
-            "Restore it, remove that stage and those that use it, or choose another --out."
-        )
-
-
-def began_with_version_1(stage: Stage) -> bool:
-    """Whether it did so unasked, which means before there was a choice of `data_version`."""
-    if "data_version" in stage.values or stage.command == "prepare":
-        return False
-    if stage.command == "train":
-        return stage.begun and load_recipe(Run(stage.out).config).get("data_version") == 1
-    record = stored_record(stage)
-    return record is not None and record["settings"].get("data_version", 1) == 1
+    was, now = record["settings"], _identity(settings)
+    # What is left to be fitted has not changed, and neither has data that was removed for room.
+    now = {key: value for key, value in now.items() if value is not None or key not in FITTED_KEYS}
+    if was.get("data") == str(Path(str(now["data"])).expanduser().absolute()):
+        del now["data"]
+    require_same_settings(stage.out, was, now)
+    require_same_models(stage.out, record.get("models", {}), _models(settings))
+    if record.get("data") and (data := data_identity(settings)):
+        require_same_data(stage.out, {"data": record["data"]}, {"data": data})
 
 
 def _record_path(stage: Stage) -> Path:
@@ -134,13 +102,14 @@ def _settings(stage: Stage) -> Settings:
 
 
 def _identity(settings: Settings) -> dict[str, Any]:
-    values = settings.model_dump(mode="json", exclude=_FREE)
+    values = settings.model_dump(mode="json")
     return values | {key: anchored(values[key]) for key in ("data", "model") if key in values}
 
 
-def _models(settings: Settings) -> dict[str, str | None]:
+def _models(settings: Settings) -> dict[str, str]:
     names = {key: getattr(settings, key, None) for key in ("model", "reference")}
-    return {key: folder_signature(name) for key, name in names.items() if name}
+    found = {key: folder_signature(name) for key, name in names.items() if name}
+    return {key: signature for key, signature in found.items() if signature}
 
 
 def stored_record(stage: Stage) -> dict[str, Any] | None:

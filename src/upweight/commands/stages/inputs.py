@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from pathlib import Path
-from typing import TypedDict
 
 import xxhash
 
@@ -11,6 +10,7 @@ from upweight.commands.inputs import splits_to_read
 from upweight.data.reading.locations import read_rows
 from upweight.data.rows import jsonable
 from upweight.errors import UserError
+from upweight.planning.changes import Contents
 from upweight.runtime.terminal import counted
 from upweight.settings.base import Settings, as_list
 from upweight.settings.commands import AnswerSettings, SourceSettings
@@ -20,13 +20,7 @@ from upweight.tasks.source import TaskSource
 _NOT_DATA = ("*.md", "*.py", "*.yaml")
 
 
-class DataIdentity(TypedDict):
-    size: str
-    """In words, for the user."""
-    digest: str
-
-
-def data_identity(settings: Settings) -> DataIdentity | None:
+def data_identity(settings: Settings) -> Contents | None:
     """None if it cannot be read: a finished stage's source may have been removed for room."""
     try:
         if isinstance(settings, SourceSettings):
@@ -37,7 +31,7 @@ def data_identity(settings: Settings) -> DataIdentity | None:
         return None
 
 
-def _of_rows(settings: AnswerSettings | CorrectSettings) -> DataIdentity:
+def _of_rows(settings: AnswerSettings | CorrectSettings) -> Contents:
     splits = ["train"]
     if isinstance(settings, AnswerSettings):
         splits = [*splits_to_read(settings.data, settings.split)]
@@ -50,7 +44,7 @@ def _of_rows(settings: AnswerSettings | CorrectSettings) -> DataIdentity:
     return {"size": counted(rows, "row"), "digest": contents.hexdigest()}
 
 
-def _of_files(settings: SourceSettings) -> DataIdentity | None:
+def _of_files(settings: SourceSettings) -> Contents | None:
     """Converting the source again could take minutes. It may hold the recipe's own folder."""
     source, out = Path(settings.data).expanduser().resolve(), Path(settings.out).resolve().parent
     files = [
@@ -63,7 +57,7 @@ def _of_files(settings: SourceSettings) -> DataIdentity | None:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: contents)
     size = counted(sum(path.stat().st_size for path in files), "byte")
-    identity = DataIdentity(
+    identity = Contents(
         size=f"{size} in {counted(len(files), 'file')}", digest=contents.hexdigest()
     )
     return identity if files else None

@@ -150,7 +150,7 @@ def _layered(
         return {k: v for one in usual for k, v in taken_by(one, layer, rounds).items()}
 
     written = overlay(taken(shared), own)
-    return with_flags(written, overlay(taken(given), changes)) | {"resume": False}
+    return with_flags(written, overlay(taken(given), changes))
 
 
 def _by_stage(changes: Values, names: Sequence[str]) -> dict[str, dict[str, Any]]:

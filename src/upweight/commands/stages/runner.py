@@ -5,30 +5,27 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import yaml
-
 from upweight.commands.announce import announce_stages
 from upweight.commands.stages.commands import (
-    began_with_version_1,
     check_command,
     dry_run_command,
     run_command,
     stored_record,
 )
 from upweight.commands.stages.plan import Stage, plan_stages
-from upweight.commands.train import checked, train
+from upweight.commands.train import train
 from upweight.errors import UserError
 from upweight.evaluation.metrics import require_metrics
 from upweight.evaluation.summary import Summary
-from upweight.methods.config import TrainConfig
-from upweight.planning.auto import as_chosen
-from upweight.planning.merging import train_settings
+from upweight.planning.request import Request
+from upweight.planning.resolve import resolve
 from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.locks import require_unclaimed
 from upweight.runtime.processes import on_first, together
+from upweight.settings.yaml_files import as_yaml
 from upweight.trainer_state import Callback
-from upweight.training.run_folder import is_extended, is_run_folder, require_free
+from upweight.training.run_folder import is_run_folder
 
 Values = Mapping[str, Any]
 
@@ -42,8 +39,6 @@ def train_stages(
 ) -> Run:
     """Run each stage in OUT/NAME, skipping finished ones and resuming a begun one."""
     stages = plan_stages(recipe, flags, changes)
-    if any(map(began_with_version_1, stages)):
-        stages = plan_stages({**recipe, "data_version": 1}, flags, changes)  # It ends as it began.
     common = {**recipe, **flags}
     with together(str(common.get("device", "auto"))):
         on_first(partial(_check_settings, stages))
@@ -63,7 +58,7 @@ def train_stages(
 def _run(stage: Stage, callbacks: Sequence[Callback]) -> None:
     if stage.command == "train":
         # Resolved only now, since an earlier model brings settings.
-        train(_resuming(stage), callbacks)
+        train(_request(stage), callbacks)
     else:
         run_command(stage)
 
@@ -75,9 +70,8 @@ def _conclude(stages: Sequence[Stage]) -> Run:
     return next(reversed(runs.values()), Run(stages[-1].out.parent))
 
 
-def _resuming(stage: Stage) -> TrainConfig:
-    """Not through `resume` in the values, which would fill gaps from the stage's config.yaml."""
-    return as_chosen(train_settings(stage.values).model_copy(update={"resume": True}))
+def _request(stage: Stage) -> Request:
+    return Request.of({**stage.values, "resume": stage.begun})
 
 
 def _pending(stage: Stage, stages: Sequence[Stage], *keys: str) -> list[Stage]:
@@ -100,11 +94,11 @@ def _check_settings(stages: Sequence[Stage]) -> None:
             )
         try:
             if stage.command == "train":
-                settings = _resuming(stage)
-                check_rewards(settings.reward)
-                require_metrics(settings.metrics)
-                require_free(Run(stage.out), settings.resolved(), True, settings.method_defaults())
-                if is_extended(Run(stage.out), settings.resolved()):
+                request = _request(stage)
+                check_rewards(request.settings.reward)
+                require_metrics(request.settings.metrics)
+                request.require_possible(is_whole=True)
+                if request.goes_further:
                     _require_unused_so_far(stage, stages)
             else:
                 check_command(stage)
@@ -125,8 +119,7 @@ def _check_ahead(unread: Sequence[Stage], stages: Sequence[Stage]) -> list[Stage
     """Check each later stage's data and model as soon as its data exists. Returns the others."""
     waiting = [stage for stage in unread if _pending(stage, stages, *_DATA)]
     for stage in (stage for stage in unread if stage not in waiting):
-        settings = _resuming(stage)
-        checked(settings, _stand_in(stage, stages))
+        settings = resolve(_request(stage), _stand_in(stage, stages)).settings
         if not _pending(stage, stages, "model", "base_model", "tokenizer"):
             from upweight.models.storage.source import ModelSource  # imports torch
 
@@ -139,9 +132,9 @@ def _dry_run(stage: Stage, stages: Sequence[Stage]) -> None:
         dry_run_command(stage, inputs_exist=not _pending(stage, stages))
     elif awaited := _pending(stage, stages, *_DATA):
         log.info("Its data is not checked, since %s has yet to write it.", awaited[0].name)
-        log.info("\n%s", yaml.safe_dump(_resuming(stage).resolved(), sort_keys=False).rstrip())
+        log.info("\n%s", as_yaml(_request(stage).settings.resolved()).rstrip())
     else:
-        train(_resuming(stage), stand_in=_stand_in(stage, stages))
+        train(_request(stage), stand_in=_stand_in(stage, stages))
 
 
 def _stand_in(stage: Stage, stages: Sequence[Stage]) -> str | None:

@@ -59,7 +59,7 @@ class Logs(Source):
         keys = POLICY_KEYS | keys_of(BaselineSettings) | {"reference"}
         keys |= keys_of(DrawSettings) if self.draw == "good" else set()
         if self.weight == "one":
-            return keys - {"rounds"}
+            return keys - {"rounds"} | {"imitate"}
         return keys | keys_of(RolloutSettings) if rounds else keys
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from upweight.commands.inputs import absolute_outputs
 from upweight.data.records import Example
 from upweight.data.template_columns import template_inputs
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
+from upweight.runtime.files import expanded
 from upweight.sampling.episodes.toolset import Toolset
+from upweight.settings.base import Settings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.rewards import RewardSettings, RewardSpec
 
@@ -20,8 +21,11 @@ log = logging.getLogger(__name__)
 
 def for_episodes(settings: Chosen) -> Chosen:
     """As chats, with the environment's reward, and with paths that no tool can displace."""
-    if not settings.has_episodes:
-        return settings
+    runs_apart = isinstance(settings, TrainConfig) and (
+        settings.max_staleness or settings.rewards_run_apart
+    )
+    if not settings.has_episodes:  # A reward that runs beside the updates could displace them too.
+        return settings.model_copy(update=absolute_outputs(settings)) if runs_apart else settings
     changes = absolute_outputs(settings) | {"chat": True}
     gives_reward = Toolset.load(settings).gives_reward
     if isinstance(settings, RewardSettings) and gives_reward:
@@ -37,6 +41,12 @@ def for_episodes(settings: Chosen) -> Chosen:
                 f"{error}{' The environment has no get_reward.' * (not gives_reward)}"
             ) from None
     return settings
+
+
+def absolute_outputs(settings: Settings) -> dict[str, Any]:
+    """For a command that writes while users' code runs, which may change the working folder."""
+    places = {key: getattr(settings, key, None) for key in ("out", "cache_dir")}
+    return {key: str(expanded(place).absolute()) for key, place in places.items() if place}
 
 
 def with_tools(examples: Sequence[Example], settings: EpisodeSettings) -> Sequence[Example]:

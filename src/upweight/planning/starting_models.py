@@ -6,8 +6,9 @@ from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.storage.signature import folder_signature, signature, version_with
 from upweight.models.storage.source import ModelSource
-from upweight.planning.merging import run_settings
+from upweight.planning.plan import Plan
 from upweight.planning.run_identity import model_signatures
+from upweight.planning.stored_runs import run_settings
 from upweight.rewards.total import by_unique_name
 from upweight.run import Run
 from upweight.settings.model import ModelSettings
@@ -16,9 +17,15 @@ from upweight.settings.rewards import RewardSpec, model_and_label
 Chosen = TypeVar("Chosen", bound=ModelSettings)
 
 
-def as_begun(settings: TrainConfig, run: Run) -> TrainConfig:
+def require_models(plan: Plan) -> None:
+    """A wrong name is refused before the run's folder is made."""
+    for settings in _language_models(as_begun(plan)).values():
+        ModelSource.find(settings)
+
+
+def as_begun(plan: Plan) -> TrainConfig:
     """Where one of the run's models is a run that has gone on since, name its earlier result."""
-    stored = model_signatures(run)
+    settings, stored = plan.settings, model_signatures(plan.run)
     names = {key: _version(own, stored.get(key)) for key, own in _language_models(settings).items()}
     rewards = []
     for key, spec in by_unique_name(settings.reward).items():

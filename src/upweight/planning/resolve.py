@@ -1,0 +1,106 @@
+"""From a request to its plan: decided once for a new run, and loaded for one that has begun.
+
+torch takes seconds to import, so it waits until the settings and the data have passed.
+"""
+
+import logging
+from dataclasses import replace
+
+from upweight.data.prompt_templates import require_columns
+from upweight.data.reading.dataset import read_dataset
+from upweight.data.splits import Splits
+from upweight.evaluation.metrics import require_metrics
+from upweight.methods.config import TrainConfig
+from upweight.planning import migration
+from upweight.planning.auto import with_method
+from upweight.planning.changes import require_same_data
+from upweight.planning.episodes import with_tools
+from upweight.planning.plan import Plan, contents_of, load_plan
+from upweight.planning.request import Request, asked_keys
+from upweight.planning.selection import choose_select, require_selectable, without_ratings
+from upweight.planning.splits import Sources, divide, needs_test, read_sources
+from upweight.planning.stored_runs import planned_splits, trained_before
+from upweight.rewards.catalog import check_rewards
+
+log = logging.getLogger(__name__)
+
+
+def resolve(request: Request, stand_in: str | None = None) -> Plan:
+    """Refuses all that can be refused without loading a model.
+
+    Where an earlier stage has yet to make the model, `stand_in` is looked at in its place.
+    """
+    check_rewards(request.settings.reward)
+    require_metrics(request.settings.metrics)
+    return _stored(request) if request.stored else _decided(request, stand_in)
+
+
+def _decided(request: Request, stand_in: str | None) -> Plan:
+    given = request.settings
+    dataset = read_dataset(given.data, given, asks=given.method == "auto" and not given.reward)
+    log.info("Read %s.", dataset.describe())
+    settings, choice = with_method(request, dataset)
+    sources = read_sources(settings, needs_test(settings, dataset), dataset)
+    earlier = trained_before(settings.model)
+    splits = divide(sources, settings, earlier)
+    listed = _checked(settings, splits)
+    from upweight.planning.sizing import with_sizes  # imports torch
+
+    settings = with_sizes(settings, listed, choice, stand_in)
+    select = choose_select(settings, listed, earlier)
+    return Plan(settings, listed, select, sources.by_key, asked_keys(request.values), drawn=splits)
+
+
+def _stored(request: Request) -> Plan:
+    settings, run = request.settings, request.run
+    stored, warnings = load_plan(run), []
+    has_test = "test" in stored.sources if stored else migration.has_test(run)
+    sources = read_sources(settings, has_test)
+    log.info("Read %s.", sources.data.describe())
+    if stored:
+        now = {key: contents_of(examples) for key, examples in sources.by_key.items()}
+        require_same_data(run.path, stored.sources, now)
+        splits, select = planned_splits(stored, sources), stored.select
+        asked, warnings = stored.asked, stored.warnings
+    else:
+        splits, warnings = _migrated(request, sources)
+        select, asked = migration.select_of(run, settings, without_ratings(settings)), []
+    is_finished = run.finished and not request.goes_further
+    listed = _checked(settings, splits)
+    return Plan(
+        settings, listed, select, sources.by_key, asked, warnings, True, is_finished, splits
+    )
+
+
+def _migrated(request: Request, sources: Sources) -> tuple[Splits, list[str]]:
+    settings, run = request.settings, request.run
+    likely = migration.likely_splits(run, sources, settings, trained_before(settings.model))
+    for splits in likely:
+        if migration.began_with(run, _with_tools(splits, settings)):
+            return splits, []
+    log.warning(migration.READ_DIFFERENTLY)
+    return likely[0], [migration.READ_DIFFERENTLY]
+
+
+def _checked(settings: TrainConfig, splits: Splits) -> Splits:
+    """The splits as the model will see them, with any tools listed."""
+    train, val, test = map(len, splits.by_name.values())
+    log.info(f"Prompts: {train:,} to train on, {val:,} to validate, {test:,} to test.")
+    source, splits = settings.definition.source, _with_tools(splits, settings)
+    for examples in splits.by_name.values():
+        require_columns(examples, settings.prompt_template)
+    require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)
+    require_selectable(settings, splits, source.val_metrics(settings))
+    source.check(settings, splits)
+    from upweight.engine.hardware import Hardware  # imports torch
+    from upweight.training.optimizer import check_optimizer
+    from upweight.training.trackers import check_trackers
+
+    check_optimizer(settings, sharded=Hardware.choose(settings).sharded)
+    check_trackers(settings.trackers, settings.keep_rollouts)
+    return splits
+
+
+def _with_tools(splits: Splits, settings: TrainConfig) -> Splits:
+    train, val, test = (with_tools(part, settings) for part in splits.by_name.values())
+    return replace(splits, train=train, val=val, test=test)

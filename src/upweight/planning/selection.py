@@ -1,0 +1,98 @@
+"""Deciding which validation metric chooses a run's best model."""
+
+import difflib
+import logging
+import math
+from collections.abc import Sequence, Set
+
+from upweight.data.records import Example
+from upweight.data.splits import Splits, has_ratings
+from upweight.errors import UserError
+from upweight.evaluation.agreement import RatedPairs
+from upweight.evaluation.overlap import BLEU_WEIGHTS, ROUGE_NAMES
+from upweight.evaluation.trained_prompts import ids_of, is_among
+from upweight.methods.config import TrainConfig
+from upweight.rewards.total import by_unique_name
+from upweight.settings.train import TrainSettings
+from upweight.training.selection import AGREEMENT, GOOD_MODEL, tail_for
+
+_OF_GENERATED_ANSWERS = [
+    *("length", "tokens", "stop_rate", "repetition"),
+    *("distinct_1", "distinct_2", "distinct_3"),
+]
+_OF_METRICS = {"rouge": [*ROUGE_NAMES.values()], "sentence_bleu": [*BLEU_WEIGHTS]}
+
+log = logging.getLogger(__name__)
+
+
+def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) -> list[str]:
+    """`earlier` are the ids of the prompts that made the starting model."""
+    source = settings.definition.source
+    # --refresh-threshold is in the units of the loss.
+    is_open = (
+        not (settings.select or settings.trains_on_reward) and settings.refresh_threshold is None
+    )
+    if not (is_open and source.follows_ratings() and splits.val):
+        return without_ratings(settings)
+    trained = earlier | ids_of(splits.train)
+    unseen = [example for example in splits.val if not is_among(example, trained)]
+    if has_ratings(splits.train) and has_ratings(unseen):
+        updates = source.workload(settings, splits).updates
+        tail = tail_for(updates, settings.eval_every or math.ceil(updates / settings.validations))
+        pairs = RatedPairs(unseen, [[1] * len(example.completions) for example in unseen])
+        if pairs.answers and pairs.could_beat_chance(tail, GOOD_MODEL):
+            return [AGREEMENT]
+    log.warning(
+        "Too few validation answers differ in their ratings to tell learning from chance. "
+        "The loss on them chooses the model instead, which luck can sway."
+    )
+    return without_ratings(settings)
+
+
+def without_ratings(settings: TrainConfig) -> list[str]:
+    """Perplexity stands in for a loss that the validation answers may turn out not to give."""
+    source = settings.definition.source
+    own = source.val_metrics(settings)[0]
+    chosen = settings.select or ("reward" if settings.trains_on_reward else own)
+    return [chosen, "perplexity"] if chosen == own and not source.compares_answers else [chosen]
+
+
+def require_selectable(settings: TrainSettings, splits: Splits, own: Sequence[str]) -> None:
+    """`own` are the metrics that the method measures on held-out answers."""
+    if not splits.val:
+        return
+    has_answers = _has_answers(splits.val)
+    choices = _choices(settings, own, has_answers)
+    # Training data without answers is a worse fault, which the method reports.
+    is_measured = has_answers or settings.trains_on_reward or settings.teacher
+    unmeasured = _has_answers(splits.train) and not is_measured
+    if settings.select is None and unmeasured:
+        raise UserError(
+            "The validation data has only prompts, and there is no --reward to choose the best "
+            "model by. Give one, or answers in --val. --val none keeps the last model."
+        )
+    if settings.select and settings.select not in choices:
+        close = difflib.get_close_matches(settings.select, choices, n=1)
+        raise UserError(
+            f"This run measures no {settings.select!r} to choose the best model by. "
+            + (f"Did you mean {close[0]!r}? " if close else "")
+            + f"--select takes: {', '.join(choices) or 'nothing, without answers or a --reward'}."
+        )
+
+
+def _has_answers(examples: Sequence[Example]) -> bool:
+    return any(example.completions for example in examples)
+
+
+def _choices(settings: TrainSettings, own: Sequence[str], has_answers: bool) -> list[str]:
+    choices = ["reward"] if settings.trains_on_reward else []
+    choices += [f"reward/{name}" for name in by_unique_name(settings.reward)]
+    choices += own[:1] if settings.teacher and not has_answers else []
+    if has_answers:
+        choices += own
+        for metric in settings.metrics:
+            choices += _OF_METRICS.get(metric, [metric])
+    if settings.scores_answers:
+        choices += _OF_GENERATED_ANSWERS
+        choices += ["coverage", "density"] if settings.knowledge_column else []
+    return choices
