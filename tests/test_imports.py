@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,8 @@ import upweight
 
 SOURCE = Path(upweight.__file__).parent
 ROOMS = [
-    *("__main__", "cli", "__init__", "api", "stages", "commands", "planning", "tasks"),
-    *("methods", "sources", "training", "rollout", "evaluation", "rewards", "judges"),
+    *("__main__", "cli", "__init__", "api", "commands", "planning", "tasks"),
+    *("methods", "sources", "training", "sampling", "evaluation", "rewards", "judges"),
     *(
         "models",
         "engine",
@@ -21,7 +22,7 @@ ROOMS = [
         "errors",
     ),
 ]
-LEVELS = {room: level for level, room in enumerate(ROOMS)} | {"vision": ROOMS.index("models")}
+LEVELS = {room: level for level, room in enumerate(ROOMS)}
 
 
 def room_of(path):
@@ -48,6 +49,23 @@ def test_imports_point_down():
         if LEVELS[room] < LEVELS[room_of(path)]
     ]
     assert not upward
+
+
+def imported_files(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("upweight."):
+            module = SOURCE.joinpath(*node.module.split(".")[1:])
+            files = (module, *(module / alias.name for alias in node.names))
+            yield from filter(Path.is_file, (file.with_suffix(".py") for file in files))
+
+
+@pytest.mark.parametrize("place_of", [Path, lambda file: file.parent], ids=["files", "folders"])
+def test_imports_form_no_circle(place_of):
+    graph = TopologicalSorter()
+    for path in SOURCE.glob("*/**/*.py"):
+        others = {place_of(file) for file in imported_files(path) if file.parent != SOURCE}
+        graph.add(place_of(path), *others - {place_of(path)})
+    assert len(list(graph.static_order())) > 20  # It raises on a circle.
 
 
 def test_only_the_exported_names_are_offered():

@@ -58,6 +58,17 @@ def train(out, **settings):
     return upweight.train(out=out, **small | settings)
 
 
+def splits(settings):
+    """Those that a new run with these settings would have."""
+    from upweight.data.reading.dataset import read_dataset
+    from upweight.planning.splits import divide, needs_test, read_sources
+    from upweight.planning.stored_runs import trained_before
+
+    data = read_dataset(settings.data, settings)
+    sources = read_sources(settings, needs_test(settings, data), data)
+    return divide(sources, settings, trained_before(settings.model))
+
+
 def metrics(run):
     """The rows of metrics.jsonl, of a run or of its folder."""
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]

@@ -52,8 +52,8 @@ def test_a_reward_that_was_edited_before_a_resume_is_named(is_edited, shell):
 
 
 def test_a_run_is_made_longer_however_it_ended_while_it_has_its_checkpoints(shell):
-    given = {"model": "tiny", "data": "logs.jsonl", "method": "nll", "val": "none"}
-    run = toy.train("run", callbacks=[lambda row: True], **given)
+    given = {"model": "tiny", "data": "logs.jsonl", "method": "nll", "val": "none", "epochs": 1}
+    run = toy.train("run", callbacks=[lambda row: True], imitate="all", **given)
     for flag, steps in (("--epochs 2", 6), ("--steps 7", 7), ("--steps 7", 7)):
         shell(f"train --resume --out run {flag}")
         assert run.summary["steps"] == len(toy.updates(run)) == steps

@@ -37,7 +37,7 @@ def test_a_longer_run_keeps_the_finished_one_and_its_owners_edits(shell):
     assert "77" in Path("first/model/generation_config.json").read_text()
 
 
-@pytest.mark.parametrize("place", ["training.loop.Loop._apply", "commands.fit.conclude"])
+@pytest.mark.parametrize("place", ["training.loop.Loop._apply", "commands.trainer.final_results"])
 def test_an_interrupted_continuation_leaves_the_results_in_place(shell, monkeypatch, place):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

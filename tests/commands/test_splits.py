@@ -7,7 +7,7 @@ from upweight.data.records import Example
 from upweight.data.splits import prompt_id
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
-from upweight.planning.splits import overlap_warnings, read_splits
+from upweight.planning.splits import overlap_warnings
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def logs(name, numbers):
 def splits(data, **settings):
     given = {"model": "m", "out": "o", "data": data, "reward": "length"} | settings
     settings = TrainConfig.of({"method": "a_reg"} | given)
-    return read_splits(settings, settings.definition.source.compares_answers)
+    return toy.splits(settings)
 
 
 def sizes(data, **settings):
@@ -40,12 +40,10 @@ def sizes(data, **settings):
     [
         (100, {}, [80, 10, 10]),
         (100, {"reward": []}, [60, 20, 20]),
-        (100, {"reward": [], "data_version": 1}, [90, 10, 0]),
         (100, {"reward": [], "method": "sft"}, [90, 10, 0]),
         (100, {"reward": [], "method": "dpo"}, [60, 20, 20]),
         (20, {"reward": []}, [16, 2, 2]),
         (1000, {"reward": []}, [800, 100, 100]),
-        (100, {"reward": [], "method": "dpo", "data_version": 1}, [80, 10, 10]),
         (100, {"val": "none"}, [90, 0, 10]),
         (100, {"val": "none", "test": "none"}, [100, 0, 0]),
         (100, {"eval_prompts": 3, "train_prompts": 50}, [50, 3, 3]),

@@ -13,6 +13,8 @@ from upweight.cli.app import main
 
 CLOSE = {"rel": 1e-4, "abs": 1e-4}
 """Other processors round float32 differently."""
+LAID_OUT_OTHERWISE = [("3a809ac", f"half/{name}_chat_full") for name in ("a_reg", "grpo")]
+"""The first release wrote the turns of a chat by a rule of its own, and not by the template."""
 NEEDS = {"half/distill": ["finished/sft_chat_full"]}
 
 
@@ -43,12 +45,28 @@ def test_a_finished_run_opens_whole(release, folder):
 def test_a_half_done_run_ends_as_the_uninterrupted_one(release, folder):
     whole = folder.replace("half", "finished")
     unpack(release, folder, whole, *NEEDS.get(folder, ()))
-    begun = toy.metrics(folder)
+    begun, config = toy.metrics(folder), Path(folder, "config.yaml").read_bytes()
     run = upweight.train(out=folder, resume=True)
     # A run that began again would reach the same losses, but not with the same timings.
     assert run.finished and run.metrics[: len(begun)] == begun
     assert len(losses(run)) == len(losses(whole)) > begun[-1]["step"]
-    assert losses(run) == approx(losses(whole), **CLOSE)
+    if (release, folder) not in LAID_OUT_OTHERWISE:
+        assert losses(run) == approx(losses(whole), **CLOSE)
+        assert not any("no longer reads" in warning for warning in run.summary["warnings"])
+        assert run.summary["select"] == upweight.Run.at(whole).summary["select"]
+    assert (run.path / "config.original.yaml").read_bytes() == config
+
+
+@pytest.mark.parametrize("name", ["a_lol", "rounds", "ppo", "dpo_t5"])
+def test_a_run_whose_data_now_reads_otherwise_keeps_its_training_and_says_so(name):
+    unpack("8fc4428", folder := f"half/{name}")
+    for data in Path("inputs").glob("*.jsonl"):
+        toy.write(data, rows(data)[:0:-1])
+    begun = toy.metrics(folder)
+    run = upweight.train(out=folder, resume=True)
+    assert run.metrics[: len(begun)] == begun and len(losses(run)) == 6
+    assert run.summary["best_step"] > begun[-1]["step"]
+    assert any("no longer reads" in warning for warning in run.summary["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(file, train, monkeypatch, 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
 def test_a_log_on_a_full_disk_is_one_error_without_tracebacks(tmp_path, capsys):
     (tmp_path / "train.log").symlink_to("/dev/full")
-    with pytest.raises(UserError, match="The disk is full"), claimed(Run(tmp_path), {}):
+    with pytest.raises(UserError, match="The disk is full"), claimed(Run(tmp_path), False, []):
         logging.getLogger("upweight").warning("A message.")
     assert "Traceback" not in capsys.readouterr().err
 

@@ -151,7 +151,7 @@ def test_with_no_whole_checkpoint_the_run_is_not_silently_begun_again(crashed, t
             train(resume=True)
 
 
-@pytest.mark.parametrize("file", ["checkpoints/weights-0.safetensors", "run.json"])
+@pytest.mark.parametrize("file", ["checkpoints/weights-0.safetensors", "run.json", "plan.json"])
 def test_what_every_checkpoint_shares_is_made_again(file, crashed, train, caplog):
     (crashed / file).write_bytes(b"")
     assert_same(train(resume=True), train("whole", method="nll"))
@@ -188,10 +188,10 @@ def test_changed_data_is_named(train, after_row, tmp_path):
     with pytest.raises(Crash):
         train(method="nll", data=data)
     toy.write(data, toy.logs()[1:])
-    with pytest.raises(UserError, match=r"data has changed.*with 144 answers.*with 143 answers"):
+    with pytest.raises(UserError, match=r"data has changed.*with 160 answers.*with 159 answers"):
         train(resume=True, data=data)
     toy.write(data, [toy.logs()[0] | {"completion": "no no"}, *toy.logs()[1:]])
-    with pytest.raises(UserError, match="train still has 36 prompts with 144 answers, but"):
+    with pytest.raises(UserError, match="--data still has 40 prompts with 160 answers, but"):
         train(resume=True, data=data)
 
 

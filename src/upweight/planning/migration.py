@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from upweight.data.records import Example, Group
 from upweight.data.splits import Splits, hold_out, prompt_id
 from upweight.evaluation.trained_prompts import is_among
+from upweight.methods.config import TrainConfig
 from upweight.methods.registry import refused_keys, registered
 from upweight.planning.splits import Sources
 from upweight.run import Run
@@ -44,6 +45,8 @@ def current_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         return settings
     if is_first:
         settings["turns"] = config.get("turns") or "last"
+    if not (config.get("steps") or config.get("epochs")):
+        settings["epochs"] = 1
     settings["imitate"] = "all"
     refused = refused_keys(method, config.get("rounds"))
     return {key: value for key, value in settings.items() if key not in refused}
@@ -106,10 +109,11 @@ def began_with(run: Run, splits: Splits) -> bool:
     return recorded == {name: _digest(examples) for name, examples in splits.by_name.items()}
 
 
-def select_of(run: Run, settings: TrainSettings, otherwise: list[str]) -> list[str]:
+def select_of(run: Run, settings: TrainConfig, otherwise: list[str]) -> list[str]:
     """`otherwise` is what would choose the model if ratings did not."""
-    by_agreement = any("val/agreement" in row for row in run.metrics)
-    return ["agreement"] if by_agreement and not settings.select else otherwise
+    could_be = settings.definition.source.follows_ratings() and not settings.select
+    was = could_be and any("val/agreement" in row for row in run.metrics)
+    return ["agreement"] if was else otherwise
 
 
 def current_state(saved: dict[str, Any], warnings: Container[str]) -> dict[str, Any]:

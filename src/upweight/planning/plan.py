@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -83,7 +84,8 @@ def store_plan(plan: Plan) -> None:
     """config.yaml has the same settings, as a recipe for the user."""
     run, settings, drawn = plan.run, plan.settings.resolved(), plan.drawn or plan.splits
     if plan.is_resumed and not (run.path / _FILE).exists():
-        shutil.copy2(run.config, run.path / "config.original.yaml")
+        for file in filter(Path.is_file, (run.config, run.path / "sampled.jsonl")):
+            shutil.copy2(file, file.with_stem(f"{file.stem}.original"))
     stored = StoredPlan(
         settings=settings,
         asked=list(plan.asked),
