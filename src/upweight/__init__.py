@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from upweight.sources.logs.source import Logs
     from upweight.sources.online.source import Rollouts
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -49,7 +49,7 @@ _LAZY = {
     "Labels": "sources.labels.source",
     "Logs": "sources.logs.source",
     "Pairs": "sources.comparisons.source",
-    "Rollouts": "sources.rollouts.source",
+    "Rollouts": "sources.online.source",
 }
 """The module of each name that is imported on first use, which keeps `upweight --help` quick."""
 
