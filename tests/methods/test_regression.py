@@ -37,10 +37,10 @@ def test_an_answers_log_ratio_settles_at_its_advantage_over_the_kl_weight(train,
 
 @pytest.mark.parametrize("method", ["a_reg", "kto"])
 def test_a_wild_reward_trains_as_the_lowest_ordinary_one(method, gpt2, tmp_path, caplog):
-    def norm(name, first, **settings):
+    def norm(name, first):
         rows = [row | {"reward": 1 + 4 * row["reward"]} for row in toy.logs(16)]
         data = toy.write(tmp_path / f"{name}.jsonl", [rows[0] | {"reward": first}, *rows[1:]])
-        settings |= {"method": method, "model": gpt2, "data": data, "steps": 1, "batch_size": 64}
+        settings = {"method": method, "model": gpt2, "data": data, "steps": 1, "batch_size": 64}
         return toy.updates(toy.train(tmp_path / name, **BARE | settings))[0]["grad_norm"]
 
     lowest = norm("lowest", 1)
@@ -50,8 +50,6 @@ def test_a_wild_reward_trains_as_the_lowest_ordinary_one(method, gpt2, tmp_path,
         "1 of 64 rewards, such as -999, lie far from the others, which run from 1 to 5"
         in caplog.text
     )
-    if method == "a_reg":
-        assert norm("released", -999, data_version=1) != approx(lowest, rel=0.1)
 
 
 def test_the_scale_of_the_rewards_changes_nothing(train):

@@ -41,8 +41,6 @@ class Scaler:
     for_baseline: bool
     """Whether the baseline would like to be fitted on answers that the reward at hand scores."""
     out: str
-    robust: bool
-    """Whether wild rewards are left out of the fit. Release 0.1 left none out."""
 
     def with_rewards(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Scored by the reward at hand, if the training answers came without rewards.
@@ -63,7 +61,7 @@ class Scaler:
         settings, rewards = self.settings, all_rewards(train)
         logits = self.splits.reward_kind == "logits" and self._from_file
         kind, max_value = settings.reward_scale, settings.max_value
-        scale = RewardScale.fit(rewards, kind, logits, max_value, self.robust)
+        scale = RewardScale.fit(rewards, kind, logits, max_value)
         _warn_of_wild(rewards, scale)
         rewards = [reward for reward in rewards if scale.low <= reward <= scale.high]
         if not (settings.rounds or self.for_baseline):
@@ -80,7 +78,7 @@ class Scaler:
             return scaling
         ends = [scaling.logged.low, scaling.logged.high] if scaling else []
         rewards = [*ends, *sampled]
-        if min(rewards) >= 0 or not (self.robust and self.settings.reward_scale == "auto"):
+        if min(rewards) >= 0 or self.settings.reward_scale != "auto":
             return self._shared(rewards, logits=False)
         # Only a penalty is wild here: a rare high one is what the rounds are looking for.
         low = min([ordinary_range(rewards)[0], *ends])

@@ -187,8 +187,8 @@ class Logs(Source):
         scaler = None
         if self.weight != "one":
             generates = bool(baseline and baseline.may_generate)
-            scaling, robust = settings.part(BaselineSettings), settings.data_version > 1
-            scaler = Scaler(scaling, splits, rewards, generates, settings.out, robust)
+            scaling = settings.part(BaselineSettings)
+            scaler = Scaler(scaling, splits, rewards, generates, settings.out)
         return LogDataset(policy.codec, splits, scaler, baseline, bool(settings.rounds))
 
     def _warn_of_bad_answers(self, settings: TrainSettings, splits: Splits) -> None:
