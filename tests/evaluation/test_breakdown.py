@@ -3,7 +3,7 @@ import math
 import pytest
 
 from upweight.evaluation.breakdown import categories_of
-from upweight.evaluation.metrics import measure
+from upweight.evaluation.measures import measure
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import Results, conclude
 

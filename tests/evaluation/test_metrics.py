@@ -8,7 +8,7 @@ from pytest import approx
 
 from upweight.errors import UserError
 from upweight.evaluation import overlap
-from upweight.evaluation.metrics import measure, require_metrics
+from upweight.evaluation.measures import measure, require_metrics
 from upweight.evaluation.records import Output
 from upweight.evaluation.words import extractiveness
 

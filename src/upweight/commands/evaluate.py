@@ -11,7 +11,7 @@ from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
-from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.measures import require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.evaluation.trained_prompts import ids_of
 from upweight.planning.episodes import for_episodes, with_tools

@@ -16,6 +16,7 @@ from upweight.data.records import Completion, Example
 from upweight.data.splits import prompt_id
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, TAIL, Interval, wilson
 
+AGREEMENT = "agreement"
 CHANCE = 0.5
 NEIGHBOURS = 8
 """How many answers to different prompts are compared among themselves."""

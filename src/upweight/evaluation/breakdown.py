@@ -5,7 +5,7 @@ from typing import Any
 
 from upweight.data.lookup import lookup
 from upweight.evaluation.intervals import paired_gain, reward_interval
-from upweight.evaluation.metrics import measure
+from upweight.evaluation.measures import measure
 from upweight.evaluation.records import Output, prompt_scores, score_range
 from upweight.evaluation.summary import Category
 from upweight.rewards.base import Bounds

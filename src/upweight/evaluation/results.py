@@ -10,7 +10,7 @@ from upweight.errors import UserError
 from upweight.evaluation.breakdown import break_down
 from upweight.evaluation.intervals import Interval, paired_gain, reward_interval
 from upweight.evaluation.lengths import length_findings, truncation_warnings
-from upweight.evaluation.metrics import measure
+from upweight.evaluation.measures import measure
 from upweight.evaluation.records import (
     Output,
     Rows,

@@ -8,7 +8,7 @@ from upweight.data.sentences import split_sentences
 from upweight.evaluation.intervals import change_interval, clear_change, paired_gain
 from upweight.evaluation.labels import change
 from upweight.evaluation.lengths import has_drifted
-from upweight.evaluation.metrics import measure
+from upweight.evaluation.measures import measure
 from upweight.evaluation.records import (
     Output,
     Rows,

@@ -10,7 +10,7 @@ from upweight.data.splits import HeldOut, Splits
 from upweight.errors import UserError
 from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.labels import in_a_sentence, number
-from upweight.evaluation.metrics import measure
+from upweight.evaluation.measures import measure
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.sampling.generator import LocalGenerator
