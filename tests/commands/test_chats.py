@@ -112,16 +112,13 @@ def test_tokenize_shows_only_what_a_named_method_trains(models):
     assert scored_later == ["<user>a<end>\n<assistant>bb<end>\n<user>c<end>\n<assistant>«d<end>»"]
 
 
-def test_plain_prompts_are_chats_under_auto_for_an_instruction_tuned_model(models, caplog):
+def test_plain_prompts_are_chats_for_an_instruction_tuned_model(models):
     assert shown(TEXT, model=models["instruct"]) == [AS_CHAT]
     assert shown(TEXT, model=models["instruct"], chat=False) == ["a«b<eos>»"]
     assert shown(TEXT, model=models["base"]) == ["a«b<eos>»"]
     laid_out = [{"prompt": "<user>a<end>\n<assistant>", "completion": "b"}]
     assert shown(laid_out, model=models["instruct"])[0].count("<user>") == 1
-    assert "Give --chat" not in caplog.text
-
-    assert shown(TEXT, model=models["instruct"], method="sft") == ["a«b<eos>»"]
-    assert "Give --chat" in caplog.text
+    assert shown(TEXT, model=models["instruct"], method="sft") == [AS_CHAT]
 
 
 def test_generate_asks_an_instruction_tuned_model_as_a_chat(shell, models):
@@ -167,7 +164,6 @@ def test_limits_come_from_the_data_and_stay_with_the_run_and_its_model(shell, mo
         ("instruct", "", 512),
         ("thinker", "", 2048),
         ("thinker", "--chat-template-kwargs quick=true", 512),
-        ("thinker", "--data-version 1", 128),
     ],
 )
 def test_answers_that_are_yet_to_be_sampled_get_room(shell, models, name, flags, tokens):

@@ -211,4 +211,4 @@ def test_rows_that_only_a_templates_column_tells_apart_are_separate_prompts(shel
     printed = shell(f"train --model tiny {given} --out run {SMALL}")
     assert "16 to train on, 2 to validate, 2 to test" in printed
     assert "on 2 held-out prompts" in printed
-    assert "also helped to make the model" not in printed
+    assert "were in the training or validation data" not in printed

@@ -9,6 +9,7 @@ from typing import Any
 
 from upweight.commands.announce import announce, offer_comparison
 from upweight.data.records import Example
+from upweight.evaluation.agreement import AGREEMENT
 from upweight.evaluation.results import Results
 from upweight.evaluation.trained_prompts import store_ids
 from upweight.methods.config import TrainConfig
@@ -25,7 +26,6 @@ from upweight.training.loader import Learner
 from upweight.training.run_folder import (
     mark_finished,
 )
-from upweight.training.selection import AGREEMENT
 
 log = logging.getLogger(__name__)
 

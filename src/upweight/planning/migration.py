@@ -64,16 +64,17 @@ def with_trained_layers(settings: dict[str, Any], run: Run) -> dict[str, Any]:
     return settings
 
 
-def has_test(run: Run) -> bool:
-    return bool(_recorded(run).get("test", {}).get("prompts"))
+def split_sizes(run: Run) -> dict[str, int]:
+    """In prompts. Empty if run.json has none."""
+    return {name: split["prompts"] for name, split in _recorded(run).items()}
 
 
 def likely_splits(
     run: Run, sources: Sources, settings: TrainSettings, earlier: Container[bytes]
 ) -> list[Splits]:
     """Drawn again, in the sizes that run.json records. Either val or test may have come first."""
-    sizes = {name: split["prompts"] for name, split in _recorded(run).items()}
-    by_id, seed, limit = _version(run, "data_version") > 1, settings.seed, settings.eval_prompts
+    by_id, sizes = _version(run, "data_version") > 1, split_sizes(run)
+    seed, limit = settings.seed, settings.eval_prompts
     avoid = {prompt_id(one) for one in sources.data.examples if is_among(one, earlier)}
     identify = prompt_id if by_id else lambda example: example.key
 
@@ -167,9 +168,8 @@ def _bytes(content: bytes) -> Any:
 
 
 def _version(run: Run, key: str) -> int:
-    """2 for a run that has a plan too, which is read here only if that plan is damaged."""
     config = read_yaml(run.config)
-    return config.get(key, 2 if "turns" in config or (run.path / "plan.json").exists() else 1)
+    return config.get(key, 2 if "turns" in config else 1)
 
 
 def _recorded(run: Run) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import logging
 from dataclasses import replace
 
 from upweight.data.prompt_templates import require_columns
-from upweight.data.reading.dataset import read_dataset
+from upweight.data.reading.dataset import Dataset, read_dataset
 from upweight.data.splits import Splits
-from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.measures import require_metrics
 from upweight.methods.config import TrainConfig
 from upweight.planning import migration
 from upweight.planning.auto import with_method
@@ -21,6 +21,11 @@ from upweight.planning.selection import choose_select, require_selectable, witho
 from upweight.planning.splits import Sources, divide, needs_test, read_sources
 from upweight.planning.stored_runs import planned_splits, trained_before
 from upweight.rewards.catalog import check_rewards
+
+_DRAWN_AGAIN = (
+    "The record of this run's splits was lost, so they were drawn again. "
+    "If the data had changed, a test prompt may have been trained on."
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +58,16 @@ def _decided(request: Request, stand_in: str | None) -> Plan:
 
 def _stored(request: Request) -> Plan:
     settings, run = request.settings, request.run
-    stored, warnings = load_plan(run), []
-    has_test = "test" in stored.sources if stored else migration.has_test(run)
-    sources = read_sources(settings, has_test)
-    log.info("Read %s.", sources.data.describe())
-    if stored:
+    dataset = read_dataset(settings.data, settings)
+    log.info("Read %s.", dataset.describe())
+    if stored := load_plan(run):
+        sources = read_sources(settings, "test" in stored.sources, dataset)
         now = {key: contents_of(examples) for key, examples in sources.by_key.items()}
         require_same_data(run.path, stored.sources, now)
         splits, select = planned_splits(stored, sources), stored.select
         asked, warnings = stored.asked, stored.warnings
     else:
-        splits, warnings = _migrated(request, sources)
+        sources, splits, warnings = _recovered(request, dataset)
         select, asked = migration.select_of(run, settings, without_ratings(settings)), []
     is_finished = run.finished and not request.goes_further
     listed = _checked(settings, splits)
@@ -72,14 +76,20 @@ def _stored(request: Request) -> Plan:
     )
 
 
-def _migrated(request: Request, sources: Sources) -> tuple[Splits, list[str]]:
+def _recovered(request: Request, dataset: Dataset) -> tuple[Sources, Splits, list[str]]:
+    """For a run without a plan. Also returns a warning, if these may not be the splits it had."""
     settings, run = request.settings, request.run
-    likely = migration.likely_splits(run, sources, settings, trained_before(settings.model))
+    earlier = trained_before(settings.model)
+    if not (sizes := migration.split_sizes(run)):
+        sources = read_sources(settings, needs_test(settings, dataset), dataset)
+        return sources, divide(sources, settings, earlier), [_DRAWN_AGAIN]
+    sources = read_sources(settings, bool(sizes["test"]), dataset)
+    likely = migration.likely_splits(run, sources, settings, earlier)
     for splits in likely:
         if migration.began_with(run, _with_tools(splits, settings)):
-            return splits, []
+            return sources, splits, []
     log.warning(migration.READ_DIFFERENTLY)
-    return likely[0], [migration.READ_DIFFERENTLY]
+    return sources, likely[0], [migration.READ_DIFFERENTLY]
 
 
 def _checked(settings: TrainConfig, splits: Splits) -> Splits:

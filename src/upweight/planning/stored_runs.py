@@ -1,4 +1,4 @@
-"""The settings and the splits of a run that exists, and the prompts that made its model."""
+"""The settings and the splits of a run that exists, and the prompts that it trained on."""
 
 import logging
 from pathlib import Path
@@ -52,7 +52,7 @@ def run_splits(run: Run) -> Splits | None:
     try:
         settings = TrainSettings.parse({key: began[key] for key in keys & began.keys()})
         plan = load_plan(run)
-        has_test = "test" in plan.sources if plan else migration.has_test(run)
+        has_test = "test" in plan.sources if plan else bool(migration.split_sizes(run).get("test"))
         sources = read_sources(settings, has_test)
     except UserError as error:
         log.info("The data of %s is not compared with this: %s", run, error)

@@ -14,7 +14,7 @@ from upweight.commands.generate import generate
 from upweight.commands.prepare import check_options, prepare_from
 from upweight.commands.stages.inputs import data_identity
 from upweight.commands.stages.plan import COMMANDS, Stage
-from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.measures import require_metrics
 from upweight.models.storage.signature import folder_signature
 from upweight.planning.changes import require_same_data, require_same_models, require_same_settings
 from upweight.planning.merging import command_settings

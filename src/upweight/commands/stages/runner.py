@@ -15,7 +15,7 @@ from upweight.commands.stages.commands import (
 from upweight.commands.stages.plan import Stage, plan_stages
 from upweight.commands.train import train
 from upweight.errors import UserError
-from upweight.evaluation.metrics import require_metrics
+from upweight.evaluation.measures import require_metrics
 from upweight.evaluation.summary import Summary
 from upweight.planning.request import Request
 from upweight.planning.resolve import resolve
