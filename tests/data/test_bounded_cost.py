@@ -6,20 +6,17 @@ import random
 import chatting
 import numpy as np
 import pytest
-import xxhash
 from chatting import assistant, user
 from data.test_chat_templates import CONTROLS, STOPS, TEMPLATES, conversation
 
 import upweight
 from upweight.data import long_texts
 from upweight.data.records import Completion, Example
-from upweight.data.splits import Splits
 from upweight.data.tokenizing import writing
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.errors import UserError
 from upweight.planning.lengths import text_lengths
-from upweight.planning.splits import splits_digest
 from upweight.rewards.encoding import encode_pair, encode_text
 from upweight.settings.prompts import PromptSettings
 
@@ -116,12 +113,6 @@ def test_scored_turns_keep_their_instructions_and_a_bounded_context(tmp_path, ca
 def test_a_first_scored_turn_joins_the_other_answers_to_its_prompt(tmp_path):
     rows = [{"messages": talk(2, rating=5)}, {"messages": [user("q00000"), assistant("b")]}]
     assert [len(one.completions) for one in upweight.read(saved(tmp_path, rows))] == [2, 1]
-
-
-def test_the_digest_of_a_row_of_many_answers_is_that_of_its_repr(tmp_path):
-    [example] = upweight.read(saved(tmp_path, [{"prompt": "é", "answers": [*"ab" * 50]}]))
-    expected = xxhash.xxh3_128_hexdigest(f"\0{example!a}\0\0".encode())
-    assert example.columns and splits_digest(Splits([example])) == expected
 
 
 def test_reading_cuts_each_kind_of_text_and_says_so(tmp_path, caplog):

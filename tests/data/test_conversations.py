@@ -9,7 +9,6 @@ import pytest
 from chatting import PLAIN, THINKING, WITH_TOOLS, assistant, user
 
 import upweight
-from upweight.data.records import Example
 from upweight.data.template_columns import template_inputs
 from upweight.data.tokenizing.alignment import sentence_lengths
 from upweight.data.tokenizing.codec import tokenize
@@ -33,7 +32,7 @@ def call(arguments=None, name="map"):
 
 
 def trained(rows, template=PLAIN, **settings):
-    examples = upweight.read(rows, data_version=settings.get("data_version", 2))
+    examples = upweight.read(rows)
     return chatting.trained(chatting.codec(template, **settings), examples)
 
 
@@ -415,11 +414,3 @@ def test_a_sentences_tokens_are_found_behind_reasoning_that_repeats_it():
     [ids] = codec.group(example).completions
     lengths = sentence_lengths(codec, example, "Hi. Bye.", ids, [3, 8])
     assert lengths == [len("Hi. Bye.</think>Hi."), len(" Bye.") + 1]
-
-
-def test_data_version_1_reads_and_lays_out_as_the_release_did():
-    rows = chat(*TWO[:3], assistant("d", reasoning="r", weight=0), tools=json.dumps(TOOLS))
-    rows += chat(*TWO[:3])
-    assert trained(rows, THINKING, data_version=1) == [LAST.replace("«", "<think>«")]
-    [example] = upweight.read(rows, data_version=1)
-    assert example.key == Example(TWO[:3]).key

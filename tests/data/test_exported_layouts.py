@@ -9,7 +9,7 @@ import toy
 import upweight
 from upweight import UserError
 from upweight.data.lookup import has_column, lookup
-from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.answer_rows import answer_row, stale_by_name
 from upweight.data.reading.dataset import read_dataset, stream
 from upweight.settings.data import ReadSettings
 from upweight.settings.prompts import PromptSettings
@@ -233,7 +233,7 @@ def test_what_score_and_generate_write_reads_back(write, read, row, prompt, answ
     rescored = [(text, 9 - place) for place, (text, _) in enumerate(answers)]
     scored = record.with_rewards([reward for _, reward in rescored], [{"r": 1}] * len(answers))
     assert read(scored) == [(prompt, rescored)]
-    generated = answer_row(record.example.answers[0], replaces_another=True)
+    generated = answer_row(record.example.answers[0], stale=stale_by_name(record.example.columns))
     assert [one.prompt for one in upweight.read(write(generated), reward_column="none")] == [prompt]
 
 
@@ -387,20 +387,6 @@ def test_the_json_feature_is_decoded(tmp_path):
     data.save_to_disk(tmp_path / "saved")
     for source in (data, tmp_path / "a.parquet", tmp_path / "saved"):
         assert summary(upweight.read(source)) == [(Q, A)]
-
-
-@pytest.mark.parametrize(
-    ("row", "prompt", "answers"),
-    [
-        (QA | {"system": "Be terse.", "context": "c", "quality": 1, "videos": ["a"]}, "q", A),
-        (QA | {"messages": [*Q, bot("a")]}, [*Q, bot("a")], A),
-        ({"user": "u1", "message": "q", "reply": "a"}, "u1", A),
-        ({"prompt": "q", "completions": ["a", "b"], "ranks": [2, 1]}, "q", PAIR),
-        (SIDES | {"winner": "a"}, "q", []),
-    ],
-)
-def test_a_released_run_keeps_its_reading(read, row, prompt, answers):
-    assert read(row, data_version=1) == [(prompt, answers)]
 
 
 def test_dotted_names(read, write, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from upweight.data.reading.dataset import read_dataset, stream
 from upweight.data.rows import MAX_NESTING, MAX_RECORD_CHARS
 from upweight.errors import UserError
+from upweight.runtime.text import CHUNK, read_text
 from upweight.settings.data import ReadSettings
 
 EXPECTED = [("Café?", "007", 0.5), ("Café?", "NA", -2), ("Two\nlines", 'Say "null", or', 1)]
@@ -103,11 +104,33 @@ def test_cells_may_hold_messages_and_lists(save):
     assert triples(path) == [(prompt, "a", 2), (prompt, "b", 1)]
 
 
-def test_other_encodings_are_not_mistaken_for_western_text(save):
-    path = save("a.csv", "prompt,completion\nПривет,Здравствуйте\n".encode("cp1251"))
-    with pytest.raises(UserError, match=r"line 2.*--encoding"):
-        triples(path)
-    assert triples(path, encoding="cp1251") == [("Привет", "Здравствуйте", None)]
+@pytest.mark.parametrize(
+    ("encoding", "prompt", "answer"),
+    [
+        ("cp1250", "Czy mogę oddać tę książkę?", "Oczywiście, proszę przyjść w piątek."),
+        ("cp1251", "Привет", "Здравствуйте"),
+        ("cp1252", "How much?", "It’s 5 €."),
+        ("cp932", "注文はどこですか", "水曜日に届きます"),
+    ],
+)
+def test_other_encodings_are_detected_with_a_warning(save, caplog, encoding, prompt, answer):
+    path = save("a.csv", f"prompt;completion\n{prompt};{answer}\n".encode(encoding))
+    assert triples(path) == [(prompt, answer, None)]
+    assert "--encoding" in caplog.text
+
+
+def test_a_named_encoding_overrides_the_detected_one(save, caplog):
+    path = save("a.csv", "prompt,completion\nПривет,a\n".encode("cp1251"))
+    assert triples(path, encoding="cp1252") == [("Ïðèâåò", "a", None)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("before", [0, CHUNK - 20, CHUNK - 19, 3 * CHUNK])
+@pytest.mark.parametrize("text", ["é", "漢" * 100, "\x1b$B~{ab~}\0é", '<meta charset="latin1">é'])
+def test_utf8_is_read_as_utf8_wherever_its_ascii_ends(save, caplog, before, text):
+    whole = "prompt,completion\n" + "a" * before + text
+    assert read_text(save("a.csv", whole)) == whole
+    assert not caplog.text
 
 
 def test_parquet_rows_can_be_written_as_json(tmp_path):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from upweight.cli.inspect_view import show
-from upweight.commands.inspect import TokenLengths, describe
+from upweight.commands.inspect import describe
+from upweight.data.inspection import TokenLengths
 from upweight.data.reading.dataset import Dataset
 from upweight.data.records import Completion, Example
 from upweight.data.scale import RewardScale

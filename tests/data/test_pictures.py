@@ -19,7 +19,8 @@ from upweight.data.reading.pictures import image_cells
 from upweight.data.records import Example, Picture
 from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
-from upweight.planning.splits import overlap_warnings, splits_digest
+from upweight.planning.plan import contents_of
+from upweight.planning.splits import overlap_warnings
 from upweight.settings.data import ReadSettings
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -123,9 +124,9 @@ def test_groups_splits_and_digests_follow_the_contents_of_images(tmp_path):
     assert overlap_warnings(Splits([red], [Example("q", images=red.images)]))
 
     moved = write(tmp_path / "b", *rows)
-    assert splits_digest(Splits(read(moved))) == splits_digest(Splits(examples))
+    assert contents_of(read(moved)) == contents_of(examples)
     (tmp_path / "b/img/blue.png").write_bytes(encoded(Image.new("RGB", (9, 9))))
-    assert splits_digest(Splits(read(moved))) != splits_digest(Splits(examples))
+    assert contents_of(read(moved)) != contents_of(examples)
 
 
 def test_a_file_is_read_once(tmp_path, monkeypatch):

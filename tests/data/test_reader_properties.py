@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
@@ -83,20 +82,54 @@ values = st.recursive(
 )
 
 
+GOOD = {"prompt": "q", "completion": "a", "reward": 1}
+
+
+def read_or_refused(path):
+    """The data set, or None after a UserError that names the file."""
+    try:
+        return read_dataset(path, ReadSettings())
+    except UserError as error:
+        assert str(path) in str(error)
+        return None
+
+
 @settings(seeded, max_examples=200)
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS.split()), values, min_size=2), max_size=2))
-def test_odd_rows_raise_nothing_but_user_errors(tmp_path, objects):
+def test_odd_rows_are_used_counted_or_refused(tmp_path, objects):
     (tmp_path / "a.json").write_text(json.dumps(objects))
-    with suppress(UserError):
-        read_dataset(tmp_path / "a.json", ReadSettings())
+    if dataset := read_or_refused(tmp_path / "a.json"):
+        assert dataset.rows + sum(dataset.dropped.values()) == len(objects)
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(["id", "notes", "extra", "meta"]), values, min_size=1))
+def test_odd_values_in_other_columns_are_passed_on(tmp_path, columns):
+    (tmp_path / "a.json").write_text(json.dumps(GOOD | columns))
+    [example] = read_dataset(tmp_path / "a.json", ReadSettings()).examples
+    assert (example.prompt, [(c.text, c.reward) for c in example.completions]) == ("q", [("a", 1)])
+    assert repr(example.columns) == repr(columns)  # NaN equals nothing
 
 
 @pytest.mark.parametrize(
-    "whole", [b'prompt,completion,reward\nq,"a\nb",1\n', b'{"prompt": "q", "completion": "a"}\n']
+    ("head", "row"),
+    [
+        (b"prompt,completion,reward\nq,a,1\n", b'p,"a\nb",1\n'),
+        (json.dumps(GOOD).encode() + b"\n", b'{"prompt": "p", "completion": "a"}\n'),
+    ],
 )
-@seeded
-@given(st.integers(0, 35), st.integers(0, 5), st.binary(max_size=4))
-def test_damaged_bytes_raise_nothing_but_user_errors(tmp_path, whole, start, length, junk):
-    (tmp_path / "data").write_bytes(whole[:start] + junk + whole[start + length :])
-    with suppress(UserError):
-        read_dataset(tmp_path / "data", ReadSettings())
+def test_a_damaged_row_is_refused_or_leaves_the_earlier_rows_whole(tmp_path, head, row):
+    path, were_read = tmp_path / "data", set()
+
+    @seeded
+    @given(st.integers(0, len(row)), st.integers(0, 5), st.binary(max_size=4))
+    def check(start, length, junk):
+        path.write_bytes(head + row[:start] + junk + row[start + length :])
+        dataset = read_or_refused(path)
+        were_read.add(dataset is not None)
+        if dataset:
+            first = dataset.examples[0]
+            assert (first.prompt, first.completions[0].text) == ("q", "a")
+
+    check()
+    assert were_read == {True, False}

@@ -5,7 +5,7 @@ import json
 import pytest
 from chatting import assistant, user
 
-from upweight.data.reading.answer_rows import answer_row, stale_columns
+from upweight.data.reading.answer_rows import answer_row, stale_by_name, stale_columns
 from upweight.data.reading.dataset import read_dataset, read_each
 from upweight.data.records import Answer, Completion, Example
 from upweight.settings.data import ReadSettings
@@ -81,9 +81,9 @@ KEPT = {
 
 def test_a_new_row_keeps_what_describes_the_question():
     columns = OLD | KEPT | {"metadata": {"rating": 2, "language": "en"}}
-    row = answer_row(Answer("q", "new", columns), replaces_another=True)
+    row = answer_row(Answer("q", "new", columns), stale=stale_by_name(columns))
     assert row == {"prompt": "q", "completion": "new", "metadata": {"language": "en"}} | KEPT
-    assert answer_row(Answer("q", "new", columns), replaces_another=False).items() >= OLD.items()
+    assert answer_row(Answer("q", "new", columns)).items() >= OLD.items()
 
 
 def test_a_column_of_any_name_is_stale_if_it_differs_between_a_prompts_answers(tmp_path):

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
@@ -22,7 +21,7 @@ from upweight.data.inspection import (
     Preferences,
     RewardSummary,
     Spread,
-    Stretch,
+    TokenLengths,
     Truncation,
 )
 from upweight.data.messages import message_text
@@ -36,18 +35,6 @@ HISTOGRAM_BINS = 10
 FIRST_ANSWERS = 4
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TokenLengths:
-    """Lengths before truncation, in the order of the examples and of their answers, and the
-    first few sequences."""
-
-    prompts: Sequence[int]
-    completions: Sequence[int]
-    max_prompt_tokens: int
-    max_completion_tokens: int
-    sequences: Sequence[list[Stretch]] = ()
 
 
 def inspect(settings: InspectSettings) -> Inspection:

@@ -8,8 +8,7 @@ from itertools import chain, groupby, islice
 from transformers import PreTrainedConfig
 
 from upweight.commands.inputs import rewards_for
-from upweight.commands.inspect import TokenLengths
-from upweight.data.inspection import Stretch
+from upweight.data.inspection import Stretch, TokenLengths
 from upweight.data.prompt_templates import IMAGE_MARK
 from upweight.data.reading.dataset import Dataset
 from upweight.data.splits import Splits

@@ -8,8 +8,8 @@ from upweight.data.cells import structure, text
 from upweight.data.records import Message, Prompt
 from upweight.data.rows import CellError, quote
 
-_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant"}
-_ROLES |= {"model": "assistant", "ai": "assistant"}
+_ROLES = dict.fromkeys(("gpt", "bot", "model", "ai", "chatbot", "chatgpt"), "assistant")
+_ROLES |= {"human": "user", "prompter": "user"}
 _PRO_TURN = re.compile(r"<\|(prompter|assistant)\|>(.*)", re.DOTALL)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -23,31 +23,6 @@ def is_chat(value: Any) -> bool:
 def is_transcript(value: Any) -> bool:
     """Whether this is a dialogue in one string, as in Anthropic's hh-rlhf."""
     return isinstance(value, str) and value.lstrip()[:6] == "Human:" and _ASSISTANT_TURN in value
-
-
-def read_prompt(value: Any) -> Prompt:
-    if value is None:
-        raise CellError("the prompt is null. Fill it in, or remove the row.")
-    return [read_message(item) for item in value] if isinstance(value, list) else text(value)
-
-
-def read_exchange(prompt: Prompt | None, value: Any) -> tuple[Prompt, str | None]:
-    """The full prompt and the answer's text. Only `data_version: 1` reads messages here."""
-    if isinstance(value, dict):
-        value = [value]
-    if prompt is None and is_transcript(value):
-        return split_texts(value, value)[:2]
-    if not is_chat(value):
-        return prompt or "", None if value is None else text(value)
-    *context, last = messages = [read_message(item) for item in value]
-    if prompt and messages[0]["role"] == "assistant":  # it continues the prompt
-        opening = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-        context = [*opening, *context]
-    if last["role"] != "assistant":
-        return [*context, last], None
-    if "images" in last:
-        raise CellError("the answer holds an image, and only a prompt can. Remove it.")
-    return context, None if "tool_calls" in last and not last["content"] else last["content"]
 
 
 def take_images(prompt: Prompt) -> tuple[Prompt, list[Any]]:
@@ -112,20 +87,17 @@ def _turn(speaker: str, content: str) -> Message:
     return Message(role=standard_role(speaker), content=content)
 
 
-def read_message(item: Any) -> Message:
-    fields = dict(item) if isinstance(item, dict) else {}
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    if not isinstance(speaker, str) or not fields.keys() & {"content", "value", "tool_calls"}:
-        raise CellError(f"a chat message needs a 'role' and a 'content', unlike {quote(item)}.")
-    content = fields.pop("content" if "content" in fields else "value", None)
-    images = fields.get("images") or []
-    fields["images"] = [*images] if isinstance(images, list) else [images]
+def read_message(fields: dict[str, Any]) -> Message:
+    """Split the `content` into its text and its `images`."""
+    content, images = fields.get("content"), fields.get("images") or []
+    images = [*images] if isinstance(images, list) else [images]
     if isinstance(content, list):
-        fields["images"] += filter(_is_image, content)
+        images += filter(_is_image, content)
         content = [part for part in content if not _is_image(part)]
     # Chat templates may use the other fields, such as a name or tool calls.
-    others = {key: value for key, value in fields.items() if value not in (None, [])}
-    return cast(Message, {**_turn(speaker, content_text(content)), **others})
+    others = {k: v for k, v in (fields | {"images": images}).items() if v not in (None, [])}
+    said = {"role": fields["role"], "content": content_text(content)}
+    return cast(Message, said | others | said)
 
 
 def _is_image(part: Any) -> bool:

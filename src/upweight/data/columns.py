@@ -44,18 +44,13 @@ NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 SAMPLE_ROWS = 1000
 """How many rows decide the layout."""
 
-# These are apart from NAMES since `data_version: 1` does not know them.
-CONTEXT_NAMES = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt"),
-    "history": (
-        "history",
-        "chat_history",
-        "conversation_history",
-        "dialogue_history",
-        "dialog_history",
-    ),
-    "context": ("context", "contexts", "passage", "passages"),
+_CONTEXT_NAMES = {
+    "system": "system system_prompt system_message system_instruction sys_prompt",
+    "history": "history chat_history conversation_history dialogue_history dialog_history",
+    "context": "context contexts passage passages",
 }
+CONTEXT_NAMES = {role: tuple(names.split()) for role, names in _CONTEXT_NAMES.items()}
+"""The usual names of the columns that join the prompt."""
 RANKS = ("rank", "ranks", "ranking", "rankings")
 MORE_REWARDS = ("overall_score", "overall_rating", "kto_tag")
 _SCORE_WORD = re.compile(

@@ -1,5 +1,8 @@
 """The statistics that describe a data set, as `upweight inspect --json` writes them."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from pydantic import BaseModel, ConfigDict
 
 FORMAT_VERSION = 1
@@ -125,6 +128,16 @@ class Stretch(_Section):
 
     text: str
     trained: bool
+
+
+class TokenLengths(NamedTuple):
+    """Lengths before truncation, in the data's order, and the first few sequences."""
+
+    prompts: Sequence[int]
+    completions: Sequence[int]
+    max_prompt_tokens: int
+    max_completion_tokens: int
+    sequences: Sequence[list[Stretch]] = ()
 
 
 class Inspection(_Section):

@@ -7,7 +7,7 @@ import logging
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -16,6 +16,7 @@ from upweight.errors import UserError
 CHUNK = 1 << 20
 
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]{1,64}[\x80-\xbf]{0,3}")  # in UTF-8, whole characters
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,13 @@ def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -
     """The file's text, with any line end read as a newline. A BOM overrides `encoding`."""
     with open_bytes(path) as file:
         detected = json.detect_encoding(file.read(4))  # UTF-8, -16 or -32, with or without a BOM
-        if not encoding and detected == "utf-8" and _is_windows_1252(file):
-            encoding = "cp1252"
-            if errors == "strict":
-                log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+        if not encoding and detected == "utf-8" and (sample := _unless_utf8(file)):
+            encoding = _chardet(sample)
+            if encoding and errors == "strict":
+                log.warning(
+                    f"{path} is not UTF-8, and is read as {encoding}. If its text looks wrong, "
+                    "save it as UTF-8, or name the encoding of data with --encoding."
+                )
         encoding = encoding if encoding and detected not in _WITH_BOM else detected
         file.seek(0)
         try:
@@ -62,15 +66,27 @@ def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -
         return file.read()
 
 
-def _is_windows_1252(file: BinaryIO) -> bool:
-    """As Excel saves CSV. Any bytes decode as it, so rule out damaged UTF-8 and other scripts."""
+def _unless_utf8(file: BinaryIO) -> bytes:
+    """The bytes around the first that are not ASCII, or none if those are valid UTF-8.
+
+    So a UTF-8 file never goes to the detector, and damage later in it is an error.
+    """
     file.seek(0)
     while (chunk := file.read(CHUNK)) and chunk.isascii():
         pass
-    chunk += file.read(4)  # so that its first character is whole
-    text = chunk.decode(errors="ignore")
-    valid, stray = len(text) - len(text.encode("ascii", "ignore")), len(chunk) - len(text.encode())
-    return 20 * valid < stray and not re.search(rb"[\x80-\xff]{5}", chunk)
+    if not (found := _NOT_ASCII.search(chunk := chunk + file.read(CHUNK))):
+        return b""
+    with suppress(UnicodeDecodeError):
+        found[0].decode()
+        return b""
+    return chunk[max(found.start() - 1000, 0) :]
+
+
+def _chardet(sample: bytes) -> str | None:
+    import chardet  # takes a twentieth of a second
+
+    era = chardet.EncodingEra.MODERN_WEB  # not DOS or mainframe code pages
+    return chardet.detect(sample, encoding_era=era, prefer_superset=True)["encoding"]
 
 
 def _bad_line(file: BinaryIO, encoding: str) -> int:

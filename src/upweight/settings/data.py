@@ -36,7 +36,7 @@ class ReadSettings(DataVersionSettings):
     image_column: str | None = None
     """The column that holds a prompt's images. `none` reads the text alone."""
     encoding: str | None = None
-    """The data's text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
+    """The data's text encoding, such as cp1251. Default: detected."""
     decimal_mark: Literal["point", "comma"] | None = None
     """Settles whether a score written 1,234 is above a thousand (point) or below two (comma)."""
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -43,7 +43,7 @@ def answer_row(
 ) -> dict[str, Any]:
     """JSON values, less the `stale` columns, or those that this row alone shows to be stale."""
     if replaces_another:
-        stale = set(_named_stale(answer.columns))
+        stale = stale_by_name(answer.columns)
     columns = {**_without(answer.columns, stale), **image_cells(answer.images)}
     own = {"prompt": answer.prompt, "completion": answer.text}
     return jsonable(own | ({"gold": answer.gold} if answer.gold else {}) | columns | own)
@@ -55,19 +55,22 @@ def stale_columns(examples: Sequence[Example], prompt_template: str | None = Non
     There is one example for each row. A nested field is given as COLUMN.FIELD.
     """
     answered = [example for example in examples if example.completions and example.columns]
-    named = {name for example in answered for name in _named_stale(example.columns)}
+    named = {name for example in answered for name in stale_by_name(example.columns)}
     found = {*named, *_differing(answered), *_holding_poor_answers(answered)}
     if stale := found.difference(template_columns(prompt_template or "")):
         log.info("Not copied, since they describe the old answers: %s.", ", ".join(sorted(stale)))
     return stale
 
 
-def _named_stale(columns: Mapping[str, Any]) -> Iterator[str]:
+def stale_by_name(columns: Mapping[str, Any]) -> set[str]:
+    """The columns of one row whose names show that they describe its answer."""
+    stale = set()
     for name, value in columns.items():
         if _describes_answer(name, value):
-            yield name
+            stale.add(name)
         elif isinstance(value, dict) and _NESTED.search(_words(name)):
-            yield from (f"{name}.{field}" for field in _named_stale(value))
+            stale.update(f"{name}.{field}" for field in stale_by_name(value))
+    return stale
 
 
 def _describes_answer(name: str, value: Any) -> bool:

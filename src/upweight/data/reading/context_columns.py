@@ -42,11 +42,11 @@ def is_earlier_talk(sample: Sequence[Row], conversation: str, exchange: Sequence
     return sum(apart) * 2 > len(sample)
 
 
-def context_roles(settings: ReadSettings) -> dict[str, list[str]]:
+def context_roles(settings: ReadSettings) -> dict[str, tuple[str, ...]]:
     """The usual names of each role that no flag names, less those that a template uses."""
     free = [role for role in CONTEXT_NAMES if getattr(settings, f"{role}_column") is None]
     placed = _placed_by_templates(settings)
-    return {role: [n for n in CONTEXT_NAMES[role] if n not in placed] for role in free}
+    return {role: tuple(n for n in CONTEXT_NAMES[role] if n not in placed) for role in free}
 
 
 def find_context(

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
-from upweight.data import chats
+from upweight.data import cells, chats
 from upweight.data.cells import is_unscored, verdict
 from upweight.data.messages import is_schema_list, message_text, trainable
 from upweight.data.records import Completion, Example, Message, Prompt, as_messages
@@ -22,13 +22,12 @@ Exchange = tuple[Prompt, Reply]
 _WEIGHTS = ("weight", "loss_weight")
 _SWITCHES = ("train", "training", "loss")  # These mean a weight only as true or false.
 SCORE_FIELDS = ("reward", "score", "rating")
-_MORE_ROLES = {"chatbot": "assistant", "chatgpt": "assistant"}  # unknown to `data_version: 1`
 _PLAIN = ({"role", "content"}, {"from", "value"})
 
 
 def read_messages(value: list[Any]) -> list[Message]:
-    if all(map(_is_plain, value)):  # as most are
-        return list(map(chats.read_message, value))
+    if None not in (plain := list(map(_plain_message, value))):  # the usual case, and quicker
+        return cast(list[Message], plain)
     return [_weighted(chats.read_message(item)) for item in with_tool_use([*map(_named, value)])]
 
 
@@ -40,14 +39,18 @@ def has_answer(value: Any, is_rated: bool) -> bool:
 
 
 def read_prompt(value: Any) -> Prompt:
-    return read_messages(value) if isinstance(value, list) else chats.read_prompt(value)
+    if value is None:
+        raise CellError("the prompt is null. Fill it in, or remove the row.")
+    return read_messages(value) if isinstance(value, list) else cells.text(value)
 
 
 def read_exchange(prompt: Prompt | None, value: Any) -> Exchange:
     """The prompt and the answer, where `value` is text, continues `prompt` or is a whole chat."""
     value = [value] if isinstance(value, dict) else value
+    if prompt is None and chats.is_transcript(value):
+        return chats.split_texts(value, value)[:2]
     if not chats.is_chat(value):
-        return chats.read_exchange(prompt, value)
+        return prompt or "", None if value is None else cells.text(value)
     messages = read_messages(value)
     continues = prompt and messages[0]["role"] == "assistant"
     opening = as_messages(prompt) if prompt and continues else []
@@ -115,11 +118,14 @@ def with_template_columns(example: Example, row: Row) -> Example:
     )
 
 
-def _is_plain(item: Any) -> bool:
+def _plain_message(item: Any) -> Message | None:
+    """The message, if it is only a usual role and a text."""
     if not isinstance(item, dict) or item.keys() not in _PLAIN:
-        return False
+        return None
     speaker, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    return speaker in ("system", "user", "human", "assistant", "gpt") and isinstance(content, str)
+    if speaker in ("system", "user", "human", "assistant", "gpt") and isinstance(content, str):
+        return Message(role=chats.standard_role(speaker), content=cells.text(content))
+    return None
 
 
 def _named(item: Any) -> dict[str, Any]:
@@ -130,8 +136,7 @@ def _named(item: Any) -> dict[str, Any]:
     if not isinstance(speaker, str) or said.isdisjoint(item):
         raise CellError(f"a chat message needs a 'role' and a 'content', unlike {quote(item)}.")
     content = fields.pop("content" if "content" in fields else "value", None)
-    role = chats.standard_role(speaker)
-    return {"role": _MORE_ROLES.get(role, role), "content": content, **fields}
+    return {"role": chats.standard_role(speaker), "content": content, **fields}
 
 
 def _weighted(message: Any) -> Message:

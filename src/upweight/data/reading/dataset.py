@@ -118,12 +118,12 @@ class ParsedRow:
     def is_episode(self) -> bool:
         return any(one.episode for one in self.example.completions)
 
-    def scored_turns(self, cuts: bool = True) -> list[Keyed]:
+    def scored_turns(self) -> list[Keyed]:
         """An example for each turn of the conversation that has a score of its own."""
-        if self._layout.name != "chat" or self._layout.data_version == 1 or self.is_episode:
+        if self._layout.name != "chat" or self.is_episode:
             return []
         try:
-            return list(by_scored_turn(self.example, self._layout.score, cuts))
+            return list(by_scored_turn(self.example, self._layout.score))
         except CellError as error:
             raise self._row.error(self._layout.columns["messages"], str(error)) from None
 
@@ -166,16 +166,11 @@ def _gc_paused() -> Iterator[None]:
 
 @_gc_paused()
 def read_dataset(
-    source: Source,
-    settings: ReadSettings,
-    split: str = "train",
-    asks: bool = False,
-    verbatim: bool = False,
+    source: Source, settings: ReadSettings, split: str = "train", asks: bool = False
 ) -> Dataset:
-    """Read a file, a folder's split or a hub data set's split, and group its rows by prompt.
+    """Read a file, or one split of a folder or a hub data set, and group its rows by prompt.
 
     If it `asks`, scores of which none is known for the reward are an error, and else a warning.
-    `verbatim` cuts no text and joins no tasks, for a run that began on the data read so.
     """
     dropped: Counter[str] = Counter()
     template = settings.prompt_template if isinstance(settings, PromptSettings) else None
@@ -186,7 +181,7 @@ def read_dataset(
     has_environment = isinstance(settings, EpisodeSettings) and bool(settings.environment)
     copies: Counter[bytes] = Counter()
     rows = cut_turns = 0
-    for record in _records(source, settings, split, dropped, asks, cuts=not verbatim):
+    for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
         example, drop_reason = record.example, record._parsed.drop_reason
         filled_in = [example.columns.get(column) for column in context]
@@ -200,7 +195,7 @@ def read_dataset(
             first_dropped.setdefault(drop_reason, record.where)
             continue
         rows += 1
-        by_turn = record.scored_turns(cuts=not verbatim)
+        by_turn = record.scored_turns()
         if by_turn or any(c.episode and c.episode["turn_rewards"] for c in example.completions):
             turn_scores = {"turn_rewards": layout.columns["messages"]}
         # Hashed, since the keys themselves would be a second copy of every prompt.
@@ -225,7 +220,7 @@ def read_dataset(
             f"the last {MAX_CONTEXT_TURNS} turns."
         )
     examples = _with_contexts(groups) if context or has_environment else list(groups.values())
-    if has_environment and not verbatim:
+    if has_environment:
         examples = with_copies_joined(examples)
     mark_poor(examples, layout.name, layout.columns | turn_scores)
     return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
@@ -269,7 +264,6 @@ def _records(
     split: str,
     dropped: Counter[str],
     asks: bool | None = None,
-    cuts: bool = True,
 ) -> Iterator[ParsedRow]:
     """Each of several files has its own column names and image folder, but all hold one kind."""
     numbers, kinds, too_long = count(), set(), []
@@ -300,7 +294,7 @@ def _records(
         rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
             parsed = parse(row, layout, number, pictures, has_episodes)
-            if cuts and has_long_text(parsed.example):
+            if has_long_text(parsed.example):
                 parsed = parsed._replace(example=with_bounded_texts(parsed.example))
                 too_long.append(row.where)
             yield ParsedRow(row, parsed, layout, pictures)
@@ -316,17 +310,11 @@ def _check_late_columns(
 ) -> Iterator[Row]:
     """Refuse answer or score columns that first appear after the sample. Add sparse ones."""
     seen = {column for row in sample for column in row.values}
-    sparse: dict[str, Sequence[str]] = {role: NAMES[role] for role in sparse_roles(settings)}
-    rewards, reward = (
-        () if settings.reward_column else NAMES["reward"],
-        layout.columns.get("reward"),
-    )
-    if settings.data_version > 1:
-        sparse |= context_roles(settings)
-        rewards += (*MORE_REWARDS, *RANKS, "label") if rewards and layout.name != "prompts" else ()
-    watched = (() if reward else rewards) + (
-        NAMES["completion"] if layout.name == "prompts" else ()
-    )
+    sparse = {role: NAMES[role] for role in sparse_roles(settings)} | context_roles(settings)
+    reward, has_answers = layout.columns.get("reward"), layout.name != "prompts"
+    more = (*MORE_REWARDS, *RANKS, "label") if has_answers else ()
+    rewards = () if settings.reward_column else NAMES["reward"] + more
+    watched = (() if reward else rewards) + (() if has_answers else NAMES["completion"])
     for row in rows:
         if new := row.values.keys() - seen:
             for column in named(new, watched):
@@ -335,7 +323,7 @@ def _check_late_columns(
                     f"none of the first {SAMPLE_ROWS:,} rows has this column. "
                     "Add it to the first row, as null if there is no value.",
                 )
-            if reward and reward not in row.values and settings.data_version > 1:
+            if reward and reward not in row.values:
                 for column in named(new, rewards):
                     raise two_names(row, reward, column)
             for role, names in sparse.items():

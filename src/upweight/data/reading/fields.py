@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from types import ModuleType
 from typing import Any, TypeVar
 
 from upweight.data import cells, chats, sentence_column
@@ -139,15 +138,11 @@ class RowReader:
             return None
         if self.layout.name in ("pro", "pro-scored"):
             return self.read("prompt", chats.read_pro_prefix)
-        prompt = self.read("prompt", self._chats.read_prompt)
+        prompt = self.read("prompt", conversations.read_prompt)
         if not isinstance(prompt, str) and self._replaces_last_answer(prompt):
             return prompt[:-1]
         extra = self.read("input", _if_text)
         return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
-
-    @property
-    def _chats(self) -> ModuleType:
-        return chats if self.layout.data_version == 1 else conversations
 
     def _pair(self, prompt: Prompt | None) -> list[Exchange]:
         sides = ("chosen", "rejected")
@@ -155,14 +150,14 @@ class RowReader:
             chosen, rejected = (self.read(role, _if_text) for role in sides)
             if chosen is not None and rejected is not None:
                 shared, *texts = self.read("chosen", lambda _: chats.split_texts(chosen, rejected))
-                if isinstance(shared, str) or self.layout.data_version == 1:
+                if isinstance(shared, str):
                     return [(shared, text) for text in texts]
                 return [(shared, conversations.rest_of_transcript(str(text))) for text in texts]
-        return [self.read(role, partial(self._chats.read_exchange, prompt)) for role in sides]
+        return [self.read(role, partial(conversations.read_exchange, prompt)) for role in sides]
 
     def _replaces_last_answer(self, prompt: list[Message]) -> bool:
         """Whether the prompt is a whole conversation, whose answer another column gives anew."""
-        if self.layout.data_version == 1 or not prompt or prompt[-1]["role"] != "assistant":
+        if not prompt or prompt[-1]["role"] != "assistant":
             return False
         return self.has("completion") and plain(self.layout.columns["prompt"]) in NAMES["messages"]
 
@@ -172,7 +167,9 @@ class RowReader:
         if isinstance(value, dict) and "text" in value:  # SQuAD's answers
             value = value["text"]
         several = isinstance(value, list) and not chats.is_chat(value)
-        return [self._chats.read_exchange(prompt, item) for item in (value if several else [value])]
+        return [
+            conversations.read_exchange(prompt, item) for item in (value if several else [value])
+        ]
 
     def _named_scores(self, value: Any) -> Mapping[str, float]:
         if cells.is_unscored(value):

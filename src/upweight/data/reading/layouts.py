@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from upweight.data.cells import ScoreReader, structure, verdict
-from upweight.data.chats import is_chat, is_transcript, read_exchange
+from upweight.data.chats import is_chat, is_transcript
 from upweight.data.columns import (
     CONTEXT_NAMES,
     NAMES,
@@ -46,7 +46,6 @@ class DataLayout:
     columns: dict[str, str]
     """The column for each role that the file has."""
     score: ScoreReader
-    data_version: int
     as_chat: bool = False
     """Some prompts gain a system prompt or a history, so all are to be conversations."""
     question: str | None = None
@@ -84,13 +83,11 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     search.take("metadata")
     for role in sparse_roles(settings):
         search.take(role)
-    question = None
-    if settings.data_version > 1:
-        search.columns = find_context(sample, search.columns, settings) | search.columns
-        if has_answers:
-            warn_of_answer_parts(sample, search.columns)
-        if has_answers and not settings.reward_column:
-            question = other_scores(sample, search.columns)
+    search.columns = find_context(sample, search.columns, settings) | search.columns
+    if has_answers:
+        warn_of_answer_parts(sample, search.columns)
+    finds_reward = has_answers and not settings.reward_column
+    question = other_scores(sample, search.columns) if finds_reward else None
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
     values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
@@ -99,16 +96,16 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
         search.values(columns[r]) if r in columns else [] for r in ("system", "history")
     )
     as_chat = bool(systems) or any(map(_is_list, histories))
-    return DataLayout(search.name(), columns, score, settings.data_version, as_chat, question)
+    return DataLayout(search.name(), columns, score, as_chat, question)
 
 
 class _ColumnMatcher:
     """Assigns columns to roles, one role at a time."""
 
     def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
-        self._sample, self._data_version = sample, settings.data_version
+        self._sample = sample
         self._all = Row(dict.fromkeys(all_columns(sample)), sample[0].where)
-        self._finds_history = settings.data_version > 1 and not settings.history_column
+        self._finds_history = not settings.history_column
         # An environment's first observation may be all the prompt that there is.
         self._needs_prompt = not (isinstance(settings, EpisodeSettings) and settings.environment)
         self.columns = flagged_columns(self._all, settings)
@@ -147,7 +144,7 @@ class _ColumnMatcher:
 
     def find_scores(self) -> None:
         self._find_usual_scores()
-        if self._data_version > 1 and not self.candidates("sentences"):
+        if not self.candidates("sentences"):
             listed = "completion" in self.columns and self._holds_lists("completion")
             self.columns = with_more_scores(self._sample, self.columns, listed)
 
@@ -168,8 +165,6 @@ class _ColumnMatcher:
             found = [c for c in self.candidates("maybe_reward") if self._holds_scores(c)]
         if found:
             self.columns["reward"] = found[0]
-        if len(found) > 1 and plain(found[0]) != "reward" and self._data_version == 1:
-            log.warning(f"Of the columns {found}, the first is the reward. See --reward-column.")
 
     def name(self) -> str:
         if "chosen" in self.columns:
@@ -223,7 +218,7 @@ class _ColumnMatcher:
 
     def _ends_with_answer(self, column: str) -> bool:
         with suppress(CellError):  # reported, with its line, when the row is read
-            conversations = filter(is_chat, self.values(column) if self._data_version > 1 else [])
+            conversations = filter(is_chat, self.values(column))
             return any(has_answer(value, is_rated=False) for value in conversations)
         return False
 
@@ -232,8 +227,8 @@ class _ColumnMatcher:
         with suppress(CellError):  # reported, with its line, when the row is read
             if not _holds_its_prompt(conversation):
                 return False
-            if self._data_version == 1 or is_transcript(conversation):
-                return read_exchange(None, conversation)[1] is not None
+            if is_transcript(conversation):
+                return True
             rated = [
                 *filter(self.values, self.candidates("reward")),
                 *filter(self._holds_scores, self.candidates("maybe_reward")),
@@ -245,9 +240,7 @@ class _ColumnMatcher:
         if "prompt" in self.columns:
             return
         answers = self.columns.get("chosen") or self.columns.get("completion") or ""
-        found = [*self.candidates("prompt"), *self.candidates("messages")]
-        if self._data_version > 1:
-            found = self._likely_prompts(found)
+        found = self._likely_prompts([*self.candidates("prompt"), *self.candidates("messages")])
         if chats := [c for c in found if any(map(is_chat, self.values(c)))]:
             found = found if plain(found[0]) == "prompt" else chats
         if any(map(_holds_its_prompt, self.values(answers))):

@@ -50,7 +50,7 @@ def read_rows(
         matches = _matching(available, named_split or split)
         if len(matches) != 1:
             raise _no_single_split(name, named_split or split, matches or available)
-        yield from read_hub(name, matches[0], settings.data_version)
+        yield from read_hub(name, matches[0])
 
 
 def source_folder(source: str | Path, split: str) -> Path:

@@ -42,8 +42,6 @@ def parse(
     With `episodes`, a conversation is read as one even if its row does not say so.
     """
     parsed = _parse(RowReader(row, layout), number, pictures)
-    if layout.data_version == 1:
-        return parsed
     example = parsed.example
     if not TEMPLATE_COLUMNS.isdisjoint(example.columns):
         example = conversations.with_template_columns(example, row)
@@ -66,7 +64,7 @@ def _parse(fields: RowReader, number: int, pictures: PictureReader | None) -> Pa
     if prompt is None:
         return Parsed(Example("", [], columns), [], "answers to different prompts")
     prompt, image_parts = chats.take_images(fields.with_context(prompt))
-    if pictures and layout.data_version > 1:
+    if pictures:
         require_no_media(fields.row)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images else _blank(prompt)

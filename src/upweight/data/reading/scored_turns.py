@@ -24,7 +24,7 @@ class Keyed(NamedTuple):
     is_cut: bool = False
 
 
-def by_scored_turn(example: Example, score: ScoreReader, cuts: bool = True) -> Iterator[Keyed]:
+def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Keyed]:
     """An example for each of a conversation's turns that has a score of its own, if any has.
 
     The row's own score then counts for the last answer, unless that has one too.
@@ -42,7 +42,7 @@ def by_scored_turn(example: Example, score: ScoreReader, cuts: bool = True) -> I
         rewards = {place: score(own_score(messages[place])) for place in filter(None, answers)}
         if answers[-1] and rewards[answers[-1]] is None:
             rewards[answers[-1]] = completion.reward
-        starts = _starts(context) if cuts and not example.images else {}
+        starts = {} if example.images else _starts(context)
         head = list(takewhile(lambda message: message["role"] in INSTRUCTING, context))
         shown = len(example.images) - sum(message.get("image_count", 0) for message in messages)
         so_far = xxhash.xxh3_128(b"[")

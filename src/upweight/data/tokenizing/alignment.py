@@ -45,7 +45,7 @@ def sentence_lengths(
     """
     # Decoding may not give the text back, so each offset makes the same round trip.
     beginnings = [codec.decode(codec.completion_ids(example, text[:end])) for end in ends]
-    if codec.is_chat(example) and codec.settings.data_version > 1:
+    if codec.is_chat(example):
         offsets = _found_in(codec.decode(ids), beginnings)
     else:
         offsets = list(map(len, beginnings))

@@ -25,7 +25,6 @@ from upweight.data.tokenizing.chat_groups import ChatEncoder, Encoded
 from upweight.data.tokenizing.compact import GroupStore
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.data.tokenizing.turns import TurnWriter
-from upweight.data.tokenizing.version_1 import around_answer
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
@@ -79,21 +78,12 @@ class TextCodec:
         self._has_warned = False
         self._added = set(tokenizer.get_added_vocab())
         self.template = self._template()
-        self._chats: ChatEncoder | None = None
-        self.turn_writer: TurnWriter | None = None
-        self._answer_gap = ""
-        if settings.data_version == 1:
-            self._answer_gap, self.end_of_turn = around_answer(self.template, tokenizer, self._eos)
-        else:
-            declared = {*stop_ids, self._eos}
-            writer = TurnWriter(self.template, tokenizer, declared, self._eos, encoder_decoder)
-            self.turn_writer, self._chats = writer, ChatEncoder(self, self.template, writer)
-            self.end_of_turn = writer.end_of_turn
-        self.stop_ids = frozenset({*stop_ids, self._eos, self.end_of_turn})
-        self.is_instruction_tuned = self.template.is_own and self.end_of_turn in {
-            *stop_ids,
-            self._eos,
-        }
+        declared = {*stop_ids, self._eos}
+        writer = TurnWriter(self.template, tokenizer, declared, self._eos, encoder_decoder)
+        self.turn_writer, self._chats = writer, ChatEncoder(self, self.template, writer)
+        self.end_of_turn = writer.end_of_turn
+        self.stop_ids = frozenset({*declared, self.end_of_turn})
+        self.is_instruction_tuned = self.template.is_own and self.end_of_turn in declared
         """A base model may ship a chat template too, but does not stop where that ends a turn."""
 
         source = self._frame("text")
@@ -145,7 +135,7 @@ class TextCodec:
         With `roughly`, only the lengths are right.
         """
         self.meet(examples)
-        if self._chats is None or not any(are_chats := list(map(self.is_chat, examples))):
+        if not any(are_chats := list(map(self.is_chat, examples))):
             return self._encode_plain(examples, cut)
         marked = list(zip(examples, are_chats, strict=True))
         chats = iter(self._chats.encode([one for one, is_chat in marked if is_chat], cut, roughly))
@@ -158,7 +148,7 @@ class TextCodec:
         """Whether the example goes through the chat template."""
         if self.settings.chat or not isinstance(example.prompt, str):
             return True
-        if TEMPLATE_COLUMNS.isdisjoint(example.columns) or self._chats is None:
+        if TEMPLATE_COLUMNS.isdisjoint(example.columns):
             return False
         return is_schema_list(template_inputs(example.columns, self._prompt(example)).get("tools"))
 
@@ -260,8 +250,7 @@ class TextCodec:
         return [self._target_frame.around(self._without_end(ids)) for ids in targets]
 
     def _spaced(self, example: Example, text: str) -> str:
-        needs_gap = self._answer_gap and self.is_chat(example) and text[:1].strip()
-        return self._answer_gap + text if needs_gap else text
+        return text
 
     def _without_end(self, ids: list[int]) -> list[int]:
         while ids and ids[-1] in (self._eos, self.end_of_turn):

@@ -51,8 +51,8 @@ class Dialogue:
         self, codec: TextCodec, tools: Sequence[Mapping[str, Any]], response_template: Any = None
     ) -> None:
         """Refuses a template that cannot hold such episodes."""
-        if codec.encoder_decoder or not codec.turn_writer:
-            raise UserError("Episodes need a causal model, and --data-version 2.")
+        if codec.encoder_decoder:
+            raise UserError("Episodes need a causal model. Choose another --model.")
         self._codec, self._writer, self._tools = codec, codec.turn_writer, list(tools)
         self._template, self._tokenizer = codec.template, codec.tokenizer
         self._ends = sorted(self._tokenizer.convert_ids_to_tokens([*codec.stop_ids]), key=len)[::-1]

@@ -88,14 +88,12 @@ class ChatTemplate:
 
     def variables(self, columns: Mapping[str, Any], prompt: Prompt = "") -> dict[str, Any]:
         """Those of a row's columns that the template names, and its template arguments."""
-        own: Mapping[str, Any] = {}
-        if self._settings.data_version > 1:
-            given = template_inputs(columns, prompt)
-            own = given.pop("chat_template_kwargs", {})
-            if "function" not in self._words and columns.get("tools"):
-                # This template was written for tools in the data's own form.
-                given |= {"tools": columns["tools"]} if is_schema_list(columns["tools"]) else {}
-            columns = {k: v for k, v in columns.items() if k not in TEMPLATE_COLUMNS} | given
+        given = template_inputs(columns, prompt)
+        own = given.pop("chat_template_kwargs", {})
+        if "function" not in self._words and columns.get("tools"):
+            # This template was written for tools in the data's own form.
+            given |= {"tools": columns["tools"]} if is_schema_list(columns["tools"]) else {}
+        columns = {k: v for k, v in columns.items() if k not in TEMPLATE_COLUMNS} | given
         named = (name for name in columns if name in self._words and name not in self._reserved)
         variables = {name: columns[name] for name in named}
         for name in columns.keys() & {"tools", "documents"}:
@@ -112,11 +110,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, variables: Variables, *, prompt: bool) -> str:
         """A `prompt` goes on to where the assistant is to speak."""
-        if self._settings.data_version > 1:
-            messages = list(map(self._adapted, messages))
-        elif self._parts:
-            messages = list(map(_in_parts, messages))
-        return self._apply(messages, variables, prompt)
+        return self._apply(list(map(self._adapted, messages)), variables, prompt)
 
     def probe(self, *messages: Mapping[str, Any], prompt: bool = False) -> str:
         """The text for a conversation of our own, or nothing if the template refuses it."""

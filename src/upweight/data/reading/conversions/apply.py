@@ -36,7 +36,7 @@ def converted(
     given = given_columns(settings)
     if dotted := [name for name in given.values() if "." in name]:
         rows = (_with_dotted(row, dotted) for row in rows)
-    if settings.data_version == 1 or given.keys() & {"completion", "chosen", "rejected"}:
+    if given.keys() & {"completion", "chosen", "rejected"}:
         return rows, settings
     for find in _FINDERS:
         sample = list(islice(rows, SAMPLE_ROWS))

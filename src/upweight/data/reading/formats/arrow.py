@@ -14,13 +14,11 @@ BATCH_ROWS = 1024
 _JSON = "extension<arrow.json>"
 
 
-def read_parquet(file: BinaryIO, name: str, data_version: int) -> Iterator[Row]:
+def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        yield from _rows(
-            pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name, data_version
-        )
+        yield from _rows(pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS), name)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is damaged ({error}). Export it again.") from error
 
@@ -46,10 +44,10 @@ def hub_splits(name: str) -> list[str]:
         return list(datasets.get_dataset_split_names(*arguments))
 
 
-def read_hub(name: str, split: str, data_version: int = 2) -> Iterator[Row]:
+def read_hub(name: str, split: str) -> Iterator[Row]:
     with _hub(name) as (datasets, arguments):
         table = datasets.load_dataset(*arguments, split=split)
-    return _rows(table.with_format("arrow").iter(BATCH_ROWS), f"{name}:{split}", data_version)
+    return _rows(table.with_format("arrow").iter(BATCH_ROWS), f"{name}:{split}")
 
 
 @contextmanager
@@ -67,10 +65,10 @@ def _hub(name: str) -> Iterator[tuple[Any, list[str]]]:
         ) from error
 
 
-def _rows(batches: Iterable[Any], name: str, data_version: int = 2) -> Iterator[Row]:
+def _rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
     numbers = count(1)
     for batch in batches:
-        fields = [field for field in batch.schema if data_version > 1 and _JSON in str(field.type)]
+        fields = [field for field in batch.schema if _JSON in str(field.type)]
         for values in batch.to_pylist():
             row = Row(values, f"{name}, row {next(numbers)}")
             for field in fields:

@@ -35,8 +35,6 @@ class _Dialect:
     separator: str
     spaced: bool = False
     quoted: bool = True
-    wary: bool = False
-    """Whether to refuse quotes that seem to pair up across rows."""
 
     def lines(self) -> Iterator[Line]:
         reader = csv.reader(
@@ -49,7 +47,7 @@ class _Dialect:
         where, start = f"{self.path}, line 1", 1
         try:
             for cells in reader:
-                if reader.line_num > start and self.wary and self._joins_rows(cells):
+                if reader.line_num > start and self._joins_rows(cells):
                     raise csv.Error(f"they join it to line {reader.line_num}")
                 yield Line(where, cells)
                 start = reader.line_num + 1
@@ -105,7 +103,7 @@ def read_delimited(
     known = known_names(settings)
     dialects = [_Dialect(file, path, separator) for separator in separators]
     dialect = max(dialects, key=lambda dialect: find_header(dialect.top(), known)[:2])
-    dialect = replace(dialect, spaced=_is_spaced(dialect, known), wary=settings.data_version > 1)
+    dialect = replace(dialect, spaced=_is_spaced(dialect, known))
     if dialect.separator == "\t" and not _quotes_pair_up(dialect):
         log.warning(f"The double quotes in {path} do not enclose cells, so they are read as text.")
         dialect = replace(dialect, quoted=False)

@@ -38,7 +38,7 @@ def read_file(
         elif sheet is not None:
             raise UserError(f"{path} is one file, with no splits. Leave out ':{sheet}'.")
         elif start.startswith(b"PAR1"):
-            yield from read_parquet(file, str(path), settings.data_version)
+            yield from read_parquet(file, str(path))
         else:
             yield from _read_text(path, settings, dropped)
 
@@ -48,8 +48,6 @@ def _read_text(path: Path, settings: ReadSettings, dropped: Counter[str]) -> Ite
     with open_text(path, settings.encoding) as file:
         if named_json or _JSON.match(file.read(4096)):
             file.seek(0)
-            yield from read_json(
-                file, str(path), bare_chats=settings.data_version > 1 and not settings.prompt_column
-            )
+            yield from read_json(file, str(path), bare_chats=not settings.prompt_column)
         else:
             yield from read_delimited(file, path, settings, dropped)

@@ -79,9 +79,7 @@ def read_table(
         assert line is not None
         if line.cells == header.cells:
             dropped["repeated header"] += 1
-        elif (following is None and _is_total(line.cells, _TOTAL)) or (
-            settings.data_version > 1 and _is_subtotal(line.cells)
-        ):
+        elif (following is None and _is_total(line.cells, _TOTAL)) or _is_subtotal(line.cells):
             dropped["totals"] += 1
         else:
             if not ragged:
