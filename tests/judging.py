@@ -10,7 +10,7 @@ import pytest
 
 from upweight.data.records import Answer
 from upweight.judges import server as backend
-from upweight.rewards.catalog import build
+from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
@@ -96,7 +96,7 @@ class Mock(ThreadingHTTPServer):
 def reward(mock, options="", **flags):
     given = {"reward": f"judge:{mock.url}{options}", "judge_model": "m", **flags}
     settings = RewardSettings.parse(given)
-    return build(settings.reward[0], (), Cache(None), "cpu", settings)
+    return judge_reward(settings.reward[0], settings, Cache(None), "cpu")
 
 
 def answers(*texts):

@@ -1,14 +1,18 @@
 """Short ways to load and call rewards."""
 
-from upweight.data.records import Answer
-from upweight.rewards.total import load_rewards
+from upweight.commands.inputs import rewards_for
+from upweight.data.records import Answer, Completion, Example
+from upweight.rewards.catalog import load_rewards
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 
-def load(*rewards, corpus=(), cache=None, **options):
-    specs = RewardSettings.parse({"reward": rewards}).reward
-    return load_rewards(specs, corpus=corpus, cache=Cache(cache), device="cpu", **options)
+def load(*rewards, corpus=(), cache=None, max_failures=1.0, trainer_state=None):
+    settings = RewardSettings.parse({"reward": rewards, "max_reward_failures": max_failures})
+    train = [Example("", [Completion(text) for text in corpus])]
+    if trainer_state:
+        return load_rewards(settings, train, Cache(cache), "cpu", trainer_state)
+    return rewards_for(settings, train, Cache(cache), "cpu")
 
 
 def answers(*items):

@@ -11,7 +11,7 @@ from upweight.errors import UserError
 from upweight.judges.folder import FolderBackend
 from upweight.judges.handoff import Round
 from upweight.judges.meter import Meter
-from upweight.rewards.catalog import build
+from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.judges import JudgeSettings
 from upweight.settings.rewards import RewardSettings
@@ -23,7 +23,7 @@ def score(answers=ANSWERS, options="", timeout=0.01):
     settings = RewardSettings.parse(
         {"reward": f"judge:folder:desk{options}", "judge_timeout": timeout}
     )
-    return build(settings.reward[0], (), Cache(None), "cpu", settings).score(answers)
+    return judge_reward(settings.reward[0], settings, Cache(None), "cpu").score(answers)
 
 
 def post(answers=ANSWERS, options=""):

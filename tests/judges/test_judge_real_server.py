@@ -13,7 +13,7 @@ from launching import PATIENCE, free_port
 from upweight.data.records import Answer
 from upweight.errors import UserError
 from upweight.rewards.base import Failure
-from upweight.rewards.catalog import build
+from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
@@ -49,7 +49,7 @@ def listens(port):
 def judge(url):
     flags = {"judge_model": MODEL, "judge_reply_tokens": 24, "judge_timeout": PATIENCE}
     settings = RewardSettings.parse({"reward": f"judge:{url}", **flags})
-    return build(settings.reward[0], (), Cache(None), "cpu", settings)
+    return judge_reward(settings.reward[0], settings, Cache(None), "cpu")
 
 
 def test_a_real_server_is_asked_counted_and_told_from_a_wrong_address(url):

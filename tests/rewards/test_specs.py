@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from upweight.commands.inputs import rewards_for
 from upweight.errors import UserError
 from upweight.rewards.catalog import MODELS
-from upweight.rewards.total import load_rewards
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import CLASSIFIERS, RewardSettings
 
@@ -47,7 +47,7 @@ def test_a_callable_is_saved_as_its_file():
 def test_a_callable_without_a_file_explains_itself_when_loaded():
     saved = RewardSettings.parse(parse(lambda completions: []).model_dump(mode="json"))
     with pytest.raises(UserError, match=r"<lambda>.*Pass it again from Python"):
-        load_rewards(saved.reward, cache=Cache(None))
+        rewards_for(saved, (), Cache(None), "cpu")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_mistakes_are_named(reward, message):
 @pytest.mark.parametrize(("reward", "message"), [("safe", "model=FOLDER"), ("no.py:f", "no.py")])
 def test_a_mistake_in_one_reward_shows_before_another_loads_its_model(tmp_path, reward, message):
     with pytest.raises(UserError, match=message):
-        load_rewards(parse([f"hf:{tmp_path}", reward]).reward, cache=Cache(None))
+        rewards_for(parse([f"hf:{tmp_path}", reward]), (), Cache(None), "cpu")
 
 
 def test_every_built_in_model_is_declared():

@@ -8,7 +8,8 @@ from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example, Message
 from upweight.errors import UserError
-from upweight.rewards.total import Rewards, load_rewards
+from upweight.rewards.catalog import check_rewards, load_rewards, with_logits
+from upweight.rewards.total import Rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.settings.base import Data
@@ -55,15 +56,8 @@ def rewards_for(
     device: str,
     trainer_state: TrainerState | None = None,
 ) -> Rewards:
-    """`train` is read only if tfidf is to be fitted on its answers."""
-    needed = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
-    corpus = [one.text for example in train for one in example.completions] if needed else []
-    return load_rewards(
-        settings.reward,
-        corpus=corpus,
-        cache=cache,
-        device=device,
-        settings=settings,
-        max_failures=settings.max_reward_failures,
-        trainer_state=trainer_state,
-    )
+    """For a command without a plan, which has yet to choose the rewards that give logits."""
+    if not trainer_state:
+        check_rewards(settings.reward)
+        settings = settings.model_copy(update={"reward": with_logits(settings.reward)})
+    return load_rewards(settings, train, cache, device, trainer_state or TrainerState())

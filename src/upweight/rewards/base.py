@@ -1,11 +1,11 @@
-"""What every kind of reward is turned into."""
+"""The records of rewards: a loaded reward, and the scores and failures that it gives."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from upweight.data.records import Answer
+from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import split_sentences
 
 Bounds = tuple[float, float]
@@ -40,7 +40,7 @@ class Reward:
     may_compare: bool = False
     """Whether a score may depend on the prompt's other answers in the same call."""
     reads_environments: bool = False
-    """If so, it can score an episode only as that ends."""
+    """Whether it takes the live environments, and so must score an episode before their reset."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +58,56 @@ class ModelReward:
     """The published limit, where it is below the model's own."""
 
 
+@dataclass(frozen=True, slots=True)
+class SentenceScore:
+    """What the rewards gave one sentence of an answer."""
+
+    start: int
+    end: int
+    """Equal to `start` for an answer that has no sentence."""
+    components: dict[str, float]
+    """The score of each reward that scores sentences, unweighted."""
+    credit: float
+    """Score minus neutral, as a weighted sum of the trained ones."""
+    reward: float | None
+    """The answer's total if all its sentences scored like this one. None if none is trained."""
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What the rewards gave one answer."""
+
+    total: float | None
+    """The weighted sum of the trained rewards that apply. None if one failed, or none applies."""
+    components: dict[str, float | None]
+    """Every reward's own score, unweighted. For one that scores sentences, their mean."""
+    by_token: Sequence[float] = ()
+    """The part of the total that trained rewards gave to single tokens, if any did."""
+    sentences: Sequence[SentenceScore] = ()
+    sentence_part: float = 0.0
+    """The part of the total from sentence rewards. Online, each sentence's credit replaces it."""
+    failures: dict[str, Cause] = field(default_factory=dict)
+    """Why each reward that failed did so."""
+    cause: Cause | None = None
+    """Why the trained rewards gave no total. It stays set once the worst score stands in."""
+
+    @property
+    def had_outage(self) -> bool:
+        """Whether scoring it again may give what is missing."""
+        return "outage" in self.failures.values()
+
+    @property
+    def sentence_rewards(self) -> list[Sentence]:
+        """The sentences as scored data stores them. The mean of their rewards is the total."""
+        return [
+            Sentence(one.start, one.end, one.reward)
+            for one in self.sentences
+            if one.reward is not None and one.start < one.end
+        ]
+
+
 def by_prompt(answers: Sequence[Answer]) -> list[list[int]]:
-    """The places of each prompt's answers, which a reward may compare with each other."""
+    """The indices of each prompt's answers, which a reward may compare with each other."""
     groups: dict[str, list[int]] = {}
     for place, answer in enumerate(answers):
         prompt = answer.episode["prompt"] if answer.episode else answer.prompt
@@ -84,7 +132,7 @@ def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | Fail
     if isinstance(value, Failure):
         return value
     if value is None:
-        return Failure("returned None", "outage")  # It says only that there is no score.
+        return Failure("returned None", "outage")  # None does not blame the answer.
     if (tokens := _numbers(value, "tokens")) and len(tokens) == len(answer.token_ids or ()):
         return {"tokens": tokens}
     if (scores := _numbers(value, "sentences")) is not None:

@@ -1,14 +1,16 @@
-"""From a reward's settings to the reward. The built-in models are declared here."""
+"""Loading the rewards that the settings name. The built-in models are declared here."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from upweight.data.records import Example
 from upweight.errors import UserError
-from upweight.rewards import functions, matching, statistics
+from upweight.rewards import functions, matching, simple
 from upweight.rewards.base import ModelReward, Reward
-from upweight.rewards.environment import environment_reward
 from upweight.rewards.judged import judge_reward
+from upweight.rewards.outcomes import Component
+from upweight.rewards.total import Rewards, by_unique_name
 from upweight.runtime.cache import Cache
 from upweight.settings.rewards import NEEDS_GOLD, RewardSettings, RewardSpec, model_and_label
 from upweight.trainer_state import TrainerState
@@ -45,8 +47,37 @@ _NOT_ON_THE_HUB = {
 log = logging.getLogger(__name__)
 
 
-def loads_model(spec: RewardSpec) -> bool:
-    return spec.kind == "hf" or spec.kind in MODELS or str(spec.use).startswith("judge:hf:")
+def load_rewards(
+    settings: RewardSettings,
+    train: Iterable[Example],
+    cache: Cache,
+    device: str,
+    state: TrainerState,
+) -> Rewards:
+    """The rewards exactly as the settings give them. `train` is read only to fit tfidf."""
+    check_rewards(settings.reward)
+    is_read = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
+    corpus = [one.text for example in train for one in example.completions] if is_read else []
+
+    def build(spec: RewardSpec) -> Reward:
+        if spec.kind == "judge":
+            return judge_reward(spec, settings, cache, device)
+        if spec.kind == "function":
+            return functions.function_reward(spec, cache, state, settings)
+        if spec.kind in NEEDS_GOLD:
+            return matching.gold_reward(spec, settings.exact_match_rule == "squad")
+        if _loads_model(spec):
+            from upweight.rewards.models import model_reward  # imports torch
+
+            return model_reward(spec, _declared(spec), cache, device)
+        return simple.tfidf_reward(spec, corpus) if spec.kind == "tfidf" else simple.reward(spec)
+
+    named = by_unique_name(settings.reward)
+    # Models come last, so that a mistake in another reward shows at once.
+    order = sorted(named, key=lambda name: _loads_model(named[name]))
+    built = {name: build(named[name]) for name in order}
+    components = [Component(name, spec, built[name]) for name, spec in named.items()]
+    return Rewards(components, settings.max_reward_failures)
 
 
 def check_rewards(specs: Sequence[RewardSpec]) -> None:
@@ -62,7 +93,7 @@ def check_rewards(specs: Sequence[RewardSpec]) -> None:
 
 
 def with_logits(specs: Sequence[RewardSpec]) -> list[RewardSpec]:
-    """A reward model is scored by its logit, since a sigmoid makes all large ones 1."""
+    """Set output=logit for each model with one logit, since a sigmoid makes all large ones 1."""
     chosen = [spec for spec in specs if spec.may_take_logit and _has_one_logit(spec)]
     for spec in chosen:
         log.info(
@@ -77,40 +108,11 @@ def _has_one_logit(spec: RewardSpec) -> bool:
     return has_one_logit(model_and_label(str(spec.use))[0])
 
 
-def build(
-    spec: RewardSpec,
-    corpus: Sequence[str],
-    cache: Cache,
-    device: str,
-    settings: RewardSettings | None = None,
-    trainer_state: TrainerState | None = None,
-) -> Reward:
-    settings = settings or RewardSettings()
-    if spec.kind == "judge":
-        return judge_reward(spec, settings, cache, device)
-    if spec.kind == "function":
-        state = trainer_state or TrainerState()
-        return functions.function_reward(spec, cache, state, settings)
-    if spec.kind in NEEDS_GOLD:
-        return matching.gold_reward(spec, settings.exact_match_rule == "squad")
-    if spec.kind == "environment":
-        return environment_reward()
-    if spec.kind == "tfidf":
-        return statistics.tfidf_reward(spec, corpus)
-    if spec.kind == "regex":
-        return statistics.regex_reward(spec)
-    if spec.kind == "length":
-        return statistics.length_reward(spec)
-
-    # Only the rewards below need torch.
-    from upweight.rewards.classifier import classifier_reward
-    from upweight.rewards.similarity import similarity_reward
-
-    builder = similarity_reward if spec.kind == "text_sim" else classifier_reward
-    return builder(spec, _resolve(spec), cache, device)
+def _loads_model(spec: RewardSpec) -> bool:
+    return spec.kind == "hf" or spec.kind in MODELS or str(spec.use).startswith("judge:hf:")
 
 
-def _resolve(spec: RewardSpec) -> ModelReward:
+def _declared(spec: RewardSpec) -> ModelReward:
     """A built-in's declaration with the user's options laid over it."""
     model, label = model_and_label(str(spec.use)) if spec.kind == "hf" else (spec.model, None)
     usual = MODELS.get(spec.kind, ModelReward(""))

@@ -103,10 +103,10 @@ def _require_trained(source: str, missing: Sequence[str]) -> None:
 
 
 def _load_adapter_with_base(source: str, dtype: str) -> tuple[Model, Tokenizer]:
-    """As `reward_model` saves it: with the frozen weights, which may be 4-bit or have grown."""
+    """An adapter saved with its base weights, as `reward_model` does for 4-bit or resized ones."""
     model = _load_whole(AutoModelForSequenceClassification, source, dtype)
     avoid_4bit_cpu_kernel(model)
-    if not getattr(model, "is_quantized", False):  # 4 bits would round the adapter away.
+    if not getattr(model, "is_quantized", False):  # Merging into 4 bits would lose the adapter.
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layer.merge()

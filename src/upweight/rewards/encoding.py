@@ -28,9 +28,9 @@ def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens
         return encode_text(tokenizer, joined(answer), max_tokens)
     reply = {"role": "assistant", "content": without_separators(answer.text)}
     turns: list[Any] = [*as_messages(answer.prompt), reply]
-    if "tool_calls" not in str(tokenizer.chat_template):  # It would write an empty turn.
+    if "tool_calls" not in str(tokenizer.chat_template):  # It would write a call as an empty turn.
         turns = [{**turn, "content": message_text(turn)} for turn in turns]
-    # Only a row whose tools were read as such has a context.
+    # Without a context, a column named tools is ordinary data.
     tools = template_inputs(answer.columns, answer.prompt).get("tools") if answer.context else None
     chat = tokenizer.apply_chat_template(
         turns, tools=tools if is_schema_list(tools) else None, tokenize=False
@@ -69,7 +69,7 @@ def encode_text(
 def encode_pair(
     tokenizer: PreTrainedTokenizerBase, first: str, second: str, max_tokens: int
 ) -> Encoded:
-    """The first text, usually a document, loses its end before the second loses anything."""
+    """The first text, usually a document, is truncated before the second is."""
     first, second = bounded(first, "start"), bounded(second, "start")
     room = max_tokens - tokenizer.num_special_tokens_to_add(pair=True)
     fits = len(tokenizer.encode(second, add_special_tokens=False, verbose=False)) < room

@@ -15,7 +15,7 @@ from upweight.rewards.numbers import respelt, stated_answer, tagged_answer
 
 
 class MathChecker:
-    """Compares an answer with the right one in a worker process, which a timeout replaces."""
+    """Compares an answer with the right one in a worker process, restarted after a timeout."""
 
     _worker: Any
 
@@ -31,7 +31,7 @@ class MathChecker:
             print(json.dumps([_boxed(text), _boxed(gold)]), file=self._worker.stdin, flush=True)
             reply = self._read()
         finally:
-            if not reply:  # Also after Ctrl-C, or its late reply would pass for the next one.
+            if not reply:  # Also after Ctrl-C, or a late reply would be read as the next one.
                 self._stop()
         if not reply:
             return Failure(f"could not check an answer within timeout={self._seconds:g} seconds")
@@ -44,9 +44,9 @@ class MathChecker:
         return self._worker.stdout.readline()
 
     def _start(self) -> None:
-        # -P keeps this folder's numbers.py and statistics.py from hiding the standard ones.
+        # -P keeps this folder's numbers.py from hiding the standard library's.
         command = [sys.executable, "-P", math_worker.__file__, str(self._seconds)]
-        # In a session of its own, it outlives the Ctrl-C after which a run finishes its update.
+        # A session of its own spares it the first Ctrl-C, after which a run finishes its update.
         self._worker = Popen(
             command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, start_new_session=True
         )

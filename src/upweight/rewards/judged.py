@@ -51,7 +51,7 @@ def judge_reward(spec: RewardSpec, settings: RewardSettings, cache: Cache, devic
         return [_result(next(replies) if own else Reply(), spec.sentences) for own in texts]
 
     kind = backend_of(str(spec.use))[0]
-    # A folder's identity is made on first use, which only one process may do.
+    # Reading a folder's identity may write it, which only the first process may do.
     fingerprint = digest(rubric, None if kind == "folder" else backend.identity)
     has_budget = (settings.judge_max_calls, settings.judge_max_tokens) != (None, None)
     central = kind != "hf" or has_budget

@@ -46,7 +46,7 @@ def _words(text: str) -> list[str]:
 
 
 def _normalized(text: str) -> list[str]:
-    """Like SQuAD's, but it keeps what tells answers apart, and never leaves nothing of a text."""
+    """Like SQuAD's, but it keeps signs, decimal points and operators, and never empties a text."""
     text = unicodedata.normalize("NFC", text).casefold().replace("\N{MINUS SIGN}", "-")
     pieces = _MEANINGFUL.split(_THOUSANDS.sub("", _ARTICLE.sub("", text)))
     pieces[::2] = ("".join(filterfalse(_is_punctuation, piece)) for piece in pieces[::2])

@@ -12,13 +12,15 @@ from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.base import Cause, Failure, Reward, by_prompt, checked
+from upweight.runtime import processes
 from upweight.runtime.keys import redacted
 from upweight.runtime.outages import is_outage
 from upweight.settings.rewards import RewardSpec
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _EMPTY_PENALTY = 0.5
+"""How far from neutral an empty answer scores, if its reward has no bounds."""
 
 
 class Scored(NamedTuple):
@@ -42,10 +44,29 @@ class Component:
     name: str
     spec: RewardSpec
     reward: Reward
-    _control: Sequence[Answer] = field(default=(), init=False)
-    """Answers that it has scored. If it now fails on those too, the new ones are not to blame."""
+    _scored_before: Sequence[Answer] = field(default=(), init=False)
+    """Answers that it has scored. If it now fails on those too, the reward itself is down."""
 
     def outcomes(self, answers: Sequence[Answer]) -> list[Outcome]:
+        """An episode whose environment failed is shown to no reward."""
+        failures = list(map(_failed_episode, answers))
+        sound = [answer for answer, failure in zip(answers, failures, strict=True) if not failure]
+        scored = iter(self._in_processes(sound) if sound else ())
+        return [failure or next(scored) for failure in failures]
+
+    def _in_processes(self, answers: Sequence[Answer]) -> list[Outcome]:
+        """One process gets all of a prompt's answers, since a function may compare them."""
+        # Environments live in the first process.
+        if self.reward.central or (self.spec.kind == "function" and answers[0].episode):
+            return processes.on_first(lambda: self._whole_or_by_sentence(answers))
+        return processes.spread(
+            answers,
+            self._whole_or_by_sentence,
+            key=lambda answer: repr(answer.prompt),
+            cost=lambda group: sum(len(str(one.prompt)) + len(one.text) for one in group),
+        )
+
+    def _whole_or_by_sentence(self, answers: Sequence[Answer]) -> list[Outcome]:
         # A judge reads all of an answer's sentences in one call.
         if not self.spec.sentences or self.spec.kind == "judge":
             return self._attempt(answers)
@@ -55,22 +76,25 @@ class Component:
             for answer, sentences in zip(answers, split, strict=True)
             for sentence in sentences
         ]
-        remaining = iter(self._attempt(pieces) if pieces else ())
+        remaining = iter(self._attempt(pieces))
         return [self._joined(list(islice(remaining, len(sentences)))) for sentences in split]
 
     def _attempt(self, answers: Sequence[Answer]) -> list[Outcome]:
+        """One call for all. If that raises, one for each prompt, and then for each answer."""
+        if not answers:
+            return []
         groups, outcomes = by_prompt(answers), self._call(answers)
         if isinstance(outcomes, Failure):
             outcomes = self._by_group(answers, groups) if len(answers) > 1 else [outcomes]
-        # An episode is no control, since its environment is soon reset for another.
+        # An episode cannot be scored again later, since its environment is reset for the next.
         if not self.reward.may_compare or answers[0].episode:
             return outcomes
         for group in groups:
             if all(isinstance(outcomes[place], Scored) for place in group):
-                self._control = [answers[place] for place in group]
+                self._scored_before = [answers[place] for place in group]
                 break
         blames_all = all(isinstance(one, Failure) and one.cause == "answer" for one in outcomes)
-        if blames_all and self._control and self._fails_on(self._control):
+        if blames_all and self._scored_before and self._fails_on(self._scored_before):
             return [replace(o, cause="outage") if isinstance(o, Failure) else o for o in outcomes]
         return outcomes
 
@@ -91,7 +115,7 @@ class Component:
         return [outcomes[place] for place in range(len(answers))]
 
     def _without_culprits(self, answers: Sequence[Answer]) -> list[Outcome]:
-        """One bad answer must not cost the others their scores, which they get side by side."""
+        """Find the answers that make the reward raise, and score the others together again."""
         alone = [self._call([answer]) for answer in answers]
         outcomes = [one if isinstance(one, Failure) else one[0] for one in alone]
         sound = [place for place, one in enumerate(alone) if not isinstance(one, Failure)]
@@ -110,7 +134,7 @@ class Component:
         except UserError:
             raise
         except (Exception, SystemExit, CancelledError) as error:
-            logger.debug("Reward %s raised.", self.name, exc_info=True)
+            log.debug("Reward %s raised.", self.name, exc_info=True)
             reason = ". ".join([f"raised {error!r}", *getattr(error, "__notes__", ())])
             return Failure(redacted(reason), self._cause(error))
         return list(map(self._outcome, values, answers))
@@ -147,3 +171,10 @@ class Component:
         low, high = self.reward.bounds or (neutral - _EMPTY_PENALTY, neutral + _EMPTY_PENALTY)
         scores = scores or [high if self.spec.weight < 0 else low]
         return Scored(mean(scores), by_sentence=scores)
+
+
+def _failed_episode(answer: Answer) -> Failure | None:
+    if not (answer.episode and (error := answer.episode["error"])):
+        return None
+    cause: Cause = "answer" if answer.episode.get("caused_error") else "outage"
+    return Failure(f"got no episode: {error}", cause)

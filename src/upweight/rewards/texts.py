@@ -97,10 +97,6 @@ def _gold(answer: Answer, eos: str) -> str:
     return bare_answer(answer.gold[0])
 
 
-def _comet_event(answer: Answer, eos: str) -> str:
-    return _with_names(render("{head}", answer, eos))
-
-
 def _comet_inference(answer: Answer, eos: str) -> str:
     relation = render("{relation}", answer, eos)
     if relation not in _RELATIONS:
@@ -117,6 +113,6 @@ _DERIVED: dict[str, Callable[[Answer, str], str]] = {
     "turns": _turns,
     "marked_turns": _marked_turns,
     "bare_prompt": _bare_prompt,
-    "comet_event": _comet_event,
+    "comet_event": lambda answer, eos: _with_names(render("{head}", answer, eos)),
     "comet_inference": _comet_inference,
 }

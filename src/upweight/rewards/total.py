@@ -1,89 +1,28 @@
-"""The weighted sum of several rewards, with an account of their failures."""
+"""The weighted sum of several rewards."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-from upweight.data.records import Answer, Sentence
+from upweight.data.records import Answer
 from upweight.data.sentences import sentence_spans
-from upweight.errors import UserError
-from upweight.rewards.base import Bounds, Cause, Failure, finite
-from upweight.rewards.catalog import build, check_rewards, loads_model, with_logits
+from upweight.rewards.base import Bounds, Cause, Failure, Score, SentenceScore, finite
+from upweight.rewards.failures import FailureLog, RewardFailure
 from upweight.rewards.outcomes import Component, Outcome, Scored
-from upweight.rewards.rivals import leads
-from upweight.rewards.worst import Worst
+from upweight.rewards.rivals import add_leads
+from upweight.rewards.worst import Ranges, with_worst
 from upweight.runtime import processes
-from upweight.runtime.cache import Cache, digest
-from upweight.settings.rewards import RewardSettings, RewardSpec
-from upweight.trainer_state import TrainerState
+from upweight.runtime.cache import digest
+from upweight.settings.rewards import RewardSpec
 
-logger = logging.getLogger(__name__)
-
-RECENT_ANSWERS = 200
-_TOTAL, _RETURN = ",total", ",return"
-"""Beside the rewards' names. The return is the total with each sentence's credit in it."""
-
-
-class RewardFailure(UserError):
-    """Too many answers could not be scored."""
-
-
-@dataclass(frozen=True, slots=True)
-class SentenceScore:
-    """What the rewards gave one sentence of an answer."""
-
-    start: int
-    end: int
-    """Equal to `start` for an answer that has no sentence."""
-    components: dict[str, float]
-    """The score of each reward that scores sentences, unweighted."""
-    credit: float
-    """Score minus neutral, as a weighted sum of the trained ones."""
-    reward: float | None
-    """The answer's total if all its sentences scored like this one. None if none is trained."""
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    """What the rewards gave one answer."""
-
-    total: float | None
-    """The weighted sum of the trained rewards that apply. None if one failed, or none applies."""
-    components: dict[str, float | None]
-    """Every reward's own score, unweighted. For one that scores sentences, their mean."""
-    by_token: Sequence[float] = ()
-    """The part of the total that trained rewards gave to single tokens, if any did."""
-    sentences: Sequence[SentenceScore] = ()
-    sentence_part: float = 0.0
-    """The part of the total from sentence rewards. Online, each sentence's credit replaces it."""
-    failures: dict[str, Cause] = field(default_factory=dict)
-    """Why each reward that failed did so."""
-    cause: Cause | None = None
-    """Why the trained rewards gave no total. It stays when `counted` puts in the worst one."""
-
-    @property
-    def had_outage(self) -> bool:
-        """Whether scoring it again may give what is missing."""
-        return "outage" in self.failures.values()
-
-    @property
-    def sentence_rewards(self) -> list[Sentence]:
-        """What a log keeps of the sentences. The mean of their rewards is the total."""
-        return [
-            Sentence(one.start, one.end, one.reward)
-            for one in self.sentences
-            if one.reward is not None and one.start < one.end
-        ]
+__all__ = ["RewardFailure", "Rewards", "Score", "by_unique_name"]
 
 
 class Rewards:
-    """Scores answers with several rewards, sums them by weight, and counts their failures."""
+    """Scores answers with several rewards, and sums them by weight."""
 
     def __init__(self, components: Sequence[Component], max_failures: float = 1.0) -> None:
-        self._components, self._max_failures = components, max_failures
+        self._components = components
         self._weights = {c.name: c.spec.weight for c in components if c.spec.train}
         self._neutrals = {c.name: c.spec.neutral for c in components}
         self.names = [component.name for component in components]
@@ -96,24 +35,17 @@ class Rewards:
         """Answers that were cut off at the token limit."""
         self.truncated_rewarded = 0
         """Those of them whose total was above 0."""
-        self.failures_by_name: Counter[str] = Counter()
-        self._recent: list[Cause | None] = []
-        self._has_scored = False
-        self._worst = Worst()
-        self._reasons: dict[str, str] = {}
-        self._last_reason = ""
+        self._seen: Ranges = {}
+        self._log = FailureLog(self.trained, max_failures)
 
     @property
     def bounds(self) -> Bounds | None:
         """The total's range, if every trained reward has one."""
-        low = high = 0.0
-        for one in self._components:
-            if one.spec.train:
-                if one.reward.bounds is None:
-                    return None
-                ends = [one.spec.weight * end for end in one.reward.bounds]
-                low, high = low + min(ends), high + max(ends)
-        return (low, high) if self.trained else None
+        trained = [one for one in self._components if one.spec.train]
+        ends = [sorted(one.spec.weight * end for end in one.reward.bounds or ()) for one in trained]
+        if not (ends and all(ends)):
+            return None
+        return sum(low for low, _ in ends), sum(high for _, high in ends)
 
     @property
     def fingerprint(self) -> str:
@@ -130,19 +62,17 @@ class Rewards:
 
     def state(self) -> list[Any]:
         """The counts to checkpoint. Recent failures are dropped: the reward may be mended since."""
-        seen = dict(self._worst.seen)  # A copy, since a rollout may be scored meanwhile.
+        seen = dict(self._seen)  # A copy, since a rollout may be scored meanwhile.
         return [self.calls, self.failures, self.truncated, self.truncated_rewarded, seen]
 
     def load_state(self, state: Sequence[Any]) -> None:
-        """Older checkpoints have only the first two or four entries."""
-        whole: list[Any] = [*state, *(0, 0, 0, 0, {})[len(state) :]]
-        self.calls, self.failures, self.truncated, self.truncated_rewarded, self._worst.seen = whole
+        self.calls, self.failures, self.truncated, self.truncated_rewarded, self._seen = state
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
-        """What the rewards gave, and nothing where they failed."""
+        """Where a reward failed, its score is None."""
         if not answers:
             return []
-        columns = {c.name: _outcomes(c, answers) for c in self._components}
+        columns = {c.name: c.outcomes(answers) for c in self._components}
         rows = [{name: columns[name][i] for name in columns} for i in range(len(answers))]
         scores = list(map(self._combine, rows, answers))
         self.calls += len(answers)
@@ -150,9 +80,7 @@ class Rewards:
         cut = [s.total or 0 for s, answer in zip(scores, answers, strict=True) if answer.truncated]
         self.truncated += len(cut)
         self.truncated_rewarded += sum(total > 0 for total in cut)
-        self._recent += [score.cause for score in scores]
-        self._has_scored |= None in self._recent
-        del self._recent[: -max(RECENT_ANSWERS, len(answers))]
+        self._log.add_answers([score.cause for score in scores])
         return scores
 
     def counted(
@@ -160,33 +88,10 @@ class Rewards:
     ) -> list[Score]:
         """With the worst score for each failure that its answer caused.
 
-        That is the bad end of the reward's range, or else of all the scores counted so far.
-        `afresh` goes by these scores alone, as a verdict does.
+        `afresh` takes the worst from these scores alone, and not from the whole run's.
         """
-        worst = Worst() if afresh else self._worst
-        for score in scores:
-            for name, value in {**score.components, _TOTAL: score.total}.items():
-                worst.note(name, value)
-            if score.total is not None:
-                credit = sum(sentence.credit for sentence in score.sentences)
-                worst.note(_RETURN, score.total - score.sentence_part + credit)
-        total, lowest_return = worst.of(_TOTAL, self.bounds), worst.of(_RETURN, None)
-        if for_training and not self.bounds and worst.seen.get(_TOTAL) == [0, 0]:
-            total = -1.0  # Zero may be the best score, and a tie would discourage nothing.
-        own = {
-            c.name: worst.of(c.name, c.reward.bounds, c.spec.weight < 0) for c in self._components
-        }
-
-        def count(score: Score) -> Score:
-            caused = {name: own[name] for name, why in score.failures.items() if why == "answer"}
-            score = replace(score, components=score.components | caused)
-            if score.cause != "answer" or total is None or lowest_return is None:
-                return score
-            # Poor sentences earn less than nothing online, and a failure must not beat them.
-            part = max(total - lowest_return, 0.0)
-            return replace(score, total=total, by_token=(), sentences=(), sentence_part=part)
-
-        return [count(score) if score.failures else score for score in scores]
+        seen = {} if afresh else self._seen
+        return with_worst(scores, seen, self._components, self.bounds, for_training)
 
     def with_leads(
         self,
@@ -197,47 +102,25 @@ class Rewards:
         """Where a reward compares answers, add each one's lead on the starting model's answer."""
         scores = list(scores)
         for one in self._components:
-            if not (one.spec.train and one.reward.may_compare) or one.reward.reads_environments:
-                continue
-            values = [score.components[one.name] for score in scores]
-            for at, lead in enumerate(leads(partial(_values, one), answers, values, start)):
-                if lead and (value := values[at]) is not None:
-                    own = scores[at].components | {one.name: value + lead}
-                    total = scores[at].total
-                    total = None if total is None else total + one.spec.weight * lead
-                    scores[at] = replace(scores[at], total=total, components=own)
+            if one.spec.train and one.reward.may_compare and not one.reward.reads_environments:
+                add_leads(one, scores, answers, start)
         return scores
 
     def require_healthy(self, excused: int = 0) -> None:
-        """Raise if a trained reward failed on too large a share of the latest answers.
-
-        `excused` failures are forgotten. They tell of a model under test, and not of the reward.
-        """
-        for _ in range(min(excused, self._recent.count("answer"))):
-            self._recent.remove("answer")
-        # Prompts that no reward can score are no fault of it, unless it never gets another kind.
-        causes: list[Cause | None] = [one for one in self._recent if one != "prompt"]
-        if not (causes or self._has_scored) and len(self._recent) >= RECENT_ANSWERS:
-            causes = self._recent
-        failed, recent = sum(map(bool, causes)), len(causes)
-        if failed > self._max_failures * recent:
-            raise RewardFailure(
-                f"{failed} of the last {recent} answers could not be scored, more than the "
-                f"{self._max_failures:.0%} allowed. Last failure: {self._last_reason}. "
-                "Mend the reward, or raise --max-reward-failures."
-            )
+        """Raise `RewardFailure` if too many of the latest answers could not be scored."""
+        self._log.require_healthy(excused)
 
     def _combine(self, row: dict[str, Outcome], answer: Answer) -> Score:
         scored = {name: one for name, one in row.items() if isinstance(one, Scored)}
         components = {name: scored[name].value if name in scored else None for name in row}
         # A reward that does not apply has no term. One that failed has the term None.
         terms = {name: components[name] for name in self.trained if row[name] is not None}
-        placed = [
+        per_token = [
             [self._weights[name] * reward for reward in one.by_token]
             for name, one in scored.items()
             if name in terms and one.by_token
         ]
-        total, by_token = self._total(terms), tuple(map(sum, zip(*placed, strict=True)))
+        total, by_token = self._total(terms), tuple(map(sum, zip(*per_token, strict=True)))
         failures = {name: one.cause for name, one in row.items() if isinstance(one, Failure)}
         cause = self._cause(failures) if self.trained and total is None else None
         split = {name: one.by_sentence for name, one in scored.items() if one.by_sentence}
@@ -274,85 +157,18 @@ class Rewards:
 
     def _count_failures(self, rows: Sequence[dict[str, Outcome]]) -> None:
         failed = [{n: one for n, one in row.items() if isinstance(one, Failure)} for row in rows]
+        unscored = Failure("does not apply, and no other reward does", "prompt")
         for row, failures in zip(rows, failed, strict=True):
             if self.trained and all(row[name] is None for name in self.trained):
-                failures[self.trained[0]] = Failure(
-                    "does not apply, and no other reward does", "prompt"
-                )
+                failures[self.trained[0]] = unscored
         self.failures += sum(map(bool, failed))
         for name in self.names:
-            if reasons := [failures[name].reason for failures in failed if name in failures]:
-                self._record(name, reasons)
-
-    def _record(self, name: str, reasons: list[str]) -> None:
-        before = self.failures_by_name[name]
-        self.failures_by_name[name] = count = before + len(reasons)
-        reason = reasons[-1]
-        # A reason that keeps recurring is repeated only as its count doubles.
-        if reason != self._reasons.get(name) or count.bit_length() > before.bit_length():
-            logger.warning("Reward %s %s. Failures so far: %d.", name, reason, count)
-        self._reasons[name] = reason
-        if name in self.trained:
-            self._last_reason = f"{name} {reason}"
-
-
-def _values(component: Component, answers: Sequence[Answer]) -> list[float | None]:
-    return [one.value if isinstance(one, Scored) else None for one in _outcomes(component, answers)]
-
-
-def _outcomes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
-    """An episode whose environment failed is shown to no reward."""
-    failures = list(map(_failed_episode, answers))
-    sound = [answer for answer, failure in zip(answers, failures, strict=True) if not failure]
-    scored = iter(_score_in_processes(component, sound) if sound else ())
-    return [failure or next(scored) for failure in failures]
-
-
-def _failed_episode(answer: Answer) -> Failure | None:
-    if not (answer.episode and (error := answer.episode["error"])):
-        return None
-    cause: Cause = "answer" if answer.episode.get("caused_error") else "outage"
-    return Failure(f"got no episode: {error}", cause)
-
-
-def _score_in_processes(component: Component, answers: Sequence[Answer]) -> list[Outcome]:
-    """One process gets all of a prompt's answers, since a function may compare them."""
-    # Environments live in the first process.
-    if component.reward.central or (component.spec.kind == "function" and answers[0].episode):
-        return processes.on_first(lambda: component.outcomes(answers))
-    return processes.spread(
-        answers,
-        lambda own: component.outcomes(own) if own else [],
-        key=lambda answer: repr(answer.prompt),
-        cost=lambda group: sum(len(str(one.prompt)) + len(one.text) for one in group),
-    )
-
-
-def load_rewards(
-    specs: Sequence[RewardSpec],
-    *,
-    corpus: Sequence[str] = (),
-    cache: Cache,
-    device: str = "auto",
-    settings: RewardSettings | None = None,
-    max_failures: float = 1.0,
-    trainer_state: TrainerState | None = None,
-) -> Rewards:
-    """Load the rewards. `corpus` holds the training answers, on which tfidf is fitted."""
-    check_rewards(specs)
-    # A run has settled this already, and keeps it in its settings.
-    named = by_unique_name(specs if trainer_state else with_logits(specs))
-    # Models come last, so that a mistake in another reward shows at once.
-    order = sorted(named, key=lambda name: loads_model(named[name]))
-    built = {
-        name: build(named[name], corpus, cache, device, settings, trainer_state) for name in order
-    }
-    return Rewards(
-        [Component(name, spec, built[name]) for name, spec in named.items()], max_failures
-    )
+            if own := [failures[name] for failures in failed if name in failures]:
+                self._log.add(name, own)
 
 
 def by_unique_name(specs: Sequence[RewardSpec]) -> dict[str, RewardSpec]:
+    """A name that is taken gets _2, _3 and so on."""
     named: dict[str, RewardSpec] = {}
     for spec in specs:
         name, count = spec.name, 1

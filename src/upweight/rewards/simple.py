@@ -1,13 +1,14 @@
-"""Rewards computed from the answer's text alone."""
+"""Rewards that need no model and no right answer: regex, length, environment and tfidf."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from upweight.data.reading.dataset import stream
 from upweight.data.records import Answer
 from upweight.errors import UserError
-from upweight.rewards.base import UNIT, Reward
+from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.texts import bare_answer
 from upweight.runtime.cache import digest
 from upweight.runtime.text import read_text
@@ -15,22 +16,34 @@ from upweight.settings.data import ReadSettings
 from upweight.settings.rewards import RewardSpec
 
 
-def regex_reward(spec: RewardSpec) -> Reward:
-    pattern = re.compile(str(spec.pattern))
-    return Reward(
-        lambda answers: [bool(pattern.search(bare_answer(a.text))) for a in answers], UNIT
-    )
+def reward(spec: RewardSpec) -> Reward:
+    score = {"regex": _regex, "length": _length, "environment": _environment}[spec.kind]
+    bounds = UNIT if spec.pattern or spec.target else None
+    return Reward(lambda answers: [score(answer, spec) for answer in answers], bounds)
 
 
-def length_reward(spec: RewardSpec) -> Reward:
+def _regex(answer: Answer, spec: RewardSpec) -> bool:
+    return bool(re.search(str(spec.pattern), bare_answer(answer.text)))
+
+
+def _length(answer: Answer, spec: RewardSpec) -> float:
     """The count, or with a target, 1 there and falling to 0 at none and at twice as many."""
+    text = bare_answer(answer.text)
+    count = len(text.split() if spec.unit == "words" else text)
+    return max(0.0, 1 - abs(count - spec.target) / spec.target) if spec.target else count
 
-    def score(answer: Answer) -> float:
-        text = bare_answer(answer.text)
-        count = len(text.split() if spec.unit == "words" else text)
-        return max(0.0, 1 - abs(count - spec.target) / spec.target) if spec.target else count
 
-    return Reward(lambda answers: [score(a) for a in answers], UNIT if spec.target else None)
+def _environment(answer: Answer, spec: RewardSpec) -> Any:
+    """What the episode's environment gave it. Each turn's reward goes to its last token."""
+    episode = answer.episode
+    if not episode or episode["reward"] is None:
+        return Failure("needs an episode that an --environment has scored", "prompt")
+    if not (episode["turn_rewards"] and answer.token_ids):
+        return episode["reward"]
+    tokens = [0.0] * len(answer.token_ids)
+    for end, earned in zip(answer.turn_ends, episode["turn_rewards"], strict=True):
+        tokens[end - 1] = earned
+    return {"tokens": tokens}
 
 
 def tfidf_reward(spec: RewardSpec, training_answers: Sequence[str]) -> Reward:
