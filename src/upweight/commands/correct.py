@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.answer_rows import answer_row, stale_by_name
 from upweight.data.reading.dataset import stream
 from upweight.data.records import Answer
 from upweight.data.sentences import sentence_spans
@@ -67,7 +67,7 @@ def correct(settings: CorrectSettings) -> Path:
             outcomes[outcome] += 1
             if outcome == "corrected":
                 text = text.removesuffix(_body(text)) + rewrite.text
-            row = answer_row(replace(answer, text=text), replaces_another=True)
+            row = answer_row(replace(answer, text=text), stale=stale_by_name(answer.columns))
             file.write(json_line(row | {"original": answer.text, "correction": outcome}))
     counts = ", ".join(f"{name} {count:,}" for name, count in outcomes.most_common())
     log.info("Wrote %d answers to %s: %s. Teacher: %s.", len(answers), out, counts, teacher.meter)
