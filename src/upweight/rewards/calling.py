@@ -41,9 +41,7 @@ class Caller:
         self._timeouts = 0
 
     def __call__(self, answers: Sequence[Answer], state: TrainerState) -> list[Any]:
-        keywords = self._taken(
-            self._images(answers) | _keywords(answers) | {"trainer_state": state}
-        )
+        offered = self._images(answers) | _keywords(answers) | {"trainer_state": state}
         try:
             result = self._in_time(functools.partial(self._run, self._taken(offered)))
         except (TypeError, AttributeError, ValueError, IndexError) as error:
