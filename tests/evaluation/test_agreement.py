@@ -7,9 +7,8 @@ import pytest
 from pytest import approx
 
 from upweight.data.records import Completion, Example
-from upweight.evaluation.agreement import CHANCE, RatedPairs
+from upweight.evaluation.agreement import CHANCE, RatedPairs, tail_for
 from upweight.evaluation.intervals import wilson
-from upweight.planning.selection import agreement_scores, tail_for
 
 VALIDATIONS = 4
 
@@ -32,7 +31,7 @@ def kept(pairs, checkpoints):
     """As the loop chooses. 0 is the starting model."""
     best, to_beat = 0, CHANCE
     for step, scores in enumerate(checkpoints, start=1):
-        score, bar = agreement_scores(pairs, placed(scores), tail_for(len(checkpoints), 1))
+        score, bar = pairs.checkpoint_scores(placed(scores), tail_for(len(checkpoints), 1))
         if score > to_beat:
             best, to_beat = step, max(to_beat, bar)
     return best

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from upweight.evaluation.breakdown import categories_of
-from upweight.evaluation.measures import measure
+from upweight.evaluation.measures import answer_metrics
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import Results, conclude
 
@@ -39,13 +39,13 @@ def test_each_category_gets_its_own_metrics(tmp_path):
 
 def test_a_choice_must_be_stated_exactly_once():
     texts = ["The answer is (B).", "(B)", "", "The answer is (A). The answer is (A)."]
-    assert measure([Output("q", text) for text in texts], ["num_fail"])["num_fail"] == 3
+    assert answer_metrics([Output("q", text) for text in texts], ["num_fail"])["num_fail"] == 3
 
 
 def test_sentence_bleu_splits_on_full_stops_and_averages_over_answers():
     close = Output("q", "a b.c d x", gold=["a b c. d e f."])
-    metrics = measure([close, Output("r", "", gold=["a"])], ["sentence_bleu"])
+    metrics = answer_metrics([close, Output("r", "", gold=["a"])], ["sentence_bleu"])
     brevity = math.exp(1 - 6 / 5)
     assert metrics["bleu_1"] == pytest.approx(brevity * 4 / 5 / 2)
     assert metrics["bleu_4"] == pytest.approx(brevity * (4 / 5 * 3 / 4 * 2 / 3 / 2) ** 0.25 / 2)
-    assert measure([Output("q", "a", gold=["a"])], ["sentence_bleu"])["bleu_4"] == 0
+    assert answer_metrics([Output("q", "a", gold=["a"])], ["sentence_bleu"])["bleu_4"] == 0

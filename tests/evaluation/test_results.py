@@ -8,6 +8,7 @@ from pytest import approx
 
 from upweight.errors import UserError
 from upweight.evaluation.intervals import Interval
+from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import Results, conclude
 from upweight.evaluation.summary import AdvantageStats
@@ -38,8 +39,8 @@ def test_verdicts(after, fields, outcome, words):
 
 def test_a_falling_loss_is_not_presented_as_a_gain():
     summary = conclude(
-        before_metrics={"weighted_nll": 9.0},
-        after_metrics={"weighted_nll": 4.0},
+        measured_before=Measured({"weighted_nll": 9.0}),
+        measured_after=Measured({"weighted_nll": 4.0}),
         gain_reason="there is no reward to call",
     ).summary
     assert summary.gain is None
@@ -51,7 +52,7 @@ def test_a_falling_loss_is_not_presented_as_a_gain():
 @pytest.mark.parametrize(("low", "words"), [(0.6, "is above"), (0.4, "not measurably above")])
 def test_accuracy_stands_beside_chance_and_length(low, words):
     intervals = {"accuracy": Interval(0.7, low, 0.8), "other": None}
-    verdict = conclude(after_metrics={"longer_wins": 0.55}, intervals=intervals).summary.verdict
+    verdict = conclude(measured_after=Measured({"longer_wins": 0.55}, intervals)).summary.verdict
     assert words in verdict
     assert "longer answer gets 55.0%" in verdict
 
@@ -102,7 +103,7 @@ def test_a_message_may_hold_a_date_as_it_does_in_parquet(tmp_path):
 
 def test_stored_files_are_strict_json(tmp_path):
     after = [*outputs(), Output("q", "x", math.nan)]
-    results = conclude(after=after, after_metrics={"perplexity": math.inf})
+    results = conclude(after=after, measured_after=Measured({"perplexity": math.inf}))
     results.save(tmp_path)
     texts = (tmp_path / "outputs" / "after.jsonl").read_text().splitlines()
     for text in [*texts, (tmp_path / "summary.json").read_text()]:

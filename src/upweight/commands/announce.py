@@ -21,21 +21,16 @@ log = logging.getLogger(__name__)
 
 def announce(results: Results) -> None:
     summary = results.summary
-    sides = {"before": summary.before, "after": summary.after, "gold": summary.gold}
-    sides = {side: metrics for side, metrics in sides.items() if set(metrics.values()) - {None}}
-    names = [
-        name
-        for name in in_reading_order(summary.after)
-        if summary.after[name] is not None and (name != "failed" or summary.after[name])
-    ]
+    sides, after = summary.sides, summary.sides.get("after", {})
+    names = [name for name in in_reading_order(after) if name != "failed" or after[name]]
     if names:
         rows = [[label(n), *(number(side.get(n), n) for side in sides.values())] for n in names]
         log.info("\n%s\n", _table([["", *(SIDES[side] for side in sides)], *rows], names=1))
     if summary.breakdown:
         log.info("%s\n", _by_category(summary))
     if _needs_reading(results):
-        for before, after in pick_samples(results.before, results.after, _SHOWN_ANSWERS):
-            log.info("%s\n", _side_by_side(before or after, after))
+        for old, new in pick_samples(results.before, results.after, _SHOWN_ANSWERS):
+            log.info("%s\n", _side_by_side(old or new, new))
     announce_spending(summary.spent)
     for line in (summary.verdict, *summary.notes):
         log.info("%s", line)

@@ -9,12 +9,14 @@ from pathlib import Path
 from upweight.errors import UserError
 from upweight.evaluation.comparison import Comparison, side_by_side
 from upweight.evaluation.comparison_files import as_csv, as_html
+from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import Results, conclude
 from upweight.evaluation.win_rate import win_rate
 from upweight.judges.judge import command_judge
 from upweight.judges.rubrics import rubric_text
 from upweight.runtime.files import Place, created, require_unused, write_text
+from upweight.runtime.terminal import counted
 from upweight.settings.judges import PERSON, CompareSettings
 
 _START = "the starting model"
@@ -58,8 +60,9 @@ def _with_start(name: str, run: Results) -> dict[str, Results]:
             "`upweight evaluate --model MODEL --reference START`."
         )
     shared = run.summary.model_dump(include={"scored_by", "decoding", "report_only"})
-    start = conclude(after=run.before, after_metrics=run.summary.before, **shared)
-    start.summary.warnings = []  # The run's own tell of both sides.
+    measured = Measured(run.summary.sides.get("before", {}))
+    start = conclude(after=run.before, measured_after=measured, **shared)
+    start.summary.warnings = []  # The run's own warnings already cover both sides.
     return {_START + " (before)" * (name == _START): start, name: run}
 
 
@@ -84,12 +87,13 @@ def _judged(comparison: Comparison, address: str, settings: CompareSettings) -> 
     if not is_person:
         log.info("Judge: %s.", judge.meter)
     elif reused := judge.meter.counts["reused"]:
-        log.info("%d choices are from before. To start afresh, name a new --cache-dir.", reused)
+        choices = counted(reused, "earlier choice")
+        log.info("Reused your %s. To start afresh, name a new --cache-dir.", choices)
     return Comparison([first, *judged], "you" if is_person else settings.judge_model or address)
 
 
 def _for_judging(run: Results) -> list[Output]:
-    """Older outputs hold a rated log's bad answers too, which no judge may take as right."""
+    """A rated log's answers are not shown to the judge as the right ones."""
     return (
         [replace(output, gold=()) for output in run.after] if run.summary.agreement else run.after
     )

@@ -11,7 +11,7 @@ from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, hold_out
-from upweight.evaluation.measures import require_metrics
+from upweight.evaluation.measures import Subject, measure, require_metrics
 from upweight.evaluation.results import Results, conclude
 from upweight.evaluation.trained_prompts import ids_of
 from upweight.planning.episodes import for_episodes, with_tools
@@ -41,7 +41,7 @@ def evaluate(settings: EvaluateSettings) -> Run:
 
 
 def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], Iterator[Example]]:
-    """Those to evaluate on, and those that rewards may be fitted on."""
+    """The examples to evaluate on, and those that a tfidf reward is fitted on."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     read: list[Example] = []
@@ -79,7 +79,7 @@ def _examine(
     from upweight.sampling.answers import sampling_params
     from upweight.sampling.episodes.runner import EpisodeRunner
     from upweight.sampling.generator import LocalGenerator
-    from upweight.training.evaluator import Evaluator, EvaluatorSettings, perplexity, reward_facts
+    from upweight.training.evaluator import Evaluator, reward_facts
     from upweight.training.generators import folder_beside, open_generator
 
     # Scored again in another batch, an unchanged answer would gain or lose by rounding.
@@ -97,8 +97,7 @@ def _examine(
     episodes = EpisodeRunner.of(settings, policy.codec)
     seen = _seen_in_training(settings.model)
     answers = cache if cache.keeps else kept
-    part = settings.part(EvaluatorSettings)
-    evaluator = Evaluator(part, params, rewards, answers, episodes, seen, kept)
+    evaluator = Evaluator(settings, params, rewards, answers, episodes, seen, kept)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     folder, notes, earlier = folder_beside(settings.out), [], []
     with closing(open_generator(policy, settings, folder)) as generator:
@@ -113,19 +112,14 @@ def _examine(
         )
         with closing(generator):
             earlier = evaluator.drafts(generator, examples)
-    old, new = evaluator.scored_together(earlier, later)
     return conclude(
-        before=old,
-        after=new,
-        gold=evaluator.gold(examples),
-        before_metrics=perplexity(reference, examples) if reference else None,
-        after_metrics=perplexity(policy, examples),
-        text_metrics=settings.metrics,
+        **evaluator.compared(earlier, later, examples),
+        measured_before=measure(Subject((), reference, examples), settings.metrics),
+        measured_after=measure(Subject((), policy, examples), settings.metrics),
         model=settings.model,
         notes=notes,
         warnings=overlap_warnings(Splits([], test=examples), seen),
         **reward_facts(rewards),
-        **evaluator.description(),
     )
 
 
@@ -140,6 +134,6 @@ def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> 
 
 
 def _seen_in_training(model: str) -> set[bytes]:
-    """The prompts that chose a run's model count too."""
+    """A run's validation prompts count too, since they chose its model."""
     splits = run_splits(Run.at(model))
     return trained_before(model) | ids_of(splits.val if splits else ())

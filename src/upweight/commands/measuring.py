@@ -1,9 +1,10 @@
-"""What a run is measured by, and the results that it ends with."""
+"""Setting up what a run is measured by, and comparing its best model with its starting one."""
 
 from collections.abc import Sequence
 
 from upweight.data.splits import HeldOut, has_ratings
-from upweight.evaluation.intervals import Interval, change_interval, paired_changes
+from upweight.evaluation.agreement import AGREEMENT
+from upweight.evaluation.measures import Measured, Subject, measure
 from upweight.evaluation.results import Results, conclude
 from upweight.losses.records import LossFunction
 from upweight.methods.config import TrainConfig
@@ -15,16 +16,20 @@ from upweight.planning.stored_runs import trained_before
 from upweight.planning.workload import trains_on_logs
 from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache
+from upweight.runtime.terminal import counted
 from upweight.sampling.answers import sampling_params
 from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.training.agreement import RatedAnswers, rated_splits
 from upweight.training.checkpoints import Checkpoints
-from upweight.training.evaluator import Evaluator, EvaluatorSettings, reward_facts
+from upweight.training.evaluator import Draft, Evaluator, reward_facts
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import HeldOutMetrics, Loader
+from upweight.training.loader import Loader
 from upweight.training.loop import Loop
-from upweight.training.selection import AGREEMENT
 from upweight.training.validation import Validator
+
+_SHOWN_ANSWERS = 16
+_JUDGED_ANSWERS = 32
+"""Where ratings are the only evidence, enough for a blind comparison to show a clear win."""
 
 
 def validator_for(
@@ -36,94 +41,95 @@ def validator_for(
     trained: set[bytes],
 ) -> Validator:
     """`trained` holds the ids of the prompts that the model has been or will be trained on."""
-    settings, splits, learner, evaluator = plan.settings, plan.splits, loader.learner, None
-    source = settings.definition.source
+    settings, splits, evaluator = plan.settings, plan.splits, None
+    own = settings.definition.source.val_metrics(settings)
     rated: dict[HeldOut, RatedAnswers] = {}
-    if isinstance(learner, PolicyLearner):
-        params = sampling_params(
-            learner.policy, settings, settings.eval_temperature, settings.eval_samples
-        )
-        episodes = EpisodeRunner.of(settings, learner.policy.codec)
-        part = settings.part(EvaluatorSettings)
-        evaluator = Evaluator(part, params, rewards, cache, episodes, trained)
-        if AGREEMENT in source.val_metrics(settings) and has_ratings(splits.train):
-            start = Reference(learner.policy, Checkpoints.of_run(settings.out).weights)
-            rated = rated_splits(splits, trained, learner.policy, start, cache)
-    own = source.val_metrics(settings)[0]
-    by_ratings = source.follows_ratings() and not rewards.trained
-    return Validator(loader, loss, splits, plan.select, evaluator, own, rated, by_ratings)
-
-
-def _changes(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, Interval | None]:
-    return {
-        f"{name}_change": change_interval(paired_changes(before.by_prompt[name], values))
-        for name, values in after.by_prompt.items()
-    }
+    if isinstance(loader.learner, PolicyLearner):
+        policy = loader.learner.policy
+        params = sampling_params(policy, settings, settings.eval_temperature, settings.eval_samples)
+        episodes = EpisodeRunner.of(settings, policy.codec)
+        evaluator = Evaluator(settings, params, rewards, cache, episodes, trained)
+        if AGREEMENT in own and has_ratings(splits.train):
+            start = Reference(policy, Checkpoints.of_run(settings.out).weights)
+            rated = rated_splits(splits, trained, policy, start, cache)
+    return Validator(settings, splits, plan.select, loader, loss, own[0], evaluator, rated)
 
 
 def final_results(
-    settings: TrainConfig, loop: Loop, validator: Validator, given: Sequence[str]
+    settings: TrainConfig, loop: Loop, validator: Validator, plan_warnings: Sequence[str]
 ) -> Results:
-    state, rewards, splits, learner = (
-        loop.state,
-        loop.rewards,
-        validator.splits,
-        loop.loader.learner,
-    )
+    """Measured on the test prompts or, where there are none, on the validation prompts."""
+    state, rewards, learner = loop.state, loop.rewards, loop.loader.learner
+    splits, evaluator, rated = validator.splits, validator.evaluator, validator.rated
+    split: HeldOut = "test" if splits.test else "val"
+    by_ratings = settings.definition.source.follows_ratings() and not rewards.trained
+    shown = splits.held_out[split][: _JUDGED_ANSWERS if by_ratings else _SHOWN_ANSWERS]
+    # Rewards are never measured on the prompts that chose the model.
+    asked = splits.test if settings.scores_answers else shown
+
+    def take(with_kl: bool) -> tuple[Measured, list[Draft]]:
+        own = loop.loader.measure(split, loop.loss)
+        if not (evaluator and isinstance(learner, PolicyLearner)):
+            return own, []
+        found = measure(Subject((), learner.policy, splits.held_out[split], own), settings.metrics)
+        reference = learner.reference.active if with_kl else None
+        return found, evaluator.drafts(learner.generator, asked, reference)
+
+    warnings = [*overlap_warnings(splits, trained_before(settings.model)), *plan_warnings]
     if isinstance(learner, PolicyLearner):
         learner.reference.move_to(None if settings.reference else 0)  # undoes any refresh
-    measured_after, later = validator.test(with_kl=True)
-    agreement = validator.agreement(is_trained=state.best_step > 0)
+        if trains_on_logs(settings, splits):
+            warnings += cut_answer_warnings(learner.policy.codec, splits.train)
+    measured_after, later = take(with_kl=True)
+    if answers := rated.get("test") or rated.get("val"):
+        log_ratios = answers.log_ratios if state.best_step else dict
+        found = measure(Subject(ratings=answers.pairs, log_ratios=log_ratios))
+        if rewards.trained:  # The gain is the evidence, so agreement stays out of the table.
+            found.metrics.clear()
+        measured_after = found | measured_after
     loop.load_weights(0)
-    measured_before, earlier = validator.test(with_kl=bool(settings.reference))
-    evaluator = validator.evaluator
-    before, after = evaluator.scored_together(earlier, later) if evaluator else ([], [])
-    gold = validator.gold()
-    warnings = [*overlap_warnings(splits, trained_before(settings.model)), *given]
-    if isinstance(learner, PolicyLearner) and trains_on_logs(settings, splits):
-        warnings += cut_answer_warnings(learner.policy.codec, splits.train)
-    if state.skipped:
-        warnings.append(
-            f"{state.skipped} updates were skipped: their gradients were not finite. "
-            "If that is many, try a lower --lr or --dtype float32."
-        )
-    notes = []
-    if state.global_step < state.max_steps:
-        notes.append(
-            f"A callback ended the run after {state.global_step} of {state.max_steps} updates."
-        )
-    if splits.val and not splits.test:
-        notes.append("Before and after are measured on the prompts that chose the model.")
-    elif validator.rated_split == "val":
-        notes.append("--test has no rated answers, so agreement is that of the validation ones.")
-    if rewards.failures:
-        notes.append(f"A reward failed on {rewards.failures:,} of {rewards.calls:,} answers.")
-    facts = reward_facts(rewards)
+    measured_before, earlier = take(with_kl=bool(settings.reference))
+    facts = evaluator.compared(earlier, later, asked) if evaluator else {}
+    facts |= reward_facts(rewards)
     if not evaluator:
         facts["gain_reason"] = "A reward model scores answers, and writes none of its own."
     elif rewards.trained and not splits.test:
         facts["gain_reason"] = "No test prompts were held out. Give --test."
+    if state.skipped:
+        warnings.append(
+            f"Skipped {counted(state.skipped, 'update')} whose gradient was not finite. "
+            "If that is many, try a lower --lr or --dtype float32."
+        )
+    # A run that resumes after its last validation makes none, so only its log can tell.
+    used = [n for n in validator.select if any(f"val/{n}" in row for row in state.log_history)]
     return conclude(
-        before=before,
-        after=after,
-        gold=gold,
         rows=state.log_history,
-        before_metrics=measured_before.metrics,
-        after_metrics=({} if rewards.trained else agreement.metrics) | measured_after.metrics,
-        intervals=agreement.intervals
-        | measured_after.intervals
-        | _changes(measured_before, measured_after),
-        text_metrics=settings.metrics,
+        measured_before=measured_before,
+        measured_after=measured_after,
         warnings=warnings,
-        notes=notes,
+        notes=_notes(loop, validator),
         method=settings.definition.name,
         model=settings.model,
         steps=state.global_step,
         best_step=state.best_step,
-        select=validator.select if splits.val else None,
+        select=(used or validator.select)[0] if splits.val else None,
         seconds=state.seconds,
         reward_calls=rewards.calls,
         advantages=loop.loader.advantage_stats,
         **facts,
-        **(evaluator.description() if evaluator else {}),
     )
+
+
+def _notes(loop: Loop, validator: Validator) -> list[str]:
+    state, rewards, notes = loop.state, loop.rewards, []
+    if state.global_step < state.max_steps:
+        notes.append(
+            f"A callback ended the run after {state.global_step} of {state.max_steps} updates."
+        )
+    if validator.splits.val and not validator.splits.test:
+        notes.append("Before and after are measured on the prompts that chose the model.")
+    elif list(validator.rated) == ["val"]:
+        notes.append("--test has no rated answers, so agreement is that of the validation ones.")
+    if rewards.failures:
+        notes.append(f"A reward failed on {rewards.failures:,} of {rewards.calls:,} answers.")
+    return notes

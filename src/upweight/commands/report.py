@@ -29,7 +29,7 @@ def report(run: Run) -> Path:
         _require_begun(run)
         page = run.path / PROGRESS_PAGE if run.has_results else page
         write_text(page, _page_so_far(run))
-    if run.finished:  # Perhaps only since a moment ago, and then its own page was just replaced.
+    if run.finished:  # It may have finished just now, and the page above replaced its own.
         page = run.report
         results = Results.load(run.path)
         if not results.summary.verdict:  # Other programs write a summary.json too.
@@ -78,7 +78,7 @@ def _page_so_far(run: Run) -> str:
 
 def _no_verdict_yet(rows: Rows, written: datetime) -> Verdict:
     last = [row for row in rows if "loss" in row][-1]
-    step, planned = last["step"], last.get("max_steps")  # Release 0.1 did not log it.
+    step, planned = last["step"], last.get("max_steps")
     place = f"update {step:,} of {planned:,}" if planned else f"update {step:,}"
     left = seconds_left(step, planned or step, last["seconds"])
     sentences = [

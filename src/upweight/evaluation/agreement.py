@@ -18,17 +18,25 @@ from upweight.evaluation.intervals import ENOUGH_PROMPTS, TAIL, Interval, wilson
 
 AGREEMENT = "agreement"
 CHANCE = 0.5
+GOOD_MODEL = 0.9
+"""Ratings are too few to choose by if even this agreement with them could be chance."""
 NEIGHBOURS = 8
 """How many answers to different prompts are compared among themselves."""
 ANSWERS_PER_PROMPT = 64
 TIE_MARGIN = 1e-3
 """Batching moves an answer's log-prob by less than this."""
-_NEWTON_STEPS, _RIDGE = 30, 1e-9
+_LUCKY_RUNS = 0.04
+"""The share of runs on meaningless ratings in which some checkpoint may pass for learning."""
 _CERTAIN = 1e-3
-"""A pair that length alone gets wrong more rarely than this says nothing of anything else."""
+"""A pair is left out if length predicts its order with an error rate below this."""
 
 Place = tuple[int, int]
 """An example's index, and that of one of its completions."""
+
+
+def tail_for(steps: int, eval_every: int) -> float:
+    """The significance level of one validation, with a Bonferroni correction for their number."""
+    return min(_LUCKY_RUNS / math.ceil(max(steps, 1) / max(eval_every, 1)), TAIL)
 
 
 class RatedPairs:
@@ -36,7 +44,7 @@ class RatedPairs:
 
     def __init__(self, examples: Sequence[Example], lengths: Sequence[Sequence[int]]) -> None:
         self._examples = examples
-        self._by_prompt, self._single = _sorted_out(examples)
+        self._by_prompt, self._single = _pairs_and_singles(examples)
         blocks = _blocks(self._single, [lengths[e][c] for e, c in self._single])
         # A prompt weighs 1, and so do two single answers of opposite ratings.
         sets = [(pairs, 1 / len(pairs)) for pairs in self._by_prompt]
@@ -64,8 +72,19 @@ class RatedPairs:
         wins = (gaps > TIE_MARGIN).astype(float) - (gaps < -TIE_MARGIN)
         return self._interval(wins, self._weights, tail)
 
+    def checkpoint_scores(self, scores: Mapping[Place, float], tail: float) -> tuple[float, float]:
+        """A checkpoint's score, and what a later one must score to take its place.
+
+        One that chance could explain never wins. A later one wins unless it is clearly worse,
+        since agreement reaches 100% long before the model's own answers change.
+        """
+        if self.agreement(scores, tail).low <= CHANCE:
+            return -math.inf, -math.inf
+        found = self.agreement(scores)
+        return found.mean, found.low
+
     def could_beat_chance(self, tail: float = TAIL, right: float = 1.0) -> bool:
-        """Whether a model would that is `right` on this share of the pairs."""
+        """Whether getting the share `right` of the pairs right would be significant."""
         wins = np.full_like(self._weights, 2 * right - 1)
         return self._interval(wins, self._weights, tail).low > CHANCE
 
@@ -89,7 +108,7 @@ class RatedPairs:
         return values[self._better] - values[self._worse]
 
     def _interval(self, wins: np.ndarray, weights: np.ndarray, tail: float) -> Interval:
-        """Wilson's, for as many independent pairs as would vary as much by chance."""
+        """Wilson's interval, for the effective number of independent pairs."""
         if not (total := weights.sum()):
             return Interval(CHANCE, 0.0, 1.0)
         within = self._set < len(self._by_prompt)
@@ -105,13 +124,15 @@ class RatedPairs:
         return Interval(share, min(found.low, CHANCE), max(found.high, CHANCE))
 
     def _shuffled_variance(self, weights: np.ndarray) -> float:
-        """Of the weighted sum of wins, over all orders of the scores, as for Kendall's tau."""
+        """The variance of the weighted wins if scores are in random order, as for Kendall's tau."""
         count = len(self.answers)
         net = np.bincount(self._better, weights, count) - np.bincount(self._worse, weights, count)
         return float(net @ net + weights @ weights) / 3
 
 
-def _sorted_out(examples: Sequence[Example]) -> tuple[list[list[tuple[Place, Place]]], list[Place]]:
+def _pairs_and_singles(
+    examples: Sequence[Example],
+) -> tuple[list[list[tuple[Place, Place]]], list[Place]]:
     """The pairs of each prompt that has some, and one scored answer of each other prompt."""
     prompts: dict[bytes, list[Place]] = defaultdict(list)
     for number, example in enumerate(examples):
@@ -130,7 +151,7 @@ def _is_scored(answer: Completion) -> bool:
 
 
 def _ordered(examples: Sequence[Example], places: Sequence[Place]) -> Iterator[tuple[Place, Place]]:
-    """Each two that the data tells apart, the better first."""
+    """The pairs whose ratings differ, with the better answer first."""
     for first, second in combinations(places, 2):
         a, b = (examples[e].completions[c] for e, c in (first, second))
         if a.ranking is not None and (first[0], a.ranking) == (second[0], b.ranking):
@@ -154,12 +175,13 @@ def _overlap_weights(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
     That chance is from a Bradley-Terry model. So weighted, no feature predicts the better answer.
     """
-    from scipy.special import expit
+    if not features.any():  # All lengths are equal, or there are no pairs.
+        return np.ones(len(features))
+    from sklearn.linear_model import LogisticRegression
 
-    slopes = np.zeros(features.shape[1])
-    for _ in range(_NEWTON_STEPS):
-        upset = expit(-features @ slopes)
-        gradient = features.T @ (weights * upset) - _RIDGE * slopes
-        curvature = (features.T * weights * upset * (1 - upset)) @ features
-        slopes += np.linalg.solve(curvature + _RIDGE * np.eye(len(slopes)), gradient)
+    # Every pair is a win for its first answer, so the mirrored pairs supply the other class.
+    model = LogisticRegression(C=1e9, fit_intercept=False, solver="newton-cg", tol=1e-8)
+    wins = np.repeat([1, 0], len(features))
+    model.fit(np.concatenate([features, -features]), wins, np.tile(weights, 2))
+    upset = model.predict_proba(features)[:, 0]
     return np.where(upset > _CERTAIN, 2 * upset, 0.0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from upweight.data.lookup import lookup
 from upweight.evaluation.intervals import paired_gain, reward_interval
-from upweight.evaluation.measures import measure
+from upweight.evaluation.measures import answer_metrics
 from upweight.evaluation.records import Output, prompt_scores, score_range
 from upweight.evaluation.summary import Category
 from upweight.rewards.base import Bounds
@@ -37,8 +37,8 @@ def break_down(
                     column=column,
                     value=value,
                     prompts=len({output.key for output in new}),
-                    before=measure(old, text_metrics),
-                    after=measure(new, text_metrics),
+                    before=answer_metrics(old, text_metrics),
+                    after=answer_metrics(new, text_metrics),
                     interval=reward_interval(prompt_scores(new).values(), bounds),
                     gain=paired_gain(old, new, bounds=bounds),
                 )

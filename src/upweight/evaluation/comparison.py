@@ -47,10 +47,8 @@ class Comparison:
     @property
     def metrics(self) -> list[str]:
         """The names of the final metrics that at least one run has."""
-        finals = (run.results.summary.after for run in self.runs)
-        return in_reading_order(n for after in finals for n in after if after[n] is not None)
-
-    figures = metrics  # its name in release 0.1
+        finals = (run.results.summary.sides.get("after", ()) for run in self.runs)
+        return in_reading_order(name for after in finals for name in after)
 
     @property
     def components(self) -> list[str]:
@@ -67,7 +65,8 @@ def _against(first: Results, name: str, run: Results) -> ComparedRun:
     # Each run found its own worst score, and a failure must cost both the same.
     rewards = (output.reward for output in (*first.after, *run.after))
     worst = min(filter(is_number, rewards), default=0.0)
-    theirs, ours = scored_alike(failures_as(first.after, worst), failures_as(run.after, worst))
+    theirs = failures_as(first.after, worst)
+    ours = scored_alike(theirs, failures_as(run.after, worst))
     old, new = prompt_scores(theirs), prompt_scores(ours)
     changes = paired_changes(old, new)
     obstacle = None

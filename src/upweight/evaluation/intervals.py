@@ -37,7 +37,7 @@ class Interval:
             self.mean, min(max(self.low, low), self.mean), max(min(self.high, high), self.mean)
         )
 
-    def reaching(self, *values: float) -> "Interval":
+    def including(self, *values: float) -> "Interval":
         return Interval(self.mean, min(self.low, *values), max(self.high, *values))
 
 
@@ -66,7 +66,7 @@ def reward_interval(values_per_prompt: Iterable[float], bounds: Bounds) -> Inter
         return None
     if len(set(values)) == 1:
         share = _unseen_share(len(values))
-        found = found.reaching(*(found.mean + share * (end - found.mean) for end in bounds))
+        found = found.including(*(found.mean + share * (end - found.mean) for end in bounds))
     return found.within(*bounds)
 
 
@@ -87,11 +87,11 @@ def paired_gain(
     span = high - low
     if np.count_nonzero(moves) < min(ENOUGH_PROMPTS, len(moves) / 2):
         # So few changes say little of their size on other prompts.
-        gain = gain.reaching(*(sign * span * _unseen_share(len(moves)) for sign in (-1, 1)))
+        gain = gain.including(*(sign * span * _unseen_share(len(moves)) for sign in (-1, 1)))
     if low < 0 and component is None and any(output.failed for output in after):
         # Among scores below zero, the lowest so far is only a guess at the worst.
         lower = failures_as(before, low - span), failures_as(after, low - span)
-        gain = gain.reaching((change_interval(changes(*lower)) or gain).low)
+        gain = gain.including((change_interval(changes(*lower)) or gain).low)
     return gain.within(-span, span)
 
 
@@ -118,32 +118,29 @@ def change_interval(changes: Sequence[float]) -> Interval | None:
     interval = _with_unseen_zeros(_bootstrap(changes), len(changes))
     if np.count_nonzero(changes) >= ENOUGH_PROMPTS:
         return interval
-    return interval.reaching(0.0)
+    return interval.including(0.0)
 
 
 def _bootstrap(values: Sequence[float]) -> Interval:
     """The percentile bootstrap, too narrow on small samples, so widened to Student's interval."""
-    from scipy.special import stdtrit
+    from scipy import stats
 
     sample, count, mean = np.array(values), len(values), fmean(values)
-    random = np.random.default_rng(0)
-    rows = min(RESAMPLES, max(1, 2**20 // count))  # bounds memory
-    means = [
-        random.choice(sample, (rows, count)).mean(axis=1)
-        for _ in range(math.ceil(RESAMPLES / rows))
-    ]
-    low, high = np.quantile(np.concatenate(means), [TAIL, 1 - TAIL])
-    margin = stdtrit(count - 1, 1 - TAIL) * sample.std(ddof=1) / math.sqrt(count)
+    batch = max(1, 2**20 // count)  # bounds memory
+    low, high = stats.bootstrap(
+        [sample], np.mean, n_resamples=RESAMPLES, batch=batch, method="percentile", rng=0
+    ).confidence_interval
+    margin = stats.t.ppf(1 - TAIL, count - 1) * sample.std(ddof=1) / math.sqrt(count)
     return Interval(mean, float(min(low, mean - margin)), float(max(high, mean + margin)))
 
 
 def _with_unseen_zeros(interval: Interval, count: int) -> Interval:
-    """Sixteen of sixteen shows no spread, yet a fifth of all prompts might still give nothing."""
-    return interval.reaching(interval.mean * (1 - _unseen_share(count)))
+    """Allow for prompts that score 0: after 16 wins of 16, a fifth of all prompts still may."""
+    return interval.including(interval.mean * (1 - _unseen_share(count)))
 
 
 def _unseen_share(count: int) -> float:
-    """How common a kind of prompt may be, of which there was none among `count`."""
+    """The upper 95% bound on the share of a kind of prompt that none of `count` was."""
     return wilson(0.0, count).high
 
 

@@ -3,78 +3,37 @@
 from collections.abc import Iterable
 
 from upweight.evaluation.intervals import Interval
+from upweight.evaluation.measures import Metric, known_metrics
 
 MISSING = "\N{EN DASH}"
 
 SIDES = {"before": "before", "after": "after", "gold": "in the data"}
 """Whose answers were measured."""
 
-# name: (label, how to read it)
-METRICS = {
-    "reward": ("Reward", "mean over prompts; higher is better"),
-    "failed": ("Unscored", "answers on which the reward failed"),
-    "num_fail": ("Unreadable", "answers that do not say 'The answer is (X)' exactly once"),
-    "agreement": ("Agreement", "with held-out ratings, length aside; 50% is chance"),
-    "accuracy": ("Accuracy", "pairs ranked as the data ranks them; 50% is chance"),
-    "longer_wins": ("Longer answer wins", "if far from 50%, raters mind length"),
-    "weighted_nll": ("Weighted loss", "lower fits the logged answers better; not a reward"),
-    "regression_loss": ("Regression loss", "lower fits the logged answers better; not a reward"),
-    "loss": ("Loss", "what training lowers; not a reward"),
-    "perplexity": ("Perplexity", "lower finds the data's own answers less surprising"),
-    "turns": ("Turns", "the model's, per episode"),
-    "calls": ("Tool calls", "per episode"),
-    "failed_calls": ("Failed calls", "per episode"),
-    "length": ("Length", "words per answer"),
-    "sentences": ("Sentences", "per answer"),
-    "tokens": ("Tokens", "per answer"),
-    "stop_rate": ("Finished answers", "the rest are cut off at the token limit"),
-    "teacher_kl": ("KL to the teacher", "per token; 0 if the two write alike"),
-    "kl": ("KL", "how far the model has moved; 0 is not at all"),
-    "repetition": ("Repetition", "word pairs repeated within an answer; high means loops"),
-    "distinct_1": ("Distinct words", "their share of all; low means that answers are alike"),
-    "distinct_2": ("Distinct word pairs", "their share of all"),
-    "distinct_3": ("Distinct word triples", "their share of all"),
-    "bleu": ("BLEU", "out of 100"),
-    "bleu_1": ("BLEU-1", "mean over answers"),
-    "bleu_4": ("BLEU-4", "mean over answers"),
-    "rouge_1": ("ROUGE-1", "F-measure"),
-    "rouge_2": ("ROUGE-2", "F-measure"),
-    "rouge_l": ("ROUGE-L", "F-measure"),
-    "meteor": ("METEOR", ""),
-    "coverage": ("Coverage", "share of words copied from the source"),
-    "coverage_std": ("Coverage, spread", "standard deviation"),
-    "density": ("Density", "length of the copied runs"),
-    "density_std": ("Density, spread", "standard deviation"),
-    "preference_loss": ("Preference loss", "lower fits the ratings better; not a reward"),
-    "reward_loss": ("Reward model's loss", "lower fits the ratings better"),
-    "grad_norm": ("Gradient norm", "spikes mean unstable training"),
-    "ratio": ("Probability ratio", "against the sampling model; should stay near 1"),
-    "approx_kl": ("KL since sampling", "spikes call for a lower learning rate"),
-    "clipped_share": ("Clipped tokens", "if many, updates are too large"),
-    "sampling_gap": ("Sampling gap", "between sampler and trainer; should be near 0"),
-    "log_ratio": ("Log-ratio", "how much likelier the answers have become"),
-    "nll": ("Surprise (NLL)", "lower finds the logged answers likelier"),
-    "skipped": ("Skipped updates", "for gradients that were not finite"),
-    "lr": ("Learning rate", ""),
-    "entropy": ("Entropy", "near 0, the model has stopped exploring"),
-    "constant_groups": ("Prompts with tied answers", "all scored the same, which teaches nothing"),
+_OF_UPDATES = {
+    "sentences": Metric("Sentences", "per answer"),
+    "grad_norm": Metric("Gradient norm", "spikes mean unstable training"),
+    "ratio": Metric("Probability ratio", "against the sampling model; should stay near 1"),
+    "approx_kl": Metric("KL since sampling", "spikes call for a lower learning rate"),
+    "clipped_share": Metric("Clipped tokens", "if many, updates are too large"),
+    "sampling_gap": Metric("Sampling gap", "between sampler and trainer; should be near 0"),
+    "log_ratio": Metric("Log-ratio", "how much likelier the answers have become"),
+    "nll": Metric("Surprise (NLL)", "lower finds the logged answers likelier"),
+    "skipped": Metric("Skipped updates", "for gradients that were not finite"),
+    "lr": Metric("Learning rate"),
+    "entropy": Metric("Entropy", "near 0, the model has stopped exploring"),
+    "constant_groups": Metric("Prompts with tied answers", "these teach nothing", is_share=True),
 }
-SHARES = {
-    "failed",
-    "agreement",
-    "accuracy",
-    "longer_wins",
-    "stop_rate",
-    "repetition",
-    "constant_groups",
-}
+"""What only training logs. Held-out metrics are described where they are measured."""
+
+
+def described(name: str) -> Metric:
+    return (known_metrics() | _OF_UPDATES).get(name) or Metric(name.replace("_", " ").capitalize())
 
 
 def label(name: str) -> str:
     kind, slash, part = name.partition("/")
-    if slash:
-        return f"{label(kind)} · {part}"
-    return METRICS[name][0] if name in METRICS else name.replace("_", " ").capitalize()
+    return f"{label(kind)} · {part}" if slash else described(name).label
 
 
 def in_a_sentence(name: str) -> str:
@@ -85,17 +44,13 @@ def in_a_sentence(name: str) -> str:
 
 def in_reading_order(names: Iterable[str]) -> list[str]:
     """Each name once: the reward, its components, the other known metrics, then the rest."""
-    rank = {name: place for place, name in enumerate(METRICS)}
+    rank = {name: place for place, name in enumerate(known_metrics())}
     return sorted(dict.fromkeys(names), key=lambda n: rank.get(n.partition("/")[0], len(rank)))
-
-
-def meaning(name: str) -> str:
-    return METRICS[name][1] if name in METRICS else ""
 
 
 def meaning_in_training(name: str) -> str:
     """An update logs its samples' length in tokens."""
-    return "tokens per answer" if name == "length" else meaning(name)
+    return "tokens per answer" if name == "length" else described(name).meaning
 
 
 def number(value: float | None, name: str = "", signed: bool = False) -> str:
@@ -103,7 +58,7 @@ def number(value: float | None, name: str = "", signed: bool = False) -> str:
     if value is None:
         return MISSING
     sign = "+" if signed and value else "-"
-    if name in SHARES:
+    if described(name).is_share:
         return f"{value:{sign}.1%}"
     if name == "num_fail":
         return f"{value:{sign},.0f}"

@@ -27,7 +27,7 @@ def _environment() -> Environment:
     )
     environment.filters |= {
         "label": labels.label,
-        "meaning": labels.meaning,
+        "meaning": lambda name: labels.described(name).meaning,
         "in_training": labels.meaning_in_training,
         "number": labels.number,
         "span": labels.span,

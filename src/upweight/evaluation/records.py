@@ -52,9 +52,9 @@ class Output:
     episode: Mapping[str, Any] | None = None
     """The whole episode as a row of data, of which `completion` is the last turn."""
     seen: bool = False
-    """Whether the prompt helped to make the model."""
+    """Whether the model was trained on the prompt."""
     failed: bool = False
-    """Whether the answer kept a reward from scoring it, so that `reward` is the worst score."""
+    """Whether the answer made a reward fail, in which case `reward` is the worst score."""
 
     @property
     def key(self) -> str:
@@ -69,6 +69,11 @@ class Output:
     def words(self) -> int:
         return len(self.completion.split())
 
+    @property
+    def is_unscored(self) -> bool:
+        """Whether the reward failed on it, whatever the cause."""
+        return self.failed or not is_number(self.reward)
+
     def score(self, component: str | None = None) -> float | None:
         """The reward, or one component of it."""
         return self.reward if component is None else self.components.get(component)
@@ -80,7 +85,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def by_prompt(outputs: Iterable[Output]) -> dict[str, list[Output]]:
-    """Spellings of one prompt are one observation, under the first of their keys."""
+    """Prompts that differ only in spacing, case and the like share the smallest of their keys."""
     grouped = defaultdict(list)
     for output in outputs:
         grouped[output.prompt_id].append(output)
@@ -94,10 +99,8 @@ def on_shared_prompts(
     return [o for o in before if o.key in shared], [o for o in after if o.key in shared]
 
 
-def scored_alike(
-    before: Sequence[Output], after: Sequence[Output]
-) -> tuple[list[Output], list[Output]]:
-    """An answer that did not change keeps its earlier score, whatever the reward says later."""
+def scored_alike(before: Sequence[Output], after: Sequence[Output]) -> list[Output]:
+    """`after`, in which each answer that did not change has its score from `before`."""
 
     def said(output: Output) -> tuple[str, str, bool | None, str]:
         messages = output.episode["messages"] if output.episode else ()
@@ -116,7 +119,7 @@ def scored_alike(
                 output, reward=twin.reward, components=twin.components, failed=twin.failed
             )
         later.append(output)
-    return list(before), later
+    return later
 
 
 def failures_as(outputs: Iterable[Output], worst: float) -> list[Output]:
@@ -126,7 +129,7 @@ def failures_as(outputs: Iterable[Output], worst: float) -> list[Output]:
 def score_range(
     outputs: Iterable[Output], bounds: Bounds | None = None, component: str | None = None
 ) -> Bounds:
-    """The reward's own bounds, or else what its scores suggest: 0 to 1, or 0 to the furthest."""
+    """The reward's own bounds; else 0 to 1 if all scores lie there; else their range with 0."""
     scores = [0.0, *filter(is_number, (output.score(component) for output in outputs))]
     low, high = min(scores), max(scores)
     return bounds or ((0.0, 1.0) if low >= 0 and high <= 1 else (low, high))

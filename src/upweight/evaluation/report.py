@@ -43,8 +43,7 @@ def render_report(
     verdict: Verdict | None = None,
 ) -> str:
     """A run that is still going gives a `verdict` that says so."""
-    sides = {"before": summary.before, "after": summary.after, "gold": summary.gold}
-    sides = {side: metrics for side, metrics in sides.items() if _measured(metrics)}
+    sides = summary.sides
     logged = dict.fromkeys(name for row in rows for name in row if name not in _NOT_CHARTED)
     validation = _curves(rows, [n for n in logged if n.startswith("val/")], summary.best_step)
     training = [name for name in logged if not name.startswith("val/")]
@@ -57,9 +56,9 @@ def render_report(
         "report.html.jinja",
         summary=summary,
         verdict=verdict or verdict_of(summary),
-        tiles=[name for name in TILES + TILES_IF_ROOM if name in _measured(summary.after)][:4],
+        tiles=[name for name in TILES + TILES_IF_ROOM if name in sides.get("after", ())][:4],
         sides=sides,
-        metrics=in_reading_order(name for side in sides.values() for name in _measured(side)),
+        metrics=in_reading_order(name for side in sides.values() for name in side),
         gains={"reward": summary.gain, **gains} if summary.gain else gains,
         violins=_violins({"before": before, "after": after, "gold": gold}, summary.report_only),
         select=select,
@@ -83,10 +82,6 @@ def pick_samples(
     samples.sort(key=lambda pair: (pair.change or 0, finite(pair.after.reward) or 0), reverse=True)
     places = np.linspace(0, len(samples) - 1, min(count, len(samples)))
     return [samples[round(place)] for place in places]
-
-
-def _measured(metrics: Mapping[str, float | None]) -> list[str]:
-    return [name for name, value in metrics.items() if value is not None]
 
 
 def _violins(

@@ -8,9 +8,15 @@ from typing import Any, Self, TypeVar
 
 from upweight.errors import UserError
 from upweight.evaluation.breakdown import break_down
-from upweight.evaluation.intervals import Interval, paired_gain, reward_interval
+from upweight.evaluation.intervals import (
+    Interval,
+    change_interval,
+    paired_changes,
+    paired_gain,
+    reward_interval,
+)
 from upweight.evaluation.lengths import length_findings, truncation_warnings
-from upweight.evaluation.measures import measure
+from upweight.evaluation.measures import Measured, answer_metrics
 from upweight.evaluation.records import (
     Output,
     Rows,
@@ -34,6 +40,7 @@ from upweight.runtime.files import json_line, write_text
 from upweight.runtime.versions import read_versioned
 
 Row = TypeVar("Row")
+_NOTHING = Measured()
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +85,11 @@ def conclude(
     after: Sequence[Output] = (),
     gold: Sequence[Output] = (),
     rows: Rows = (),
-    before_metrics: Mapping[str, float | None] | None = None,
-    after_metrics: Mapping[str, float | None] | None = None,
+    measured_before: Measured = _NOTHING,
+    measured_after: Measured = _NOTHING,
     report_only: Sequence[str] = (),
     text_metrics: Sequence[str] = (),
     gain_reason: str | None = None,
-    intervals: Mapping[str, Interval | None] | None = None,
     warnings: Sequence[str] = (),
     truncated: tuple[int, int] = (0, 0),
     reward_bounds: Bounds | None = None,
@@ -91,7 +97,7 @@ def conclude(
 ) -> Results:
     """Measure the outputs, and give the verdict on them.
 
-    The metrics, intervals and warnings passed in are added to those computed here.
+    `measured_before` and `measured_after` come from the measures that need the model itself.
     `gain_reason` is used only if the outputs give no gain.
     `truncated` counts the cut-off answers that were scored, and those that were rewarded.
     """
@@ -104,21 +110,26 @@ def conclude(
     gain = paired_gain(before, after, bounds=reward_bounds)
     gains = {name: paired_gain(before, after, name) for name in component_names(after)}
     spreads = {"reward": spread(None, reward_bounds)} | {f"reward/{n}": spread(n) for n in gains}
+    changes = {
+        f"{name}_change": change_interval(paired_changes(measured_before.by_prompt[name], values))
+        for name, values in measured_after.by_prompt.items()
+        if name in measured_before.by_prompt
+    }
     unseen = [output for output in after if not output.seen]
     seen = len(new) - len(prompt_scores(unseen))
     length_warnings, length_notes = length_findings(before, after)
     summary = Summary(
-        before={**measure(before, text_metrics), **(before_metrics or {})},
-        after={**measure(after, text_metrics), **(after_metrics or {})},
-        gold={**measure(gold)},
+        before={**answer_metrics(before, text_metrics), **measured_before.metrics},
+        after={**answer_metrics(after, text_metrics), **measured_after.metrics},
+        gold={**answer_metrics(gold)},
         gain=gain,
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
         prompts=len(old.keys() & new.keys()) if gain else len({output.key for output in after}),
         seen_prompts=seen,
         unseen_gain=paired_gain(before, unseen, bounds=reward_bounds) if seen else None,
-        agreement=(intervals or {}).get("agreement"),
+        agreement=measured_after.intervals.get("agreement"),
         component_gains=_measured(gains),
-        intervals=_measured({**spreads, **(intervals or {})}),
+        intervals=_measured(spreads | measured_after.intervals | changes),
         breakdown=break_down(before, after, text_metrics, reward_bounds),
         report_only=list(report_only),
         warnings=[
@@ -142,8 +153,8 @@ def conclude(
 def _failure_notes(after: Sequence[Output]) -> Iterator[str]:
     if caused := [output for output in after if output.failed]:
         yield (
-            f"The reward failed on {len(caused) / len(after):.1%} of answers, which caused that "
-            f"and count as the worst score, {caused[0].reward:.3g}."
+            f"The reward failed on {len(caused) / len(after):.1%} of answers because of what they "
+            f"said, so they count as the worst score, {caused[0].reward:.3g}."
         )
     lost = sum(not is_number(one.reward) for one in after)
     if 0 < lost < len(after):

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal, Self
 
@@ -24,10 +25,8 @@ Outcome = Literal["gain", "loss", "no_measurable_gain", "not_measured"]
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
-        try:
+        with suppress(PackageNotFoundError):  # an extra that is not installed
             versions[name] = version(name)
-        except PackageNotFoundError:
-            continue  # an extra that is not installed
     return versions
 
 
@@ -80,7 +79,7 @@ class Category(BaseModel):
     before: dict[str, float]
     after: dict[str, float]
     interval: Interval | None
-    """Of the reward after."""
+    """Of the trained model's reward."""
     gain: Interval | None
 
 
@@ -98,9 +97,9 @@ class Summary(BaseModel):
     prompts: int = 0
     """The held-out prompts behind `gain`, or without one, those answered."""
     seen_prompts: int = 0
-    """Those of them that helped to make the model."""
+    """How many of them were in the training data."""
     unseen_gain: Interval | None = None
-    """Where some did, the gain on the others."""
+    """If some were, the gain on the others."""
     agreement: Interval | None = None
     """How often training favoured the better rated of two held-out answers. Chance is 0.5."""
     warnings: list[str] = []
@@ -143,7 +142,14 @@ class Summary(BaseModel):
         measured = [name for name, value in self.after.items() if value is not None]
         return next((n for n in measured if n.startswith(_LEADING)), "length")
 
-    leading_figure = leading_metric  # its name in release 0.1
+    @property
+    def sides(self) -> dict[str, dict[str, float]]:
+        """What was measured of each of before, after and gold, without those that have nothing."""
+        sides = {"before": self.before, "after": self.after, "gold": self.gold}
+        found = {
+            side: {n: v for n, v in own.items() if v is not None} for side, own in sides.items()
+        }
+        return {side: own for side, own in found.items() if own}
 
     @field_validator("before", "after")
     @classmethod

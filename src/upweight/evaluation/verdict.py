@@ -1,21 +1,16 @@
 """Whether the model got better, in plain words."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import in_a_sentence, number, span
 from upweight.evaluation.summary import NO_REWARD, Outcome, Summary
+from upweight.runtime.terminal import counted
 
 _NO_GAIN = "No measurable gain"
 _NO_SIGN = "No sign that the model learned from the ratings"
-LOSSES = {
-    "weighted_nll": "the loss",
-    "regression_loss": "the loss",
-    "loss": "the loss",
-    "perplexity": "perplexity",
-}
+_LOSSES = ("weighted_nll", "regression_loss", "loss", "perplexity")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +23,6 @@ class Verdict:
 
     def __str__(self) -> str:
         return f"{self.headline}. {self.detail}"
-
-
-class _Finding(NamedTuple):
-    headline: str
-    evidence: str
 
 
 def outcome_of(gain: Interval | None, chance: float = 0) -> Outcome:
@@ -58,7 +48,10 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
     )
     if outcome == "gain" and summary.seen_prompts and outcome_of(summary.unseen_gain) != "gain":
         outcome, headline = "no_measurable_gain", "No measurable gain on new prompts"
-        meaning = f"But the model had met {summary.seen_prompts:,} of them, and may only remember."
+        meaning = (
+            f"But {summary.seen_prompts:,} of them were in the training data, "
+            "so the model may only have memorised their answers."
+        )
         if summary.unseen_gain:
             meaning += f" On the others the change is {_change(summary.unseen_gain)}."
     elif outcome == "gain" and summary.in_doubt:
@@ -75,7 +68,7 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
 
 
 def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
-    """Agreement is about other people's answers, so the outcome is never a gain."""
+    """Agreement is measured on logged answers and not the model's own, so it is never a gain."""
     longer = ""
     if (share := summary.after.get("longer_wins")) is not None:
         longer = f" Always picking the longer answer would be right {share:.0%} of the time."
@@ -106,24 +99,24 @@ def _no_gain(summary: Summary) -> Verdict:
     headline = "Reward gain not measured"
     sentences = [_sentence(summary.gain_reason or "no reward was measured")]
     if found := _accuracy(summary) or _teacher_kl(summary) or _mean_reward(summary):
-        headline = found.headline
-        sentences = [found.evidence, "Reward gain was not measured.", *sentences]
+        headline, evidence = found
+        sentences = [evidence, "Reward gain was not measured.", *sentences]
     if closing := _kept(summary) if summary.best_step == 0 else _fit(summary):
         sentences.append(closing)
     return Verdict("not_measured", headline, " ".join(sentences))
 
 
-def _accuracy(summary: Summary) -> _Finding | None:
+def _accuracy(summary: Summary) -> tuple[str, str] | None:
     if (accuracy := summary.intervals.get("accuracy")) is None:
         return None
     relation = "above" if accuracy.low > CHANCE else "not measurably above"
     evidence = f"Its 95% interval is {span(accuracy, 'accuracy')}, which is {relation} chance."
     if (longer := summary.after.get("longer_wins")) is not None:
         evidence += f" Always picking the longer answer gets {longer:.1%}."
-    return _Finding(f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence)
+    return f"Held-out preference accuracy is {accuracy.mean:.1%}", evidence
 
 
-def _teacher_kl(summary: Summary) -> _Finding | None:
+def _teacher_kl(summary: Summary) -> tuple[str, str] | None:
     if (change := summary.intervals.get("teacher_kl_change")) is None:
         return None
     headline = {
@@ -132,22 +125,22 @@ def _teacher_kl(summary: Summary) -> _Finding | None:
         "no_measurable_gain": "The model is not measurably closer to its teacher",
     }[outcome_of(change)]
     old, new = (number(side["teacher_kl"]) for side in (summary.before, summary.after))
-    return _Finding(
-        headline,
+    return headline, (
         f"On held-out prompts, its KL to the teacher (0 if they write alike) went from {old} to "
-        f"{new} a token, a change of {_change(change)}.",
+        f"{new} a token, a change of {_change(change)}."
     )
 
 
-def _mean_reward(summary: Summary) -> _Finding | None:
+def _mean_reward(summary: Summary) -> tuple[str, str] | None:
     if (reward := summary.intervals.get("reward")) is None:
         return None
     evidence = f"Its 95% interval is {span(reward)}, on {_prompts(summary)}."
-    return _Finding(f"Mean reward is {number(reward.mean)}", evidence)
+    return f"Mean reward is {number(reward.mean)}", evidence
 
 
 def _fit(summary: Summary) -> str | None:
-    for name, words in LOSSES.items():
+    for name in _LOSSES:
+        words = name if name == "perplexity" else "the loss"
         old, new = summary.before.get(name), summary.after.get(name)
         if old is not None and new is not None:
             return (
@@ -182,4 +175,4 @@ def _sentence(text: str) -> str:
 def _prompts(summary: Summary) -> str:
     """`evaluate` cannot know whether its prompts were held out, so it does not say so."""
     is_held_out = summary.method and not summary.seen_prompts
-    return f"{summary.prompts:,} {'held-out prompts' if is_held_out else 'prompts'}"
+    return counted(summary.prompts, "held-out prompt" if is_held_out else "prompt")

@@ -8,7 +8,7 @@ from upweight.data.sentences import split_sentences
 from upweight.evaluation.intervals import change_interval, clear_change, paired_gain
 from upweight.evaluation.labels import change
 from upweight.evaluation.lengths import has_drifted
-from upweight.evaluation.measures import measure
+from upweight.evaluation.measures import answer_metrics
 from upweight.evaluation.records import (
     Output,
     Rows,
@@ -40,7 +40,7 @@ def hacking_warnings(before: Outputs, after: Outputs, report_only: Sequence[str]
     before, after = on_shared_prompts(before, after)
     if not after:
         return []
-    old, new = measure(before), measure(after)
+    old, new = answer_metrics(before), answer_metrics(after)
     return [
         *_diversity(old, new),
         *_repetition(before, after, old["repetition"], new["repetition"]),
@@ -51,13 +51,10 @@ def hacking_warnings(before: Outputs, after: Outputs, report_only: Sequence[str]
 
 
 def failure_warnings(before: Outputs, after: Outputs) -> Iterator[str]:
-    """Whatever is said to have caused them, failures that favour the new model are suspect."""
-
-    def share(outputs: Outputs) -> float:
-        return fmean(output.failed or not is_number(output.reward) for output in outputs)
-
-    before, after = on_shared_prompts(before, after)
-    if after and (new := share(after)) > (old := share(before)) + FAILURES_RISE:
+    """A rise in reward failures may hide the new model's worst answers, whatever caused it."""
+    sides = on_shared_prompts(before, after)
+    old, new = (fmean([one.is_unscored for one in side] or [0]) for side in sides)
+    if new > old + FAILURES_RISE:
         yield (
             f"More answers could not be scored: the reward failed on {new:.0%} of them, up from "
             f"{old:.0%}. Read some, and the reasons in the log."

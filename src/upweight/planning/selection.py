@@ -8,25 +8,18 @@ from collections.abc import Sequence, Set
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings
 from upweight.errors import UserError
-from upweight.evaluation.agreement import RatedPairs
-from upweight.evaluation.overlap import BLEU_WEIGHTS, ROUGE_NAMES
+from upweight.evaluation.agreement import AGREEMENT, GOOD_MODEL, RatedPairs, tail_for
+from upweight.evaluation.measures import Need, possible
 from upweight.evaluation.trained_prompts import ids_of, is_among
 from upweight.methods.config import TrainConfig
 from upweight.rewards.total import by_unique_name
 from upweight.settings.train import TrainSettings
-from upweight.training.selection import AGREEMENT, GOOD_MODEL, tail_for
-
-_OF_GENERATED_ANSWERS = [
-    *("length", "tokens", "stop_rate", "repetition"),
-    *("distinct_1", "distinct_2", "distinct_3"),
-]
-_OF_METRICS = {"rouge": [*ROUGE_NAMES.values()], "sentence_bleu": [*BLEU_WEIGHTS]}
 
 log = logging.getLogger(__name__)
 
 
 def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) -> list[str]:
-    """`earlier` are the ids of the prompts that made the starting model."""
+    """`earlier` are the ids of the prompts that the starting model was trained on."""
     source = settings.definition.source
     # --refresh-threshold is in the units of the loss.
     is_open = (
@@ -50,7 +43,7 @@ def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) ->
 
 
 def without_ratings(settings: TrainConfig) -> list[str]:
-    """Perplexity stands in for a loss that the validation answers may turn out not to give."""
+    """Perplexity is the fallback where the validation answers turn out to give no loss."""
     source = settings.definition.source
     own = source.val_metrics(settings)[0]
     chosen = settings.select or ("reward" if settings.trains_on_reward else own)
@@ -87,12 +80,17 @@ def _has_answers(examples: Sequence[Example]) -> bool:
 def _choices(settings: TrainSettings, own: Sequence[str], has_answers: bool) -> list[str]:
     choices = ["reward"] if settings.trains_on_reward else []
     choices += [f"reward/{name}" for name in by_unique_name(settings.reward)]
-    choices += own[:1] if settings.teacher and not has_answers else []
-    if has_answers:
-        choices += own
-        for metric in settings.metrics:
-            choices += _OF_METRICS.get(metric, [metric])
-    if settings.scores_answers:
-        choices += _OF_GENERATED_ANSWERS
-        choices += ["coverage", "density"] if settings.knowledge_column else []
-    return choices
+    choices += own if has_answers else own[:1] if settings.teacher else []
+    has_policy = "perplexity" in own  # Only a reward model has none.
+    given: dict[Need, object] = {
+        "answers": settings.scores_answers,
+        "policy": has_policy,
+        "ratings": has_policy and has_answers and AGREEMENT in own,
+        "gold": has_answers,
+        "knowledge": settings.knowledge_column,
+    }
+    for one in possible(given, settings.metrics):
+        choices += [
+            name for name, metric in one.metrics.items() if metric.best and name != "reward"
+        ]
+    return list(dict.fromkeys(choices))

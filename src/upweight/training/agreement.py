@@ -1,4 +1,4 @@
-"""Which held-out answers training has made likelier, beside their ratings."""
+"""The log-ratios of held-out rated answers, from which agreement is measured."""
 
 from collections.abc import Container, Sequence
 from copy import copy

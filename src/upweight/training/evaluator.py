@@ -1,12 +1,9 @@
-"""Putting a policy to held-out prompts: its answers, their rewards, its KL and its perplexity."""
+"""Generating a policy's answers to held-out prompts, with their rewards and their KL."""
 
-import logging
-import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +11,6 @@ import torch
 from upweight.data.lookup import lookup
 from upweight.data.reading.episodes import episode_row, task_of
 from upweight.data.records import Answer, Example, Group
-from upweight.data.tokenizing.codec import tokenize
-from upweight.data.tokenizing.template import TemplateRefusal
 from upweight.engine.sampler import SamplingParams
 from upweight.evaluation.breakdown import categories_of
 from upweight.evaluation.records import Output, ScoredSentence, scored_alike
@@ -29,45 +24,39 @@ from upweight.sampling.episodes.answers import episode_answers
 from upweight.sampling.episodes.credit import credited
 from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.sampling.generator import Generator
-from upweight.settings.decoding import DecodingSettings, MetricSettings
-from upweight.settings.rewards import RewardSettings
+from upweight.settings.commands import EvaluateSettings
+from upweight.settings.train import TrainSettings
 
 UseReference = Callable[[], AbstractContextManager[Policy]]
 
-log = logging.getLogger(__name__)
-
-
-class EvaluatorSettings(MetricSettings, DecodingSettings, RewardSettings):
-    """What `train` and `evaluate` both have."""
-
 
 class Draft(NamedTuple):
-    """A generated answer that may yet have to be scored."""
+    """A generated answer before it is scored."""
 
     output: Output
     answer: Answer
     score: Score | None = None
-    """An episode is scored at once, while its environment lives."""
+    """An episode is scored at once, while its environment is still open."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
     """Generates answers to held-out prompts, and scores them."""
 
-    settings: EvaluatorSettings
+    settings: TrainSettings | EvaluateSettings
     params: SamplingParams
     rewards: Rewards
     cache: Cache
     episodes: EpisodeRunner | None = None
     seen: Container[bytes] = ()
-    """The ids of the prompts that helped to make the model."""
+    """The ids of the prompts that the model was trained on."""
     unfinished: Cache | None = None
     """Holds finished episodes until the command has ended."""
 
-    def validated(
+    def scored(
         self, drafts: Sequence[Draft], start: Callable[[], Sequence[Draft]] | None
     ) -> list[Output]:
-        """`start` gives the starting model's answers, if these are a later model's."""
+        """For a trained model, `start` gives the starting model's answers to rank against."""
         scores = self._scores(drafts, range(len(drafts)))
         self.rewards.require_healthy(_caused_failures(scores) if start else 0)
         if start:
@@ -93,50 +82,38 @@ class Evaluator:
         kls = iter(_exact_kl(policy, reference, groups) if reference and groups else ())
         seen, drafts = [is_among(example, self.seen) for example in examples], []
         for place, (output, one, n) in enumerate(zip(outputs, generated, tokens, strict=True)):
-            output = replace(
-                output, tokens=n, stopped=one.stopped, kl=next(kls, None) if n else None
-            )
-            output = replace(output, seen=seen[place // self.params.samples])
+            kl, is_seen = next(kls, None) if n else None, seen[place // self.params.samples]
+            output = replace(output, tokens=n, stopped=one.stopped, kl=kl, seen=is_seen)
             drafts.append(Draft(output, one.answer, scores[place] if scores else None))
         return drafts
 
-    def scored_together(
-        self, before: Sequence[Draft], after: Sequence[Draft]
-    ) -> tuple[list[Output], list[Output]]:
-        """In one call, the two sides taking turns to go first, so that drift favours neither."""
+    def compared(
+        self, before: Sequence[Draft], after: Sequence[Draft], examples: Sequence[Example]
+    ) -> dict[str, Any]:
+        """For `conclude`: both models' scored answers and the data's, and how they were made.
+
+        The two sides are scored in one call and take turns to go first, so drift favours neither.
+        """
         drafts, count = [*before, *after], len(before)
         order = list(range(len(drafts)))
         if before:
             order.sort(key=lambda at: (at % count, (at % count + at // count) % 2))
         scores = self._scores(drafts, order)
         self.rewards.require_healthy(_caused_failures(scores[count:]) if before else 0)
-        if before and self.episodes:  # They were not scored side by side.
+        if before and self.episodes:  # Each episode was scored alone, as it ended.
             old, new = ([draft.answer for draft in side] for side in (before, after))
             scores[count:] = self.rewards.with_leads(scores[count:], new, lambda: old)
         outputs = self._with_scores(drafts, self.rewards.counted(scores, afresh=True))
-        return scored_alike(outputs[:count], outputs[count:])
-
-    def gold(self, examples: Sequence[Example]) -> list[Output]:
-        """The data's own answers, scored like generated ones. They are no match for episodes."""
-        if self.episodes:
-            return []
-        return self._scored(
-            [
-                answer
-                for example in examples
-                for answer, one in zip(example.answers, example.completions, strict=True)
-                if not one.rejected
-            ]
-        )
-
-    def description(self) -> dict[str, Any]:
-        """What `compare` checks before it pairs two runs."""
+        earlier, later = outputs[:count], outputs[count:]
         rewards = [f"{spec.weight:g} * {spec.name}" for spec in self.settings.reward if spec.train]
-        limits = self.episodes.limits if self.episodes else {}
-        options = (asdict(self.params) | limits).items()
+        options = asdict(self.params) | (self.episodes.limits if self.episodes else {})
         return {
+            "before": earlier,
+            "after": scored_alike(earlier, later),
+            "gold": [] if self.episodes else self._gold(examples),
+            "text_metrics": self.settings.metrics,
             "scored_by": " + ".join(sorted(rewards)),
-            "decoding": ", ".join(f"{name} {value}" for name, value in options if value),
+            "decoding": ", ".join(f"{name} {value}" for name, value in options.items() if value),
         }
 
     def _episodes(
@@ -172,7 +149,12 @@ class Evaluator:
             for draft, score in zip(drafts, scores, strict=True)
         ]
 
-    def _scored(self, answers: Sequence[Answer]) -> list[Output]:
+    def _gold(self, examples: Sequence[Example]) -> list[Output]:
+        """The data's own answers, scored like generated ones."""
+        pairs = (
+            pair for one in examples for pair in zip(one.answers, one.completions, strict=True)
+        )
+        answers = [answer for answer, completion in pairs if not completion.rejected]
         outputs = map(self._output, answers, self.rewards.score(answers))
         return [replace(output, gold=()) for output in outputs]  # Each would store all the others.
 
@@ -192,7 +174,7 @@ class Evaluator:
         )
 
     def _sentences(self, score: Score) -> tuple[ScoredSentence, ...]:
-        """Coloured by the trained rewards or, where none scores sentences, by the reported ones."""
+        """Each one's credit from the trained rewards, or else from the report-only ones."""
         specs = by_unique_name(self.settings.reward)
         sentences = []
         for one in score.sentences:
@@ -221,20 +203,6 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def perplexity(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
-    """exp of the mean, over the data's good answers, of their mean token NLL."""
-    gold = [replace(e, completions=[c for c in e.completions if c.is_good]) for e in examples]
-    try:
-        rows = [row for group in tokenize(policy.codec, gold).groups for row in group.split()]
-    except TemplateRefusal as error:  # These answers may be no part of the training.
-        log.warning("Perplexity is not measured. %s", error)
-        return {}
-    scored = zip(policy.logprobs(rows), (sum(row.loss_mask) for row in rows), strict=True)
-    means = [logprobs.sum().item() / tokens for logprobs, tokens in scored if tokens]
-    return {"perplexity": math.exp(min(-fmean(means), 700))} if means else {}
-
-
-@torch.no_grad()
 def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
     """For each answer, KL(policy ‖ reference) over the vocabulary, summed over its positions."""
 
@@ -245,6 +213,6 @@ def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) 
         assert kl is not None
         return kl.sum(-1).tolist()
 
-    with reference():  # Loading it takes all processes, so it comes before the work is divided.
+    with reference():  # All processes must load it together, before they share out the work.
         pass
     return policy.map(groups, totals, in_step=True)

@@ -1,1 +1,0 @@
-from upweight.evaluation.measures import require_metrics as require_metrics
