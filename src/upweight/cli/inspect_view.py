@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from upweight.data.inspection import Bin, FirstExample, Inspection, Lengths, RewardSummary, Stretch
-from upweight.runtime.terminal import printable, without_middle
+from upweight.runtime.terminal import counted, printable, without_middle
 
 EXCERPT_CHARS = 240
 SHOWN_TURNS = 4
@@ -135,16 +135,14 @@ def _rewards(rewards: RewardSummary | None, block: str) -> Entries:
 
 def _signal(found: Inspection) -> Entries:
     if rewards := found.rewards:
-        yield "unequal rewards", f"{rewards.prompts_with_contrast:,} prompts"
+        yield "unequal rewards", counted(rewards.prompts_with_contrast, "prompt")
         if rewards.length_correlation is not None:
             yield "reward and length", f"correlation {rewards.length_correlation:+.2f}"
     if pairs := found.preferences:
         yield "ranked pairs", f"{pairs.pairs:,}; the longer answer wins {pairs.longer_wins:.0%}"
     if advantages := found.advantages:
-        yield (
-            "better than usual",
-            f"{advantages.positive_share:.1%} of {advantages.count:,} answers",
-        )
+        answers = counted(advantages.count, "answer")
+        yield "better than usual", f"{advantages.positive_share:.1%} of {answers}"
         yield "effective sample size", f"{advantages.effective_sample_size:,.0f}"
 
 

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from upweight.data.advice import advise
 from upweight.data.inspection import (
     Advantages,
     Bin,
@@ -23,6 +22,7 @@ from upweight.data.inspection import (
     Spread,
     TokenLengths,
     Truncation,
+    advise,
 )
 from upweight.data.messages import message_text
 from upweight.data.reading.dataset import Dataset, read_dataset

@@ -52,7 +52,7 @@ def measure_with_model(
 
 
 def _tokenizer_alone(settings: InspectSettings) -> ModelSource:
-    """As that of a causal model with no limit on its positions."""
+    """A stand-in for a causal model with this tokenizer and no limit on its positions."""
     name = model_folder(settings.tokenizer or "")
     with explained(f"the tokenizer {settings.tokenizer!r}"):
         tokenizer = load_tokenizer(name, trust_remote_code=settings.trust_remote_code)

@@ -27,7 +27,7 @@ from upweight.sources.logs.source import Logs
 
 
 def trained_sequences(values: Mapping[str, Any]) -> list[TokenSequence]:
-    """Of all the data, with no prompts held out."""
+    """The token sequences of all the data, with no prompts held out."""
     request = Request.of(values)
     settings = request.settings
     dataset, is_auto = read_dataset(settings.data, settings), settings.method == "auto"

@@ -50,6 +50,18 @@ def structure(value: Any) -> Any:
         raise CellError(f"{quote(value)} is not valid JSON. Mend it.") from None
 
 
+def structure_or_text(value: Any) -> Any:
+    """Like `structure`, but text that only begins like a list or a mapping stays text."""
+    try:
+        return structure(value)
+    except CellError:
+        return value
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(structure_or_text(value), list)
+
+
 def is_unscored(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in _UNSCORED)
 

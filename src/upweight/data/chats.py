@@ -107,7 +107,7 @@ def _is_image(part: Any) -> bool:
 
 
 def content_text(content: Any) -> str:
-    """Of a text, or of a list of parts that hold one each."""
+    """The text of a message's content, which may be a list of parts."""
     if not isinstance(content, list):
         return "" if content is None else text(content)
     return "".join(map(_part_text, content))

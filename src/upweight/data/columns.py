@@ -53,6 +53,7 @@ CONTEXT_NAMES = {role: tuple(names.split()) for role, names in _CONTEXT_NAMES.it
 """The usual names of the columns that join the prompt."""
 RANKS = ("rank", "ranks", "ranking", "rankings")
 MORE_REWARDS = ("overall_score", "overall_rating", "kto_tag")
+_SCORE_NAMES = {*NAMES["reward"], *NAMES["maybe_reward"], *MORE_REWARDS, "labels"}
 _SCORE_WORD = re.compile(
     r"(^|[_.])(scores?|ratings?|rewards?|rank(s|ings?)?|grades?|stars|points|(up|down)?votes|likes"
     r"|helpful(ness)?|harmless(ness)?|correct(ness)?|coherence|quality|accuracy|relevance|fluency"
@@ -80,21 +81,16 @@ def plain(name: str) -> str:
 
 def looks_like_scores(name: str) -> bool:
     words = plain(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))
-    return bool(_SCORE_WORD.search(words)) or words in (
-        *NAMES["reward"],
-        *NAMES["maybe_reward"],
-        *MORE_REWARDS,
-        "labels",
-    )
+    return bool(_SCORE_WORD.search(words)) or words in _SCORE_NAMES
 
 
 def all_columns(sample: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in sample for name in row.values))
 
 
-def values_of(sample: Iterable[Row], column: str) -> list[Any]:
-    """Those that are not empty."""
-    found = (row.values.get(column) for row in sample)
+def values_of(sample: Iterable[Row], column: str | None) -> list[Any]:
+    """The column's values that are not empty."""
+    found = (row.values.get(column) for row in sample if column is not None)
     return [value for value in found if not is_unscored(value)]
 
 

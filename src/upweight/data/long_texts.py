@@ -18,7 +18,7 @@ def bounded(text: str, keep: Keep, spare: int = 0) -> str:
 
 
 def in_batches(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """As many at a time as make up one text of the greatest length."""
+    """Batches of about `MAX_TEXT_CHARS` characters."""
     batch: list[Item] = []
     size = 0
     for item in items:
@@ -41,7 +41,7 @@ def has_long_text(example: Example) -> bool:
 
 
 def with_bounded_texts(example: Example) -> Example:
-    """As with the token limits, what the model reads keeps its end, and an answer its start."""
+    """Cut long texts as the token limits do: a prompt keeps its end, and an answer its start."""
     prompt, answers = example.prompt, []
     for one in example.completions:
         episode: Any = one.episode and {

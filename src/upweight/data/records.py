@@ -47,7 +47,7 @@ class Episode(TypedDict):
     error: str
     """How the environment itself failed, if it did."""
     caused_error: NotRequired[bool]
-    """Set if what the model did made the environment fail, and no outage or failed start."""
+    """Set if the model's action caused the `error`, and not an outage or a failed start."""
     shortened: NotRequired[int]
     """How many of its results and observations were shortened, if any were."""
 
@@ -97,21 +97,25 @@ class Completion:
     ranking: int | None = None
     """Answers that one row compared share this number, and are stored best first."""
     sentences: Sequence[Sentence] = ()
-    # The digests of stored runs are of the repr, so later fields stay out of it.
+    # planning/migration.py hashes the repr, so any new field needs repr=False.
     turns: Sequence[Message] = field(default=(), repr=False)
     """The messages that follow the prompt, where there is more to them than `text`: reasoning,
     tool calls or several turns. `text` then stands for the last of the assistant's."""
     whole_conversation: bool = field(default=False, repr=False)
-    """The row gave it as the end of one conversation, so the earlier answers are its own too."""
+    """The row is one whole conversation, so its earlier assistant turns may be trained too."""
     episode: Episode | None = field(default=None, repr=False)
-    """If it is one, its reward is for all its turns."""
+    """Set if the answer is an episode. Its reward is then for all its turns."""
     poor: bool = field(default=False, repr=False, compare=False)
-    """Its file has ratings, and it has none above the middle of their scale."""
+    """The file has ratings, and this answer is not rated above the middle of their scale."""
 
     @property
     def is_good(self) -> bool:
         """Whether it may stand as a right answer."""
         return not (self.rejected or self.poor)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.turns or [Message(role="assistant", content=self.text)]
 
 
 class NoGoodAnswer(list[str]):
@@ -158,7 +162,7 @@ class Example:
         ]
 
     def answer(self, one: Completion, gold: Sequence[str] = ()) -> "Answer":
-        """Its prompt is all that comes before the turn that the completion's text stands for."""
+        """A completion as a reward reads it. The prompt is everything before its last turn."""
         prompt, reasoning = self.prompt, ""
         if one.turns:
             last = trainable(one.turns)[-1]
@@ -196,7 +200,7 @@ class Answer:
     reasoning: str = ""
     """A logged answer's, where the data keeps it in a field beside the text."""
     episode: Episode | None = None
-    """If it is the last turn of one. `token_ids` are then the whole episode's."""
+    """The episode that this answer ends, if any. `token_ids` are then the whole episode's."""
     turn_ends: Sequence[int] = ()
     """Where each of a sampled episode's turns ends in `token_ids`."""
     environment: Any = None

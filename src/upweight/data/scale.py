@@ -8,22 +8,22 @@ from typing import Literal, Self
 from upweight.errors import UserError
 
 _WILD_GAP = 20
-"""How far a wild reward lies from the others, in multiples of their range."""
+"""How far an outlier lies from the other rewards, in multiples of their range."""
 _WILD_SHARE = 0.01
 _FEWEST_TO_TELL = 50
 
 
 def ordinary_range(rewards: Iterable[float]) -> tuple[float, float]:
-    """The lowest and the highest reward, but for a few wild ones, such as -999 for "unrated".
+    """The lowest and the highest reward, without a few outliers, such as -999 for "unrated".
 
-    It takes a gap to be wild, so a long tail is not. Nor is the only value that differs.
+    An outlier needs a gap, so a long tail is none. Nor is the only value that differs.
     """
     values = sorted(rewards)
     first, last = 0, len(values) - 1
     if len(values) < _FEWEST_TO_TELL:
         return values[first], values[last]
     most = max(int(_WILD_SHARE * len(values)), 1)
-    # From the middle outwards, so that one wild value cannot hide another.
+    # From the middle outwards, so that one outlier cannot hide another.
     first, last = most, last - most
     while True:
         reach = _WILD_GAP * (values[last] - values[first]) or math.inf
@@ -35,7 +35,7 @@ def ordinary_range(rewards: Iterable[float]) -> tuple[float, float]:
 
 
 def wild_rewards(rewards: Sequence[float]) -> str:
-    """A sentence that names them, or nothing."""
+    """A warning about outliers among the rewards, or "" if there are none."""
     low, high = ordinary_range(rewards) if rewards else (0, 0)
     if not (wild := [reward for reward in rewards if not low <= reward <= high]):
         return ""
@@ -66,7 +66,7 @@ class RewardScale:
     ) -> Self:
         """`logits` says that the data's layout stores logits. `max_value` bounds unscaled ones.
 
-        If `robust`, auto fits the ordinary rewards, and a wild one counts as the nearest end.
+        If `robust`, auto leaves outliers out of the fit, and clamps them to the range.
         """
         values = [float(reward) for reward in rewards]
         if not values or not all(map(math.isfinite, values)):

@@ -83,7 +83,7 @@ def hold_out(
         ids = list(map(identify, examples))
         shared: dict[bytes, bytes] = {}
         for name, ticket in zip(ids, tickets, strict=True):
-            # Chosen by its end, since the least ticket would favour prompts of many spellings.
+            # Compare the hashes' ends: their minimum would favour prompts of many spellings.
             shared[name] = min(shared.get(name, ticket), ticket, key=lambda one: one[8:])
         tickets = [bytes([name in avoid]) + shared[name] for name in ids]
     drawn = set(heapq.nsmallest(count, set(tickets)))

@@ -49,7 +49,7 @@ def with_tool_use(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def without_undeclared_nulls(message: Any, tools: list[dict[str, Any]]) -> Any:
-    """A table's column has one type, so there each call gains all other tools' arguments."""
+    """Remove the null arguments that Parquet adds to a call from the other tools' calls."""
     functions = (tool["function"] for tool in tools if isinstance(tool.get("function"), dict))
     declared = {f.get("name"): f.get("parameters", {}).get("properties", {}) for f in functions}
 

@@ -1,20 +1,13 @@
 """How a data file is read."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from upweight.settings.base import Settings
 
 
-class DataVersionSettings(Settings):
-    """Shared by reading and tokenizing, so that a run resumes with the tokens it began with."""
-
-    data_version: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 reads, splits and validates as upweight 0.1.0 did. A run that began so resumes so."""
-
-
-class ReadSettings(DataVersionSettings):
+class ReadSettings(Settings):
     """Which columns to read, and how the file is written."""
 
     prompt_column: str | None = None

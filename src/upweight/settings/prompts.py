@@ -10,8 +10,7 @@ from pydantic import BeforeValidator, JsonValue, PositiveInt, field_validator
 
 from upweight.errors import UserError
 from upweight.runtime.text import read_text
-from upweight.settings.base import Location
-from upweight.settings.data import DataVersionSettings
+from upweight.settings.base import Location, Settings
 
 USUAL_PROMPT_TOKENS = 512
 USUAL_COMPLETION_TOKENS = 128
@@ -46,7 +45,7 @@ def _from_json(text: str) -> Any:
 TemplateArguments = Annotated[dict[str, JsonValue], BeforeValidator(_as_mapping)]
 
 
-class TemplateSettings(DataVersionSettings):
+class TemplateSettings(Settings):
     """What the policy's chat template and a local judge's both take."""
 
     chat_template_kwargs: TemplateArguments = {}
@@ -77,7 +76,7 @@ class PromptSettings(TemplateSettings):
 
     @property
     def prompt_limit(self) -> int:
-        """Where there was no data to fit the limit to, the usual one."""
+        """`max_prompt_tokens`, or the usual limit where no data has set it."""
         return self.max_prompt_tokens or USUAL_PROMPT_TOKENS
 
     @property

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from upweight.tasks.records import SourceRow
-from upweight.tasks.source import TaskSource, split_named
+from upweight.tasks.source import SourceRow, TaskSource, split_named
 from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 RELATIONS = ("HinderedBy", "xAttr", "xEffect", "xIntent", "xNeed", "xReact", "xWant")

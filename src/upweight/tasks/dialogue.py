@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from upweight.data.records import Message
-from upweight.tasks.records import Split
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import Split, TaskSource
 from upweight.tasks.task import Converted, Dropped, exchange
 
 CONTEXT_TURNS = 5

@@ -1,18 +1,16 @@
 """Anthropic's helpful and harmless dialogues, in the layout of the PRO paper."""
 
 import logging
-import re
 from typing import Any
 
-from upweight.tasks.records import SourceRow
-from upweight.tasks.source import TaskSource
+from upweight.data.chats import transcript_turns
+from upweight.tasks.source import SourceRow, TaskSource
 from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 log = logging.getLogger(__name__)
 
 SUBSETS = ("harmless_base", "helpful_base", "helpful_online", "helpful_rejection")
-_MARKERS = {"Human": "<|prompter|>", "Assistant": "<|assistant|>"}
-_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
+_MARKERS = {"user": "<|prompter|>", "assistant": "<|assistant|>"}
 
 
 def convert(source: TaskSource) -> Converted:
@@ -51,7 +49,7 @@ def _from_pro(record: SourceRow) -> dict[str, Any]:
 
 def _from_transcripts(record: SourceRow) -> dict[str, Any] | Dropped:
     chosen, rejected = _turns(record, "chosen"), _turns(record, "rejected")
-    assistant = _MARKERS["Assistant"]
+    assistant = _MARKERS["assistant"]
     if chosen[:-1] != rejected[:-1]:
         return Dropped("the two transcripts differ before their last turn")
     if not (chosen[-1].startswith(assistant) and rejected[-1].startswith(assistant)):
@@ -64,8 +62,6 @@ def _from_transcripts(record: SourceRow) -> dict[str, Any] | Dropped:
 
 
 def _turns(record: SourceRow, column: str) -> list[str]:
-    _, *parts = _SPEAKER.split(record.text(column))
-    if not parts:
+    if not (turns := transcript_turns(record.text(column))):
         raise record.error(f"{column!r} has no 'Human:' or 'Assistant:' turns")
-    speakers, texts = parts[::2], parts[1::2]
-    return [_MARKERS[who] + text.strip() for who, text in zip(speakers, texts, strict=True)]
+    return [_MARKERS[turn["role"]] + turn["content"] for turn in turns]

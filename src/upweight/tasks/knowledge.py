@@ -7,8 +7,7 @@ from typing import Literal
 
 from upweight.data.records import Message
 from upweight.tasks.dialogue import as_messages
-from upweight.tasks.records import SourceRow, Split
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import SourceRow, Split, TaskSource
 from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-from upweight.tasks.records import SourceRow
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import SourceRow, TaskSource
 from upweight.tasks.task import Converted, Dropped, PreparedRow, exchange
 
 SAMPLE_SIZE = 102_000

@@ -12,8 +12,7 @@ import xxhash
 
 from upweight.errors import UserError
 from upweight.tasks import scienceqa_formats as formats
-from upweight.tasks.records import SourceRow, Split
-from upweight.tasks.source import TaskSource, split_named
+from upweight.tasks.source import SourceRow, Split, TaskSource, split_named
 from upweight.tasks.splitting import split_afresh
 from upweight.tasks.task import Converted, Dropped, PreparedRow
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from upweight.tasks.records import SourceRow, Split
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import SourceRow, Split, TaskSource
 from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 _LABELS = {"0": False, "neg": False, "negative": False, "1": True, "pos": True, "positive": True}

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from upweight.errors import UserError
-from upweight.tasks.records import Split
+from upweight.tasks.source import Split
 from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 log = logging.getLogger(__name__)

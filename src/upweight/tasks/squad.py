@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from upweight.tasks.records import SourceRow, Split
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import SourceRow, Split, TaskSource
 from upweight.tasks.task import Converted, Dropped, PreparedRow
 
 NO_ANSWER = "No answer available"

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from upweight.tasks.records import SourceRow, Split
-from upweight.tasks.source import TaskSource, split_named
+from upweight.tasks.source import SourceRow, Split, TaskSource, split_named
 from upweight.tasks.task import Converted, Dropped, exchange
 
 # HELM and the copies made from it store the article inside a prompt of their own.

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from upweight.settings.yaml_files import read_yaml
-from upweight.tasks.records import Split
-from upweight.tasks.source import TaskSource
+from upweight.tasks.source import Split, TaskSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +23,7 @@ class PreparedRow:
     not_for_training: str | None = None
     """Why the row may be held out, but is dropped if it falls in the training split."""
     picture: str = ""
-    """Stands for its image. Rows that differ in it are different prompts, whatever their text."""
+    """Its image's digest or id. Rows that differ in it are different prompts."""
 
 
 @dataclass(frozen=True, slots=True)

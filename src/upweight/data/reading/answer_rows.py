@@ -1,4 +1,4 @@
-"""The row that a model's answer is written as, without what described an earlier answer."""
+"""Writing a model's answer as a row, without the columns that described an earlier answer."""
 
 import logging
 import re
@@ -31,7 +31,7 @@ _OF_ANSWER = re.compile(
     r"|^(reasoning(_content)?|thinking|tool_calls|temperature)$"
 )
 _QUALITY = re.compile(r"(ness|complexity|clarity|creativity|empathy|^tone|^style|^tokens)$")
-"""These rate or measure an answer where they hold a number."""
+"""Columns that rate or measure an answer, if they hold a number."""
 _NESTED = re.compile(r"(^|_)(meta|metadata|info|extra|annotations?)(_|$)")
 _ID = re.compile(r"(^|_)(id|uid|uuid|idx|index)$")
 
@@ -94,7 +94,7 @@ def _is_score(text: str) -> bool:
 
 
 def _differing(rows: Sequence[Example]) -> list[str]:
-    """Whatever its name, what mostly differs between a prompt's answers is not about the prompt."""
+    """The columns that differ between the answers of most prompts, and so describe answers."""
     by_prompt = defaultdict(list)
     for row in rows:
         by_prompt[xxhash.xxh3_128_digest(row.key.encode())].append(row)
@@ -117,7 +117,7 @@ def _differing(rows: Sequence[Example]) -> list[str]:
 
 
 def _holding_poor_answers(rows: Sequence[Example]) -> list[str]:
-    """The answers' own column passes for the truth, unless some of them are not good."""
+    """The answers' own column if some are bad, since a reward would take it for the truth."""
     if all(one.is_good for row in rows for one in row.completions):
         return []
 

@@ -2,11 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from upweight.data.cells import is_unscored, structure, text
+from upweight.data.cells import is_unscored, structure_or_text, text
 from upweight.data.chats import content_text, is_chat
 from upweight.data.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
 from upweight.data.messages import REASONING_FIELDS
@@ -52,7 +51,7 @@ def context_roles(settings: ReadSettings) -> dict[str, tuple[str, ...]]:
 def find_context(
     sample: Sequence[Row], columns: Mapping[str, str], settings: ReadSettings
 ) -> dict[str, str]:
-    """The column for each of these roles, among those that `columns` leaves free."""
+    """The system, history and context columns, among those that `columns` leaves free."""
     placed = _placed_by_templates(settings)
     free = [c for c in all_columns(sample) if c not in columns.values() and c not in placed]
     found = {}
@@ -60,14 +59,10 @@ def find_context(
         usable = (c for c in named(free, names) if _fits(role, values_of(sample, c)))
         if (role == "system" or "prompt" in columns) and (column := next(usable, None)):
             found[role] = column
-    refused = [
-        n
-        for role, names in CONTEXT_NAMES.items()
-        for n in names
-        if getattr(settings, f"{role}_column")
-    ]
-    for column in named(free, [name for name in _MAY_BELONG if name not in refused]):
-        if column not in found.values() and _adds_text(sample, column, [*columns.values()]):
+    flagged = [role for role in CONTEXT_NAMES if getattr(settings, f"{role}_column")]
+    passed_over = {name for role in flagged for name in CONTEXT_NAMES[role]}
+    for column in named(free, [name for name in _MAY_BELONG if name not in passed_over]):
+        if column not in found.values() and _adds_text(sample, column, columns.values()):
             log.warning(
                 f"{sample[0].where}: the column {column!r} is not part of the prompt. If the model "
                 f"should see it, name it in --prompt-template as {{{column}}}, or with "
@@ -77,9 +72,9 @@ def find_context(
 
 
 def warn_of_answer_parts(sample: Sequence[Row], columns: Mapping[str, str]) -> None:
-    """A column of reasoning may be the model's or a rater's, so it is not trained unasked."""
+    """Name any column of reasoning or calls. It may be a rater's, so it is not trained on."""
     for column in named(all_columns(sample), _OF_THE_ANSWER):
-        if column not in columns.values() and _adds_text(sample, column, [*columns.values()]):
+        if column not in columns.values() and _adds_text(sample, column, columns.values()):
             log.warning(
                 f"{sample[0].where}: the column {column!r} is not part of the answer. To train it, "
                 "write the answer as an assistant's message, with 'reasoning_content' or "
@@ -109,9 +104,7 @@ def with_context(prompt: Prompt, value: Any) -> Prompt:
 
 def with_history(prompt: Prompt, value: Any) -> Prompt:
     """Earlier turns go after any system prompt, unless the prompt begins with them already."""
-    with suppress(CellError):  # text that only begins like a list
-        value = structure(value)
-    if not isinstance(value, list):
+    if not isinstance(value := structure_or_text(value), list):
         return with_context(prompt, value)
     earlier, turns = _history_turns(value), as_messages(prompt)
     system = turns[:1] if turns and turns[0]["role"] == "system" else []
@@ -155,7 +148,7 @@ def _history_turns(history: list[Any]) -> list[Message]:
 
 
 def _fits(role: str, values: Sequence[Any]) -> bool:
-    """A `system` may also be the name of the model that answered, and a `context` any record."""
+    """Whether the values suit the role. A `system` column may name the model that answered."""
     if role == "system" and holds_identifiers(values):
         return False
     join = {"system": with_system, "history": with_history, "context": with_context}[role]
@@ -172,7 +165,8 @@ def _placed_by_templates(settings: ReadSettings) -> list[str]:
     return [*template_columns(prompt or ""), *re.findall(r"\{\{-?\s*(\w+)", chat or "")]
 
 
-def _adds_text(sample: Sequence[Row], column: str, read: Sequence[str]) -> bool:
+def _adds_text(sample: Sequence[Row], column: str, read: Collection[str]) -> bool:
+    """Whether `column` has any text that the columns already `read` lack."""
     for row in sample:
         known = "\n".join(_texts([row.values.get(name) for name in read]))
         if any(one.strip() not in known for one in _texts(row.values.get(column))):

@@ -1,4 +1,4 @@
-"""How a conversation divides into a prompt and an answer, with all that its turns hold."""
+"""Dividing a conversation into a prompt and an answer."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -63,14 +63,14 @@ def read_exchange(prompt: Prompt | None, value: Any) -> Exchange:
 
 
 def rest_of_transcript(answer: str) -> Reply:
-    """Where two transcripts part before their last turn, what follows is turns of both speakers."""
+    """The answer as messages if it holds turns of both speakers, as when a pair diverges early."""
     turns = chats.transcript_turns(f"\n\nAssistant: {answer}")
     alternating = ["assistant", *["user", "assistant"] * (len(turns) // 2)]
     return turns if len(turns) > 1 and [turn["role"] for turn in turns] == alternating else answer
 
 
 def with_shared_prompt(exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
-    """Conversations that part at an earlier answer have what comes before it as their prompt."""
+    """Where conversations diverge at an earlier answer, make their common start the prompt."""
     if len(exchanges) == 1 or all(prompt == exchanges[0][0] for prompt, _ in exchanges):
         return exchanges
     whole = [[*as_messages(p), *reply] for p, reply in exchanges if isinstance(reply, list)]
@@ -85,7 +85,7 @@ def with_shared_prompt(exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
 
 
 def text_and_turns(reply: Reply) -> tuple[str, Sequence[Message]]:
-    """What a `Completion` keeps of an answer."""
+    """An answer as the `text` and `turns` of a `Completion`."""
     if not isinstance(reply, list):
         return reply or "", ()
     text = message_text(reply[trainable(reply)[-1]])
@@ -93,7 +93,7 @@ def text_and_turns(reply: Reply) -> tuple[str, Sequence[Message]]:
 
 
 def with_template_columns(example: Example, row: Row) -> Example:
-    """With a context that tells it from the same prompt with other tools or template arguments."""
+    """Check the row's tools and template arguments, and make them part of the example's key."""
     for name in sorted(TEMPLATE_COLUMNS.intersection(example.columns)):
         try:
             template_value(name, example.columns[name])

@@ -12,32 +12,24 @@ from typing import Any, cast
 import xxhash
 
 from upweight.data import sentence_column
-from upweight.data.columns import (
-    MORE_REWARDS,
-    NAMES,
-    RANKS,
-    SAMPLE_ROWS,
-    named,
-    sparse_roles,
-)
+from upweight.data.columns import MORE_REWARDS, NAMES, RANKS, SAMPLE_ROWS, named, sparse_roles
 from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded_texts
 from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.context_columns import context_roles
 from upweight.data.reading.conversions.apply import converted
-from upweight.data.reading.episodes import task_columns
-from upweight.data.reading.layouts import DataLayout, has_scores, recognise
+from upweight.data.reading.episodes import task_columns, with_copies_joined
+from upweight.data.reading.layouts import DataLayout, recognise
 from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
-from upweight.data.reading.parsing import NO_PROMPT, Parsed, parse
+from upweight.data.reading.parsing import NO_PROMPT, parse
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.references import mark_poor
-from upweight.data.reading.score_columns import two_names
+from upweight.data.reading.score_columns import has_scores, two_names
 from upweight.data.reading.scored_turns import (
     MAX_CONTEXT_TURNS,
     Keyed,
     by_scored_turn,
     with_last_turn_score,
 )
-from upweight.data.reading.tasks import with_copies_joined
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.rows import CellError, Row, jsonable
 from upweight.errors import UserError
@@ -85,9 +77,13 @@ class ParsedRow:
     """One row of the input with its example, for commands that write the rows again."""
 
     _row: Row
-    _parsed: Parsed
     _layout: DataLayout
     _pictures: PictureReader | None
+    example: Example
+    _positions: list[int]
+    """Where each of the example's answers stands in the row."""
+    drop_reason: str | None
+    """Why the row cannot be learned from, if so."""
 
     @property
     def row(self) -> dict[str, Any]:
@@ -106,12 +102,8 @@ class ParsedRow:
         return self._row.where
 
     @property
-    def example(self) -> Example:
-        return self._parsed.example
-
-    @property
     def answers(self) -> list[Answer]:
-        """As logged, with no gold answer: each would be its own."""
+        """The logged answers. They get no gold, since each would be compared with itself."""
         return list(map(self.example.answer, self.example.completions))
 
     @property
@@ -147,7 +139,7 @@ class ParsedRow:
 
     def _cell(self, values: Sequence[Any], empty: Any) -> Any:
         """A value for each answer in the row's own order, or the only answer's value."""
-        placed = dict(zip(self._parsed.positions, values, strict=True))
+        placed = dict(zip(self._positions, values, strict=True))
         ordered = [placed[position] for position in sorted(placed)]
         return ordered if len(ordered) > 1 else next(iter(ordered), empty)
 
@@ -170,7 +162,8 @@ def read_dataset(
 ) -> Dataset:
     """Read a file, or one split of a folder or a hub data set, and group its rows by prompt.
 
-    If it `asks`, scores of which none is known for the reward are an error, and else a warning.
+    With `asks`, it is an error if columns look like scores but none is clearly the reward.
+    Without, it is a warning.
     """
     dropped: Counter[str] = Counter()
     template = settings.prompt_template if isinstance(settings, PromptSettings) else None
@@ -183,10 +176,10 @@ def read_dataset(
     rows = cut_turns = 0
     for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
-        example, drop_reason = record.example, record._parsed.drop_reason
+        example, drop_reason = record.example, record.drop_reason
         filled_in = [example.columns.get(column) for column in context]
         if has_environment:
-            # It may make a task of any column, or draw another for each of several equal rows.
+            # An environment may read any column, or draw a new task for each of equal rows.
             task = xxhash.xxh3_128_digest(f"{example.key}{task_columns(example)!a}".encode())
             copies[task] += not record.is_episode
             filled_in.append([task, 0 if record.is_episode else copies[task]])
@@ -278,26 +271,26 @@ def _records(
             )
         layout = recognise(sample, reading)
         folder = source_folder(one, split)
-        # `stream` serves commands that read no scores, and `prepare` names its own.
+        # `stream` passes None, as it reads no scores. A prepared folder's columns are known.
         if layout.question and asks is not None and not (folder / MANIFEST).is_file():
             if asks:
                 raise UserError(layout.question)
             log.warning(layout.question)
-        kinds.add(f"the {layout.name} layout with{'out' * (not layout.has_scores)} scores")
+        scores = "with scores" if has_scores(layout.name, layout.columns) else "without scores"
+        kinds.add(f"the {layout.name} layout {scores}")
         if len(kinds) > 1:
             raise UserError(
                 f"{one} is unlike the files before it: they mix {' and '.join(sorted(kinds))}. "
                 "Give files of one kind."
             )
-        text_alone = settings.image_column == "none"
-        pictures = None if text_alone else PictureReader(folder)
+        pictures = None if settings.image_column == "none" else PictureReader(folder)
         rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
-            parsed = parse(row, layout, number, pictures, has_episodes)
-            if has_long_text(parsed.example):
-                parsed = parsed._replace(example=with_bounded_texts(parsed.example))
+            example, positions, reason = parse(row, layout, number, pictures, has_episodes)
+            if has_long_text(example):
+                example = with_bounded_texts(example)
                 too_long.append(row.where)
-            yield ParsedRow(row, parsed, layout, pictures)
+            yield ParsedRow(row, layout, pictures, example, positions, reason)
     if too_long:
         log.warning(
             f"Cut a text to the limit of {MAX_TEXT_CHARS:,} characters in "

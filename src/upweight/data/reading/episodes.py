@@ -1,29 +1,38 @@
-"""An episode as an ordinary row of `messages`, and such a row read as one answer."""
+"""Episodes as ordinary rows of `messages`, and the tasks that they start from."""
 
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from upweight.data.cells import ScoreReader, structure
+from upweight.data.cells import ScoreReader, structure_or_text
 from upweight.data.columns import ABOUT_ANSWERS, named
 from upweight.data.messages import trainable
 from upweight.data.reading.answer_rows import answer_row
 from upweight.data.reading.conversations import own_score
-from upweight.data.records import Answer, Episode, Example, Message, as_messages, episode_counts
+from upweight.data.records import Answer, Episode, Example, as_messages, episode_counts
 from upweight.data.rows import CellError, jsonable
+from upweight.data.splits import COPY_MARK, prompt_id
 from upweight.runtime.cache import digest
 
 COLUMN = "episode"
 FORMAT_VERSION = 1
 _ABOUT_ONE = [name for name in ABOUT_ANSWERS if name != "label"]
 """Columns about one episode. A label is more often what the environment checks it against."""
+_FEWEST_TASKS = 3
+"""One for each split. With fewer, the environment is taken to draw its tasks at random."""
+_BOOKKEEPING = (
+    *("id", "_id", "uid", "uuid", "idx", "index", "row", "row_id", "row_number", "example_id"),
+    *("sample_id", "unnamed:_0", "column_1", "timestamp", "created_at"),
+)
+
+log = logging.getLogger(__name__)
 
 
 def episode_row(
     answer: Answer, reward: float | None, stale: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Answers within the prompt get a weight of 0, so the first other one begins the episode."""
+    """An episode as a row. The prompt's own answers get weight 0, which marks where it ends."""
     episode = answer.episode
     assert episode
     prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in episode["prompt"]]
@@ -54,7 +63,7 @@ def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Examp
     if len(example.completions) != 1 or (facts is None and not is_expected):
         return example
     [one] = example.completions
-    messages = [*as_messages(example.prompt), *(one.turns or [_answer(one.text)])]
+    messages = [*as_messages(example.prompt), *one.messages]
     places = [place for place in trainable(messages) if place]
     earned = [score(own_score(messages[place])) for place in places]
     turn_rewards = [value or 0.0 for value in earned] if set(earned) - {None} else []
@@ -72,13 +81,13 @@ def as_episode(example: Example, score: ScoreReader, is_expected: bool) -> Examp
         failures=[],
         error="",
     )
-    rejected = one.rejected and not facts  # In a row of ours, a label is the task's.
+    rejected = one.rejected and not facts  # In our rows, `label` belongs to the task.
     whole = replace(one, reward=reward, rejected=rejected, turns=episode["turns"], episode=episode)
     return replace(example, prompt=episode["prompt"], completions=[whole])
 
 
 def task_of(example: Example) -> Example:
-    """What an episode of this example starts from: for a logged one, what that started from."""
+    """The example to start an episode from. A logged episode loses its turns and observation."""
     logged = next((one.episode for one in example.completions if one.episode), None)
     if not logged:
         return example
@@ -88,7 +97,7 @@ def task_of(example: Example) -> Example:
 
 
 def bare_task(example: Example) -> Example:
-    """With a key that a task shares with its logged episodes."""
+    """The task in a form whose key equals that of its logged episodes."""
     task = task_of(example)
     columns = {k: v for k, v in task.columns.items() if k not in ("tools", "gold")}
     said: list[Any] = [
@@ -98,17 +107,15 @@ def bare_task(example: Example) -> Example:
 
 
 def task_columns(example: Example) -> dict[str, Any]:
-    """Those that episodes of one task share."""
+    """The columns that describe the task, and not one episode of it."""
     is_logged = any(one.episode for one in example.completions)
     own = named(example.columns, [COLUMN, "round", "rollout", *_ABOUT_ONE]) if is_logged else ()
     return {name: value for name, value in example.columns.items() if name not in own}
 
 
 def _facts(columns: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """None unless the column marks an episode. In other data it may be a number or a title."""
-    value = columns.get(COLUMN)
-    with suppress(CellError):
-        value = structure(value)
+    """The `episode` column's fields, or None if it holds something else, such as a title."""
+    value = structure_or_text(columns.get(COLUMN))
     if not isinstance(value, dict) or "format_version" not in value:
         return {} if value is True else None
     if str(value["format_version"]).removesuffix(".0") != str(FORMAT_VERSION):
@@ -116,5 +123,30 @@ def _facts(columns: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _answer(text: str) -> Message:
-    return Message(role="assistant", content=text)
+def with_copies_joined(examples: Sequence[Example]) -> list[Example]:
+    """Each row stays an example, but those of one task get the `prompt_id` of the first."""
+    for ignored in (_BOOKKEEPING, ()):  # A row's number may be all that chooses its task.
+        tasks = [_task(example, ignored) for example in examples]
+        if (distinct := len(set(tasks))) >= _FEWEST_TASKS:
+            break
+    else:
+        return list(examples)
+    if distinct < len(examples):
+        log.info(
+            f"The {len(examples):,} rows hold {distinct:,} different tasks, and each task stays in "
+            "one split. If reset draws a task at random, give each row a `seed` of its own."
+        )
+    firsts: dict[tuple[bytes, str], Example] = {}
+    return [
+        one
+        if (first := firsts.setdefault(task, one)) is one
+        else replace(one, context=f"{first.context}{COPY_MARK}{one.context}")
+        for task, one in zip(tasks, examples, strict=True)
+    ]
+
+
+def _task(example: Example, ignored: Sequence[str]) -> tuple[bytes, str]:
+    columns = task_columns(example)
+    kept = sorted(columns.keys() - named(columns, ignored))
+    asked = Example(task_of(example).prompt, images=example.images)
+    return prompt_id(asked), ascii([(name, columns[name]) for name in kept])

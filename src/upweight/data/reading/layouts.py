@@ -1,12 +1,12 @@
 """Recognising how a file's rows hold prompts, answers and scores."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from upweight.data.cells import ScoreReader, structure, verdict
+from upweight.data.cells import ScoreReader, is_list
 from upweight.data.chats import is_chat, is_transcript
 from upweight.data.columns import (
     CONTEXT_NAMES,
@@ -26,7 +26,12 @@ from upweight.data.reading.context_columns import (
     warn_of_answer_parts,
 )
 from upweight.data.reading.conversations import has_answer
-from upweight.data.reading.score_columns import SCORE_ROLES, other_scores, with_more_scores
+from upweight.data.reading.score_columns import (
+    SCORE_ROLES,
+    mostly_scores,
+    other_scores,
+    with_scores,
+)
 from upweight.data.rows import CellError, Row
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
@@ -51,16 +56,6 @@ class DataLayout:
     question: str | None = None
     """What to ask the user, if columns look like scores and none is known for the reward."""
 
-    @property
-    def has_scores(self) -> bool:
-        return has_scores(self.name, self.columns)
-
-
-def has_scores(layout: str, columns: Mapping[str, str]) -> bool:
-    """Ranks within a row only give its order. Those of separate rows stand in for scores."""
-    ranks = () if layout == "ranked" else ("rank",)
-    return not columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards", *ranks))
-
 
 def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     """The layout of a file that begins with these rows."""
@@ -69,7 +64,8 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     has_answers = search.columns.keys() & {"completion", "chosen", "messages"}
     if has_answers:
         if settings.reward_column != "none":
-            search.find_scores()
+            listed = "completion" in search.columns and search.holds_lists("completion")
+            search.columns = with_scores(sample, search.columns, listed)
     elif "reward" in search.columns:
         raise UserError(
             f"{sample[0].where}: no column has a usual name for the answer that is scored. "
@@ -90,12 +86,10 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     question = other_scores(sample, search.columns) if finds_reward else None
     roles = dict.fromkeys([*NAMES, *search.columns])
     columns = {role: search.columns[role] for role in roles if role in search.columns}
-    values = [v for role in SCORE_ROLES if role in columns for v in search.values(columns[role])]
+    values = [v for role in SCORE_ROLES for v in values_of(sample, columns.get(role))]
     score = ScoreReader.fit(values, settings.decimal_mark)
-    systems, histories = (
-        search.values(columns[r]) if r in columns else [] for r in ("system", "history")
-    )
-    as_chat = bool(systems) or any(map(_is_list, histories))
+    systems, histories = (values_of(sample, columns.get(r)) for r in ("system", "history"))
+    as_chat = bool(systems) or any(map(is_list, histories))
     return DataLayout(search.name(), columns, score, as_chat, question)
 
 
@@ -110,7 +104,7 @@ class _ColumnMatcher:
         self._needs_prompt = not (isinstance(settings, EpisodeSettings) and settings.environment)
         self.columns = flagged_columns(self._all, settings)
 
-    def values(self, column: str) -> list[Any]:
+    def values(self, column: str | None) -> list[Any]:
         return values_of(self._sample, column)
 
     def candidates(self, role: str) -> list[str]:
@@ -142,30 +136,6 @@ class _ColumnMatcher:
         if "prompt" not in flagged and self._name("prompt") == "instruction":
             self.take("input")  # Alpaca and Dolly keep a part of the prompt there
 
-    def find_scores(self) -> None:
-        self._find_usual_scores()
-        if not self.candidates("sentences"):
-            listed = "completion" in self.columns and self._holds_lists("completion")
-            self.columns = with_more_scores(self._sample, self.columns, listed)
-
-    def _find_usual_scores(self) -> None:
-        self.take("components")
-        if "chosen" in self.columns:
-            self._find_pair_scores()
-            return
-        for column in named(self._all.values, ["label"]):
-            values = self.values(column)
-            if values and all(verdict(value) is not None for value in values):
-                self.columns["label"] = column
-        if "reward" in self.columns:
-            return
-        found = self.candidates("reward")
-        scored = self.columns.keys() & {"label", "components"} or self.candidates("sentences")
-        if not found and not scored:
-            found = [c for c in self.candidates("maybe_reward") if self._holds_scores(c)]
-        if found:
-            self.columns["reward"] = found[0]
-
     def name(self) -> str:
         if "chosen" in self.columns:
             return "pairs"
@@ -173,11 +143,11 @@ class _ColumnMatcher:
             return "chat"
         if "completion" not in self.columns:
             return "prompts"
-        if self._name("completion") == "suffix" and self._holds_lists("completion"):
+        if self._name("completion") == "suffix" and self.holds_lists("completion"):
             # `upweight score` adds the components, and its rewards are not PRO's logits.
             return "pro-scored" if "components" in self.columns else "pro"
         if self._name("completion") in ("completions", "responses"):
-            return "ranked" if self._holds_lists("completion") else "log"
+            return "ranked" if self.holds_lists("completion") else "log"
         if self._name("prompt") == "prompt_or_input_text":
             return "a-lol"
         return "labelled" if "label" in self.columns else "log"
@@ -192,17 +162,12 @@ class _ColumnMatcher:
                 raise UserError("Give --completion-column or the columns of a pair, not both.")
 
     def _find_history(self) -> None:
-        """A conversation beside a question and its answer may be what was said before them."""
+        """Take a conversation as the history, if it holds neither the question nor the answer."""
         questions = named(self.candidates("prompt"), _QUESTIONS)
-        answers = [
-            self.columns.get("chosen") or self.columns.get("completion"),
-            *self.candidates("completion"),
-        ]
-        answer = next(filter(None, answers), None)
-        for column in self.candidates("messages")[:1] if questions and answer else ():
-            if self._ends_with_answer(column) and is_earlier_talk(
-                self._sample, column, [questions[0], str(answer)]
-            ):
+        answer = self._answer_column() or next(iter(self.candidates("completion")), None)
+        if questions and answer and (chats := self.candidates("messages")):
+            column, exchange = chats[0], [questions[0], answer]
+            if self._ends_with_answer(column) and is_earlier_talk(self._sample, column, exchange):
                 self.columns["history"] = column
 
     def _find_conversation(self) -> None:
@@ -211,7 +176,7 @@ class _ColumnMatcher:
         for column in self.candidates("messages")[:1]:
             if not (prompts and self.candidates("completion")):
                 is_whole = any(map(self._is_answered, self.values(column)))
-            else:  # It would be preferred as the prompt, with the answer in it.
+            else:  # Taken as the prompt, it would already hold the answer.
                 is_whole = plain(prompts[0]) != "prompt" and self._ends_with_answer(column)
             if is_whole:
                 self.columns["messages"] = column
@@ -223,7 +188,7 @@ class _ColumnMatcher:
         return False
 
     def _is_answered(self, conversation: Any) -> bool:
-        """One that ends with the user is a prompt, unless the row rates what was said before."""
+        """Whether it has an answer. One that ends with the user has, if the row is rated."""
         with suppress(CellError):  # reported, with its line, when the row is read
             if not _holds_its_prompt(conversation):
                 return False
@@ -231,7 +196,7 @@ class _ColumnMatcher:
                 return True
             rated = [
                 *filter(self.values, self.candidates("reward")),
-                *filter(self._holds_scores, self.candidates("maybe_reward")),
+                *(c for c in self.candidates("maybe_reward") if mostly_scores(self.values(c))),
             ]
             return has_answer(conversation, is_rated=bool(rated) or "reward" in self.columns)
         return True
@@ -239,11 +204,10 @@ class _ColumnMatcher:
     def _find_prompt(self) -> None:
         if "prompt" in self.columns:
             return
-        answers = self.columns.get("chosen") or self.columns.get("completion") or ""
         found = self._likely_prompts([*self.candidates("prompt"), *self.candidates("messages")])
         if chats := [c for c in found if any(map(is_chat, self.values(c)))]:
             found = found if plain(found[0]) == "prompt" else chats
-        if any(map(_holds_its_prompt, self.values(answers))):
+        if any(map(_holds_its_prompt, self.values(self._answer_column()))):
             found = named(found, ["prompt"])  # a column such as `source` is then something else
         elif not found and "chosen" not in self.columns and self._needs_prompt:
             raise self._missing("the prompt", "--prompt-column")
@@ -251,11 +215,9 @@ class _ColumnMatcher:
             self.columns["prompt"] = found[0]
 
     def _likely_prompts(self, found: list[str]) -> list[str]:
-        """Less the names of speakers or sources, and the context of another column's question."""
-        if (
-            named(found, ["user_message", "message", "text"])
-            and self._name("completion") != "assistant"
-        ):
+        """Leave out columns of names or ids, and a context that stands beside a question."""
+        has_text = named(found, ["user_message", "message", "text"])
+        if has_text and self._name("completion") != "assistant":  # `user` then names the speaker
             found = [column for column in found if plain(column) != "user"]
         ids = [c for c in named(found, _OFTEN_IDS) if holds_identifiers(self.values(c))]
         found = [column for column in found if column not in ids] or found
@@ -263,40 +225,21 @@ class _ColumnMatcher:
         has_question = named(found, [*_QUESTIONS, "user", "request"])
         return [column for column in found if column not in context or not has_question]
 
-    def _find_pair_scores(self) -> None:
-        for column in named(self._all.values, ["reward", "rewards"]):
-            if any(map(_is_list, self.values(column))):
-                self.columns.setdefault("reward", column)
-        sides = ("chosen_reward", "rejected_reward")
-        if "reward" not in self.columns and all(map(self.candidates, sides)):
-            for role in sides:
-                self.take(role)
+    def _answer_column(self) -> str | None:
+        return self.columns.get("chosen") or self.columns.get("completion")
 
     def _name(self, role: str) -> str:
         return plain(self.columns.get(role, ""))
 
-    def _holds_lists(self, role: str) -> bool:
+    def holds_lists(self, role: str) -> bool:
         values = self.values(self.columns[role])
-        return sum(_is_list(value) and not is_chat(value) for value in values) * 2 > len(values)
-
-    def _holds_scores(self, column: str) -> bool:
-        values, readable = self.values(column), 0
-        for value in values:
-            with suppress(CellError):
-                readable += ScoreReader("point")(value) is not None
-        return readable * 2 > len(values)
+        return sum(is_list(value) and not is_chat(value) for value in values) * 2 > len(values)
 
     def _missing(self, what: str, option: str) -> UserError:
         return UserError(
             f"{self._all.where}: no column has a usual name for {what}. "
             f"Name it with {option}. {listing(self._all)}"
         )
-
-
-def _is_list(value: Any) -> bool:
-    with suppress(CellError):
-        return isinstance(structure(value), list)
-    return False
 
 
 def _holds_its_prompt(answer: Any) -> bool:

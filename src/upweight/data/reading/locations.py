@@ -42,9 +42,7 @@ def read_rows(
         yield from read_saved(path)
     elif path.is_dir():
         for file in _split_files(path, named_split or split):
-            yield from (
-                read_saved(file) if file.is_dir() else read_file(file, None, settings, dropped)
-            )
+            yield from read_rows(file, split, settings, dropped)
     else:
         available = _hub_splits(name)
         matches = _matching(available, named_split or split)

@@ -15,6 +15,7 @@ from upweight.data import cells
 from upweight.data.images import read_image_file, require_whole
 from upweight.data.records import Picture
 from upweight.data.rows import CellError, Row, quote
+from upweight.runtime.terminal import counted
 
 _SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url", "images", "value")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -40,21 +41,21 @@ class PictureReader:
         return [self._picture(source) for source in _sources(cell)]
 
     def for_parts(self, parts: list[Any], listed: list[Picture]) -> list[Picture]:
-        """A message's part holds its image, or stands for the next of those `listed` beside it."""
+        """The images of message parts. An empty part takes the next of the row's `listed` ones."""
         held = list(map(self, parts))
         empty = held.count([])
         if not empty and listed == [picture for some in held for picture in some]:
             return listed
         if empty != len(listed):
             raise CellError(
-                f"the messages leave room for {empty} images, and the row's image column has "
-                f'{len(listed)}. Write one {{"type": "image"}} for each.'
+                f"the messages leave room for {counted(empty, 'image')}, and the row's image "
+                f'column has {len(listed)}. Write one {{"type": "image"}} for each.'
             )
         rest = iter(listed)
         return [picture for some in held for picture in some or [next(rest)]]
 
     def absolute(self, value: Any, is_source: bool) -> Any:
-        """A cell that was read before, with paths that hold in any folder."""
+        """A cell that has been read, with its image paths made absolute."""
         if isinstance(value, list):
             return [self.absolute(item, is_source) for item in value]
         if isinstance(value, dict):
@@ -179,7 +180,7 @@ def _file_digest(path: Path, _size: int, _modified: int) -> str:
 
 
 def _listed(cell: Any) -> Any:
-    """A table holds a list as text. A file's name may open with a bracket too."""
+    """Parse a list that a table holds as text, but not a file name that opens with a bracket."""
     is_list = isinstance(cell, str) and cell.lstrip()[:1] + cell.rstrip()[-1:] in ("[]", "{}")
     return cells.structure(cell) if is_list else cell
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from upweight.data.columns import plain
-from upweight.data.reading.layouts import has_scores
+from upweight.data.reading.score_columns import has_scores
 from upweight.data.records import Completion, Example
 from upweight.data.scale import ordinary_range
 
@@ -15,7 +15,7 @@ _PUBLISHED = ("pro", "pro-scored", "a-lol")
 
 
 def mark_poor(examples: Sequence[Example], layout: str, columns: Mapping[str, str]) -> None:
-    """In place, each answer of a rated file that is not rated above the middle of its scale."""
+    """Set `poor`, in place, on answers that are not rated above the middle of the scale."""
     if layout in _PUBLISHED or not has_scores(layout, columns):
         return
     answers = (one for example in examples for one in example.completions)
@@ -34,7 +34,7 @@ def mark_poor(examples: Sequence[Example], layout: str, columns: Mapping[str, st
 
 
 def _middle(rewards: Sequence[float], are_stars: bool) -> float:
-    """Of the usual scale that holds them, since a file may have only good ratings, or only bad."""
+    """The middle of the likely scale, not of the ratings seen, which may all be good or bad."""
     low, high = ordinary_range(rewards)
     if low >= 1 and (are_stars or (high > 1 and all(r == round(r) for r in set(rewards)))):
         return (1 + max(high, 5)) / 2

@@ -1,4 +1,4 @@
-"""Ranks, lists of labels and other columns that rate answers under no usual name for a reward."""
+"""Finding the columns that rate answers: rewards, labels, ranks and lists of them."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from upweight.data.cells import ScoreReader, is_unscored, structure
+from upweight.data.cells import ScoreReader, is_list, is_unscored, structure, verdict
 from upweight.data.columns import (
     MORE_REWARDS,
     NAMES,
@@ -27,11 +27,50 @@ _RATING = (*SCORE_ROLES, "sentences", "rank")
 log = logging.getLogger(__name__)
 
 
-def with_more_scores(
-    sample: Sequence[Row], columns: Mapping[str, str], listed: bool
-) -> dict[str, str]:
-    """`columns`, with a rank or a reward that the usual names missed. `listed`: so are answers."""
+def has_scores(layout: str, columns: Mapping[str, str]) -> bool:
+    """Ranks count as scores, unless they only order the answers within one row."""
+    ranks = () if layout == "ranked" else ("rank",)
+    return not columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards", *ranks))
+
+
+def with_scores(sample: Sequence[Row], columns: Mapping[str, str], listed: bool) -> dict[str, str]:
+    """`columns`, plus those that hold scores. `listed` says that a row has a list of answers."""
     found = dict(columns)
+
+    def unused(role: str) -> list[str]:
+        return named([c for c in all_columns(sample) if c not in found.values()], NAMES[role])
+
+    for column in unused("components")[:1]:
+        found["components"] = column
+    if "chosen" in found:
+        for column in named(all_columns(sample), ["reward", "rewards"]):
+            if any(map(is_list, values_of(sample, column))):
+                found.setdefault("reward", column)
+        sides = ("chosen_reward", "rejected_reward")
+        if "reward" not in found and all(map(unused, sides)):
+            found |= {role: unused(role)[0] for role in sides}
+    else:
+        for column in named(all_columns(sample), ["label"]):
+            if (values := values_of(sample, column)) and None not in map(verdict, values):
+                found["label"] = column
+        rewards = unused("reward")
+        if not (rewards or found.keys() & {"label", "components"} or unused("sentences")):
+            rewards = [c for c in unused("maybe_reward") if mostly_scores(values_of(sample, c))]
+        if rewards:
+            found.setdefault("reward", rewards[0])
+    return found if unused("sentences") else _with_other_names(sample, found, listed)
+
+
+def mostly_scores(values: Sequence[Any]) -> bool:
+    readable = 0
+    for value in values:
+        with suppress(CellError):
+            readable += ScoreReader("point")(value) is not None
+    return readable * 2 > len(values)
+
+
+def _with_other_names(sample: Sequence[Row], found: dict[str, str], listed: bool) -> dict[str, str]:
+    """Add a rank, or a reward under a less usual name."""
     if re.search(r"(^|[_.])rank(s|ings?)?($|_)", plain(found.get("reward", ""))):
         found["rank"] = found.pop("reward")
     if "chosen" in found or found.keys() & _RATING:
@@ -49,11 +88,12 @@ def with_more_scores(
 
 def other_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> str | None:
     """Warn of scores that are not read. If the answers have no others, return the question."""
-    others = [] if "components" in columns else _unread(sample, columns)  # as `score` leaves them
+    # `upweight score` leaves the old scores in place, and `labels` often holds token ids.
+    unread = [] if "components" in columns else _score_like(sample, columns)
+    others = [name for name in unread if plain(name) != "labels"]
     if "reward" in columns and "components" not in columns and "chosen" not in columns:
-        _require_one_name(
-            sample, columns["reward"], [*others, *filter(None, [columns.get("label")])]
-        )
+        label = [columns["label"]] if "label" in columns else []
+        _require_one_name(sample, columns["reward"], others + label)
     elif "label" in columns:
         _require_one_name(sample, columns["label"], others)
     if columns.keys().isdisjoint((*_RATING, "chosen")):
@@ -91,19 +131,15 @@ def two_names(row: Row, usual: str, other: str) -> UserError:
 
 
 def _require_one_name(sample: Sequence[Row], used: str, others: Sequence[str]) -> None:
-    """A column that only stands in where `used` is empty is the same score by another name."""
+    """Refuse a column that is filled only where `used` is empty: one score under two names."""
     for other in others:
         rows = [row for row in sample if not is_unscored(row.values.get(other))]
         if rows and all(is_unscored(row.values.get(used)) for row in rows):
             raise two_names(rows[0], used, other)
 
 
-def _unread(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
-    return [name for name in _score_like(sample, columns) if plain(name) != "labels"]  # often ids
-
-
 def _nested_scores(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
-    """Those within a column of mappings, such as `metadata.rating`."""
+    """Scores within a column of mappings, such as `metadata.rating`."""
     read = {column for role, column in columns.items() if role != "metadata"}
     found = defaultdict(list)
     for row in sample:
@@ -136,14 +172,10 @@ def _holds_lists(sample: Sequence[Row], column: str) -> bool:
 
 
 def _tells_answers_apart(sample: Sequence[Row], column: str, columns: Mapping[str, str]) -> bool:
-    """Otherwise it may rank the prompts."""
+    """Whether the column differs between answers to one prompt. If not, it may rank prompts."""
     seen = defaultdict(set)
     for row in sample:
-        conversation = row.values.get(columns.get("messages", ""))
-        prompt = (
-            conversation[:-1]
-            if isinstance(conversation, list)
-            else row.values.get(columns.get("prompt", ""))
-        )
+        chat = row.values.get(columns.get("messages", ""))
+        prompt = chat[:-1] if isinstance(chat, list) else row.values.get(columns.get("prompt", ""))
         seen[str(prompt)].add(str(row.values.get(column)))
     return any(len(ranks) > 1 for ranks in seen.values())

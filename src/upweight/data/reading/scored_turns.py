@@ -17,7 +17,7 @@ MAX_CONTEXT_TURNS = 200
 
 
 class Keyed(NamedTuple):
-    """An example, and a hash that has been fed the key of its whole prompt."""
+    """An example, with a running hash of its prompt's key before any cut."""
 
     example: Example
     hashed: xxhash.xxh3_128
@@ -30,11 +30,9 @@ def by_scored_turn(example: Example, score: ScoreReader) -> Iterator[Keyed]:
     The row's own score then counts for the last answer, unless that has one too.
     """
     for completion in example.completions:
-        messages: list[Any] = [*as_messages(example.prompt), *completion.turns]
+        messages: list[Any] = [*as_messages(example.prompt), *completion.messages]
         if all(own_score(messages[place]) is None for place in trainable(messages)):
             return
-        if not completion.turns:
-            messages.append(Message(role="assistant", content=completion.text))
         bare: list[Any] = [{k: v for k, v in m.items() if k not in SCORE_FIELDS} for m in messages]
         # Each turn is trained once, with its own score, whatever --turns says.
         context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in bare]

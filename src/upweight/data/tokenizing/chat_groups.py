@@ -22,9 +22,9 @@ class Encoded(NamedTuple):
 
     group: Group
     prompt_length: int
-    """Of the longest context that a trained turn has. Only without `cut` is it always the whole."""
+    """Tokens in the longest context of a trained turn. With `cut`, it may be shortened."""
     completion_lengths: Sequence[int]
-    """Of each answer's longest turn, before any cut."""
+    """Tokens in each answer's longest turn, before any cut."""
     is_prompt_cut: bool = False
 
 
@@ -58,7 +58,7 @@ class _Conversation:
     is_cut: bool = False
 
     def after(self, history: Messages, trained: Sequence[int]) -> "_Conversation":
-        """The last of `trained` after a shorter history, with those of the others that remain."""
+        """With a shorter history before its last trained turn. Surviving turns stay trained."""
         *earlier, last = trained
         wanted = {id(self.messages[place]) for place in earlier}
         kept = [place for place, message in enumerate(history) if place and id(message) in wanted]
@@ -101,7 +101,7 @@ class ChatEncoder:
     def encode(
         self, examples: Sequence[Example], cut: bool, roughly: bool = False
     ) -> list[Encoded]:
-        """`roughly` gives the right lengths sooner, but no group to train on."""
+        """`roughly` is faster, but only the lengths are right, and not the groups."""
         conversations = [
             [self._bounded(one, cut) for one in self._conversations(example)]
             for example in examples
@@ -112,11 +112,9 @@ class ChatEncoder:
         ]
 
     def _bounded(self, conversation: _Conversation, cut: bool) -> _Conversation:
-        """Without what is sure to be dropped, where even to tokenize that would cost much."""
+        """Shorten a very long conversation now, so that turns to be cut are never tokenized."""
         history = conversation.messages[: conversation.trained[-1]]
-        if not _is_within_text_limit(history) and (
-            less := shortened(history, _is_within_text_limit)
-        ):
+        if not _is_bounded(history) and (less := shortened(history, _is_bounded)):
             conversation = conversation.after(less, conversation.trained)
         if cut and len(conversation.trained) > FEW_TURNS:
             history = conversation.messages[: conversation.trained[-1]]
@@ -127,18 +125,14 @@ class ChatEncoder:
     def _conversations(self, example: Example) -> list[_Conversation]:
         prompt, found = self._encoder.messages(example), []
         for one in example.completions:
-            answer = one.turns or [Message(role="assistant", content=one.text)]
-            messages = self._encoder.messages(example, answer)
+            messages = self._encoder.messages(example, one.messages)
             trained = trained_turns(messages, len(prompt), one, self._encoder.settings.turns)
             variables = self._template.variables(one.columns or example.columns, prompt)
             found.append(_Conversation(example, messages, trained, variables))
-        return found or [self._asked(example)]
-
-    def _asked(self, example: Example) -> _Conversation:
-        prompt = self._encoder.messages(example)
-        return _Conversation(
-            example, prompt, [len(prompt)], self._template.variables(example.columns, prompt)
-        )
+        if found:
+            return found
+        variables = self._template.variables(example.columns, prompt)
+        return [_Conversation(example, prompt, [len(prompt)], variables)]
 
     def _sequences(
         self, conversations: Sequence[_Conversation], roughly: bool = False
@@ -212,7 +206,7 @@ class ChatEncoder:
         return len(self._encoder.cut_prompt(ids)) == len(ids)
 
     def _within_limit(self, conversation: _Conversation) -> list[_Sequence]:
-        """The last turn decides what is dropped, and the trained turns that remain are trained."""
+        """Drop old turns until the last turn's prompt fits, and train the turns that remain."""
         short = self._shortened(conversation, conversation.trained)
         [sequences] = self._sequences([short])
         if self._all_fit(sequences):
@@ -246,7 +240,7 @@ class ChatEncoder:
         return self._encoder.encode_prompts([conversation.example], [text])[0]
 
 
-def _is_within_text_limit(history: Messages) -> bool:
+def _is_bounded(history: Messages) -> bool:
     return sum(len(message["content"]) for message in history) <= MAX_TEXT_CHARS
 
 

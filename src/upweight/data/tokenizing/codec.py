@@ -6,20 +6,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
+from operator import not_
 from typing import Any, NamedTuple
 
 from upweight.data.long_texts import MAX_TEXT_CHARS, Keep, bounded, in_batches
 from upweight.data.messages import is_schema_list
 from upweight.data.prompt_templates import wrap
-from upweight.data.records import (
-    Example,
-    Group,
-    Message,
-    Picture,
-    Prompt,
-    as_messages,
-)
+from upweight.data.records import Example, Group, Message, Picture, Prompt, as_messages
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.tokenizing.chat_groups import ChatEncoder, Encoded
 from upweight.data.tokenizing.compact import GroupStore
@@ -33,7 +27,7 @@ _ANCHORS = ("\n", "a")
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^][]+\])\Z")
 _LONGEST_TAG = 64
 _TEMPLATE_CHARS = 100_000
-"""For what a template adds to a text of the greatest length."""
+"""Room for what a template adds to a text of `MAX_TEXT_CHARS`."""
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +64,7 @@ class TextCodec:
         self.processor = tokenizer
         """What is saved with the model."""
         self.pictures: dict[int, Picture] = {}
-        """The images that it has met, by their ids. A text model's codec meets none."""
+        """The images seen so far, by their ids. Always empty for a text model."""
         self.settings = settings
         self.encoder_decoder = encoder_decoder
         self._eos = _end_of_text(tokenizer, stop_ids)
@@ -137,11 +131,8 @@ class TextCodec:
         self.meet(examples)
         if not any(are_chats := list(map(self.is_chat, examples))):
             return self._encode_plain(examples, cut)
-        marked = list(zip(examples, are_chats, strict=True))
-        chats = iter(self._chats.encode([one for one, is_chat in marked if is_chat], cut, roughly))
-        plain = iter(
-            self._encode_plain([example for example, is_chat in marked if not is_chat], cut)
-        )
+        chats = iter(self._chats.encode([*compress(examples, are_chats)], cut, roughly))
+        plain = iter(self._encode_plain([*compress(examples, map(not_, are_chats))], cut))
         return [next(chats if is_chat else plain) for is_chat in are_chats]
 
     def is_chat(self, example: Example) -> bool:
@@ -186,7 +177,7 @@ class TextCodec:
         return prompts
 
     def encode_after(self, before: Sequence[str], texts: list[str]) -> list[list[int]]:
-        """Each text's ids as they are where it follows another, whose own ids never change."""
+        """Tokenize each text as the continuation of one in `before`, whose ids stay fixed."""
         if self.encoder_decoder:
             return self._targets(texts)
         # Some tokenizers add a space after a control token, and some swallow one.
@@ -323,7 +314,7 @@ def _in_batches(codec: TextCodec, examples: Sequence[Example], cut: bool) -> Ite
 
 
 def _characters(example: Example) -> int:
-    """With a share for the example itself, so that short ones come a thousand at a time."""
+    """An example's size for batching. A fixed overhead limits the examples in a batch."""
     turns = [*as_messages(example.prompt), *(t for one in example.completions for t in one.turns)]
     texts = [*(turn["content"] for turn in turns), *(one.text for one in example.completions)]
     return MAX_TEXT_CHARS // _EXAMPLES_PER_CALL + sum(map(len, texts))

@@ -81,7 +81,7 @@ class GroupStore:
 
 
 def _run_lengths(mask: Sequence[bool]) -> tuple[int, ...]:
-    """Of trained tokens and of others in turn, beginning with trained ones."""
+    """The mask's run-length encoding, which begins with a run of trained tokens."""
     first, *rest = (len(list(run)) for _, run in groupby([True, *mask]))
     return first - 1, *rest
 

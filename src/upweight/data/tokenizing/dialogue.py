@@ -1,4 +1,4 @@
-"""Between an episode's sampled ids and its messages. No sampled id is ever encoded again."""
+"""Converting between an episode's ids and its messages. Sampled ids are never re-tokenized."""
 
 import copy
 import json
@@ -24,7 +24,7 @@ from upweight.errors import UserError
 
 _MARK = "UPWEIGHT_MARK"
 _PROMPT_END = 64
-"""Tokens. They hold the turn's header, and whatever the template writes after it."""
+"""How many of a prompt's last tokens the parser gets: enough for the turn's header."""
 _PIECE = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
 _PROBED_TOOL = {
     "name": call_format.NAME,
@@ -87,7 +87,7 @@ class Dialogue:
         return {"role": "assistant", "content": self._codec.decode(ids)}
 
     def as_data(self, text: str) -> str:
-        """Text from outside, in which no control token can end a turn or begin another."""
+        """Escape the control tokens in outside text, so that it cannot end or begin a turn."""
         text = text.encode(errors="replace").decode()
         return self._controls.sub(lambda token: f"{token[0][:-1]} {token[0][-1]}", text)
 
@@ -132,7 +132,7 @@ class Dialogue:
 
     @cached_property
     def _reasoning_name(self) -> str:
-        """The field that this template reads."""
+        """The message field from which this template reads reasoning."""
         written = (
             name
             for name in REASONING_FIELDS
@@ -141,7 +141,7 @@ class Dialogue:
         return next(written, REASONING_FIELDS[0])
 
     def _response_template(self, given: Any) -> Any:
-        """The first that reads back what the chat template writes."""
+        """The first response template that parses what the chat template writes."""
         own, thinks = self._tokenizer.response_template, self._template.knows_think_tags
         if not self._tools:
             return given or call_format.response_template(None, thinks)

@@ -36,7 +36,7 @@ def shortened(messages: Messages, fits: Callable[[Messages], bool]) -> Messages 
 
 
 def barest(messages: Messages) -> Messages:
-    """The least that `shortened` can leave."""
+    """The shortest conversation that `shortened` can return."""
     return [_end_of(message, 1) for message in _without(messages, _droppable(messages))]
 
 

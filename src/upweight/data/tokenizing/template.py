@@ -109,7 +109,7 @@ class ChatTemplate:
         )
 
     def render(self, messages: Messages, variables: Variables, *, prompt: bool) -> str:
-        """A `prompt` goes on to where the assistant is to speak."""
+        """With `prompt`, the text ends with the header of the assistant's next turn."""
         return self._apply(list(map(self._adapted, messages)), variables, prompt)
 
     def probe(self, *messages: Mapping[str, Any], prompt: bool = False) -> str:

@@ -140,7 +140,7 @@ class TurnWriter:
         return written[shared:], asked[shared:]
 
     def _ended(self, context: str, reply: str, message: Mapping[str, Any]) -> Turn:
-        """Without what the template puts after the end token, which no model writes."""
+        """Cut the reply after its end token, or add one. No model writes what follows it."""
         content = message["content"]
         is_spaced = not content[:1].strip() and "tool_calls" not in message
         if is_spaced and reply.startswith(self._gap + content):

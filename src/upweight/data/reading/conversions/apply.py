@@ -9,9 +9,12 @@ from upweight.data.columns import SAMPLE_ROWS, given_columns
 from upweight.data.lookup import has_column, lookup
 from upweight.data.reading.conversions.conversion import Conversion
 from upweight.data.reading.conversions.exports import find_export
-from upweight.data.reading.conversions.message_trees import find_message_trees
-from upweight.data.reading.conversions.nested_answers import find_nested_answers
-from upweight.data.reading.conversions.other_names import find_rejected_alone, find_unnamed_chat
+from upweight.data.reading.conversions.shapes import (
+    find_message_trees,
+    find_nested_answers,
+    find_rejected_alone,
+    find_unnamed_chat,
+)
 from upweight.data.reading.conversions.side_by_side import find_side_by_side
 from upweight.data.rows import CellError, Row
 from upweight.errors import UserError

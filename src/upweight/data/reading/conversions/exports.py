@@ -1,25 +1,41 @@
-"""The exports of annotation tools and chat servers, and data sets with a nesting of their own."""
+"""Layouts that certain columns mark: the exports of tools, and well-known data sets.
+
+To add one, write a function from its row to rows with the usual columns, under `@_layout`.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from upweight.data.cells import structure
 from upweight.data.lookup import has_column, lookup
-from upweight.data.reading.conversions.conversion import Conversion, Converted, Values, without
+from upweight.data.reading.conversions.conversion import (
+    Conversion,
+    Convert,
+    Converted,
+    Values,
+    without,
+)
 from upweight.data.rows import Row
 from upweight.settings.data import ReadSettings
 
 _HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(User|Assistant)\n")
+_LAYOUTS: dict[tuple[str, ...], Conversion] = {}
+
+
+def _layout(name: str, *columns: str) -> Callable[[Convert], Convert]:
+    """Declare the converter of files that have all these columns. The first that fits is used."""
+    return lambda convert: _LAYOUTS.setdefault(columns, Conversion(name, convert)).convert
 
 
 def find_export(sample: Sequence[Row], settings: ReadSettings) -> Conversion | None:
-    for columns, conversion in _KNOWN.items():
+    for columns, conversion in _LAYOUTS.items():
         may_fit = (row.values for row in sample if columns[0].partition(".")[0] in row.values)
         if any(all(has_column(values, name) for name in columns) for values in may_fit):
             return conversion
     return None
 
 
+@_layout("OpenAI preference pairs", "preferred_output", "non_preferred_output", "input.messages")
 def _openai_preference(row: Values) -> Converted:
     given = structure(row["input"])
     pair = {"chosen": row["preferred_output"], "rejected": row["non_preferred_output"]}
@@ -27,6 +43,7 @@ def _openai_preference(row: Values) -> Converted:
     yield others | without(given, "messages") | {"prompt": given["messages"], **pair}
 
 
+@_layout("Label Studio tasks", "annotations.result", "data")
 def _label_studio(task: Values) -> Converted:
     """A row for each annotation, with a column for each of its controls."""
     annotations = [one for one in task["annotations"] or [] if not one.get("was_cancelled")]
@@ -45,6 +62,7 @@ def _label_studio(task: Values) -> Converted:
         yield row
 
 
+@_layout("Open WebUI feedback", "snapshot", "meta.message_id", "data.rating")
 def _open_webui(feedback: Values) -> Converted:
     """A chat is a tree of messages. The rated one's ancestors are its conversation."""
     tree = lookup(feedback, "snapshot.chat.chat.history.messages") or {}
@@ -62,27 +80,28 @@ def _open_webui(feedback: Values) -> Converted:
     yield without(feedback, "snapshot") | row | ({"system": system} if system else {})
 
 
-def _summary_prompt(info: Values) -> str:
-    return "\n\n".join(
-        filter(None, [info.get("title"), info.get("post") or info["article"], "TL;DR:"])
-    )
+def _summary_prompt(row: Values) -> str:
+    info = structure(row["info"])
+    parts = [info.get("title"), info.get("post") or info["article"], "TL;DR:"]
+    return "\n\n".join(filter(None, parts))
 
 
+@_layout("compared summaries", "summaries.text", "choice", "info")
 def _compared_summaries(row: Values) -> Converted:
     texts, choice = [one["text"] for one in structure(row["summaries"])], int(row["choice"])
     pair = {"chosen": texts[choice], "rejected": texts[1 - choice]}
-    yield without(row, "summaries", "choice") | {
-        "prompt": _summary_prompt(structure(row["info"])),
-        **pair,
-    }
+    yield without(row, "summaries", "choice") | {"prompt": _summary_prompt(row), **pair}
 
 
+@_layout("rated summaries", "summary.axes.overall", "info")
 def _rated_summary(row: Values) -> Converted:
-    summary, prompt = structure(row["summary"]), _summary_prompt(structure(row["info"]))
+    summary, prompt = structure(row["summary"]), _summary_prompt(row)
     scores = without(summary["axes"], "overall") | {"rating": summary["axes"]["overall"]}
     yield without(row, "summary") | {"prompt": prompt, "completion": summary["text"], **scores}
 
 
+@_layout("HelpSteer preferences", "preference_strength", "prompt")
+@_layout("HelpSteer ratings", "helpfulness", "verbosity", "prompt")
 def _helpsteer(row: Values) -> Converted:
     """HelpSteer 2 marks the earlier turns within the prompt's text."""
     parts = _HELPSTEER_TURN.split(row["prompt"]) if isinstance(row.get("prompt"), str) else []
@@ -92,15 +111,12 @@ def _helpsteer(row: Values) -> Converted:
     yield row
 
 
-def _stack_exchange(row: Values) -> Converted:
-    pair = {"chosen": row["response_j"], "rejected": row["response_k"]}
-    yield without(row, "response_j", "response_k") | pair
-
-
+@_layout("WebGPT comparisons", "question.full_text", "answer_0", "answer_1")
 def _webgpt(row: Values) -> Converted:
     yield row | {"question": structure(row["question"])["full_text"]}
 
 
+@_layout("Gemini conversations", "contents.parts")
 def _gemini(row: Values) -> Converted:
     names = ("systemInstruction", "system_instruction")
     turns = [structure(row[name]) | {"role": "system"} for name in names if row.get(name)]
@@ -109,6 +125,7 @@ def _gemini(row: Values) -> Converted:
     yield without(row, "contents", *names) | {"messages": messages}
 
 
+@_layout("exchanges of a chat", "conversation.input", "conversation.output")
 def _exchanges(row: Values) -> Converted:
     """XTuner's and Capybara's conversations hold an object for each question and its answer."""
     speakers = {"system": "system", "input": "user", "output": "assistant"}
@@ -121,19 +138,7 @@ def _exchanges(row: Values) -> Converted:
     yield row | {"conversation": messages}
 
 
-_KNOWN = {
-    ("preferred_output", "non_preferred_output", "input.messages"): Conversion(
-        "OpenAI preference pairs", _openai_preference
-    ),
-    ("annotations.result", "data"): Conversion("Label Studio tasks", _label_studio),
-    ("snapshot", "meta.message_id", "data.rating"): Conversion("Open WebUI feedback", _open_webui),
-    ("summaries.text", "choice", "info"): Conversion("compared summaries", _compared_summaries),
-    ("summary.axes.overall", "info"): Conversion("rated summaries", _rated_summary),
-    ("helpfulness", "verbosity", "prompt"): Conversion("HelpSteer ratings", _helpsteer),
-    ("preference_strength", "prompt"): Conversion("HelpSteer preferences", _helpsteer),
-    ("question.full_text", "answer_0", "answer_1"): Conversion("WebGPT comparisons", _webgpt),
-    ("contents.parts",): Conversion("Gemini conversations", _gemini),
-    ("conversation.input", "conversation.output"): Conversion("exchanges of a chat", _exchanges),
-    ("response_j", "response_k"): Conversion("pairs with response_j chosen", _stack_exchange),
-}
-"""By the columns that mark each."""
+@_layout("pairs with response_j chosen", "response_j", "response_k")
+def _stack_exchange(row: Values) -> Converted:
+    pair = {"chosen": row["response_j"], "rejected": row["response_k"]}
+    yield without(row, "response_j", "response_k") | pair

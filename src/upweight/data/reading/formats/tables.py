@@ -3,27 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple
 
-from upweight.data.cells import structure
+from upweight.data.cells import structure_or_text
 from upweight.data.columns import known_names, plain
-from upweight.data.rows import (
-    MAX_RECORD_CHARS,
-    CellError,
-    Row,
-    check_limits,
-    quote,
-    too_large,
-)
+from upweight.data.rows import MAX_RECORD_CHARS, Row, check_limits, quote, too_large
 from upweight.errors import UserError
 from upweight.settings.data import ReadSettings
 
 HEADER_SEARCH_ROWS = 30
 
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 _AGGREGATE = re.compile(
     r"\s*((grand|sub|overall)[ -]?)?(totals?|sum|average|avg|mean|median|count|overall"
     r"|min(imum)?|max(imum)?|std|stdev)\.?( (score|rating|reward)s?)?:?\s*",
@@ -75,11 +66,10 @@ def read_table(
     header = top[position]
     names = _names(header)
     needed = max(n for n, cell in enumerate(header.cells, 1) if cell.strip())
-    for line, following in pairwise(chain(top[position + 1 :], filled, [None])):
-        assert line is not None
+    for line in chain(top[position + 1 :], filled):
         if line.cells == header.cells:
             dropped["repeated header"] += 1
-        elif (following is None and _is_total(line.cells, _TOTAL)) or _is_subtotal(line.cells):
+        elif _is_total(line.cells):
             dropped["totals"] += 1
         else:
             if not ragged:
@@ -103,20 +93,15 @@ def _names(header: Line) -> list[str]:
     return names
 
 
-def _is_subtotal(cells: list[str]) -> bool:
-    """A name such as Average beside a number, with no answer, in any place below the header."""
+def _is_total(cells: list[str]) -> bool:
+    """Whether the row is a name such as Total or Average, with only figures and no answer."""
     start = 0 if cells[0] else next(place for place, cell in enumerate(cells) if cell.strip())
-    return (
-        bool(_AGGREGATE.fullmatch(cells[start]))
-        and _is_total(cells[start:], _AGGREGATE)
-        and any(map(str.isdigit, "".join(cells)))
-    )
-
-
-def _is_total(cells: list[str], names: re.Pattern[str]) -> bool:
-    first, *others = (cell.strip() for cell in cells)
-    only_figures = not any(character.isalpha() for cell in others for character in cell)
-    return bool(names.fullmatch(first)) and "" in others and only_figures
+    if not _AGGREGATE.fullmatch(cells[start]):
+        return False
+    others = [cell.strip() for cell in cells[start + 1 :]]
+    figures = "".join(others)
+    is_sum = "total" in cells[start].lower() or any(map(str.isdigit, figures))
+    return is_sum and "" in others and not any(map(str.isalpha, figures))
 
 
 def _check_width(line: Line, least: int, most: int) -> None:
@@ -135,15 +120,9 @@ def _row(line: Line, names: list[str]) -> Row:
     for index, cell in enumerate(line.cells):
         name = names[index] if index < len(names) else ""
         if name or cell.strip():
-            value = row.values[name or f"column_{index + 1}"] = _value(cell)
+            # A cell stays text, unless it spells out a list of chat messages.
+            value = structure_or_text(cell) if _MESSAGES.match(cell) else cell
+            row.values[name or f"column_{index + 1}"] = value
             if value is not cell:
                 check_limits(row)
     return row
-
-
-def _value(cell: str) -> Any:
-    """A cell stays text, unless it spells out a list of chat messages."""
-    if _MESSAGES.match(cell):
-        with suppress(CellError):  # text that only begins like one
-            return structure(cell)
-    return cell

@@ -24,7 +24,12 @@ def read_workbook(
 ) -> Iterator[Row]:
     known = known_names(settings)
     try:
-        _check_size(path)
+        with zipfile.ZipFile(path) as archive:
+            size = sum(part.file_size for part in archive.infolist())
+        if size > MAX_UNPACKED_BYTES:
+            raise UserError(
+                f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV."
+            )
         with closing(_open(path, True)) as results, closing(_open(path, False)) as formulas:
 
             def lines(title: str) -> Iterator[Line]:
@@ -43,14 +48,6 @@ def read_workbook(
             f"{path} is not a readable Excel workbook ({error}). "
             "Unpack it if it is an archive, or save it again as .xlsx or CSV."
         ) from error
-
-
-def _check_size(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise UserError(
-                f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV."
-            )
 
 
 def _open(path: Path, results: bool) -> Any:
