@@ -66,7 +66,7 @@ def read_sources(settings: TrainSettings, has_test: bool, data: Dataset | None =
 def divide(sources: Sources, settings: TrainConfig, earlier: Set[bytes] = frozenset()) -> Splits:
     """No test prompt is a validation prompt.
 
-    Those that the starting model was trained on, whose ids are `earlier`, are the last to be held out.
+    The starting model's own training prompts, whose ids are `earlier`, are held out last.
     """
     train, seed, limit = sources.data.examples, settings.seed, settings.eval_prompts
     if _needs_right_answers(settings):
@@ -118,8 +118,8 @@ def overlap_warnings(splits: Splits, earlier: Set[bytes] = frozenset()) -> list[
     judged, ids = splits.test or splits.val, ids_of(splits.train) | earlier
     if seen := sum(is_among(example, ids) for example in judged):
         return [
-            f"{seen} of the {len(judged)} held-out prompts were in the training or validation data, "
-            "so the result may overstate how the model does on new prompts."
+            f"{seen} of the {len(judged)} held-out prompts were in the training or validation "
+            "data, so the result may overstate how the model does on new prompts."
         ]
     trained = {_row_id(example) for example in splits.train if example.context}
     if copies := sum(_row_id(example) in trained for example in judged if example.context):
