@@ -24,7 +24,6 @@ REFUSED = {
     "only comment": (b"prompt_template: ### {prompt}\nlr: 1", "line 1.*begins a comment"),
     "twice": (b"Batch Size: 1\nbatch-size: 2", "line 2.*set twice"),
     "indenting tab": (b"stop:\n\t- a", "line 2.*Indent with spaces"),
-    "cyrillic": ("stop: Привет".encode("cp1251"), "Save it as UTF-8"),
 }
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from upweight.commands.inputs import rewards_for
 from upweight.commands.measuring import final_results, validator_for
 from upweight.commands.publish import ModelWriter, Outcome
 from upweight.evaluation.trained_prompts import ids_of
@@ -22,6 +21,7 @@ from upweight.planning.plan import Plan, store_plan
 from upweight.planning.run_identity import note_edited_code, note_models
 from upweight.planning.starting_models import as_begun, signatures
 from upweight.planning.stored_runs import trained_before
+from upweight.rewards.catalog import load_rewards
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import on_first
 from upweight.runtime.terminal import counted
@@ -102,7 +102,7 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
     run, splits, settings = plan.run, plan.splits, as_begun(plan)
     source, model, state = settings.definition.source, ModelSource.find(settings), TrainerState()
     cache = Cache(settings.cache_dir or run.path / "cache")
-    rewards = rewards_for(settings, splits.train, cache, settings.device, state)
+    rewards = load_rewards(settings, splits.train, cache, settings.device, state)
     sized = with_micro_batch(settings, splits)
     if sized is not settings:
         log.info("Free memory allows --micro-batch-tokens %d.", sized.micro_batch_tokens)

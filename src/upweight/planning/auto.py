@@ -110,7 +110,7 @@ def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:
         raise UserError(
             f"Every score in {settings.data} is {max(rewards):g}, so nothing tells good answers "
             "from bad. Give the others a score too, as `upweight score` does, or imitate them all "
-            "with --method nll."
+            "with --method sft --imitate all."
         )
     if levels:
         return "demonstrations"

@@ -125,7 +125,7 @@ def current_state(saved: dict[str, Any], warnings: Container[str]) -> dict[str, 
     saved["rewards"] = [*saved["rewards"], *(0, 0, 0, 0, {})[len(saved["rewards"]) :]]
     loader = saved["loader"]
     if "kl" in loader:
-        loader.setdefault("is_critic_idle", False)
+        loader.setdefault("rollout", [False, loader["kl"]["weight"]])
     if "rounds" in loader:
         loader["rounds"].setdefault("episodes", _bytes(b"[]"))
     if READ_DIFFERENTLY in warnings:
