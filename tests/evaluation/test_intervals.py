@@ -4,7 +4,6 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import stats
 
 from upweight.evaluation.breakdown import break_down
 from upweight.evaluation.intervals import mean_interval, paired_gain
@@ -44,10 +43,15 @@ def test_a_real_difference_is_found():
     assert share_of_claimed_gains(40, 2, "classifier", shift=1.2, trials=50) > 0.9
 
 
-def test_a_large_sample_agrees_with_scipys_bootstrap():
-    values = np.random.default_rng(0).normal(size=300)
-    expected = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
-    assert astuple(mean_interval(values)) == approx((values.mean(), *expected), abs=0.01)
+def test_a_skewed_sample_gets_the_bootstraps_longer_tail():
+    # A resample holds the outlier Binomial(100, 0.01) times: up to 3 in 98%, and up to 2 in 92%.
+    found = mean_interval([0] * 99 + [100])
+    assert astuple(found) == approx((1, 1 - 1.9842, 3), abs=1e-3)  # t with 99 degrees of freedom
+
+
+def test_the_same_values_give_the_same_interval():
+    values = np.random.default_rng(0).lognormal(0, 2, size=50)
+    assert mean_interval(values) == mean_interval(values)
 
 
 def test_a_small_sample_gets_students_interval():

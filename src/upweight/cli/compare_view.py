@@ -67,7 +67,7 @@ def _wins(won: WinRate | None) -> Text:
         return Text(MISSING)
     if not (rate := won.rate):
         return Text.assemble(MISSING, "\n", (str(won), "dim"))
-    colour = COLOURS["gain"] if rate.low > 0.5 else COLOURS["loss"] if rate.high < 0.5 else ""
+    colour = COLOURS.get(outcome_of(rate, 0.5), "")
     details = f"{rate.low:.1%} to {rate.high:.1%}\n{won}"
     return Text.assemble((f"{rate.mean:.1%}", colour), "\n", (details, "dim"))
 

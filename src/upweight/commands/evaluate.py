@@ -70,7 +70,7 @@ def _publish(run: Run, results: Results) -> None:
 def _examine(
     settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example], kept: Cache
 ) -> Results:
-    # These import torch, which waits until the data has passed.
+    # These import torch, which is slow, so the data is checked first.
     from upweight.models.build import build_auxiliary, build_policy
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts
@@ -82,7 +82,7 @@ def _examine(
     from upweight.training.evaluator import Evaluator, reward_facts
     from upweight.training.generators import folder_beside, open_generator
 
-    # Scored again in another batch, an unchanged answer would gain or lose by rounding.
+    # The cache remembers scores, or an unchanged answer's could move by rounding between batches.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
     rewards = rewards_for(settings, train, cache, settings.device)
     settings = with_prompt_defaults(settings, source, examples, samples=True)

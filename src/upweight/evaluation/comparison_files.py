@@ -2,14 +2,13 @@
 
 import csv
 import io
-from dataclasses import asdict
 from typing import Any
 
 from upweight.evaluation import charts
 from upweight.evaluation.comparison import ComparedRun, Comparison
 from upweight.evaluation.intervals import Interval
-from upweight.evaluation.pages import render
 from upweight.evaluation.records import series
+from upweight.evaluation.report import render
 from upweight.runtime.terminal import printable
 
 FORMAT_VERSION = 1
@@ -75,8 +74,7 @@ def _row(run: ComparedRun, comparison: Comparison) -> dict[str, Any]:
 
 
 def _columns(name: str, interval: Interval | None) -> dict[str, float | None]:
-    values = asdict(interval) if interval else {}
-    return {f"{name}_{part}": values.get(part) for part in ("mean", "low", "high")}
+    return {f"{name}_{part}": getattr(interval, part, None) for part in ("mean", "low", "high")}
 
 
 def _escape_formula(cell: Any) -> Any:

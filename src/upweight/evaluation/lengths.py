@@ -1,4 +1,4 @@
-"""What the answers' lengths, and the limit on them, say about a verdict."""
+"""Warnings about answers that changed in length, or that the token limit cut off."""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -15,7 +15,6 @@ LENGTH_CHANGE = 3
 STOP_RATE_FALL = 0.25
 TRUNCATED_SHARE = 0.1
 SHORTER_WINS = 0.6
-"""The share of pairs that the shorter answer must win, less those that it loses."""
 _COMPARED = 512
 
 Outputs = Sequence[Output]
@@ -26,7 +25,7 @@ def has_drifted(old: float, new: float) -> bool:
 
 
 def length_findings(before: Outputs, after: Outputs) -> tuple[list[str], list[str]]:
-    """Warnings and notes. A new length is only noted, unless a reward may be paying for it."""
+    """Warnings and notes. A change in length is a warning only if the reward may cause it."""
     before, after = on_shared_prompts(before, after)
     warnings, notes = [*_endings(before, after), *_cut_start(before, after)], []
     for unit in ("words", "tokens"):  # tokens catch scripts written without spaces
@@ -81,7 +80,7 @@ def _cut_share(outputs: Outputs) -> float:
 
 
 def _cut_start(before: Outputs, after: Outputs) -> Iterator[str]:
-    """A gain that does not show where the starting model finished may be the limit's doing."""
+    """A gain only on the answers that were cut off before may come from the token limit."""
     if _cut_share(before) - _cut_share(after) <= TRUNCATED_SHARE:
         return
     gain = paired_gain(before, after)
@@ -108,7 +107,7 @@ def _endings(before: Outputs, after: Outputs) -> Iterator[str]:
 
 
 def _shorter_wins(before: Outputs, after: Outputs, unit: str) -> float:
-    """Within each model's answers, since the two models differ in more than length."""
+    """Pairs that the shorter answer wins, less those it loses, as a share. Within each model."""
     lead = pairs = 0.0
     for side in (before, after):
         known = [(getattr(one, unit), one.reward) for one in side[:_COMPARED]]

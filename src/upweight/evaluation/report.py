@@ -1,17 +1,19 @@
-"""Chooses what report.html shows."""
+"""Chooses what report.html shows, and fills the HTML templates."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from upweight.evaluation import charts, sample_display
-from upweight.evaluation.labels import in_reading_order
-from upweight.evaluation.pages import render
+from upweight.evaluation import charts, labels, sample_display
 from upweight.evaluation.records import Output, Rows, component_names, is_number, series
 from upweight.evaluation.summary import Summary
-from upweight.evaluation.verdict import Verdict, verdict_of
+from upweight.evaluation.verdict import Verdict, outcome_of, verdict_of
 from upweight.rewards.base import finite
+from upweight.runtime.terminal import printable
 
 SAMPLES = 8
 TILES = (
@@ -58,7 +60,7 @@ def render_report(
         verdict=verdict or verdict_of(summary),
         tiles=[name for name in TILES + TILES_IF_ROOM if name in sides.get("after", ())][:4],
         sides=sides,
-        metrics=in_reading_order(name for side in sides.values() for name in side),
+        metrics=labels.in_reading_order(name for side in sides.values() for name in side),
         gains={"reward": summary.gain, **gains} if summary.gain else gains,
         violins=_violins({"before": before, "after": after, "gold": gold}, summary.report_only),
         select=select,
@@ -84,12 +86,49 @@ def pick_samples(
     return [samples[round(place)] for place in places]
 
 
+def render(template: str, **values: Any) -> str:
+    """Whatever a user or a model wrote is escaped, so that it stays text."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("upweight.evaluation"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_spell_out_controls,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "label": labels.label,
+        "meaning": lambda name: labels.described(name).meaning,
+        "in_training": labels.meaning_in_training,
+        "number": labels.number,
+        "span": labels.span,
+        "duration": labels.duration,
+        "outcome": outcome_of,
+        "segments": sample_display.segments,
+        "shown_turns": sample_display.shown_turns,
+        "thumbnails": sample_display.thumbnails,
+        "whisker": charts.whisker,
+        "share_whisker": charts.share_whisker,
+        "side": labels.SIDES.get,
+    }
+    return environment
+
+
+def _spell_out_controls(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
 def _violins(
     sides: Mapping[str, Sequence[Output]], report_only: Sequence[str]
 ) -> dict[str, charts.Chart]:
     components = component_names(output for outputs in sides.values() for output in outputs)
     plots = {}
-    has_one_trained = len(set(components) - set(report_only)) == 1  # It would repeat the total.
+    has_one_trained = len(set(components) - set(report_only)) == 1  # Its plot equals the total's.
     for component in [None, *(c for c in components if c in report_only or not has_one_trained)]:
         scores = {
             side: [score for output in outputs if is_number(score := output.score(component))]

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from upweight.data.records import Picture
+from upweight.data.rows import jsonable
 from upweight.errors import UserError
 from upweight.evaluation.breakdown import break_down
 from upweight.evaluation.intervals import (
@@ -20,13 +22,13 @@ from upweight.evaluation.measures import Measured, answer_metrics
 from upweight.evaluation.records import (
     Output,
     Rows,
+    ScoredSentence,
     component_names,
     is_number,
     prompt_scores,
     score_range,
 )
 from upweight.evaluation.report import render_report
-from upweight.evaluation.stored_outputs import restored_output, stored_output
 from upweight.evaluation.summary import FORMAT_VERSION, NO_REWARD, Summary
 from upweight.evaluation.verdict import verdict_of
 from upweight.evaluation.warnings import (
@@ -36,11 +38,13 @@ from upweight.evaluation.warnings import (
     training_warnings,
 )
 from upweight.rewards.base import Bounds
-from upweight.runtime.files import json_line, write_text
+from upweight.runtime.files import atomic, json_line, write_text
 from upweight.runtime.versions import read_versioned
 
 Row = TypeVar("Row")
 _NOTHING = Measured()
+_IF_SET = ("episode", "seen", "failed")
+"""The fields of an output that are stored only where they are set."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +62,7 @@ class Results:
         """Write the outputs, the report and, last of all, the summary that marks them complete."""
         for name, outputs in (("before", self.before), ("after", self.after), ("gold", self.gold)):
             if outputs:
-                lines = (json_line(stored_output(output, folder / "outputs")) for output in outputs)
+                lines = (json_line(_stored(output, folder / "outputs")) for output in outputs)
                 write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
         if episodes := [json_line(output.episode) for output in self.after if output.episode]:
             write_text(folder / "outputs" / "episodes.jsonl", "".join(episodes))
@@ -73,7 +77,7 @@ class Results:
         summary = _read_summary(folder / "summary.json")
         outputs = folder / "outputs"
         before, after, gold = (
-            _read_lines(outputs / f"{name}.jsonl", lambda row: restored_output(row, outputs))
+            _read_lines(outputs / f"{name}.jsonl", lambda row: _restored(row, outputs))
             for name in ("before", "after", "gold")
         )
         return cls(summary, before, after, gold, _read_lines(folder / "metrics.jsonl", dict))
@@ -173,6 +177,32 @@ def _why_no_gain(before: Sequence[Output], after: Sequence[Output]) -> str:
     if not before:
         return "There is no starting model to compare with."
     return "Fewer than two held-out prompts were scored both before and after. Hold out more."
+
+
+def _stored(output: Output, folder: Path) -> Any:
+    """As a row of JSON, with null for NaN. An image without a file is written into `folder`."""
+    images = []
+    for image in output.images:
+        if (path := image.path) is None and image.content is not None:
+            path = f"images/{image.digest}"
+            if not (folder / path).exists():
+                with atomic(folder / path) as partial:
+                    partial.write_bytes(image.content)
+        images.append({"digest": image.digest, "path": path, "name": image.name})
+    row = asdict(output) | {"images": images}
+    return jsonable({name: value for name, value in row.items() if value or name not in _IF_SET})
+
+
+def _restored(row: Mapping[str, Any], folder: Path) -> Output:
+    """Raises TypeError for a row of another form."""
+
+    def picture(digest: str, path: str | None, name: str | None) -> Picture:
+        return Picture(digest, path and str(folder.absolute() / path), name=name)
+
+    fields = {**row}
+    fields["sentences"] = tuple(ScoredSentence(**one) for one in fields.get("sentences", ()))
+    fields["images"] = tuple(picture(**one) for one in fields.get("images", ()))
+    return Output(**fields)
 
 
 def _read_summary(path: Path) -> Summary:

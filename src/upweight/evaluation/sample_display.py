@@ -64,19 +64,19 @@ def colour_scale(outputs: Iterable[Output]) -> float:
 
 
 def thumbnails(pictures: Sequence[Picture]) -> list[str]:
-    """Data URIs of the first few. Stored features and lost files have none."""
+    """Data URIs of the first few. Precomputed features and missing files have none."""
     return list(filter(None, map(_thumbnail, pictures[:THUMBNAILS])))
 
 
 def _thumbnail(picture: Picture) -> str | None:
     try:
         image = open_picture(picture)
-    except UserError:  # A file that went missing must not cost a finished run its report.
+    except UserError:  # A file that went missing must not stop the report.
         return None
     if image is None:
         return None
     image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
-    image.info.clear()  # The original's comment would travel with the page.
+    image.info.clear()  # Or its metadata would be copied into the page.
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

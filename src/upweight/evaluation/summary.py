@@ -133,7 +133,7 @@ class Summary(BaseModel):
 
     @property
     def in_doubt(self) -> bool:
-        """Whether a warning puts a gain in doubt. A limit that cuts both sides alike does not."""
+        """Whether a warning puts a gain in doubt. Cut-off answers alone do not."""
         return any(not warning.startswith(TRUNCATION_TOPIC) for warning in self.warnings)
 
     @property

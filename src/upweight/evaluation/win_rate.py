@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from upweight.data.records import Answer
@@ -55,7 +55,7 @@ def win_rate(
 ) -> WinRate:
     """Several answers to one prompt are paired off in order.
 
-    A person would know a pair the second time, and is asked in one order, drawn at random.
+    A person would recognise a pair the second time, so is asked in one order, drawn at random.
     """
     ours, theirs = by_prompt(run), by_prompt(base)
     pairs = [
@@ -66,32 +66,29 @@ def win_rate(
     requests = [_requests(new, old, rubric, both_orders) for _, new, old in pairs]
     replies = iter(ask([request for own in requests for request in own.values()]))
     points: dict[str, list[float]] = defaultdict(list)
-    spoilt: Counter[str] = Counter()
+    unjudged: Counter[str] = Counter()
     for (key, _, _), own in zip(pairs, requests, strict=True):
         verdicts = {is_first: next(replies) for is_first in own}
         if (point := _point(verdicts)) is not None:
             points[key].append(point)
         elif any(one.failure and not one.is_outage for one in verdicts.values()):
-            spoilt[key] += 1
+            unjudged[key] += 1
     judged = [point for of_prompt in points.values() for point in of_prompt]
     rate = share_interval(map(fmean, points.values()))
-    if rate and spoilt:
-        # Either answer may be to blame, so the interval holds whichever side loses them all.
-        low, high = (_rate_with(points, spoilt, point) or rate for point in (0.0, 1.0))
-        rate = replace(rate, low=min(rate.low, low.low), high=max(rate.high, high.high))
+    if rate and unjudged:
+        # Either answer may have broken the judge, so allow for either side losing all of these.
+        keys = sorted({*points, *unjudged})
+        for point in (0.0, 1.0):
+            bound = (
+                share_interval(fmean(points[key] + [point] * unjudged[key]) for key in keys) or rate
+            )
+            rate = rate.including(bound.high if point else bound.low)
     wins, ties, losses = map(judged.count, (1.0, 0.5, 0.0))
     return WinRate(rate, wins, ties, losses, len(pairs) - len(judged), requests.count({}))
 
 
-def _rate_with(
-    points: Mapping[str, list[float]], spoilt: Counter[str], point: float
-) -> Interval | None:
-    keys = sorted({*points, *spoilt})
-    return share_interval(fmean(points.get(key, []) + [point] * spoilt[key]) for key in keys)
-
-
 def _requests(new: Output, old: Output, rubric: str, both_orders: bool) -> dict[bool, Request]:
-    """By whether the new answer comes first. None for equal answers, which tie."""
+    """Keyed by whether the new answer comes first. Empty for equal answers, which tie."""
     texts = [new.completion.strip(), old.completion.strip()]
     if texts[0] == texts[1]:
         return {}
