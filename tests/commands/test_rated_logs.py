@@ -6,6 +6,7 @@ import toy
 from using import rows
 
 import upweight
+from upweight.errors import UserError
 
 QUICK = {"device": "cpu", "max_completion_tokens": 2}
 
@@ -61,3 +62,10 @@ def test_ten_times_the_answers_to_a_prompt_write_about_ten_times_as_much(model, 
         upweight.evaluate(model=model, data=data, out=out, reward="exact_match", **QUICK)
         sizes.append(sum(path.stat().st_size for path in (out / "outputs").iterdir()))
     assert sizes[1] <= 12 * sizes[0]
+
+
+def test_selecting_by_overlap_is_refused_where_no_validation_answer_is_good(model, tmp_path):
+    lines = [{"prompt": f"q{n}", "completion": "a", "thumbs": n < 8} for n in range(12)]
+    given = {"val": lines[8:], "metrics": "bleu", "select": "bleu", "steps": 1, **QUICK}
+    with pytest.raises(UserError, match="validation data gives no 'bleu'"):
+        upweight.train(model=model, data=lines[:8], out=tmp_path / "run", **given)

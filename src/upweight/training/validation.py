@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from upweight.data.splits import HeldOut, Splits
@@ -67,7 +67,7 @@ class Validator:
         metrics = measure(Subject(subject.answers, method=subject.method), asked).metrics
         for name in self.select:
             if name not in metrics:
-                metrics |= measure(subject, asked, only=name).metrics
+                metrics |= measure(replace(subject, answers=()), asked, only=name).metrics
             if name in metrics:
                 break
         self.select = [name]  # Scores of two different metrics cannot be compared.
