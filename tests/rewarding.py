@@ -7,8 +7,9 @@ from upweight.runtime.cache import Cache
 from upweight.settings.rewards import RewardSettings
 
 
-def load(*rewards, corpus=(), cache=None, max_failures=1.0, trainer_state=None):
-    settings = RewardSettings.parse({"reward": rewards, "max_reward_failures": max_failures})
+def load(*rewards, corpus=(), cache=None, max_failures=1.0, trainer_state=None, **flags):
+    flags |= {"reward": rewards, "max_reward_failures": max_failures}
+    settings = RewardSettings.parse(flags)
     train = [Example("", [Completion(text) for text in corpus])]
     if trainer_state:
         return load_rewards(settings, train, Cache(cache), "cpu", trainer_state)

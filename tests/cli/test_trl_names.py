@@ -67,6 +67,6 @@ def test_an_error_names_our_setting_if_the_command_has_it(shell, line, named):
     assert named in shell.refused(line)
 
 
-def test_a_beta_that_happens_to_be_the_default_still_passes_but_not_in_silence(shell):
-    assert "grpo ignores --beta" in shell(f"{GRPO} --beta 0.1")
+def test_a_beta_that_happens_to_be_the_default_is_refused_too(shell):
+    assert "--kl-weight" in shell.refused(f"{GRPO} --beta 0.1")
     assert "--beta" not in shell(GRPO) + shell(f"{TRAIN} --method dpo --beta 0.1 --dry-run")

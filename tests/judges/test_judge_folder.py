@@ -10,7 +10,7 @@ from upweight.data.records import Answer, Picture
 from upweight.errors import UserError
 from upweight.judges.folder import FolderBackend
 from upweight.judges.handoff import Round
-from upweight.judges.meter import Meter
+from upweight.judges.judge import Meter
 from upweight.rewards.judged import judge_reward
 from upweight.runtime.cache import Cache
 from upweight.settings.judges import JudgeSettings

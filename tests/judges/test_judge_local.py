@@ -18,7 +18,7 @@ ASKED = Request("sentences", "1 bad: no\n2 fun: so so\n5 good: yes", "w1", ["w2 
 
 
 def backend(model, max_tokens=None):
-    return LocalBackend(ModelSettings(model=model, device="cpu", dtype="float32"), max_tokens)
+    return LocalBackend(ModelSettings(model=model, device="cpu", dtype="float32"), max_tokens, {})
 
 
 def ask(judge, *requests):

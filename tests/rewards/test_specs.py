@@ -59,7 +59,7 @@ def test_a_callable_without_a_file_explains_itself_when_loaded():
         ("length,wieght=2", "takes no option 'wieght'"),
         ("length,weight=nan", "finite"),
         ("regex", "needs a pattern"),
-        ("regex,pattern=(", "no regular expression"),
+        ("regex,pattern=(", "not a regular expression"),
         ("hf:", "hf:MODEL"),
         ("hf:m:a,label=b", "one label"),
         ({"weight": 2}, "`use`"),

@@ -31,7 +31,7 @@ def reward(completions):
     torch.set_default_dtype(torch.float64)
     return toy.reward(completions)
 """
-LIMITED = {"settings": RewardSettings(reward_timeout=0.05)}
+LIMITED = {"reward_timeout": 0.05}
 
 
 def hang():
@@ -105,7 +105,7 @@ def test_an_answer_on_which_a_reward_hangs_or_exits_fails_alone():
         await asyncio.sleep(1000 * ("hang" in completions))
         return [1] * len(completions)
 
-    patient = {"settings": RewardSettings(reward_timeout=0.5)}
+    patient = {"reward_timeout": 0.5}
     assert totals(reward, "exit", "hang", "a", **patient) == [None, None, 1]
     assert totals(awaiting, "a", "hang", **patient) == [1, None]
     with pytest.raises(UserError, match=r"0.05 s, 10 times in a row.*--reward-timeout"):
@@ -132,5 +132,5 @@ def test_the_default_limit_ends_a_hang_in_the_main_thread(stall, monkeypatch):
 
     assert RewardSettings().reward_timeout == 600
     monkeypatch.setattr("upweight.settings.rewards.REWARD_SECONDS", 0.3)
-    scores = load(reward, settings=RewardSettings(reward_timeout=0.3)).score(answers("a", "hang"))
+    scores = load(reward, reward_timeout=0.3).score(answers("a", "hang"))
     assert [(score.total, score.cause) for score in scores] == [(1, None), (None, "answer")]

@@ -40,7 +40,7 @@ _COMMON_FLAGS = """
   --out PATH          A new folder, for the model and its report.
   --reward REWARD     Scores new answers: FILE.py:FUNCTION, hf:MODEL, math...
   --method NAME       sft, dpo, kto, grpo, ppo... Default: chosen for the data.
-  --steps N           The number of updates, or --epochs. Default: one epoch.
+  --steps N           The number of updates. Default: up to 3 --epochs.
   --batch-size N      Answers, pairs or prompts in an update.
   --lr NUMBER         The peak learning rate.
   --lora-rank N       Default: 16. 0 trains all weights.
@@ -81,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _app_for(words)(words, exit_on_error=False, print_error=False)
     except (UserError, CycloptsError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:
-            raise  # With a file's name it explains itself. Without, only its traceback does.
+            raise  # Without a file name, the message alone would not show the cause.
         print(f"Error: {printable(_explained(error, words))}", file=sys.stderr)
         sys.exit(2)
     except OutOfStep as error:

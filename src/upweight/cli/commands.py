@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 import upweight
-from upweight.cli.flags import Command, flags_from
-from upweight.cli.method_flags import method_notes
+from upweight.cli.flags import Command, flags_from, method_notes
 from upweight.data.reading.locations import looks_like_data
 from upweight.methods.config import config_class
 from upweight.methods.registry import find_method

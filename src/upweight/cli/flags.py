@@ -1,6 +1,7 @@
 """Flags made from settings, so that each is defined once."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any, get_args, get_origin
@@ -8,13 +9,15 @@ from typing import Annotated, Any, get_args, get_origin
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
+from upweight.methods.config import config_class
+from upweight.methods.registry import refused_keys, registered
 from upweight.settings.base import Settings
 
 Command = Callable[..., None]
 
+_FEW_METHODS = 5
 _TITLES = {
     "ModelSettings": "Model",
-    "LoadingVersion": "Model",
     "AdapterSettings": "Trained weights",
     "ReadSettings": "Reading data",
     "PromptSettings": "Prompts",
@@ -85,6 +88,30 @@ def flags_from(
         return with_flags
 
     return decorate
+
+
+def method_notes() -> dict[str, str]:
+    """For each flag that only some methods take: which, if they are few, and their own defaults."""
+    methods = registered().values()
+    names = sorted(name for method in methods for name in (method.name, *method.aliases))
+    notes = {"method": f"One of: {', '.join(names)}."}
+    for key in refused_keys(None):
+        takers = [method for method in methods if key in method.takes()]
+        by_default = defaultdict(list)
+        for method in takers:
+            by_default[method.defaults_for({}).get(key)].append(method.name)
+        usual = None, config_class().model_fields[key].default
+        own = sorted(
+            (it for it in by_default if it not in usual), key=lambda it: len(by_default[it])
+        )
+        listed = [f"{it} for {', '.join(by_default[it])}" for it in own]
+        if listed and len(own) == len(by_default):
+            listed[-1] = f"otherwise {own[-1]}"
+        only = f"For {', '.join(method.name for method in takers)}. " * (
+            len(takers) <= _FEW_METHODS
+        )
+        notes[key] = only + f"By method: {'; '.join(listed)}." * bool(listed)
+    return notes
 
 
 def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parameter:

@@ -19,6 +19,7 @@ from upweight.judges.records import Reply
 from upweight.judges.rubrics import rubric_text
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.progress import progress
+from upweight.runtime.terminal import counted
 from upweight.settings.judges import CorrectSettings
 
 Outcome = Literal["corrected", "unchanged", "empty", "pointer", "short", "failed"]
@@ -70,7 +71,8 @@ def correct(settings: CorrectSettings) -> Path:
             row = answer_row(replace(answer, text=text), stale=stale_by_name(answer.columns))
             file.write(json_line(row | {"original": answer.text, "correction": outcome}))
     counts = ", ".join(f"{name} {count:,}" for name, count in outcomes.most_common())
-    log.info("Wrote %d answers to %s: %s. Teacher: %s.", len(answers), out, counts, teacher.meter)
+    written = counted(len(answers), "answer")
+    log.info("Wrote %s to %s: %s. Teacher: %s.", written, out, counts, teacher.meter)
     return out
 
 
@@ -121,5 +123,5 @@ def _report_failures(replies: Sequence[Reply]) -> None:
             "Choose another --teacher or --rubric."
         )
     if failures:
-        message = "The teacher failed on %d answers, which stay uncorrected. On the last, it %s."
-        log.warning(message, len(failures), failures[-1])
+        message = "The teacher failed on %s, left uncorrected. On the last, it %s."
+        log.warning(message, counted(len(failures), "answer"), failures[-1])

@@ -17,6 +17,7 @@ from upweight.runtime.cache import Cache, digest
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together
 from upweight.runtime.progress import progress
+from upweight.runtime.terminal import counted
 from upweight.runtime.unfinished import unfinished_work
 from upweight.settings.rewards import NEEDS_GOLD, ScoreSettings
 
@@ -55,9 +56,9 @@ def _score(settings: ScoreSettings, out: Path) -> None:
             advance(len(chunk))
     announce_spending(rewards.usage())
     if rewards.failures:
-        message = "A reward failed on %d of %d answers, and is null there."
-        log.warning(message, rewards.failures, rewards.calls)
-    log.info("Wrote %d scored rows to %s.", rows, out)
+        among = counted(rewards.calls, "answer")
+        log.warning("A reward failed on %d of %s, and is null there.", rewards.failures, among)
+    log.info("Wrote %s to %s.", counted(rows, "scored row"), out)
 
 
 def _without_self_comparison(settings: ScoreSettings) -> ScoreSettings:
@@ -106,7 +107,7 @@ def _chunks(records: Iterable[ParsedRow]) -> Iterator[list[ParsedRow]]:
 def _scored_lines(
     records: Sequence[ParsedRow], rewards: Rewards, kept: Cache, key: str
 ) -> list[str]:
-    """An earlier try's lines are reused, but for the prompts on which a reward failed."""
+    """An interrupted command's lines are reused, except for prompts on which a reward failed."""
     lines, failed = kept.read([key]).get(key, ([""] * len(records), range(len(records))))
     again = {records[place].example.key for place in failed}
     places = [place for place, record in enumerate(records) if record.example.key in again]

@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx2
 
@@ -15,7 +15,6 @@ from upweight.judges.credentials import headers_for, origin
 from upweight.judges.records import Reply, Request
 from upweight.judges.refusals import Refusal, Unanswered
 from upweight.judges.replies import from_text
-from upweight.judges.truncation import TruncationCheck
 from upweight.judges.wording import messages, response_format, shown
 from upweight.runtime.keys import redacted
 from upweight.settings.judges import JudgeSettings
@@ -28,16 +27,10 @@ _UNSUPPORTED = re.compile(
 )
 _TOO_LARGE = re.compile(r"too (large|long|big|high)|exceed|at most|maximum|context", re.IGNORECASE)
 _FILTERED = re.compile(r"content.filter|safety|refusal|prohibited|recitation|sensitive|guardrail")
-
-
-class Completion(NamedTuple):
-    """What matters of a chat completion."""
-
-    content: str
-    refusal: str
-    finish_reason: str
-    prompt_tokens: int
-    tokens: int
+_FEWEST_TOKENS = 200
+"""No server's context is shorter, so a lower count of prompt tokens is not a real one."""
+_CONTEXT_SIZES = {2**power + offset for power in range(10, 21) for offset in range(-1, 5)}
+"""Where servers truncate: at a power of two, give or take the few tokens that they keep."""
 
 
 class Chat:
@@ -49,7 +42,10 @@ class Chat:
         self._url = url
         self._settings = settings
         self._headers = headers_for(url)
-        self._truncation = TruncationCheck()
+        self._limits: set[int] = set()
+        """The token counts at which this server was seen to truncate a prompt."""
+        self._characters_per_token = 5.5
+        """The most in any prompt that was read whole. English has about 4.5."""
         self._refused: set[str] = set()
         """The options that this server does not take."""
 
@@ -66,35 +62,40 @@ class Chat:
             yield
 
     async def call(self, request: Request) -> Reply:
-        completions = [first := await self._complete(request)]
+        """Some servers, such as Ollama, truncate a long prompt in silence. That is a failure.
 
-        async def count_longer() -> int:
-            longer = replace(request, question=request.question + " 1" * 16)
-            completions.append(await self._complete(longer))
-            return completions[-1].prompt_tokens
-
-        reply = _reply(request, first)
+        If the count of tokens read is suspect, a second call tests whether it can grow.
+        """
+        reply, read = await self._complete(request)
         characters = len(request.rubric) + len(json.dumps(shown(request), ensure_ascii=False))
-        if await self._truncation.is_cut(characters, first.prompt_tokens, count_longer):
-            reply = Reply(
-                failure=f"read only {first.prompt_tokens:,} tokens of a longer prompt (raise the "
-                "server's context length, as with OLLAMA_CONTEXT_LENGTH)"
-            )
-        return replace(reply, tokens=sum(one.tokens for one in completions))
+        is_suspect = read in _CONTEXT_SIZES or characters > 1.1 * self._characters_per_token * read
+        if is_suspect and read >= _FEWEST_TOKENS and read not in self._limits:
+            longer = replace(request, question=request.question + " 1" * 16)
+            second, read_of_longer = await self._complete(longer)
+            reply = replace(reply, tokens=reply.tokens + second.tokens)
+            if read_of_longer == read:
+                self._limits.add(read)
+            else:
+                self._characters_per_token = max(self._characters_per_token, characters / read)
+        if read not in self._limits:
+            return reply
+        remedy = "raise the server's context length, as with OLLAMA_CONTEXT_LENGTH"
+        failure = f"read only {read:,} tokens of a longer prompt ({remedy})"
+        return Reply(failure=failure, tokens=reply.tokens)
 
-    async def _complete(self, request: Request) -> Completion:
+    async def _complete(self, request: Request) -> tuple[Reply, int]:
         """Send every option at first, and drop those that the server refuses."""
         left_out, refused = set(self._refused), set()
         while True:
             options = self._options(request, left_out)
             try:
-                completion = _completion(await self._post(request, options))
+                completion = _completion(request, await self._post(request, options))
             except Refusal as refusal:
                 if not (option := refusal.refused_option(options)):
                     raise refusal.unanswered() from None
                 left_out.add(option)
                 said = refusal.said
-                # A limit that is too large beside one long prompt must still hold for the others.
+                # A reply limit that one long prompt leaves no room for is still sent with others.
                 is_unsupported = _UNSUPPORTED.search(said) and not _TOO_LARGE.search(said)
                 if option not in _REPLY_LIMITS or is_unsupported:
                     refused.add(option)
@@ -140,7 +141,8 @@ class Chat:
             )
 
 
-def _completion(response: httpx2.Response) -> Completion:
+def _completion(request: Request, response: httpx2.Response) -> tuple[Reply, int]:
+    """The reply, and how many tokens of the prompt the server read."""
     if not response.is_success:
         raise Refusal(response.status_code, response.text, response.headers)
     try:
@@ -155,22 +157,21 @@ def _completion(response: httpx2.Response) -> Completion:
         if isinstance(content := message.get("content") or "", list):
             content = "".join(part.get("text", "") for part in content)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise Unanswered("sent something that is no chat completion") from None
+        raise Unanswered("sent something that is not a chat completion") from None
     usage = body["usage"] if isinstance(body.get("usage"), dict) else {}
     counts = (usage.get(f"{name}_tokens") for name in ("prompt", "completion", "total"))
     read, written, total = (count if isinstance(count, int) else 0 for count in counts)
+    reply = _reply(request, str(content), str(message.get("refusal") or ""), finish_reason)
     # Some providers count thinking only in the total.
-    tokens = max(read + written, total)
-    return Completion(str(content), str(message.get("refusal") or ""), finish_reason, read, tokens)
+    return replace(reply, tokens=max(read + written, total)), read
 
 
-def _reply(request: Request, completion: Completion) -> Reply:
-    if completion.refusal or _FILTERED.match(completion.finish_reason):
-        return Reply(failure=f"refused: {redacted(completion.refusal) or 'filtered':.80}")
-    if completion.finish_reason in ("length", "max_tokens"):
+def _reply(request: Request, content: str, refusal: str, finish_reason: str) -> Reply:
+    if refusal or _FILTERED.match(finish_reason):
+        return Reply(failure=f"refused: {redacted(refusal) or 'filtered':.80}")
+    if finish_reason in ("length", "max_tokens"):
         # Even with a verdict in it, which may be a draft from the middle of its reasoning.
         return Reply(failure="was cut off (see --judge-reply-tokens)", is_outage=True)
-    content = redacted(completion.content)
-    if content != completion.content and request.task == "correction":
+    if (masked := redacted(content)) != content and request.task == "correction":
         return Reply(failure="quoted a key")
-    return from_text(request, content)
+    return from_text(request, masked)

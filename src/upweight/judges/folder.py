@@ -13,6 +13,7 @@ from upweight.judges.handoff import Round
 from upweight.judges.records import FORMAT_VERSION, Deliver, Request
 from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
+from upweight.runtime.terminal import counted
 from upweight.runtime.versions import read_versioned
 
 USUAL_TIMEOUT = 24 * 3600.0
@@ -77,5 +78,5 @@ class FolderBackend:
         if new:
             watched.append((Round.post(self._folder, list(new.values())), set(new)))
         for one, awaited in watched:
-            log.info("Waiting for %d replies in %s.", len(awaited), one.path)
+            log.info("Waiting for replies to %s in %s.", counted(len(awaited), "request"), one.path)
         return watched

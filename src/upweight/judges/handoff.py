@@ -54,7 +54,7 @@ class Round:
 
     @classmethod
     def post(cls, folder: Path, requests: Sequence[Request]) -> Self:
-        """A new round, which appears only once it is whole."""
+        """A new round, which appears only once all its files are written."""
         last = [int(one.path.name.split("-")[1]) for one in cls.all_in(folder)[-1:]]
         path = folder / f"round-{sum(last) + 1:04d}-{digest([r.id for r in requests])[:8]}"
         with atomic(path) as scratch:
@@ -80,7 +80,7 @@ class Round:
             ) from error
         for name in stored:
             if name != stored[name].id:
-                self._warn(f"{file}: the request {quote(name)} was edited, and is passed over.")
+                self._warn(f"{file}: the request {quote(name)} was edited, and is skipped.")
         return {name: request for name, request in stored.items() if name == request.id}
 
     def replies(self) -> dict[str, Reply]:

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -18,62 +19,52 @@ from upweight.models.fingerprint import fingerprint
 from upweight.models.storage.source import ModelSource
 from upweight.runtime.cache import digest
 from upweight.settings.model import ModelSettings
-from upweight.settings.prompts import PromptSettings, TemplateSettings
+from upweight.settings.prompts import PromptSettings
 
 REQUESTS_AT_ONCE = 32
 USUAL_CONTEXT = 8192
 LABEL_ROOM = 8
 
-Ids = Sequence[int]
+Asked = tuple[Request, list[Sequence[int]]]
+"""A request with its prompts: one for each score, or one for a correction."""
 
 
 class LocalBackend:
     """Judges with a transformers model in this process."""
 
     def __init__(
-        self,
-        settings: ModelSettings,
-        max_tokens: int | None = None,
-        template: TemplateSettings | None = None,
+        self, settings: ModelSettings, max_tokens: int | None, template_kwargs: Mapping[str, Any]
     ) -> None:
         source = ModelSource.find(settings)
-        prompts = PromptSettings(chat=not source.config.is_encoder_decoder, **dict(template or {}))
+        is_chat = not source.config.is_encoder_decoder
+        prompts = PromptSettings(chat=is_chat, chat_template_kwargs=dict(template_kwargs))
         self._policy = policy = build_policy(source, settings, prompts)
         usual = min(source.tokenizer.model_max_length, USUAL_CONTEXT)
         self._context = min(max_tokens or usual, source.context or sys.maxsize)
         self._prompter = Prompter(policy.codec, self._context)
-        tokenizer = (policy.tokenizer.get_vocab(), policy.tokenizer.chat_template)
         # What the template writes before any reply, such as an empty thinking block.
-        [[reply]] = (
-            one.completions for one in policy.codec.uncut([Example("?", [Completion("")])])
-        )
-        lead = policy.codec.decode(reply).strip()
-        self._label_room = LABEL_ROOM + (len(reply) if lead else 0)
-        # Only where there are any, so that the replies that release 0.1 cached stay valid.
-        extras = filter(None, (prompts.chat_template_kwargs, lead))
-        # From the bytes, once: stored judgements and half-scored files are keyed on this.
-        parts = (WORDING_VERSION, fingerprint(policy, from_bytes=True), tokenizer, self._context)
-        self.identity = digest(*parts, *extras)
+        [opening] = policy.codec.uncut([Example("?", [Completion("")])])[0].completions
+        self._label_room = LABEL_ROOM + len(opening) * bool(policy.codec.decode(opening).strip())
+        reading = policy.tokenizer.get_vocab(), policy.tokenizer.chat_template, template_kwargs
+        self.identity = digest(WORDING_VERSION, fingerprint(policy), reading, self._context)
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         while batch := list(islice(requests, REQUESTS_AT_ONCE)):
-            to_grade, to_correct = [], []
+            to_grade, to_correct = list[Asked](), list[Asked]()
             for request in batch:
+                corrects = request.task == "correction"
+                room = self._room(request) if corrects else self._label_room
                 try:
-                    if request.task == "correction":
-                        room = self._room(request)
-                        to_correct.append((request, self._prompter.prompts(request, room)[0]))
-                    else:
-                        to_grade.append(
-                            (request, self._prompter.prompts(request, self._label_room))
-                        )
+                    prompts = self._prompter.prompts(request, room)
                 except TooLong as error:
                     deliver(request, Reply(failure=str(error)))
+                else:
+                    (to_correct if corrects else to_grade).append((request, prompts))
             self._grade(to_grade, deliver)
             self._correct(to_correct, deliver)
 
     @torch.no_grad()
-    def _grade(self, asked: Sequence[tuple[Request, list[Ids]]], deliver: Deliver) -> None:
+    def _grade(self, asked: Sequence[Asked], deliver: Deliver) -> None:
         labels = [self._labels(request) for request, _ in asked]
         groups = [
             (prompt, list(spellings))
@@ -111,18 +102,18 @@ class LocalBackend:
         original = self._policy.tokenizer(request.texts[0], verbose=False)["input_ids"]
         return min(self._context, 32 + len(original) * 3 // 2)
 
-    def _correct(self, asked: Sequence[tuple[Request, Ids]], deliver: Deliver) -> None:
+    def _correct(self, asked: Sequence[Asked], deliver: Deliver) -> None:
         shares_context = not self._policy.codec.encoder_decoder
         waiting = sorted(asked, key=lambda pair: -self._room(pair[0]))
         while waiting:
             # Those that fit the context beside the longest correction are decoded with it.
             room = self._room(waiting[0][0])
-            fits = [not shares_context or len(ids) + room <= self._context for _, ids in waiting]
+            fits = [not shares_context or len(ids) + room <= self._context for _, [ids] in waiting]
             batch = [pair for pair, fit in zip(waiting, fits, strict=True) if fit]
             waiting = [pair for pair, fit in zip(waiting, fits, strict=True) if not fit]
-            prompts = [prompt for _, prompt in batch]
+            prompts = [prompt for _, [prompt] in batch]
             samples = self._policy.sample(prompts, [[0]] * len(batch), SamplingParams(room))
-            for (request, prompt), [sample] in zip(batch, samples, strict=True):
+            for (request, [prompt]), [sample] in zip(batch, samples, strict=True):
                 failure = None
                 _, text, unclosed = split_thinking(self._policy.codec.decode(sample.ids))
                 if unclosed or not sample.stopped or len(sample.ids) > self._room(request):

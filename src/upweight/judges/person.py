@@ -14,38 +14,23 @@ _SKIPPED = Reply(failure="was skipped by its rater", is_outage=True)
 
 
 class PersonBackend:
-    """Shows each request in the terminal, and reads the verdict that a person types."""
-
-    has_left = False
-
-    def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
-        try:
-            for request in requests:
-                _show(request)
-                deliver(request, _rated(request))
-        except EOFError:
-            self.has_left = True
-
-
-class PersonJudge(PersonBackend):
-    """For a `Judge`, which keeps each verdict. Leaving early only skips the rest."""
+    """Asks whoever is at the terminal. Once they leave, the remaining requests are skipped."""
 
     identity = "person"
+    _has_left = False
 
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         waiting = list(requests)
         for number, request in enumerate(waiting, start=1):
-            reply = _SKIPPED
-            if not self.has_left:
-                try:
-                    _show(request, f"{number} of {len(waiting)}")
-                    reply = _rated(request)
-                except (EOFError, KeyboardInterrupt):
-                    self.has_left = True
+            try:
+                reply = _SKIPPED if self._has_left else rate(request, f"{number} of {len(waiting)}")
+            except (EOFError, KeyboardInterrupt):
+                self._has_left, reply = True, _SKIPPED
             deliver(request, reply)
 
 
-def _show(request: Request, title: str = "") -> None:
+def rate(request: Request, title: str = "") -> Reply:
+    """Show the request, and ask until a valid verdict is typed."""
     console.rule(title)
     console.print(printable(request.rubric), style="dim")
     pictures = {"images": [picture.path for picture in request.images]} if request.images else {}
@@ -54,9 +39,6 @@ def _show(request: Request, title: str = "") -> None:
         if isinstance(value, list):
             value = "\n".join(f"{number}. {text}" for number, text in enumerate(value, start=1))
         console.print(printable(value), soft_wrap=True)
-
-
-def _rated(request: Request) -> Reply:
     scale = Scale.of(request.rubric)
     wanted = {
         "answer": f"Score {scale}",

@@ -27,7 +27,7 @@ class Request:
 
     @property
     def id(self) -> str:
-        """Equal for equal contents."""
+        """A digest of the contents. Stored replies are keyed on it."""
         pictures = [picture.digest for picture in self.images]
         parts = (self.task, self.rubric, self.question, self.texts, self.reference, pictures)
         return digest(FORMAT_VERSION, *parts)[:32]
@@ -44,7 +44,7 @@ class Reply:
     failure: str | None = None
     """Why there is neither."""
     tokens: int = 0
-    """Read and written."""
+    """The tokens that the judge read and wrote."""
     is_outage: bool = False
     """Whether the failure says nothing about the judged text, as with a time-out."""
 
@@ -62,5 +62,5 @@ class Backend(Protocol):
     def ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         """Deliver each reply as it arrives, in any order.
 
-        Draw a request only to work on it, since the requests end when the budget does.
+        Take a request only when ready to send it: the iterator checks the budget each time.
         """

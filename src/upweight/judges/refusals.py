@@ -1,4 +1,4 @@
-"""Reading a server's errors: whether to retry, how long to wait, and whom they affect."""
+"""Reading a server's errors: whether to retry, how long to wait, and if all calls fail."""
 
 import re
 import time
@@ -20,7 +20,7 @@ _REMEDIES = {
 _AFFECT_ALL = (401, 402, 404, 405, 429, 503, 529)
 _NO_CREDIT = re.compile(r"insufficient.(quota|balance|credit)|credit balance", re.IGNORECASE)
 _QUOTA = re.compile(r"(exceeded|exhausted).{0,20}quota|quota.{0,20}(exceeded|exhausted)", re.I)
-_PASSING = re.compile(r"retry|try again|per.?(second|minute)|resource.{1,10}exhausted", re.I)
+_TRANSIENT = re.compile(r"retry|try again|per.?(second|minute)|resource.{1,10}exhausted", re.I)
 _DELAY = re.compile(
     r"(?:retry.?delay\W+|(?:retry|try again) (?:in|after) )((?:\d+(?:\.\d+)? ?(?:ms|[hms]))+)", re.I
 )
@@ -82,13 +82,13 @@ class Refusal(Exception):
         return "response_format" if is_refusal and "response_format" in options else None
 
     def _is_out_of_quota(self) -> bool:
-        """Providers send the status 429 both for this and for a rate limit, which soon passes."""
+        """Providers send the status 429 both for a spent quota and for a brief rate limit."""
         if self.status not in (400, 402, 403, 429):  # Others may quote the judged text.
             return False
-        passes = _PASSING.search(self.said) or "retry-after" in self.headers
+        is_transient = _TRANSIENT.search(self.said) or "retry-after" in self.headers
         # Gemini names a delay of seconds even when the quota's id says that it is the day's.
         is_daily = self.status == 429 and "PerDay" in self.said
-        is_used_up = _QUOTA.search(self.said) and not passes
+        is_used_up = _QUOTA.search(self.said) and not is_transient
         return bool(_NO_CREDIT.search(self.said) or is_daily or is_used_up)
 
     def _delay(self) -> float:

@@ -11,6 +11,7 @@ from upweight.data.thinking import split_thinking
 from upweight.judges.records import Reply, Request
 from upweight.judges.rubrics import Scale
 from upweight.judges.wording import FIELDS, WINNERS
+from upweight.runtime.terminal import counted
 
 _REFUSAL = re.compile(
     r"\W*(i'?m sorry|i am sorry|sorry,|i apologi[sz]e|as an ai|i (can't|cannot|won't|am unable))",
@@ -20,7 +21,7 @@ _FENCED = re.compile(r"\A```\w*\s(.*)```\Z", re.DOTALL)
 
 
 def from_text(request: Request, text: str) -> Reply:
-    """Read a model's message: JSON, perhaps amid talk, or a bare verdict such as `Score: 1`."""
+    """Read a model's message: JSON, perhaps amid prose, or a bare verdict such as `Score: 1`."""
     field = FIELDS[request.task]
     whole, text = text.strip(), _FENCED.sub(r"\1", _without_thinking(text)).strip()
     # A judged text that holds a closing tag could pass its own verdict off as the final one.
@@ -29,7 +30,7 @@ def from_text(request: Request, text: str) -> Reply:
     values = [
         found[field]
         for found, start, end in json_objects(text)
-        # Amid talk, an object may only be a quotation of the judged text.
+        # An object amid other text may be quoted from the judged text, and is then no verdict.
         if field in found and (text[start:end] == alone or not _quotes(request, field, found))
     ]
     if values:
@@ -47,7 +48,7 @@ def from_value(request: Request, value: Any) -> Reply:
     """Check the value of the task's field, as a model or a person gave it."""
     if request.task == "correction":
         if not isinstance(value, str):
-            return _failed("gave a correction that is no text", value)
+            return _failed("gave a correction that is not text", value)
         refused = _refuses(value) and not _refuses(request.texts[0])
         return _failed("refused", value) if refused else Reply(text=value.strip())
     if request.task == "pair":
@@ -61,9 +62,9 @@ def from_value(request: Request, value: Any) -> Reply:
     scores = [_number(one) for one in (value if isinstance(value, list) else [value])]
     scale = Scale.of(request.rubric)
     if not all(map(math.isfinite, scores)):
-        return _failed("gave a score that is no number", value)
+        return _failed("gave a score that is not a number", value)
     if len(scores) != len(request.texts):
-        return Reply(failure=f"gave {len(scores)} scores, not {len(request.texts)}")
+        return Reply(failure=f"gave {counted(len(scores), 'score')}, not {len(request.texts)}")
     if not all(scale.low <= score <= scale.high for score in scores):
         return _failed(f"gave a score off the scale {scale}", value)
     return Reply([scale.to_unit(score) for score in scores])

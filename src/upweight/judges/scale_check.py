@@ -1,10 +1,9 @@
-"""Refusing a rubric whose scale may be misread. From 1 to 5 read as 0 to 1, the worst gets 1."""
+"""Refusing a rubric whose scale may be misread: if 1 to 5 is read as 0 to 1, the worst gets 1."""
 
 import re
 
 from upweight.errors import UserError
-from upweight.judges.ranges import NUMBER, named_range
-from upweight.judges.rubrics import Scale, level_labels
+from upweight.judges.rubrics import NUMBER, Scale, level_labels, named_range
 
 _WORDS = "zero one two three four five six seven eight nine ten".split()  # noqa: SIM905
 _COUNT = rf"(?:\d+(?:[.,]\d+)*|\b(?:{'|'.join(_WORDS)})\b)"
@@ -35,9 +34,9 @@ _LEVEL_START = re.compile(
 
 def require_clear_scale(rubric: str, name: str, higher_is_better: bool) -> None:
     scale, text = Scale.of(rubric), rubric.lower()
-    if doubt := _doubt(text, scale):
+    if misfit := _misfit(text, scale):
         raise UserError(
-            f"The rubric of {name} would be scored {scale}, but its {doubt!r} suggests another "
+            f"The rubric of {name} would be scored {scale}, but its {misfit!r} suggests another "
             "scale. State the one that you mean, as in 'Use a scale from 1 to 5.' or 'Use a scale "
             "from 0 to 1.', or begin each level's line as in '5 great:'."
         )
@@ -48,7 +47,7 @@ def require_clear_scale(rubric: str, name: str, higher_is_better: bool) -> None:
         )
 
 
-def _doubt(text: str, scale: Scale) -> str | None:
+def _misfit(text: str, scale: Scale) -> str | None:
     """The part of the rubric that does not fit the scale."""
     named = named_range(text)
     if level_labels(text):

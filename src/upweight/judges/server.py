@@ -41,17 +41,15 @@ class ServerBackend:
     async def _ask(self, requests: Iterator[Request], deliver: Deliver) -> None:
         try:
             async with self._chat.connected():
-                while unanswered := await self._ask_until_in_doubt(requests, deliver):
-                    await self._settle(unanswered, deliver)
+                while unanswered := await self._ask_all(requests, deliver):
+                    await self._probe_and_retry(unanswered, deliver)
         except Unanswered as miss:
             raise UserError(
                 f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
             ) from None
 
-    async def _ask_until_in_doubt(
-        self, requests: Iterator[Request], deliver: Deliver
-    ) -> list[Request]:
-        """Stop early once many in a row went unanswered. Returns all that did."""
+    async def _ask_all(self, requests: Iterator[Request], deliver: Deliver) -> list[Request]:
+        """Returns the requests that got no reply. Stops early after many of those in a row."""
         concurrency = self._settings.judge_concurrency
         unanswered: list[Request] = []
         errors: list[Exception] = []
@@ -77,13 +75,13 @@ class ServerBackend:
             raise errors[0]
         return unanswered
 
-    async def _settle(self, unanswered: list[Request], deliver: Deliver) -> None:
-        """Tell an outage from failures of these requests, by one that no server can object to.
+    async def _probe_and_retry(self, unanswered: list[Request], deliver: Deliver) -> None:
+        """Send a trivial request, which raises if the server is down.
 
-        If that is answered, each gets a last try, since an outage may have just ended.
+        If it is answered, each of `unanswered` gets a last try, since an outage may have ended.
         """
-        harmless = Request("answer", "Is the answer right?", "What is 0 + 1?", ["1"])
-        unbilled = [(await self._with_retries(harmless, [])).tokens]
+        probe = Request("answer", "Is the answer right?", "What is 0 + 1?", ["1"])
+        unbilled = [(await self._with_retries(probe, [])).tokens]
         slots = asyncio.Semaphore(self._settings.judge_concurrency)
         outages: list[Unanswered] = []
 
@@ -99,7 +97,7 @@ class ServerBackend:
 
         await asyncio.gather(*map(last_try, unanswered))
         if len(outages) >= _MANY_OUTAGES and self._answered == 1:
-            raise outages[-1]  # It has managed nothing but the harmless request.
+            raise outages[-1]  # The probe is the only request that it has ever answered.
 
     async def _with_retries(self, request: Request, errors: list[Exception]) -> Reply:
         retries, answered, failed = self._settings.judge_retries, self._answered, 0
@@ -109,13 +107,13 @@ class ServerBackend:
             nonlocal answered, failed
             miss = state.outcome and state.outcome.exception()
             assert isinstance(miss, Unanswered)
-            # While other calls get through a rate limit, this one only waits its turn.
+            # A rate limit uses up no retry while other calls are being answered.
             failed += not (miss.is_rate_limit and self._answered > answered)
             answered = self._answered
             return bool(errors) or failed > (under_limit if miss.is_rate_limit else retries)
 
         retrying = AsyncRetrying(
-            retry=retry_if_exception(_may_pass),
+            retry=retry_if_exception(_is_transient),
             stop=is_last,
             wait=wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
             reraise=True,
@@ -128,14 +126,14 @@ class ServerBackend:
         try:
             reply = await self._chat.call(request)
         except Unanswered as miss:
-            if _may_pass(miss):  # A server that asks for a pause asks it of every call.
+            if _is_transient(miss):  # A server that asks for a pause asks it of every call.
                 self._quiet_until = max(self._quiet_until, time.monotonic() + miss.retry_after)
             raise
         self._answered += 1
         return reply
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, Unanswered):
         return False
     return error.retryable and error.retry_after <= LONGEST_RETRY_AFTER

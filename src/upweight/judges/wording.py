@@ -80,7 +80,7 @@ def response_format(request: Request) -> dict[str, Any]:
 
 
 def encoded(picture: Picture) -> tuple[str, bytes] | None:
-    """A format and a file that any server or viewer takes. Stored features have none."""
+    """The picture's format, PNG or JPEG, and its bytes. None if it only names stored features."""
     image = open_picture(picture)
     if image is None:
         return None

@@ -94,7 +94,7 @@ def check_rewards(specs: Sequence[RewardSpec]) -> None:
 
 def with_logits(specs: Sequence[RewardSpec]) -> list[RewardSpec]:
     """Set output=logit for each model with one logit, since a sigmoid makes all large ones 1."""
-    chosen = [spec for spec in specs if spec.may_take_logit and _has_one_logit(spec)]
+    chosen = [spec for spec in specs if _takes_logit(spec)]
     for spec in chosen:
         log.info(
             "Reward %s is taken as its logit. Add ,output=probability for the sigmoid.", spec.name
@@ -102,7 +102,10 @@ def with_logits(specs: Sequence[RewardSpec]) -> list[RewardSpec]:
     return [spec.as_logit() if spec in chosen else spec for spec in specs]
 
 
-def _has_one_logit(spec: RewardSpec) -> bool:
+def _takes_logit(spec: RewardSpec) -> bool:
+    needs_probability = spec.sentences and spec.neutral == 0.5  # That default is a probability.
+    if spec.kind != "hf" or spec.output or needs_probability:
+        return False
     from upweight.rewards.checkpoints import has_one_logit  # imports torch
 
     return has_one_logit(model_and_label(str(spec.use))[0])

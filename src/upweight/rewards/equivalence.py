@@ -29,7 +29,7 @@ class MathChecker:
         reply = ""
         try:
             print(json.dumps([_boxed(text), _boxed(gold)]), file=self._worker.stdin, flush=True)
-            reply = self._read()
+            reply = self._worker.stdout.readline()  # Empty if the worker has timed out.
         finally:
             if not reply:  # Also after Ctrl-C, or a late reply would be read as the next one.
                 self._stop()
@@ -39,10 +39,6 @@ class MathChecker:
             return Failure(f"cannot read the right answer {gold!r:.80}", "prompt")
         return float(equal)
 
-    def _read(self) -> str:
-        """Empty once the worker has ended."""
-        return self._worker.stdout.readline()
-
     def _start(self) -> None:
         # -P keeps this folder's numbers.py from hiding the standard library's.
         command = [sys.executable, "-P", math_worker.__file__, str(self._seconds)]
@@ -51,7 +47,7 @@ class MathChecker:
             command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, start_new_session=True
         )
         self._stop = weakref.finalize(self, _end, self._worker)
-        if not self._read():
+        if not self._worker.stdout.readline():
             raise UserError("The reward math cannot import math-verify. Install it again with pip.")
 
 

@@ -8,9 +8,8 @@ from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.judges.context import request_about
 from upweight.judges.credentials import require_unshared_key
-from upweight.judges.judge import Judge, open_backend, persistent
-from upweight.judges.meter import Meter
-from upweight.judges.records import Reply
+from upweight.judges.judge import Judge, Meter, open_backend
+from upweight.judges.records import Reply, Task
 from upweight.judges.rubrics import Scale, rubric_text
 from upweight.judges.scale_check import require_clear_scale
 from upweight.rewards.base import UNIT, Failure, Reward
@@ -33,7 +32,8 @@ def judge_reward(spec: RewardSpec, settings: RewardSettings, cache: Cache, devic
     backend = open_backend(str(spec.use), settings, device, spec.dtype, spec.max_tokens)
     folder, name = settings.judge_ledgers, digest(spec.anchored().model_dump())[:8]
     meter = Meter(settings, processes.own_file(folder / f"{name}.jsonl") if folder else None)
-    judge = Judge(backend, persistent(cache), meter)
+    judge = Judge(backend, cache, meter)
+    task: Task = "sentences" if spec.sentences else "answer"
 
     def score(answers: Sequence[Answer]) -> list[Any]:
         texts = [
@@ -41,9 +41,7 @@ def judge_reward(spec: RewardSpec, settings: RewardSettings, cache: Cache, devic
             for answer in answers
         ]
         requests = [
-            request_about(
-                answer, "sentences" if spec.sentences else "answer", rubric, own, spec.column
-            )
+            request_about(answer, task, rubric, own, spec.column)
             for answer, own in zip(answers, texts, strict=True)
             if own
         ]

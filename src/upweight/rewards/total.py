@@ -127,8 +127,8 @@ class Rewards:
         if not split:
             return Score(total, components, by_token, failures=failures, cause=cause)
         sentences = [
-            self._sentence(span, {name: scores[place] for name, scores in split.items()}, terms)
-            for place, span in enumerate(sentence_spans(answer.text) or [(0, 0)])
+            self._sentence(span, {name: scores[index] for name, scores in split.items()}, terms)
+            for index, span in enumerate(sentence_spans(answer.text) or [(0, 0)])
         ]
         part = self._total({name: term for name, term in terms.items() if name in split})
         return Score(total, components, by_token, sentences, part or 0.0, failures, cause)

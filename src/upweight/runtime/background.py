@@ -37,12 +37,12 @@ class Worker:
         return future
 
     def wait(self) -> None:
-        """Until every job has ended. A job's error stays in its future."""
+        """Wait until every job has ended. A job's error stays in its future."""
         wait(self._last)
 
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
-    """In a thread of its own, since the caller's may be running an event loop already."""
+    """Run it in a thread of its own, since the caller's may be running an event loop already."""
     with ThreadPoolExecutor(1) as thread:
         loop = asyncio.new_event_loop()
         task = loop.create_task(work)

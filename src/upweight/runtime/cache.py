@@ -37,7 +37,7 @@ class Cache:
     """JSON values or bytes by key, in one SQLite file. Without a folder, nothing is kept."""
 
     def __init__(self, folder: Place | None, remembers: bool = False) -> None:
-        """If it `remembers`, a cache without a folder holds its values while it lives."""
+        """Without a folder, `remembers` keeps the values in memory."""
         self.folder = Path(folder).expanduser() if folder else None
         self._path = own_file(self.folder / _FILE) if self.folder else None
         self._memory = None
@@ -81,7 +81,7 @@ class Cache:
                     raise
                 aside = self._path.with_suffix(f".{time.time_ns()}.damaged")
                 self._path.replace(aside)
-                log.warning("The cache was damaged, and is now %s. A new one takes over.", aside)
+                log.warning("The cache was damaged, and is now %s. A new one is started.", aside)
                 return self._attempt(work)
         except (OSError, sqlite3.DatabaseError) as error:
             raise UserError(

@@ -1,4 +1,4 @@
-"""The one event loop of users' async tools and rewards, whose clients and locks bind to it."""
+"""One event loop for all users' async tools and rewards, since clients and locks bind to it."""
 
 import asyncio
 import ctypes
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 _MOST_THREADS = 1024
-"""For `asyncio.to_thread`. A few calls that hang would fill the default pool for good."""
+"""For `asyncio.to_thread`. A few calls that hang would fill the default pool permanently."""
 _BRIEFLY, _PATIENTLY = 0.2, 5.0
 
 _lock = threading.Lock()
@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 def event_loop() -> asyncio.AbstractEventLoop:
     """It has a thread of its own, since a notebook's main thread already runs a loop."""
-    with _lock:  # functools.cache alone gives each of the first callers its own result.
+    with _lock:  # Without it, two threads that come first could each start a loop.
         return _started()[0]
 
 
@@ -44,7 +44,7 @@ def unblock(spared: Collection[asyncio.Task[Any]]) -> None:
 
 
 def raise_exit_in(thread: threading.Thread) -> None:
-    """As soon as it next runs Python."""
+    """Raise SystemExit in the thread, as soon as it next runs Python code."""
     identity = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
 
@@ -56,7 +56,7 @@ def _started() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
 
     def run() -> None:
         while True:
-            with suppress(SystemExit):  # asyncio lets it out of any task.
+            with suppress(SystemExit):  # A task's SystemExit would end the loop.
                 loop.run_forever()
 
     thread = threading.Thread(target=run, name="upweight-async", daemon=True)

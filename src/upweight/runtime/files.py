@@ -47,7 +47,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def _replace(path: Path, new: Path) -> None:
-    """No folder can be renamed over another, so the old one steps aside until the new is there."""
+    """A folder cannot be renamed over another, so the old one is moved aside first."""
     if not (path.is_dir() and new.is_dir()):
         new.replace(path)
     elif not any(path.iterdir()):  # It stays, since it may be the working folder or a mount.
@@ -65,7 +65,7 @@ def _replace(path: Path, new: Path) -> None:
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """As hard links where possible, so that a kill at any moment loses nothing."""
+    """Hard-link, or else copy, what only `old` holds. Unlike a move, it survives a kill."""
     for entry in old.iterdir():
         target = new / entry.name
         if entry.is_dir() and not entry.is_symlink() and not target.is_file():
@@ -80,7 +80,7 @@ def _carry_over(old: Path, new: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Explain a full disk. Some libraries report it only in their own errors' words."""
+    """Explain a full disk. Some libraries report it only in the text of their own errors."""
     try:
         yield
     except UserError:
@@ -90,22 +90,22 @@ def writing(path: Path) -> Iterator[None]:
             raise
         final = re.sub(r"\.([^/]+)\.\d+\.partial", r"\1", str(path))
         raise UserError(
-            f"The disk is full, so {final} could not be written. What was saved before is whole. "
+            f"The disk is full, so {final} could not be written. Earlier files are intact. "
             "Free some space and repeat the command, with --resume if it is train."
         ) from error
 
 
 def flush_to_disk(path: Path) -> None:
-    """A new file, or every file in a new folder. Weights also get the mode that the umask gives."""
+    """fsync a file, or every file in a folder. Weights also get the usual permissions."""
     for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        if ".safetensors" in file.name and not file.is_symlink():  # They are written as private.
+        if ".safetensors" in file.name and not file.is_symlink():  # Written with mode 600.
             file.chmod(_usual_mode(file.parent))
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
 
 
 def _usual_mode(folder: Path) -> int:
-    """That of a new file. The umask itself can be read only by changing it for every thread."""
+    """The mode of a new file. Reading the umask would change it for every thread."""
     probe = folder / f".mode.{os.getpid()}.partial"
     probe.touch()
     mode = probe.stat().st_mode

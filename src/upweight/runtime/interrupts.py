@@ -11,7 +11,7 @@ from upweight.runtime import processes
 
 
 class Interrupted(UserError):
-    """A signal broke off users' code. Like a mistake it reaches every process, so all can save."""
+    """A signal stopped users' code. As a UserError it reaches every process, so all can save."""
 
 
 @dataclass
@@ -23,18 +23,18 @@ class _Signals:
 
 
 _signals = [_Signals()]
-"""The last is that of the run in progress."""
+"""A stack, with the innermost run's state last."""
 
 
 @contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], bool]]:
     """Yield a test of whether any process has had a signal. A second Ctrl-C stops at once."""
-    patient = processes.count() > 1  # torchrun passes on a Ctrl-C that its processes also get.
+    is_launched = processes.count() > 1  # Under torchrun, one Ctrl-C arrives twice.
 
     def receive(number: int, _: object) -> None:
-        insists = own.received and number == signal.SIGINT and not patient
+        is_second = own.received and number == signal.SIGINT and not is_launched
         own.received = True
-        if insists or own.main_is_interruptible:
+        if is_second or own.main_is_interruptible:
             raise KeyboardInterrupt
 
     own, numbers = _Signals(), (signal.SIGINT, signal.SIGTERM) if is_main_thread() else ()

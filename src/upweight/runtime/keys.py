@@ -13,7 +13,7 @@ _OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI
 _SHORTEST_KEY = 8
 """A shorter one is a placeholder such as EMPTY, and may be an ordinary word."""
 _FRAGMENT = 10
-"""So many of a key's letters and digits in a row count as the key, since servers cut quotations."""
+"""This many consecutive characters of a key are masked, since servers may quote only a part."""
 _CHARACTER = re.compile(
     r"(?:%(?:25)*|\\+(?:u00|x)|&(?:amp;)*#x0*)(?P<hex>[0-7][0-9a-f])"
     r"|&(?:amp;)*#0*(?P<decimal>\d\d\d?);|&(?:amp;)*[a-z]+;|\\+[nrt]|\\+|(?P<plain>[a-z0-9 ])",
@@ -56,7 +56,7 @@ def _custom_headers() -> list[tuple[str, str]]:
 
 def _sendable(value: str, variable: str) -> str:
     if not ((value := value.strip()).isascii() and value.isprintable()):
-        raise UserError(f"{variable} holds characters that no key has. Set it again.")
+        raise UserError(f"{variable} holds characters that are not printable ASCII. Set it again.")
     return value
 
 

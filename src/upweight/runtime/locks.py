@@ -30,6 +30,6 @@ def locked(lock: Path, message: str) -> Iterator[None]:
 
 
 def require_unclaimed(folder: Path) -> None:
-    """Like `require_unused`, but passes the lone lock of a run that was killed as it began."""
+    """Like `require_unused`, but allows the lock file that a run killed at its start leaves."""
     if [(entry.name, entry.lstat().st_size) for entry in folder.glob("*")] != [(LOCK, 0)]:
         require_unused(folder)

@@ -31,7 +31,7 @@ _PATIENCE = timedelta(days=14)
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among those of the launch."""
+    """This process's rank, and the number of processes in the launch."""
 
     rank: int = 0
     count: int = 1
@@ -41,7 +41,7 @@ class World:
 
 _ALONE = World()
 _world = ContextVar("world", default=_ALONE)
-"""Each thread has its own, and a new one works alone."""
+"""Per thread. A new thread starts as a single process."""
 
 
 def world() -> World:
@@ -107,8 +107,8 @@ def each(work: Callable[[], Result]) -> list[Result]:
     except Exception as raised:
         error = raised
     # A user's mistake is raised as it is. Other errors may not survive pickling.
-    told = error if error is None or isinstance(error, UserError) else f"{error!r}"
-    outcomes: list[tuple[Any, Any]] = gather((result, told))
+    sent = error if error is None or isinstance(error, UserError) else f"{error!r}"
+    outcomes: list[tuple[Any, Any]] = gather((result, sent))
     for other, (_, failure) in enumerate(outcomes):
         if isinstance(failure, str):
             raise error if other == rank() and error else OutOfStep(f"Process {other}: {failure}")
@@ -204,7 +204,7 @@ def acting_in(inner: World) -> Iterator[None]:
 
 
 def with_own_channel() -> World:
-    """For another thread, whose messages must not mix with this one's. All processes must ask."""
+    """A world with a new gloo group, for another thread. All processes must call this."""
     if count() == 1:
         return world()
     from torch import distributed

@@ -23,7 +23,7 @@ def is_live() -> bool:
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar by a count.
 
-    Within a bar of the same label, work is a part of that bar's, and advances it.
+    Inside another bar with the same label, it advances that bar.
     """
     if (outer := _bar.get()) and outer[0] == label:
         yield outer[1]

@@ -50,7 +50,7 @@ def as_files(
 
 
 def write_by_contents(root: Path, kind: str, save: Callable[[Path], object]) -> str:
-    """The folder is named after its contents, so a run that resumes finds the same name."""
+    """Save to a folder named by a hash of its contents, which a resumed run finds again."""
     root.mkdir(parents=True, exist_ok=True)
     with writing(root), TemporaryDirectory(prefix=".", dir=root) as scratch:
         save(written := Path(scratch, kind))

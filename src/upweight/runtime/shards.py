@@ -56,7 +56,7 @@ def shard(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
             block.set_force_sum_reduction_for_comms(True)
             block.set_reduce_scatter_unused_params(True)
         for earlier, block in zip([stack[0], *stack], stack, strict=False):
-            # By default it follows the process's own history of passes, which differs.
+            # The default follows the order of earlier passes, which differs between processes.
             block.set_modules_to_backward_prefetch([earlier])
         _stacks[number := next(_numbers)] = stack
         stack[0].register_forward_pre_hook(partial(_Turns.begin, number), prepend=True)
@@ -86,12 +86,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All processes must ask together."""
+    """The unsharded tensor. All processes must call this together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def part_of(full: Stored, like: Tensor) -> Tensor:
-    """This process's part of a whole tensor, were it divided like a weight."""
+    """This process's shard of a whole tensor, sharded as the weight `like` is."""
     if isinstance(full, StoredShards):
         return local(full.read_like(like))
     if not isinstance(like, DTensor):
@@ -101,7 +101,7 @@ def part_of(full: Stored, like: Tensor) -> Tensor:
 
 
 def as_shard_of(part: Tensor, like: DTensor) -> DTensor:
-    """This process's part of a tensor that is divided like a weight, with its place in it."""
+    """Wrap this process's shard in a DTensor that is sharded as the weight `like` is."""
     return DTensor.from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
@@ -158,8 +158,8 @@ def gathered() -> Iterator[None]:
 def taking_turns(work: Callable[..., Result]) -> Callable[..., Result]:
     """Let each process make as many forward passes as its own share of the work needs.
 
-    A pass needs every process's shards. So before each, all say which stack they are about to
-    run, and those that want another, or have finished, only lend their shards.
+    A pass needs every process's shards. So before each, all announce the stack that they will run
+    next, and those that want another, or have finished, only take part in the all-gathers.
     """
     peers = processes.world()
 
@@ -180,7 +180,7 @@ def taking_turns(work: Callable[..., Result]) -> Callable[..., Result]:
 
 
 class _Turns:
-    """What this process knows of whose pass comes next."""
+    """Keeps the processes in step: decides which stack of blocks is gathered next."""
 
     peers: ClassVar[processes.World | None] = None
     within_pass: ClassVar[bool] = False
@@ -199,7 +199,7 @@ class _Turns:
 
     @classmethod
     def wait_for(cls, own: int | None) -> None:
-        """Lend shards until it is the turn of stack `own` or, with None, until all are done."""
+        """Join others' all-gathers until the stack `own` is next or, with None, all are done."""
         while True:
             wanted = [stack for stack in processes.gather(own, cls.peers) if stack is not None]
             if (turn := min(wanted, default=None)) == own:

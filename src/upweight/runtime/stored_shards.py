@@ -45,7 +45,7 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     with writing(folder):
         try:
             checkpoint.save(dict(tensors), storage_writer=writer, process_group=channel)
-        except checkpoint.CheckpointException as error:  # which is no Exception
+        except checkpoint.CheckpointException as error:  # a BaseException
             raise OSError(str(error)) from error
         except RuntimeError as error:
             raise OutOfStep(f"Another process of this run has stopped ({error})") from error

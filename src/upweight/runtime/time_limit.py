@@ -12,7 +12,7 @@ _REPEAT_SECONDS = 1.0
 
 
 class Overdue(BaseException):
-    """Raised within the late call. It is no Exception, which that call might catch."""
+    """Raised within the late call. Not an Exception, so that the call does not catch it."""
 
 
 def can_limit_time() -> bool:
@@ -37,7 +37,7 @@ def time_limit(seconds: float) -> Iterator[None]:
     previous = signal.signal(signal.SIGVTALRM, receive)
     try:
         watcher.start()
-        # A regular expression can keep the watcher from running, but it uses processor time.
+        # A regular expression can hold the GIL and starve the watcher, but it uses CPU time.
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
         yield
     finally:

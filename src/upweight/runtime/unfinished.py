@@ -32,7 +32,7 @@ def _kept_until_done(folder: Path, out: Path) -> Iterator[None]:
         try:
             require_unused(out)
             if folder.exists():
-                log.info("Continuing an interrupted command, and reusing what still holds.")
+                log.info("Continuing an interrupted command, and reusing its results where valid.")
             yield
             if folder.exists():
                 shutil.rmtree(folder)

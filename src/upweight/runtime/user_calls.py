@@ -2,9 +2,14 @@
 
 import asyncio
 import inspect
+import linecache
 import math
+import os
+import re
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -12,15 +17,18 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from upweight.runtime.contention import subprocesses_per_core, task_is_queued, thread_is_queued
+import psutil
+
 from upweight.runtime.event_loop import event_loop, raise_exit_in, unblock
 from upweight.runtime.interrupts import interruptible, is_main_thread
 from upweight.runtime.user_code import process_state_kept
 
 _TICK = 0.005
-"""Seconds. It is also how long the interpreter lets one thread run while others wait."""
+"""Seconds between polls: the interpreter's interval for switching threads."""
 _MOST_LIMITS = 20
 """If no call returns for this many time limits, all are given up, however they spent the time."""
+_QUEUEING_FUNCTION = re.compile(r"(^|\.)acquire$|^Queue\.get$")
+_LOCKING_LINE = re.compile(r"^\s*with |\.acquire\(")
 
 
 class CallResult(NamedTuple):
@@ -33,7 +41,7 @@ class CallResult(NamedTuple):
 
 
 class CallThread:
-    """A thread that makes calls in order. An environment keeps one, as a database handle needs."""
+    """A thread that makes calls in order. Database handles must stay in one thread."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -49,7 +57,7 @@ class CallThread:
         self._jobs.put(job)
 
     def interrupt(self) -> None:
-        """Ends a loop in Python, which would otherwise slow the whole run."""
+        """Stop the Python code that it runs, which would otherwise slow the whole run."""
         self.is_lost = True
         raise_exit_in(self.thread)
 
@@ -67,11 +75,11 @@ class _Call:
         self._thread, self._function, self._read, self._returned = thread, function, read, returned
         self.name = getattr(getattr(function, "func", function), "__name__", "")
         self.seconds = 0.0
-        """The time that has been counted as its own."""
+        """Time counted against its limit."""
         self.future: Future[None] | None = None
         self.task: asyncio.Task[Any] | None = None
         self._awaitables: list[Awaitable[Any]] = []
-        """What the function returned, until a loop takes it."""
+        """The coroutine that the function returned, until an event loop starts it."""
         self._has_begun = self._is_abandoned = False
 
     def start(self) -> None:
@@ -85,14 +93,26 @@ class _Call:
             self._thread.interrupt()
 
     def schedule(self) -> None:
-        """Hand its coroutine to the present loop, if no loop has begun it."""
+        """Submit its coroutine to the current event loop, unless one has started it."""
         if self._awaitables and not self._is_abandoned:
             self.future = asyncio.run_coroutine_threadsafe(self._await(), event_loop())
 
     def is_queued(self) -> bool:
+        """Whether it waits for a semaphore, a lock, a rate limiter or a pool's queue."""
+        frames = []
         if self.task:
-            return task_is_queued(self.task)
-        return bool(self._thread and not self.future and thread_is_queued(self._thread.thread))
+            awaited: Any = self.task.get_coro()
+            while frame := getattr(awaited, "cr_frame", None):
+                frames.append(frame)
+                awaited = awaited.cr_await
+        elif self._thread and not self.future:
+            if not (top := sys._current_frames().get(self._thread.thread.ident or 0)):
+                return False
+            # A lock written in C has no frame, so only the source line shows it.
+            if _LOCKING_LINE.search(linecache.getline(top.f_code.co_filename, top.f_lineno or 0)):
+                return True
+            frames = [frame for frame, _ in traceback.walk_stack(top)]
+        return any(_QUEUEING_FUNCTION.search(frame.f_code.co_qualname) for frame in frames)
 
     def is_held_up(self) -> bool:
         """Whether its thread or its loop is busy with something else."""
@@ -128,12 +148,12 @@ class _Call:
 
 
 class _Clock:
-    """Counts each call's own time, and not what it loses to the calls beside it."""
+    """Times each call, leaving out the time that it spends waiting for the other calls."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
         self._quiet = self._stalled = 0.0
-        """The seconds since a call returned, and for how many of the latest all have waited."""
+        """The seconds since any call returned, and since any was last seen working."""
 
     def overdue(
         self, calls: Collection[_Call], elapsed: float, ticks: int, any_returned: bool
@@ -143,7 +163,8 @@ class _Clock:
         working = [call for call in calls if call not in queued and not call.is_held_up()]
         if any_returned:
             self._quiet = self._stalled = 0.0
-            # A queue in a server or a client cannot be seen, but it shows that it moves.
+            # Calls may be queued in a server, out of sight. A return shows progress, so their
+            # clocks restart, except for a tool whose queue can be seen.
             seen = {call.name for call in queued}
             for call in calls:
                 call.seconds *= call.name in seen
@@ -226,8 +247,17 @@ def _give_up(late: Sequence[_Call], pending: set[_Call]) -> None:
                 call.schedule()
 
 
+def subprocesses_per_core() -> float:
+    """How many of this process's descendants want each core now."""
+    running = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # It has ended meanwhile.
+            running += child.status() == psutil.STATUS_RUNNING
+    return running / (os.cpu_count() or 1)
+
+
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     with suppress(SystemExit):  # An interrupt may come just before or after the call it is for.
         while job := jobs.get():
             job()
-            del job  # It may hold an environment, and that this thread.
+            del job  # It may refer to an environment, which would keep this thread alive.

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 from upweight.errors import UserError
 from upweight.runtime.cache import digest
@@ -16,24 +15,17 @@ from upweight.runtime.user_modules import refresh_imports
 UNSAVED = "python:"
 """Marks, in saved settings, an object that no file defines."""
 
-
-class _Setup(NamedTuple):
-    """What a file's top level has set for the whole process."""
-
-    folder: Path | None
-    has_gradients: bool
-
-
-_setups: dict[Path, _Setup] = {}
+_setups: dict[Path, tuple[Path | None, bool]] = {}
+"""The working folder and the gradient mode that each file's top level set."""
 _added_folders: set[Path] = set()
 _modules: dict[Path, tuple[tuple[bytes, ...], ModuleType]] = {}
-"""Each file's latest module, after the sources that it was run with."""
+"""Each file's sources when it was last run, and the resulting module."""
 
 
 @contextmanager
 def process_state_kept() -> Iterator[None]:
     """Undo what users' code does to the working folder, and to torch's gradients and dtype."""
-    torch = sys.modules.get("torch")  # Importing it takes seconds, and their code may not.
+    torch = sys.modules.get("torch")  # Not imported here, since that takes seconds.
     gradients, dtype = _has_gradients(), torch and torch.get_default_dtype()
     try:
         with chdir(os.curdir):
@@ -58,7 +50,7 @@ def _has_gradients() -> bool:
 
 
 def run_file(path: Path) -> ModuleType:
-    """Once for all its names, and again only if it or a module that it imports was edited."""
+    """The file as a module. It runs again only if it, or a module that it imports, was edited."""
     _import_from(path.parent)
     source = path.read_bytes()
     sources = (source, *refresh_imports(path))
@@ -96,7 +88,7 @@ def _run(path: Path, source: bytes) -> ModuleType:
         with process_state_kept():
             # Compiled afresh: a stale .pyc could disagree with the source that keys the cache.
             exec(compile(source, path, "exec"), vars(module))
-            _setups[path] = _Setup(None if Path.cwd() == start else Path.cwd(), _has_gradients())
+            _setups[path] = None if Path.cwd() == start else Path.cwd(), _has_gradients()
     except (Exception, SystemExit) as error:
         raise UserError(f"Running {path} raised {error!r}. Mend that file.") from error
     return module

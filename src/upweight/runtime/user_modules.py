@@ -51,7 +51,7 @@ def refresh_imports(path: Path) -> tuple[bytes, ...]:
 
 @functools.cache
 def _imports(source: bytes) -> list[tuple[int, str]]:
-    """Each name that may be a module, after its number of leading dots."""
+    """The number of leading dots and the name, for each import that may be a module."""
     names: list[tuple[int, str]] = []
     with suppress(SyntaxError, ValueError):  # Running the file reports those.
         for node in ast.walk(ast.parse(source)):
@@ -72,7 +72,7 @@ def _imports(source: bytes) -> list[tuple[int, str]]:
 
 
 def _files(name: str, folders: Sequence[str]) -> Iterator[Path]:
-    """Of a dotted name's packages and module, found as Python would but without running them."""
+    """The files of a dotted name's packages and module, found without running them."""
     for part in name.split("."):
         if not (folders and (spec := PathFinder.find_spec(part, folders))):
             return

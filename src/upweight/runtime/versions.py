@@ -9,7 +9,7 @@ from upweight.errors import UserError
 
 
 class NewerFormatError(UserError):
-    """A file that a later upweight wrote. It is whole, so it must not be treated as damaged."""
+    """A file that a later upweight wrote. It must not be treated as damaged."""
 
 
 def check_version(record: Mapping[str, Any], supported: int, path: Path) -> None:

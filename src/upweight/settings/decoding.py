@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from upweight.settings.base import Settings, Several
+from upweight.settings.base import Rules, Settings, Several
 
 TextMetric = Literal["bleu", "rouge", "meteor", "sentence_bleu", "num_fail"]
 
@@ -25,7 +25,7 @@ class DecodingSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes every random choice."""
 
-    def decoding_rules(self, temperature: float, samples: int, name: str) -> list[tuple[bool, str]]:
+    def decoding_rules(self, temperature: float, samples: int, name: str) -> Rules:
         """Combinations that cannot work. `name` is the temperature's flag."""
         return [
             (

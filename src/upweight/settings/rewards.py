@@ -99,12 +99,6 @@ class RewardSpec(Settings):
         """`hf`, `function`, `judge`, or a built-in's name."""
         return _kind(self.use)
 
-    @property
-    def may_take_logit(self) -> bool:
-        """Not by sentence, where the default `neutral` is a probability."""
-        needs_probability = self.sentences and self.neutral == 0.5
-        return self.kind == "hf" and self.output is None and not needs_probability
-
     def as_logit(self) -> Self:
         return self.model_copy(update={"output": "logit"})
 
@@ -144,7 +138,9 @@ class RewardSpec(Settings):
             try:
                 re.compile(self.pattern)
             except re.error as error:
-                raise ValueError(f"{self.pattern!r} is no regular expression: {error}.") from None
+                raise ValueError(
+                    f"{self.pattern!r} is not a regular expression: {error}."
+                ) from None
         if self.kind == "judge":
             backend = backend_of(str(self.use))[0]
             if self.model and backend != "http":
@@ -186,7 +182,7 @@ class RewardSettings(JudgeSettings):
 
     @property
     def rewards_run_apart(self) -> bool:
-        """A short limit is kept from another thread, which can leave even a call in C behind."""
+        """Whether functions run in a thread, so that a short limit also holds for calls into C."""
         return (self.reward_timeout or REWARD_SECONDS) < REWARD_SECONDS
 
     @model_validator(mode="after")

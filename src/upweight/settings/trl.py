@@ -22,7 +22,7 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
     "config": (None, "Name a YAML file of settings first, as in `upweight train recipe.yaml`."),
     # Length of the run, and batches
     "max_steps": ("steps", ""),
-    "num_train_epochs": ("epochs", "The default is 1, not 3."),
+    "num_train_epochs": ("epochs", "The default is 1 to 3, by the size of the data."),
     "per_device_train_batch_size": (
         "batch_size",
         "It counts a whole update, over all processes, and online it counts prompts, not answers.",
@@ -46,7 +46,7 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
         "With tools it limits each turn, and --max-episode-tokens all of them.",
     ),
     # The optimizer and the weights
-    "learning_rate": ("lr", "Its default, 2e-4, is for LoRA, which is on by default."),
+    "learning_rate": ("lr", "Its default is for LoRA, which is on by default."),
     "lr_scheduler_type": ("schedule", "It is constant, linear or cosine."),
     "warmup_ratio": ("warmup_steps", "It counts updates."),
     "optim": ("optimizer", "adamw_torch is adamw, the default."),

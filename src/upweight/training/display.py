@@ -145,5 +145,5 @@ def _sample_rows(answers: Sequence[Output]) -> list[tuple[str, str, str]]:
 
 
 def _line(text: str) -> str:
-    """Without line breaks, so that no sample can pass for a line of ours."""
+    """Without line breaks, so that a sample cannot be mistaken for a log message."""
     return printable(without_middle(" ".join(text.split()), _END_CHARACTERS), console.encoding)

@@ -11,6 +11,7 @@ from upweight.evaluation.records import Output
 from upweight.run import Run
 from upweight.runtime.files import flush_to_disk, write_text, writing
 from upweight.runtime.processes import first_only
+from upweight.runtime.terminal import counted
 from upweight.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
@@ -22,17 +23,20 @@ class MetricsLog:
     def __init__(self, folder: Path, trackers: Trackers) -> None:
         self._path = folder / "metrics.jsonl"
         self._trackers = trackers
-        self._rows: list[dict[str, Any]] = []
+        self._count = 0
 
     @first_only
     def open(self, kept_rows: int, config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Start after the rows that a checkpoint accounts for, and return those."""
-        self._rows = Run(self._path.parent).metrics[:kept_rows]
-        if lost := kept_rows - len(self._rows):
-            log.warning("%s has lost %d rows, so the report will lack them.", self._path, lost)
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
+        rows = Run(self._path.parent).metrics[:kept_rows]
+        self._count = len(rows)
+        if lost := kept_rows - len(rows):
+            log.warning(
+                "%s has lost %s, which the report will lack.", self._path, counted(lost, "row")
+            )
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
         self._trackers.start(config)
-        return list(self._rows)
+        return rows
 
     @first_only
     def add(self, row: Mapping[str, Any], samples: Sequence[Output] = ()) -> dict[str, Any]:
@@ -41,7 +45,7 @@ class MetricsLog:
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in row.items()
         }
-        self._rows.append(finite)
+        self._count += 1
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         self._trackers.log(finite, samples)
@@ -49,10 +53,10 @@ class MetricsLog:
 
     @first_only
     def commit(self) -> int:
-        """Make sure that the rows so far outlive a power cut, and count them."""
+        """Flush the rows so far to disk, and return their count."""
         with writing(self._path):
             flush_to_disk(self._path)
-        return len(self._rows)
+        return self._count
 
     def close(self) -> None:
         self._trackers.finish()
