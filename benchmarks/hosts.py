@@ -46,7 +46,8 @@ def two_hosts() -> Iterator[None]:
 
 
 def training(out: Path, steps: int) -> list[str]:
-    options = "--method dpo --device cpu --dtype float32 --batch-size 4 --val none --test none"
+    options = "--method dpo --device cpu --dtype float32 --batch-size 4 --lr 2e-4 --no-chat"
+    options += " --val none --test none"
     places = ["--model", inputs.local(MODEL), "--data", str(out.parent / "logs.jsonl")]
     return [
         "-m",

@@ -19,6 +19,7 @@ import upweight
 
 MODEL = "distilbert/distilgpt2"
 KILLS, STEPS = 20, 30
+SHARED = {"steps": STEPS, "batch_size": 4, "lr": 2e-4, "save_every": 2, "max_completion_tokens": 8}
 METHODS: dict[str, dict[str, Any]] = {
     "a_lol": {"value_epochs": 1},
     "dpo": {},
@@ -42,10 +43,9 @@ def write_logs(path: Path) -> None:
 
 
 def train(out: Path, method: str) -> None:
-    usual = {"steps": STEPS, "batch_size": 4, "save_every": 2, "max_completion_tokens": 8}
     data = out.parent / "logs.jsonl"
     upweight.train(
-        model=MODEL, data=data, out=out, method=method, resume=True, **usual | METHODS[method]
+        model=MODEL, data=data, out=out, method=method, resume=True, **SHARED | METHODS[method]
     )
 
 

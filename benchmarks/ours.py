@@ -80,6 +80,7 @@ def _training(task: Task) -> dict[str, Any]:
         "lora_rank": work.LORA_RANK if task.lora else 0,
         "lora_alpha": work.LORA_ALPHA if task.lora else None,
         "quantize": "nf4" if task.nf4 else "none",
+        "activation_checkpointing": False,
     }
     epochs = task.updates - task.warmup
     rollout = {"samples": task.samples, "rollout_size": task.batch, "rollout_epochs": epochs}

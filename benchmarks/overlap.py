@@ -38,6 +38,8 @@ def seconds_per_update(
         reward=judge,
         val="none",
         test="none",
+        chat=False,
+        kl_weight=0,
         batch_size=4,
         samples=8,
         max_completion_tokens=16,

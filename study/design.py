@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 SEEDS = (0, 1, 2)
-TRAINING = {"lr": 1e-3, "schedule": "constant", "val": "none", "test": "none"}
+TRAINING = {"chat": False, "lr": 1e-3, "schedule": "constant", "val": "none", "test": "none"}
 """For every method. At a constant rate, each checkpoint is where a shorter run would have ended."""
 
 
@@ -86,11 +86,11 @@ def entries(task: Task, budget: Budget) -> list[Entry]:
             Entry(name, {"method": name, "batch_size": size})
             for name in (DEFAULT, "a_lol", "a_lol_seq", "a_reg", "kto")
         ),
-        Entry("sft", {"method": "sft", "batch_size": size}, "liked"),
+        Entry("sft", {"method": "sft", "batch_size": size, "imitate": "all"}, "liked"),
     ]
     if not task.own_answers:
         return offline
-    # As auto would run them, and with as many calls of the reward as the logs took.
+    # With as many calls of the reward as the logs took.
     online = {"method": ONLINE_DEFAULT, "batch_size": size // _GROUP, "kl_weight": 0.04}
     rounds = {"method": "a_reg", "batch_size": size, "rounds": _ROUNDS, "samples": 2}
     rounds["rollout_size"] = budget.updates * size // _ROUNDS // 2

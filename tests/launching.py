@@ -3,14 +3,12 @@
 import multiprocessing
 import os
 import socket
+import sys
+from multiprocessing import forkserver
+from unittest.mock import patch
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("upweight.commands.trainer", "upweight.api", "peft.tuners.lora.bnb"),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")),
-    ]
-)
+FORKS.set_forkserver_preload(["preloaded"])
 PATIENCE = 300
 """Seconds after which a process counts as hung."""
 
@@ -23,6 +21,9 @@ def free_port():
 
 def launch(work, *arguments, count=2):
     """Run `work` as torchrun would. Returns what each process returned or raised, or None."""
+    # Before Python 3.13, the server looks for what it preloads without this process's sys.path.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
     port = free_port()
     pipes = [FORKS.Pipe(duplex=False) for _ in range(count)]
     workers = [

@@ -1,6 +1,8 @@
 """The manual's examples run as they are written, with tiny models under the real ones' names."""
 
 import csv
+import json
+import math
 import re
 import runpy
 import shlex
@@ -14,10 +16,12 @@ import transformers
 from judging import mock, own_cache  # noqa: F401
 from using import base, rows, shell  # noqa: F401
 
+import upweight
 from upweight.cli.app import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 # These only have to parse: they need a public data set or a server, or wait for a person. Other
 # tests run their like.
 NOT_RUN = re.compile(
@@ -27,6 +31,7 @@ NOT_RUN = re.compile(
 OWN_METHOD = re.compile(r"--method \w+\.py")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = "{% for turn in messages %}{{ turn.content }} {{ eos_token }} {% endfor %}"
+VERDICTS = {"improved", "no_measurable_gain", "worse", "not_measured"}
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
@@ -151,6 +156,112 @@ def judge(call):
     return {"score": float("good" in call.record["answer"]), "correction": "good fun"}
 
 
+def after(words, flag):
+    return words[words.index(flag) + 1] if flag in words else None
+
+
+def assert_loads(model):
+    """And computes: a policy gives log-probs, and a reward model gives scores."""
+    adapter = Path(model, "adapter_config.json")
+    if adapter.exists() and json.loads(adapter.read_text())["task_type"] == "SEQ_CLS":
+        scored = upweight.score(toy.logs(1), reward=f"hf:{model}", out=f"{model.parent}.jsonl")
+        assert all(math.isfinite(row["reward"]) for row in rows(scored))
+    else:
+        (logprobs,) = upweight.load_policy(model).logprobs([([3, 4], [[5, 6]])])
+        assert -math.inf < logprobs.sum() < 0
+
+
+def assert_trained(run):
+    losses = [row["loss"] for row in toy.updates(run)]
+    assert len(losses) == run.summary["steps"] > 0
+    assert all(map(math.isfinite, losses))
+    assert run.summary["verdict"] in VERDICTS
+    assert run.report.is_file()
+    assert_loads(run.model)
+
+
+def check_train(words, printed):
+    run = upweight.Run.at(after(words, "--out"))
+    if "--dry-run" in words:
+        assert re.search(r"^method: (?!auto)", printed, re.MULTILINE)
+        assert re.search(r"^# Updates: ", printed, re.MULTILINE)
+        assert not run.finished
+    elif "--resume" in words:
+        assert "already finished" in printed
+    else:
+        assert_trained(run)
+        assert str(run.report.name) in printed
+
+
+def check_generate(words, printed):
+    if out := after(words, "--out"):
+        asked = [one.prompt for one in upweight.read(after(words, "--data"))]
+        prompts = min(len(asked), int(after(words, "--max-prompts") or len(asked)))
+        answers = [one for example in upweight.read(out) for one in example.completions]
+        assert len(rows(out)) == prompts * int(after(words, "--samples") or 1)
+        assert answers
+    else:
+        (answer,) = upweight.generate(
+            model=after(words, "--model"), prompt=after(words, "--prompt")
+        )
+        assert answer.strip()
+        assert answer.strip() in printed
+
+
+def check_score(words, printed):
+    answers = sum(len(example.completions) for example in upweight.read(words[1]))
+    assert [math.isfinite(row["reward"]) for row in rows(after(words, "--out"))] == [True] * answers
+
+
+def check_correct(words, printed):
+    corrected = [row["completion"] for row in rows(after(words, "--out"))]
+    assert corrected == ["good fun"] * len(rows(words[1]))
+
+
+def check_evaluate(words, printed):
+    run = upweight.Run.at(after(words, "--out"))
+    rewards = [row["reward"] for row in rows(run.path / "outputs/after.jsonl")]
+    assert run.summary["after"]["reward"] == pytest.approx(sum(rewards) / len(rewards), abs=1e-5)
+    assert run.report.is_file()
+
+
+def check_export(words, printed):
+    out = Path(after(words, "--out"))
+    assert (out / "adapter_config.json").exists() == ("--merge" not in words)
+    assert_loads(out)
+
+
+def check_compare(words, printed):
+    runs = [word for word in words if word.startswith("runs/")]
+    assert all(Path(run).name in printed for run in runs)
+    if "--judge" in words:
+        assert re.search(r"\btie", printed, re.IGNORECASE)  # as the judge said of every pair
+    if out := after(words, "--out"):
+        assert list(Path(out).glob("*.html"))
+
+
+def check_inspect(words, printed):
+    assert f"{len(upweight.read(words[1]))} prompts" in printed
+
+
+def check_report(words, printed):
+    assert "report.html" in printed
+    assert "<html" in upweight.Run.at(words[1]).report.read_text("utf-8")
+
+
+CHECKS = {
+    "train": check_train,
+    "generate": check_generate,
+    "score": check_score,
+    "correct": check_correct,
+    "evaluate": check_evaluate,
+    "export": check_export,
+    "compare": check_compare,
+    "inspect": check_inspect,
+    "report": check_report,
+}
+
+
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if runnable(p) or p.stem in ("python", "trl")],
@@ -165,11 +276,11 @@ def test_examples_run(page, folder, shell, mock, monkeypatch):  # noqa: F811
     for language, code in blocks(page):
         if language == "python" and "from trl import" not in code:
             exec(code, {})
+            for out in re.findall(r'out="(runs/\w+)"', code):
+                assert_trained(upweight.Run.at(out))
         for words in commands(code):
             if NOT_RUN.search(line := shlex.join(words)):
                 continue
             make_inputs(shell, words)
-            printed = shell(shortened(line, page).replace("http://localhost:8000/v1", mock.url))
-            assert printed
-            if "--out" in words and "--dry-run" not in words:
-                assert Path(words[words.index("--out") + 1]).exists()
+            line = shortened(line, page).replace("http://localhost:8000/v1", mock.url)
+            CHECKS[words[0]](shlex.split(line), shell(line))

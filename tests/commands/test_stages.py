@@ -1,9 +1,13 @@
+import re
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import science
+import tiny
 import toy
+import transformers
 from using import snapshot
 
 from upweight import Run
@@ -104,14 +108,30 @@ def test_a_mistake_in_any_stage_shows_before_the_first_one_runs(shell, flags, na
     assert not Path("out").exists()
 
 
+@pytest.fixture(scope="module")
+def small_models(tmp_path_factory):
+    """By a word in the names of the published models that they stand in for."""
+    folder = tmp_path_factory.mktemp("models")
+    causal = tiny.save(folder / "causal", n_layer=1, n_positions=1024)
+    Path(causal, "chat_template.jinja").write_text("{{ messages[-1].content }} {{ eos_token }} ")
+    encoder = tiny.save(folder / "bert", "bert", auto=transformers.AutoModel)
+    return {"t5|flan": tiny.save(folder / "t5", "t5"), "bert": encoder, "gpt|instruct": causal}
+
+
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_every_shipped_recipe_passes_a_dry_run(shell, name):
+def test_every_shipped_recipe_passes_a_dry_run(shell, name, small_models, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    recipe = load_recipe(name)
+    for model in {part.get("model", "") for part in (recipe, *recipe.get("stages", []))}:
+        for words, small in small_models.items():
+            if re.search(words, model, re.IGNORECASE) and not Path(model).exists():
+                Path(model).parent.mkdir(exist_ok=True)
+                Path(model).symlink_to(small)  # A folder's name hides the hub's.
     columns = {"head": "h", "relation": "r", "knowledge": "k", "answers": ["a"]}
     columns |= {"question": "q", "context": "c"}
     Path("data/pairs").mkdir(parents=True)
     for folder in ("data", "data/pairs"):
         toy.write(f"{folder}/train.jsonl", [row | columns for row in toy.pairs(12)])
-    recipe = load_recipe(name)
     data = science.write("science", science.problems()) if name.startswith("ares") else "data"
     # What these stand in for, WordNet and a hub data set, would have to be downloaded.
     flags = {
@@ -122,4 +142,5 @@ def test_every_shipped_recipe_passes_a_dry_run(shell, name):
     printed = shell(f"train {name} --data {data} --out out --dry-run {flags.get(name, '')}")
     shown = printed.count("\nmethod: ") + printed.count("\ncommand: ")
     assert shown == len(recipe.get("stages", [recipe]))
+    assert "not estimated" not in printed or not Path(recipe["model"]).exists()
     assert not Path("out").exists()

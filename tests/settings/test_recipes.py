@@ -83,12 +83,32 @@ def test_every_task_has_a_recipe_and_every_recipe_a_small_form():
     assert set(shipped_recipes()) - full == {f"{name}-small" for name in full - {"ares-large"}}
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_every_stage_of_a_shipped_recipe_is_valid(name):
+def trainings(name):
+    """The values of each stage that trains, or of a recipe without stages."""
     recipe, flags = load_recipe(name), {"data": "d", "out": "o"}
     stages = plan_stages(recipe, flags, {}) if "stages" in recipe else []
-    for values in [s.values for s in stages if s.command == "train"] or [recipe | flags]:
+    return [stage.values for stage in stages if stage.command == "train"] or [recipe | flags]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_a_shipped_recipe_leaves_nothing_that_changes_its_result_to_be_chosen(name):
+    for values in trainings(name):
         settings = train_settings(values)
+        task = TASKS[values["task"]].defaults if "task" in values else {}
+        stated = {key for key, value in {**task, **values}.items() if value is not None}
+        assert {"method", "lr", "batch_size", "seed"} <= stated
+        assert stated & {"steps", "epochs"}
+        # The tasks that have a template are conversations, which always go through one.
+        assert "chat" in stated or "chat_template" in task
+        assert "quantize" in stated or settings.lora_rank == 0
+        assert "kl_weight" in stated or settings.method != "grpo"
+        if settings.method == "nll" and values.get("task") != "gsm8k":  # which has no ratings
+            assert settings.imitate == "all"
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_stage_of_a_shipped_recipe_is_valid(name):
+    for settings in map(train_settings, trainings(name)):
         own = (find_method(settings.method) or auto_choices("scores")[0]).source.val_metrics(
             settings
         )

@@ -3,6 +3,7 @@ steps: 40
 batch_size: 8
 lr: 1e-3
 lora_rank: 8
+quantize: none
 validations: 2
 eval_prompts: 32
 beams: 1

@@ -1,5 +1,6 @@
 # The published A-LoL runs that first train their own reference.
 extends: _published
+imitate: all
 stages:
   - name: sft
     method: nll

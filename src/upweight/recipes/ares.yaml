@@ -1,11 +1,14 @@
 # ARES with the base model (Byun et al., EMNLP 2024). --data is ScienceQA's own folder.
 # The judge and the teacher answer through a folder: run `upweight judge` on each.
 model: declare-lab/flan-alpaca-base
+chat: false
 image_features: vision_features/vit.pth
 rounds: 1
 seed: 42
 eval_prompts: 5000
 lora_rank: 0
+quantize: none
+imitate: all
 stages:
   - name: problems
     command: prepare

@@ -1,6 +1,7 @@
 # A-LoL on COMET, for a CPU. Similarity to the event stands in for the critic.
 extends: _small_offline
 task: comet
+chat: false
 reward:
   - use: text_sim
     name: event_similarity

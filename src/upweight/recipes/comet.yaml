@@ -3,6 +3,7 @@
 extends: _one_stage
 task: comet
 model: ./comet-distill
+chat: false
 tokenizer: ./comet-distill-tokenizer
 reward:
   - use: p_valid_model

@@ -11,3 +11,4 @@ max_completion_tokens: 64
 samples: 4
 batch_size: 2
 steps: 8
+kl_weight: 0

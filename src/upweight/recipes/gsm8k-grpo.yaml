@@ -8,5 +8,7 @@ steps: 500
 lr: 1e-5
 schedule: constant
 warmup_steps: 10
+kl_weight: 0
+quantize: none
 eval_every: 50
 seed: 901

@@ -1,6 +1,7 @@
 # A-LoL on positive reviews, for a CPU. Only the continuation is scored, and only for sentiment.
 extends: _small_offline
 task: imdb
+chat: false
 reward:
   - use: sentiment
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english

@@ -2,6 +2,7 @@
 extends: _two_stages
 task: imdb
 model: openai-community/gpt2
+chat: false
 reward:
   - use: fluency
     template: '{prompt} {completion}'

@@ -3,6 +3,7 @@
 extends: _small_offline
 task: iwslt
 model: google/flan-t5-small
+chat: false
 reward:
   - use: text_sim
     model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2

@@ -2,4 +2,5 @@
 extends: _one_stage
 task: iwslt
 model: rajkumarrrk/t5-fine-tuned-on-iwslt2017en_de
+chat: false
 tokenizer: google-t5/t5-base

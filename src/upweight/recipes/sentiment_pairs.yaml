@@ -2,6 +2,10 @@
 task: sentiment_pairs
 method: dpo
 model: openai-community/gpt2
+chat: false
 reward: sentiment
 epochs: 1
+batch_size: 16
+lr: 2e-4
+quantize: none
 seed: 901

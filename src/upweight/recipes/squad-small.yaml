@@ -1,10 +1,12 @@
 # The classic pipeline, for a CPU. The reward model learns from the pairs that `prepare` writes.
 extends: _small
 model: google/flan-t5-small
+chat: false
 prompt_template: "{prompt}\n\nAnswer:"  # the question last, since a long prompt loses its beginning
 max_prompt_tokens: 224
 max_completion_tokens: 12
 eval_prompts: 64
+imitate: all
 stages:
   - name: sft
     task: squad

@@ -1,5 +1,7 @@
 # The classic pipeline: supervised training on SQuAD v2, a reward model on HH, then PPO.
 model: EleutherAI/gpt-neo-1.3B
+chat: false
+imitate: all
 eval_prompts: 200
 seed: 42
 stages:

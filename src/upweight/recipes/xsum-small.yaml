@@ -2,6 +2,7 @@
 extends: _small_offline
 task: xsum
 model: google/flan-t5-small
+chat: false
 prompt_template: "{prompt}\n\nSummarize this article in one sentence."
 reward:
   - use: text_sim

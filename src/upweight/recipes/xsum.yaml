@@ -2,3 +2,4 @@
 extends: _two_stages
 task: xsum
 model: google-t5/t5-base
+chat: false
