@@ -1,6 +1,7 @@
 """The manual's examples run as they are written, with tiny models under the real ones' names."""
 
 import csv
+import html
 import json
 import math
 import re
@@ -31,7 +32,6 @@ NOT_RUN = re.compile(
 OWN_METHOD = re.compile(r"--method \w+\.py")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = "{% for turn in messages %}{{ turn.content }} {{ eos_token }} {% endfor %}"
-VERDICTS = {"improved", "no_measurable_gain", "worse", "not_measured"}
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
@@ -103,7 +103,7 @@ def folder(shell, hub):  # noqa: F811
         table = csv.DictWriter(file, ["prompt", "completion", "reward"])
         table.writeheader()
         table.writerows(toy.logs(12))
-    toy.write("questions.jsonl", toy.logs(12, answers=1))
+    toy.write("questions.jsonl", [row | {"completion": "good fun"} for row in toy.prompts(12)])
     for name in ("imdb", "exam"):
         Path("data", name).mkdir(parents=True)
     toy.write("data/imdb/train.jsonl", toy.logs(12))
@@ -171,12 +171,16 @@ def assert_loads(model):
         assert -math.inf < logprobs.sum() < 0
 
 
+def assert_has_verdict(run):
+    assert run.summary["outcome"] in ("gain", "loss", "no_measurable_gain", "not_measured")
+    assert run.summary["verdict"].split(".")[0] in html.unescape(run.report.read_text("utf-8"))
+
+
 def assert_trained(run):
     losses = [row["loss"] for row in toy.updates(run)]
     assert len(losses) == run.summary["steps"] > 0
     assert all(map(math.isfinite, losses))
-    assert run.summary["verdict"] in VERDICTS
-    assert run.report.is_file()
+    assert_has_verdict(run)
     assert_loads(run.model)
 
 
@@ -190,16 +194,15 @@ def check_train(words, printed):
         assert "already finished" in printed
     else:
         assert_trained(run)
-        assert str(run.report.name) in printed
+        assert " ".join(run.summary["verdict"].split()[:4]) in printed
 
 
 def check_generate(words, printed):
     if out := after(words, "--out"):
         asked = [one.prompt for one in upweight.read(after(words, "--data"))]
         prompts = min(len(asked), int(after(words, "--max-prompts") or len(asked)))
-        answers = [one for example in upweight.read(out) for one in example.completions]
         assert len(rows(out)) == prompts * int(after(words, "--samples") or 1)
-        assert answers
+        assert any(one.text for example in upweight.read(out) for one in example.completions)
     else:
         (answer,) = upweight.generate(
             model=after(words, "--model"), prompt=after(words, "--prompt")
@@ -220,9 +223,12 @@ def check_correct(words, printed):
 
 def check_evaluate(words, printed):
     run = upweight.Run.at(after(words, "--out"))
-    rewards = [row["reward"] for row in rows(run.path / "outputs/after.jsonl")]
-    assert run.summary["after"]["reward"] == pytest.approx(sum(rewards) / len(rewards), abs=1e-5)
-    assert run.report.is_file()
+    answers = rows(run.path / "outputs/after.jsonl")
+    assert answers
+    if "--reward" in words or "--environment" in words:
+        mean = sum(row["reward"] for row in answers) / len(answers)
+        assert run.summary["after"]["reward"] == pytest.approx(mean, abs=1e-5)
+    assert_has_verdict(run)
 
 
 def check_export(words, printed):
@@ -246,7 +252,7 @@ def check_inspect(words, printed):
 
 def check_report(words, printed):
     assert "report.html" in printed
-    assert "<html" in upweight.Run.at(words[1]).report.read_text("utf-8")
+    assert_has_verdict(upweight.Run.at(words[1]))
 
 
 CHECKS = {

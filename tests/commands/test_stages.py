@@ -2,7 +2,6 @@ import re
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import science
 import tiny
@@ -113,14 +112,14 @@ def small_models(tmp_path_factory):
     """By a word in the names of the published models that they stand in for."""
     folder = tmp_path_factory.mktemp("models")
     causal = tiny.save(folder / "causal", n_layer=1, n_positions=1024)
-    Path(causal, "chat_template.jinja").write_text("{{ messages[-1].content }} {{ eos_token }} ")
+    template = "{% for turn in messages %}{{ turn.content }} {{ eos_token }} {% endfor %}"
+    Path(causal, "chat_template.jinja").write_text(template)
     encoder = tiny.save(folder / "bert", "bert", auto=transformers.AutoModel)
     return {"t5|flan": tiny.save(folder / "t5", "t5"), "bert": encoder, "gpt|instruct": causal}
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_every_shipped_recipe_passes_a_dry_run(shell, name, small_models, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+def test_every_shipped_recipe_passes_a_dry_run(shell, name, small_models):
     recipe = load_recipe(name)
     for model in {part.get("model", "") for part in (recipe, *recipe.get("stages", []))}:
         for words, small in small_models.items():

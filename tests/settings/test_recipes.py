@@ -50,7 +50,6 @@ def test_byte_order_marks_are_honoured(load, encoding):
         ("model: !!python/name:os.getcwd", "not valid YAML"),
         ("steps: !!int many", "not valid YAML"),
         ("", "holds no settings"),
-        ("stop: ééééé", "not UTF-8"),
         ("extends: recipe.yaml", "extending itself"),
         ("extends: [a, b]", "one recipe's name"),
         ("extends: imdb-smal", "Did you mean 'imdb-small'"),
@@ -62,7 +61,12 @@ def test_byte_order_marks_are_honoured(load, encoding):
 )
 def test_faults_name_their_cause(load, text, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        load(text, "cp1252")
+        load(text)
+
+
+def test_another_encoding_is_detected(load):
+    text = "Répondez en français, et évitez les détails inutiles."
+    assert load(f"system_prompt: {text}", "cp1252") == {"system_prompt": text}
 
 
 def test_extending_pairs_stages_by_name_and_replaces_the_budget(load, tmp_path):
@@ -99,7 +103,7 @@ def test_a_shipped_recipe_leaves_nothing_that_changes_its_result_to_be_chosen(na
         assert {"method", "lr", "batch_size", "seed"} <= stated
         assert stated & {"steps", "epochs"}
         # The tasks that have a template are conversations, which always go through one.
-        assert "chat" in stated or "chat_template" in task
+        assert "chat" in stated or "chat_template" in task or settings.method == "reward_model"
         assert "quantize" in stated or settings.lora_rank == 0
         assert "kl_weight" in stated or settings.method != "grpo"
         if settings.method == "nll" and values.get("task") != "gsm8k":  # which has no ratings
