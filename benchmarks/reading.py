@@ -2,8 +2,8 @@
 
     python benchmarks/reading.py [ROWS...]
 
-Preparing is all that `train` does to the data before its first update: checks, splits, the digest,
-tokenizing, and planning the draws. Every row has a prompt of its own, which costs the most memory.
+Preparing is all that `train` does to the data before its first update: checks, splits, the plan,
+tokenizing, and ordering the draws. Every row has a prompt of its own, which costs the most memory.
 The tokenizer is real. The model is a stand-in that never runs, and its memory is not counted.
 """
 
@@ -50,17 +50,18 @@ def write_inputs(folder: Path, rows: int) -> None:
 
 
 def prepare(folder: Path) -> dict[str, float]:
+    import upweight.commands.trainer  # noqa: F401 (imported before timing)
     from upweight.commands.inputs import rewards_for
-    from upweight.commands.train import checked
-    from upweight.commands.trainer import check_runnable  # noqa: F401 (imported before timing)
-    from upweight.methods.config import TrainConfig
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
-    from upweight.planning.splits import splits_digest
+    from upweight.planning.plan import store_plan
+    from upweight.planning.request import Request
+    from upweight.planning.resolve import resolve
     from upweight.runtime.cache import Cache
 
     places = {"model": folder / "model", "data": folder / "logs.jsonl", "out": folder / "run"}
-    settings = TrainConfig.of({"method": "wbc", "device": "cpu", **places})
+    request = Request.of({"method": "wbc", "device": "cpu", "chat": False, "epochs": 1, **places})
+    settings = request.settings
     source, cache = ModelSource.find(settings), Cache(None)
     build_policy(source, settings, settings, training=settings)
     rewards = rewards_for(settings, [], cache, "cpu")
@@ -73,11 +74,13 @@ def prepare(folder: Path) -> dict[str, float]:
         return result
 
     cpu_started = time.process_time()
-    splits = timed("read and split", lambda: checked(settings)[1])
-    timed("digest", lambda: splits_digest(splits))
+    plan = timed("read and split", lambda: resolve(request))
+    timed("store the plan", lambda: store_plan(plan))
     open_loader = settings.definition.source.open
-    loader = timed("tokenize", lambda: open_loader(settings, source, splits, rewards, cache))
-    timed("plan", lambda: (loader.prepare(0), loader.update(0)))
+    loader = timed(
+        "tokenize", lambda: open_loader(plan.settings, source, plan.splits, rewards, cache)
+    )
+    timed("draws", lambda: (loader.prepare(0), loader.update(0)))
     return metrics | {
         "seconds": sum(metrics.values()),
         "CPU seconds": time.process_time() - cpu_started,
