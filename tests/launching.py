@@ -54,6 +54,8 @@ def _as_rank(rank, count, port, sender, work, arguments):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in (place | address).items()})
     try:
+        import preloaded  # noqa: F401 (The server ignores a failure to import it.)
+
         sender.send(work(*arguments))
     except BaseException as error:
         sender.send(error)

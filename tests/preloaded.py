@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from upweight import api  # noqa: F401
 from upweight.commands import trainer  # noqa: F401
-from upweight.evaluation import pages
+from upweight.evaluation.report import _environment
 from upweight.methods.config import config_class
 from upweight.methods.registry import registered
 
@@ -21,7 +21,7 @@ get_checkpoint_conversion_mapping("gpt2")
 inspect.stack()
 for method in (None, *registered().values()):
     config_class(method).model_rebuild()
-for name in pages._environment().list_templates(["jinja"]):
-    pages._environment().get_template(name)
+for name in _environment().list_templates(["jinja"]):
+    _environment().get_template(name)
 
 gc.freeze()  # A collection in a fork would touch, and so copy, every page of these.
