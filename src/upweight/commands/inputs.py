@@ -50,14 +50,9 @@ def system_turns(settings: TypedPromptSettings) -> list[Message]:
 
 
 def rewards_for(
-    settings: RewardSettings,
-    train: Iterable[Example],
-    cache: Cache,
-    device: str,
-    trainer_state: TrainerState | None = None,
+    settings: RewardSettings, train: Iterable[Example], cache: Cache, device: str
 ) -> Rewards:
-    """For a command without a plan, which has yet to choose the rewards that give logits."""
-    if not trainer_state:
-        check_rewards(settings.reward)
-        settings = settings.model_copy(update={"reward": with_logits(settings.reward)})
-    return load_rewards(settings, train, cache, device, trainer_state or TrainerState())
+    """Outside training, where no plan has chosen which rewards give logits."""
+    check_rewards(settings.reward)
+    settings = settings.model_copy(update={"reward": with_logits(settings.reward)})
+    return load_rewards(settings, train, cache, device, TrainerState())

@@ -54,8 +54,7 @@ def load_rewards(
     device: str,
     state: TrainerState,
 ) -> Rewards:
-    """The rewards exactly as the settings give them. `train` is read only to fit tfidf."""
-    check_rewards(settings.reward)
+    """Loads settings that `check_rewards` has passed. `train` is read only to fit tfidf."""
     is_read = any(spec.kind == "tfidf" and not spec.corpus for spec in settings.reward)
     corpus = [one.text for example in train for one in example.completions] if is_read else []
 

@@ -31,9 +31,7 @@ class MetricsLog:
         rows = Run(self._path.parent).metrics[:kept_rows]
         self._count = len(rows)
         if lost := kept_rows - len(rows):
-            log.warning(
-                "%s has lost %s, which the report will lack.", self._path, counted(lost, "row")
-            )
+            log.warning("%s has lost %s, which the report needs.", self._path, counted(lost, "row"))
         write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
         self._trackers.start(config)
         return rows
