@@ -16,7 +16,7 @@ import upweight
 from upweight.cli import chat_view
 from upweight.cli.app import main
 from upweight.engine.sampler import Rollout
-from upweight.models.policy import Policy
+from upweight.models.decoder import Decoder
 from upweight.runtime.terminal import printable
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -46,14 +46,14 @@ def run(tmp_path_factory):
 @pytest.fixture
 def chat(shell, monkeypatch, capsys, spy):
     """Returns the standard output, and the prompts that the models read."""
-    calls = spy(Policy, "stream")
+    calls = spy(Decoder, "stream")
 
     def talk(typed, *words):
         calls.clear()
         capsys.readouterr()
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         main(["chat", *map(str, words)])
-        return capsys.readouterr().out, [c.args[0].tokenizer.decode(c.args[1]) for c in calls]
+        return capsys.readouterr().out, [c.args[0].codec.tokenizer.decode(c.args[1]) for c in calls]
 
     return talk
 
@@ -63,9 +63,9 @@ def says(monkeypatch):
     """`says(text)` has every model sample that text, a byte at a time."""
 
     def script(text, after_token=lambda: None):
-        def decode(policy, prompts, keys, params, has_ended, *_):
+        def decode(decoder, prompts, keys, params, has_ended, *_):
             rollout = Rollout()
-            for token in policy.tokenizer.encode(f"{text}<end>"):
+            for token in decoder.codec.tokenizer.encode(f"{text}<end>"):
                 rollout.ids.append(token)
                 rollout.stopped = has_ended(rollout.ids)
                 after_token()
@@ -73,7 +73,7 @@ def says(monkeypatch):
                     break
             return [rollout]
 
-        monkeypatch.setattr(Policy, "_decode", decode)
+        monkeypatch.setattr(Decoder, "_decode", decode)
 
     return script
 

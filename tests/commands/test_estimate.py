@@ -148,7 +148,7 @@ def test_fused_experts_count_with_their_adapters_and_the_copies_that_those_make(
         num_key_value_heads=4,
         num_local_experts=experts,
     ).save_pretrained("shape")
-    adapted, attention_only = estimated(), estimated(loading_version=1)
+    adapted, attention_only = estimated(), estimated(lora_targets=[f"{x}_proj" for x in "qkvo"])
     each_expert = 32 * (WIDTH + 2 * INNER) + 16 * (INNER + WIDTH)
     added = LAYERS * (experts * each_expert + 16 * (WIDTH + experts))
     assert adapted.held["trained weights"] - attention_only.held["trained weights"] == 4 * added

@@ -79,7 +79,7 @@ def test_scoring_streaming_and_the_commands_refuse_them_too(tmp_path):
     policy, shown = upweight.load_policy(**given), []
     for use in (
         lambda: policy.logprobs(tiny.groups((3, 2))),
-        lambda: policy.stream(PROMPTS[0], [0], SamplingParams(4), shown.append),
+        lambda: policy.decoder.stream(PROMPTS[0], [0], SamplingParams(4), shown.append),
         lambda: upweight.generate(prompt="the film", **given),
         lambda: upweight.evaluate(
             data=toy.prompts(2), reward=toy.reward, out=tmp_path / "out", **given

@@ -32,4 +32,4 @@ def test_half_precision_falls_back_nowhere(tmp_path, device, spy, caplog, lora_r
     tiny.assert_close([torch.tensor(one.logprobs) for one in drawn], scored, tolerance=0.03)
 
     assert not [line.message for line in caplog.records if line.name.startswith("upweight.engine")]
-    assert bool(flash_calls) == bool(policy.static) == device.startswith("cuda")
+    assert bool(flash_calls) == bool(policy.decoder.static) == device.startswith("cuda")

@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine import packing, prepacked, shared_cache
+from upweight.engine import joined, packing, shared_cache
 from upweight.engine.kernels import matmul, varlen
 from upweight.engine.sampler import SamplingParams
 
@@ -67,7 +67,7 @@ def test_prepacked_weights_draw_as_plain_ones_and_are_let_go(
 ):
     fast, plain = twins(tiny.save(tmp_path, architecture), train, **settings)
     forwards = [vars(module).get("forward") for module in fast.model.modules()]
-    copies = spy(prepacked, "prepack")
+    copies = spy(joined, "prepack")
     for seed in range(2):  # The second time, the weights have moved.
         asked = (
             [group.prompt for group in GROUPS],

@@ -69,7 +69,7 @@ def test_an_answer_depends_on_its_key_and_not_on_its_batch(tmp_path, architectur
     assert ids(policy.sample(PROMPTS[::-1], KEYS[::-1], WARM)) == together[::-1]
     assert ids(policy.sample(PROMPTS, KEYS, replace(WARM, samples=1))) == [g[:1] for g in together]
     assert ids(policy.sample(PROMPTS, KEYS[::-1], WARM)) != together
-    policy.hardware = replace(policy.hardware, micro_batch_tokens=1)
+    policy.hardware.micro_batch_tokens = 1
     assert ids(policy.sample(PROMPTS, KEYS, WARM)) == together
 
 
@@ -154,12 +154,12 @@ def test_a_stop_string_ends_an_answer_and_is_cut_from_its_text(tmp_path, engine)
     stop = [f"{words[2]} {words[3][0]}"]  # It spans two tokens, and ends inside the second.
     [[cut]] = policy.sample(PROMPTS[:1], KEYS[:1], replace(decoding, stop=stop))
     assert (cut.ids, cut.stopped) == (free.ids[:4], True)
-    assert policy.text(cut.ids, stop).split() == words[:2]
+    assert policy.decoder.text(cut.ids, stop).split() == words[:2]
 
 
 def test_prompts_run_once_and_finished_rows_leave_the_batch(tmp_path):
     policy = tiny.policy(stopping_often(tmp_path, "llama"))
-    policy.static, fed = None, []  # The static decoder keeps its shapes.
+    policy.decoder.static, fed = None, []  # The static decoder keeps its shapes.
     policy.model.base_model.register_forward_hook(lambda _, __, out: fed.append(out[0].shape[1]))
     lengths = [len(a) for answers in ids(policy.sample(PROMPTS, KEYS, WARM)) for a in answers]
     going_on = [sum(length > step for length in lengths) for step in range(1, max(lengths))]

@@ -50,10 +50,10 @@ def samples(policy, params=WARM, value_head=None, prompts=PROMPTS):
 
 def assert_as_usual(policy, *asked, **named):
     """Compares with the engine's own decoder, which other tests hold to transformers."""
-    ours, decoder = samples(policy, *asked, **named), policy.static
-    policy.static = None
+    ours, decoder = samples(policy, *asked, **named), policy.decoder.static
+    policy.decoder.static = None
     theirs = samples(policy, *asked, **named)
-    policy.static = decoder
+    policy.decoder.static = decoder
     assert [(one.ids, one.stopped) for one in ours] == [(one.ids, one.stopped) for one in theirs]
     numbers = ([one.logprobs + one.entropies + one.values for one in s] for s in (ours, theirs))
     for actual, expected in zip(*numbers, strict=True):
@@ -63,7 +63,7 @@ def assert_as_usual(policy, *asked, **named):
 
 def with_each_step(policy, wrap):
     """Run `wrap(step)` in the place of each graph."""
-    policy.static.capture = lambda step, _: wrap(step)
+    policy.decoder.static.capture = lambda step, _: wrap(step)
 
 
 class Operators(TorchDispatchMode):
@@ -144,7 +144,7 @@ def test_adapted_experts_are_folded_once_where_their_copies_fit(tmp_path, monkey
 def test_any_trained_weights_are_read_anew_and_the_model_is_left_as_it_was(llama, train):
     policy = static(llama, train)
     attributes = [dict(vars(module)) for module in policy.model.modules()]
-    policy.static.capture = CheckedCapture(record)
+    policy.decoder.static.capture = CheckedCapture(record)
     for seed in range(2):
         tiny.nudge(policy.model, seed)
         assert_as_usual(policy, replace(WARM, samples=1))
@@ -197,7 +197,7 @@ def test_shapes_change_only_at_looks_and_graphs_draw_alike(llama, caplog):
         rows.append(len(step.state.going))
         return record(step, device)
 
-    policy.static.capture = CheckedCapture(capture)
+    policy.decoder.static.capture = CheckedCapture(capture)
     with caplog.at_level(logging.INFO):
         assert_as_usual(
             policy, replace(WARM, max_tokens=40, samples=6, temperature=9, stop=["a f"])
@@ -275,10 +275,10 @@ def test_the_step_compiles_once_as_one_graph(tmp_path):
         step()
         return torch.compile(step, fullgraph=True, backend=backend)
 
-    policy.static.capture = CheckedCapture(compiled)
+    policy.decoder.static.capture = CheckedCapture(compiled)
     assert_as_usual(policy, replace(WARM, top_p=0.9, repetition_penalty=1.2), lambda h: h[:, 0])
     assert len(graphs) == 1
-    assert not policy.static.capture.has_failed
+    assert not policy.decoder.static.capture.has_failed
 
 
 def idle(step, _):
@@ -295,7 +295,7 @@ def failing(step, _):
 )
 def test_a_faulty_graph_is_left_out_with_one_notice(llama, caplog, capture, reason):
     policy = static(llama)
-    policy.static.capture = CheckedCapture(capture)
+    policy.decoder.static.capture = CheckedCapture(capture)
     with caplog.at_level(logging.INFO):
         samples(policy, prompts=PROMPTS[:1])
         assert_as_usual(policy, prompts=PROMPTS[:1])
@@ -349,8 +349,8 @@ def test_what_it_cannot_serve_is_decoded_as_usual(llama, t5, caplog):
 
 def test_it_is_chosen_on_cuda_or_when_asked_but_never_for_shards(llama):
     usual, asked = tiny.policy(llama), tiny.policy(llama, engine="static")
-    assert asked.static
-    assert not usual.static
+    assert asked.decoder.static
+    assert not usual.decoder.static
     assert fingerprint(asked) == fingerprint(usual)
     cuda, auto = replace(usual.hardware, device=torch.device("cuda")), ModelSettings(model=llama)
     assert build._static_decoder(usual.engine, cuda, auto)
@@ -362,7 +362,7 @@ def test_a_gpus_batches_follow_its_free_memory_and_not_the_micro_batch(llama, mo
     def first_batch(megabytes, micro_batch_tokens):
         monkeypatch.setattr(decoding, "free_bytes", lambda _: megabytes * 2**20)
         policy.hardware.micro_batch_tokens = micro_batch_tokens
-        return len(policy.decoding_batches([[3] * 20] * 3000, replace(WARM, max_tokens=80))[0])
+        return len(policy.decoder.batches([[3] * 20] * 3000, replace(WARM, max_tokens=80))[0])
 
     policy = tiny.policy(llama, engine=engine)
     assert first_batch(32, 1) == first_batch(32, 16) > 256 // 3

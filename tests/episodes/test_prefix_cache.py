@@ -29,7 +29,7 @@ def assert_unchanged(policy, cache):
 def test_only_new_tokens_are_computed(architecture, engine, tmp_path, spy):
     policy = tiny.policy(tiny.save(tmp_path, architecture), engine=engine)
     prefills = spy(CausalEngine, "prefill")
-    assert_unchanged(policy, policy.prefix_cache())
+    assert_unchanged(policy, policy.decoder.prefix_cache())
     computed = [sum(call.args[1].counts) for call in prefills]
     assert computed[::2] == [9 + 5, 4 + 3 + 3 + 4, 3 + 3 + 5]
 

@@ -92,18 +92,10 @@ def test_dropout_still_reaches_the_ordinary_layers(folders):
         assert not torch.equal(policy.score(GROUPS).logprobs, policy.score(GROUPS).logprobs)
 
 
-def test_a_run_from_before_experts_were_adapted_resumes_without_them(tmp_path, folders, toy_logs):
-    given = {"model": folders["qwen3_moe"], "data": toy_logs, **SHORT}
-    run = toy.train(tmp_path / "run", loading_version="1", **given)
-    expected = toy.weights(run)
-    assert not any("mlp" in name for _, name in expected)
-    run.config.write_text(run.config.read_text().replace("loading_version: 1\n", ""))
-    (run.path / "summary.json").unlink()
-    tiny.assert_close(toy.weights(toy.train(run.path, resume=True, **given)), expected)
-
-
 def test_an_adapter_of_only_the_shared_experts_loads(tmp_path, folders):
-    policy = tiny.policy(folders["qwen2_moe"], {"loading_version": 1})
+    model = transformers.AutoModelForCausalLM.from_pretrained(folders["qwen2_moe"])
+    layers = [name for name, _ in model.named_modules() if name.endswith("_proj")]
+    policy = tiny.policy(folders["qwen2_moe"], {"lora_targets": layers})
     tiny.nudge(policy.model)
     save_model(policy.model, policy.tokenizer, tmp_path)
     assert "up_proj" in peft.PeftConfig.from_pretrained(tmp_path).target_modules

@@ -13,14 +13,15 @@ import transformers
 from upweight.commands.export import export
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
-from upweight.engine.choice import FAST_ON_TEXT
-from upweight.engine.multimodal import engine_for
+from upweight.engine.choice import FAST_ON_TEXT, engine_for
 from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
+from upweight.models.build import build_policy
 from upweight.models.layers.adapters import trainable
 from upweight.models.storage import source
 from upweight.models.storage.saving import save_policy
-from upweight.settings.commands import ExportSettings
+from upweight.settings.commands import ExportSettings, LoadSettings
+from upweight.settings.model import AdapterSettings
 
 TEXT = tiny.ARCHITECTURES["llama"] | {"vocab_size": 24, "eos_token_id": 0, "pad_token_id": 0}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "patch_size": 4}
@@ -108,12 +109,26 @@ def test_packed_text_gets_the_whole_models_numbers(tmp_path, family):
     tiny.nudge(static.model)
     request = [group.prompt for group in groups], [(0,), (1,)], SamplingParams(7, 1.5, samples=2)
     drawn = [[s.ids for row in p.sample(*request) for s in row] for p in (policy, plain, static)]
-    assert static.static
+    assert static.decoder.static
     assert drawn[0] == drawn[1] == drawn[2]
 
 
+def resumed(folder, shapes, **train):
+    settings = LoadSettings.parse({"model": folder, "dtype": "float32", "device": "cpu"})
+    found = source.ModelSource.find(settings)
+    return build_policy(found, settings, settings, AdapterSettings.parse(train), resumed=shapes)
+
+
+def test_a_checkpoint_of_the_text_only_class_resumes_with_its_own_weights(tmp_path):
+    folder = save(tmp_path, "qwen3_5")
+    for kind in (transformers.AutoModelForCausalLM, WHOLE):
+        shapes = {name: w.shape for name, w in kind.from_pretrained(folder).named_parameters()}
+        assert trainable(resumed(folder, shapes, lora_rank=0).model).keys() == shapes.keys()
+
+
 def test_an_adapter_of_the_text_only_class_still_loads(tmp_path):
-    policy = tiny.policy(save(tmp_path / "base", "qwen3_5"), {}, loading_version=1)
+    shapes = {"base_model.model.model.layers.1.self_attn.q_proj.lora_A.default.weight": (16, 32)}
+    policy = resumed(save(tmp_path / "base", "qwen3_5"), shapes)
     assert type(policy.model.get_base_model()).__name__ == "Qwen3_5ForCausalLM"
     tiny.nudge(policy.model)
     save_policy(policy.model, policy.codec, tmp_path / "adapter")

@@ -15,7 +15,7 @@ import upweight
 from upweight.commands.export import export
 from upweight.data.records import Example
 from upweight.models.layers.adapters import trainable
-from upweight.models.layers.untrained_tokens import untrained_tokens
+from upweight.models.layers.token_rows import untrained_tokens
 from upweight.models.storage.saving import save_model
 from upweight.settings.commands import ExportSettings
 

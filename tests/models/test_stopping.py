@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import decoders
 
-from upweight.models.stopping import has_stop_string
+from upweight.models.decoder import has_stop_string
 
 # Whole pieces, tokens without text, and characters that are spelled in byte tokens.
 PIECES = [["▁a"], ["b"], ["▁end▁of▁it"], [""], [""] * 20, ["▁"]]

@@ -10,7 +10,7 @@ import transformers
 import upweight
 from upweight.commands.export import export
 from upweight.data.tokenizing.codec import TextCodec
-from upweight.models.layers.untrained_tokens import untrained_tokens
+from upweight.models.layers.token_rows import untrained_tokens
 from upweight.models.layers.written_tokens import WrittenTokens
 from upweight.settings.commands import ExportSettings
 

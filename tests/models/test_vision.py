@@ -8,7 +8,7 @@ from PIL import Image
 
 from upweight.data.records import Completion, Example
 from upweight.engine.causal import CausalEngine
-from upweight.engine.multimodal import engine_for
+from upweight.engine.choice import engine_for
 from upweight.engine.sampler import SamplingParams
 from upweight.models.vision.collator import VisionCollator
 

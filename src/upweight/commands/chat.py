@@ -28,7 +28,7 @@ class Conversation:
         self.restart()
 
     def restart(self) -> None:
-        self._turns, self._prefixes = self._opening, self._policy.prefix_cache()
+        self._turns, self._prefixes = self._opening, self._policy.decoder.prefix_cache()
 
     def answer(self, text: str, show: Callable[[str], None]) -> list[str]:
         """`show` gets the answer so far, whenever it grows. Returns what the limits cut."""
@@ -40,9 +40,9 @@ class Conversation:
         self._answers += 1
 
         def watch(ids: Sequence[int]) -> None:
-            show(settled(policy.text(ids, stop), stop))
+            show(settled(policy.decoder.text(ids, stop), stop))
 
-        rollout = policy.stream(prompt, key, self._params, watch, self._prefixes)
+        rollout = policy.decoder.stream(prompt, key, self._params, watch, self._prefixes)
         answer = Generated.of(policy, example, prompt, rollout, stop).answer
         show(answer.text)
         # Chat templates leave out the reasoning of earlier turns.

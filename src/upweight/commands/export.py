@@ -8,7 +8,6 @@ from textwrap import shorten
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftConfig
 
 from upweight.commands.inputs import warn_if_untrained
@@ -29,7 +28,7 @@ from upweight.models.storage.own_files import (
 )
 from upweight.models.storage.saving import has_chat_setup, save_chat_setup, save_weights
 from upweight.models.storage.source import ModelSource, read_json
-from upweight.models.storage.weights import load_language_model, load_weights
+from upweight.models.storage.weights import load_model
 from upweight.runtime.files import created, require_unused
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
@@ -69,7 +68,7 @@ def export(settings: ExportSettings) -> Path | None:
             raise UserError(f"{out} lies inside the model. Choose another --out.")
     if settings.push_to_hub:
         require_no_outside_links(folder)
-    # Before merging, which takes long.
+    # A bad name or token is reported now, and not after a long merge.
     hub = HubRepository(settings.push_to_hub, settings.public) if settings.push_to_hub else None
     with TemporaryDirectory() as temporary:
         written = out or Path(temporary, "model")
@@ -115,7 +114,7 @@ def _write(
         note = f"The adapter was merged into {settings.dtype} weights"
     else:
         _copy(folder, out)
-        if (out / "config.json").is_file():  # An earlier version may have saved it.
+        if (out / "config.json").is_file():
             keep_rotary_keys(out)
         if settings.base_model:
             config = PeftConfig.from_pretrained(folder)
@@ -123,13 +122,12 @@ def _write(
             config.save_pretrained(out)
             note = "The model under the adapter was named anew"
     if note:
-        if stored:  # Without the signature of the base that it had.
+        if stored:  # Rewritten without the signature of the old base model.
             store_settings(stored, out, system_prompt=stored_system_prompt(settings.run))
         carry_model_card(folder, out, source.base, f"{note}, and not measured again.")
     if not source.is_classifier:
         prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
         codec = build_codec(None, source, PromptSettings.parse(prompts))
-        # A copy needs it only if an earlier version saved the model.
         if merges or not has_chat_setup(codec, source.generation_config):
             save_chat_setup(codec, source.generation_config, out)
     elif merges:
@@ -162,15 +160,9 @@ def _copy_extras(folder: Path, out: Path) -> None:
 
 def _merged(source: ModelSource, settings: ModelSettings) -> Any:
     """In fp32. A 4-bit base is dequantized first, since the adapter was trained on those values."""
-    hardware = Hardware.choose(settings)
-    if not source.is_classifier:
-        model = load_language_model(source, settings, hardware, torch.float32, dequantize=True)
-        return merged(model)
-    # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
-    config = read_json(model_folder(settings.model), "config.json") or {}
-    labels = {key: config[key] for key in _LABEL_KEYS if key in config}
-    kind = transformers.AutoModelForSequenceClassification
-    model = load_weights(
-        kind, source, settings, hardware, torch.float32, new_head=True, dequantize=True, **labels
-    )
-    return merged(model)
+    options: dict[str, Any] = {"dequantize": True, "as_classifier": source.is_classifier}
+    if source.is_classifier:
+        # Only the labels: the rest, such as a grown vocabulary, does not describe the base.
+        config = read_json(model_folder(settings.model), "config.json") or {}
+        options |= {key: config[key] for key in _LABEL_KEYS if key in config}
+    return merged(load_model(source, settings, Hardware.choose(settings), torch.float32, **options))

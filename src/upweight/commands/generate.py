@@ -42,7 +42,7 @@ def generate(settings: GenerateSettings) -> Path:
             for answer in _answers(examples, settings, kept):
                 if file:
                     file.write(json_line(_row(answer, stale)))
-        log.info("Wrote %d answers to %s.", len(examples) * settings.samples, out)
+        log.info("Wrote %s to %s.", counted(len(examples) * settings.samples, "answer"), out)
     return out
 
 
@@ -87,7 +87,7 @@ def _asked(example: Example) -> Example:
 def _answers(
     examples: Sequence[Example], settings: GenerateSettings, kept: Cache | None = None
 ) -> Iterator[Answer]:
-    # These import torch, which waits until the data has passed.
+    # These import torch, which is slow, so errors in the data are reported first.
     from upweight.models.build import build_policy
     from upweight.models.storage.source import ModelSource
     from upweight.planning.lengths import warn_of_cut_prompts

@@ -9,7 +9,7 @@ from torch import Tensor
 from upweight.losses.kl import exact_kl
 
 _SHARE_LEFT = 1e-4
-"""Of a foreign end token's probability, what stays with it. With none, a KL would be infinite."""
+"""The share of its probability that a foreign end token keeps, so that the KL stays finite."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Alignment:
     """Models with one tokenizer can still differ in their spare rows and their end tokens."""
 
     tokens: int | None = None
-    """If either head has spare rows, how many come before them."""
+    """The number of real tokens, if either LM head has spare rows after them."""
     ends: tuple[int, ...] = ()
     """If the models end their answers differently, all the tokens that end the policy's."""
     foreign_ends: tuple[int, ...] = ()

@@ -11,10 +11,10 @@ from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
 from upweight.engine.head import LMHead
+from upweight.engine.joined import prepacked_linears
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.packing import PackedRow
-from upweight.engine.prefix_cache import PrefixCache, PromptRow
-from upweight.engine.prepacked import prepacked_linears
+from upweight.engine.prefix_cache import PromptRow
 from upweight.engine.sampler import Sampler
 from upweight.engine.shared_cache import SharedCache
 from upweight.losses.routing import load_balancing_loss
@@ -42,7 +42,7 @@ class CausalEngine:
         return CompletionStates(hidden[row.logit_indices], head, router_loss)
 
     def _with_router_loss(self, row: PackedRow) -> tuple[Tensor, Tensor]:
-        """Also, at each completion token, the loss of its sequence: the prompt and completion."""
+        """The hidden states, and at each completion token its sequence's load-balancing loss."""
         inputs = {**self.collator.packed(row.ids), "output_router_logits": True}
         output = self._output(inputs, row.positions, row)
         places, mask = pad([[*prompt, *own] for prompt, own in row.sequences], row.ids.device)
@@ -53,14 +53,14 @@ class CausalEngine:
         return output.last_hidden_state[0], losses[of_token]
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
-        row = self.pack_prompts(prompts)
+        row = PromptRow(prompts, self.collator.model.device, None)
         return list(self._forward(row.ids, row.positions, row).split(list(map(len, prompts))))
 
     def decode(self, sampler: Sampler) -> None:
         lengths = list(map(len, sampler.prompts))
         samples = sampler.params.samples
         head = LMHead.of(self.collator, self._dtype)
-        row = self.pack_prompts(sampler.prompts, sampler.prefixes)
+        row = PromptRow(sampler.prompts, self.collator.model.device, sampler.prefixes)
         cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
         hidden = self.prefill(row, cache.prefill, [samples] * len(lengths))
         with prepacked_linears(self.collator.backbone, self._dtype, len(hidden)):
@@ -72,13 +72,8 @@ class CausalEngine:
                     tokens[unfinished][None], cache.advance(unfinished)[None], cache
                 )
 
-    def pack_prompts(
-        self, prompts: Sequence[Ids], prefixes: PrefixCache | None = None
-    ) -> PromptRow:
-        return PromptRow(prompts, self.collator.model.device, prefixes)
-
     def prefill(self, row: PromptRow, attention: PackedAttention, copies: Sequence[int]) -> Tensor:
-        """Each prompt's last state, so many times. `attention` is given all the prompts' keys."""
+        """Runs the prompts, and returns each one's last hidden state, repeated `copies` times."""
         with row.resumed(attention) as (ids, positions, attention):
             hidden = self._forward(ids, positions, attention)
         ends = zip(accumulate(row.counts), copies, strict=True)

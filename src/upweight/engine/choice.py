@@ -1,24 +1,26 @@
 """Which engine serves a model."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
 
-from upweight.engine.base import Engine
+from upweight.data.records import Group
+from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.causal import CausalEngine
 from upweight.engine.collator import Collator
-from upweight.engine.kernels.allocator import reuse_freed_memory
-from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.kernels.devices import kernels_for, reuse_freed_memory
 from upweight.engine.kernels.feed_forward import fuse_feed_forward
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.kernels.norm import fuse_norms
 from upweight.engine.kernels.rotary import fuse_rotary
-from upweight.engine.multimodal import MultimodalEngine
 from upweight.engine.padded import padded_engine
 from upweight.engine.plain import PlainEngine, text_decoder
 from upweight.engine.rope_scaling import scale_rope_by_row, switch_length
+from upweight.engine.sampler import Sampler
 from upweight.engine.seq2seq import Seq2SeqEngine
 from upweight.errors import UserError
 
@@ -36,6 +38,37 @@ FAST_ON_TEXT = frozenset({"gemma3", "gemma4", "gemma4_unified", "mistral3"})
 """Multimodal models that are an ordinary causal model as long as they are given only text."""
 
 log = logging.getLogger(__name__)
+
+
+class MultimodalEngine:
+    """Packs batches of text, and hands a batch with an image to a padded engine.
+
+    Gemma's image tokens see each other in both directions, by masks that only the model knows.
+    """
+
+    def __init__(self, packed: Engine, padded: Engine) -> None:
+        self.collator = packed.collator
+        self._packed, self._padded = packed, padded
+
+    def cost(self, groups: Sequence[Group]) -> int:
+        return self.part_for(group.prompt for group in groups).cost(groups)
+
+    def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
+        return self.part_for(group.prompt for group in groups).completion_states(groups)
+
+    def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
+        return self.part_for(prompts).prompt_states(prompts)
+
+    def decode(self, sampler: Sampler) -> None:
+        self.part_for(sampler.prompts).decode(sampler)
+
+    def part_for(self, prompts: Iterable[Ids]) -> Engine:
+        return self._padded if any(min(prompt) < 0 for prompt in prompts) else self._packed
+
+
+def engine_for(engine: Engine, prompts: Iterable[Ids] = ()) -> Engine:
+    """The engine that would really run a batch of these prompts, or of text alone."""
+    return engine.part_for(prompts) if isinstance(engine, MultimodalEngine) else engine
 
 
 def choose_engine(

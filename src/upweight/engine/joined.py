@@ -1,11 +1,12 @@
 """Linear layers that read one input, such as q_proj, k_proj and v_proj, run as one matmul.
 
-A decoding step has few rows, so calling a matmul costs as much as computing it.
+A decoding step has few rows, so calling a matmul costs as much as computing it. On a CPU
+so does reordering a weight for oneDNN, which is therefore done once for all the steps.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,8 +17,12 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from upweight.engine.kernels.linear import LoraLinear
+from upweight.engine.kernels.matmul import can_prepack, fast_linear, prepack, suits_onednn
+from upweight.runtime.shards import is_sharded
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
+_PREPACKED_BYTES = 2**30
+"""The memory for prepacked copies. Layers that do not fit in it run as usual."""
 
 
 class JoinedWeights(NamedTuple):
@@ -138,3 +143,44 @@ def _linears_by_input(
         elif not isinstance(child, LoraLayer):  # What only PEFT can run is left to it.
             yield from _linears_by_input(child, dtype)
     yield from groups.values()
+
+
+def prepacked_linears(
+    model: nn.Module, dtype: torch.dtype, batch_size: int
+) -> AbstractContextManager[None]:
+    """Within this context no weight may change, and nothing gets a gradient."""
+
+    def join(linears: Sequence[LoraLinear]) -> JoinedLinear | None:
+        weight = linears[0].base.weight
+        suits = suits_onednn(weight) and not is_sharded(weight)
+        return _PrepackedLinear(linears, batch_size) if suits else None
+
+    return joined_linears(model, dtype, _PREPACKED_BYTES if can_prepack(dtype) else 0, join)
+
+
+class _PrepackedLinear(JoinedLinear):
+    """Joined layers whose weights are in oneDNN's layout.
+
+    lora_B stands beside the base weight, and lora_A's output beside the input. So the update is
+    added inside the one large matmul, before any rounding.
+    """
+
+    def __init__(self, linears: Sequence[LoraLinear], batch_size: int) -> None:
+        super().__init__(linears)
+        self._batch_size = batch_size
+
+    def _compute(self, x: Tensor) -> Tensor:
+        weight, lora_A, bias = self._prepacked
+        if lora_A is not None:
+            x = torch.cat([x, fast_linear(x, lora_A)], dim=1)
+        output = fast_linear(x, weight)
+        return output if bias is None else output.add_(bias)
+
+    @cached_property
+    def _prepacked(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        weights, lora_As, lora_B, bias = self._parts()
+        weight, rows = torch.cat(weights), self._batch_size
+        if lora_B is None:
+            return prepack(weight, rows), None, bias
+        beside = torch.cat([weight, lora_B], dim=1)
+        return prepack(beside, rows), prepack(torch.cat(lora_As), rows), bias

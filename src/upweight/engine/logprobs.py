@@ -34,11 +34,8 @@ def token_scores(
 
     def score(span: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if isinstance(head, LMHead) and fuses(targets) and not needs_softmax:
-            return (
-                _Logprobs.apply(head(states.hidden[span]), targets[span], temperature),
-                None,
-                None,
-            )
+            logprobs = _Logprobs.apply(head(states.hidden[span]), targets[span], temperature)
+            return logprobs, None, None
         log_softmax = states.alignment.with_shared_end(_log_softmax(states, span, temperature))
         kl = None
         if reference:
@@ -65,9 +62,8 @@ def token_scores(
 
 def _log_softmax(states: CompletionStates, span: slice, temperature: float) -> Tensor:
     head = states.head
-    return _normalized(
-        head(states.hidden[span]) if isinstance(head, LMHead) else head[span], temperature
-    )
+    logits = head(states.hidden[span]) if isinstance(head, LMHead) else head[span]
+    return _normalized(logits, temperature)
 
 
 def _normalized(logits: Tensor, temperature: float) -> Tensor:

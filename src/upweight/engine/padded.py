@@ -71,7 +71,7 @@ def padded_engine(collator: Collator, dtype: torch.dtype, router_loss: bool) -> 
     try:
         with torch.no_grad(), torch.autocast(model.device.type, dtype, dtype != torch.float32):
             probe = _Probe.run(collator)
-    except Exception as error:  # Whatever the model does around its head, it may do as it likes.
+    except Exception as error:  # An unusual model can fail the probe in any way.
         log.info("Computing logits at every position, which takes more memory: %r", error)
         return PlainEngine(collator, router_loss)
     if (transform := probe.transform(model)) is None:
@@ -109,7 +109,7 @@ class _Probe(NamedTuple):
         return cls(last_states(model, output)[scored], *calls[0], output.logits[0])
 
     def transform(self, model: Any) -> LogitTransform | None:
-        """Of the scales and caps that the configuration names, those that explain this pass."""
+        """The scale and soft cap, among those in the config, that reproduce the probe's logits."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config(decoder=True)
         shapes = self.hidden.shape, self.logits.shape
         if not _is_linear(layer) or shapes != (self.head_input.shape, self.head_output.shape):

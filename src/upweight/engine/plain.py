@@ -1,7 +1,7 @@
 """The plain engine: padded batches through the model's own forward pass and `generate`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator, pad
-from upweight.engine.sampler import Sampler
+from upweight.engine.sampler import Rollout, Sampler, penalized, require_finite
 from upweight.losses.routing import load_balancing_loss
 
 _MASK_IS_ENOUGH = frozenset({"bloom", "mamba", "mpt"})
@@ -162,3 +162,30 @@ def encoder_states(collator: Collator, prompts: Sequence[Ids]) -> list[Tensor]:
 def _unpadded(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
     mask = inputs["attention_mask"].bool()
     return list(states[mask].split(mask.sum(1).tolist()))
+
+
+def beam_search(collator: Collator, sampler: Sampler, stop_ids: Collection[int]) -> list[Rollout]:
+    """The best completion for each of the sampler's prompts, without log-probs."""
+    prompts, params, has_ended = sampler.prompts, sampler.params, sampler.has_ended
+    is_causal = not collator.model.config.is_encoder_decoder
+    start = max(map(len, prompts)) if is_causal else 1
+    probe = torch.zeros(1, device=collator.model.device)  # Collects NaNs without a host sync.
+
+    def process(sequences: Tensor, logprobs: Tensor) -> Tensor:
+        probe.add_(logprobs[:, 0].sum())
+        if collator.suppressed_tokens:
+            logprobs = collator.suppress(logprobs).log_softmax(-1)
+        if sampler.spare_ids is not None:
+            logprobs = logprobs.index_fill(1, sampler.spare_ids, -torch.inf).log_softmax(-1)
+        # transformers' own penalty counts padding as seen, so a result would depend on its batch.
+        of_row = (row // params.beams for row in range(len(sequences)))
+        seen = sampler.seen(of_row, (ids[start:].tolist() for ids in sequences), logprobs)
+        return logprobs if seen is None else penalized(logprobs, seen, params)
+
+    options = {"max_new_tokens": params.max_tokens, "eos_token_id": sorted(stop_ids) or None}
+    rollouts = []
+    for ids in generate(collator, prompts, has_ended, process, num_beams=params.beams, **options):
+        end = next((end for end in range(1, len(ids) + 1) if has_ended(ids[:end])), None)
+        rollouts.append(Rollout(ids[:end], stopped=end is not None))
+    require_finite(probe.tolist())
+    return rollouts

@@ -25,10 +25,10 @@ class PrefixCache:
         self._max_tokens, self.tokens = max_tokens, 0
         self._pool: dict[int, Tensor] = {}  # by layer: [keys and values, heads, tokens, size]
         self._places: dict[tuple[int, int], dict[tuple[int, ...], Tensor]] = defaultdict(dict)
-        """Of each prompt's tokens in the pool, filed under its length and its last token."""
+        """Each cached prompt's indices in the pool, looked up by its length and its last token."""
 
     def longest_prefix(self, prompt: Sequence[int]) -> Tensor:
-        """Its places. It is never the whole prompt, whose last token's state is needed."""
+        """The pool indices of the longest cached prefix. The last token is always computed."""
         for length in range(len(prompt) - 1, 0, -1):
             filed = self._places.get((length, prompt[length - 1]))
             if filed and (places := filed.get(tuple(prompt[:length]))) is not None:
@@ -36,20 +36,22 @@ class PrefixCache:
         return _NOTHING
 
     def extended(self, layer: int, new: Tensor) -> Tensor:
-        """A layer's pool with a pass's own tokens after it. They count after `file`."""
+        """A layer's pool with the new keys and values appended. `register` makes them reusable."""
         pool = torch.cat([self._pool[layer][:, :, : self.tokens], new], 2) if self.tokens else new
         if pool.shape[2] <= self._max_tokens:
             self._pool[layer] = pool
         return pool
 
-    def file(self, prompts: Sequence[Sequence[int]], places: Sequence[Tensor], new: int) -> None:
+    def register(
+        self, prompts: Sequence[Sequence[int]], places: Sequence[Tensor], new: int
+    ) -> None:
         if self.tokens + new <= self._max_tokens:
             self.tokens += new
             for prompt, own in zip(prompts, places, strict=True):
                 self._places[len(prompt), prompt[-1]][tuple(prompt)] = own
 
     def drop(self) -> bool:
-        """For good, when memory is short. Returns whether that freed any."""
+        """Frees and disables the cache after running out of memory. False if it held nothing."""
         held, self._pool = bool(self._pool), {}
         self._max_tokens = self.tokens = 0
         self._places.clear()
@@ -72,7 +74,7 @@ class PromptRow(PackedRow):
     def resumed(
         self, attention: PackedAttention
     ) -> Iterator[tuple[Tensor, Tensor, PackedAttention]]:
-        """The new tokens' ids and positions, and `attention` as it is given every token's keys."""
+        """The new tokens' ids and positions, and `attention` extended to the cached keys too."""
         if not (cache := self._cache):
             yield self.ids, self.positions, attention
             return
@@ -85,7 +87,7 @@ class PromptRow(PackedRow):
             return attention(layer, query, *pool[:, :, in_pool])
 
         yield self.ids[:, self._new], self.positions[:, self._new], complete
-        cache.file(self._prompts, places, sum(self.counts))
+        cache.register(self._prompts, places, sum(self.counts))
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.counts == self._lengths:

@@ -1,7 +1,7 @@
 """Choosing tokens from logits. Every engine decodes through this, so all sample alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,9 +45,9 @@ class Rollout:
     """False at tokens that the model did not sample, such as a tool's result. None trains all."""
     episode: Episode | None = None
     prompt: list[int] | None = None
-    """An episode's own, which its environment may have added to."""
+    """An episode's prompt, with any observation from its environment."""
     key: Sequence[int] = ()
-    """What an episode's environment is known by."""
+    """Identifies an episode, and so its environment."""
 
 
 class Sampler:
@@ -85,7 +85,11 @@ class Sampler:
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
-        tokens, *scores = choose(logits, self.params, self._draw, self._penalized, self.spare_ids)
+        position = len(self.rollouts[self.active[0]].ids)
+        uniforms = torch.from_numpy(self.uniforms[self.active, position, None]).to(logits.device)
+        prompts = (row // self.params.samples for row in self.active)
+        seen = self.seen(prompts, (self.rollouts[row].ids for row in self.active), logits)
+        tokens, *scores = choose(logits, self.params, uniforms, seen, self.spare_ids)
         logprobs, entropies = (score.tolist() for score in scores)
         require_finite(logprobs)
         values = self.value_head(hidden).tolist() if self.value_head and hidden is not None else []
@@ -103,29 +107,30 @@ class Sampler:
         self.active = [self.active[index] for index in unfinished]
         return tokens, torch.tensor(unfinished, dtype=torch.long, device=tokens.device)
 
-    def _draw(self, weights: Tensor) -> Tensor:
-        position = len(self.rollouts[self.active[0]].ids)
-        uniforms = torch.from_numpy(self.uniforms[self.active, position]).to(weights.device)
-        return draw_in_blocks(uniforms[:, None], weights)
+    def seen(
+        self, prompts: Iterable[int], completions: Iterable[Sequence[int]], like: Tensor
+    ) -> Tensor | None:
+        """[rows, vocabulary]: the tokens that the repetition penalty applies to, if there is one.
 
-    def _penalized(self, logprobs: Tensor) -> Tensor:
-        return penalized(logprobs, self._seen(), self.params.repetition_penalty)
-
-    def _seen(self) -> Iterator[list[int]]:
-        """The tokens that the decoder has read, for each active row."""
-        for row in self.active:
-            prompt = self.prompts[row // self.params.samples] if self._is_causal else ()
-            yield [*prompt, *self.rollouts[row].ids]
+        Each row has a prompt's index and its completion so far. `like` gives shape and device.
+        """
+        if self.params.repetition_penalty == 1:
+            return None
+        mask = torch.zeros(like.shape, dtype=torch.bool)
+        for row, index, completion in zip(mask, prompts, completions, strict=True):
+            tokens = {*(self.prompts[index] if self._is_causal else ()), *completion}
+            row[[token for token in tokens if token >= 0]] = True  # Images have negative ids.
+        return mask.to(like.device)
 
 
 def choose(
     logits: Tensor,
     params: SamplingParams,
-    draw: Callable[[Tensor], Tensor],
-    penalize: Callable[[Tensor], Tensor],
+    uniforms: Tensor,
+    seen: Tensor | None,
     spare_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's token, its log-prob and the entropy. `draw` picks a column by its weight.
+    """Each row's token, its log-prob and the entropy. `uniforms` has a random number for each row.
 
     `spare_ids` are never chosen, and their logits are overwritten.
     """
@@ -136,20 +141,20 @@ def choose(
     log_softmax = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     scores = logits
     weights = probabilities = log_softmax.exp()
-    if params.repetition_penalty != 1:
-        scores = penalize(logits.log_softmax(-1))
+    if seen is not None:
+        scores = penalized(logits.log_softmax(-1), seen, params)
         weights = (scores / temperature).softmax(-1)
     if params.temperature == 0:
         tokens = scores.argmax(-1)
     elif params.top_k is None and params.top_p is None:
-        tokens = draw(weights)
+        tokens = draw_in_blocks(uniforms, weights)
     else:
         vocabulary = weights.shape[1]
         top, candidates = weights.topk(min(params.top_k or vocabulary, vocabulary))
         if params.top_p is not None:
             mass_before = top.cumsum(-1) - top
             top *= mass_before < params.top_p * top.sum(-1, keepdim=True)
-        tokens = candidates.gather(1, draw(top)[:, None])[:, 0]
+        tokens = candidates.gather(1, draw_in_blocks(uniforms, top)[:, None])[:, 0]
     logprobs = log_softmax.gather(1, tokens[:, None])[:, 0]
     if spare_ids is not None:  # Back to the full softmax, which is what scoring gives.
         chosen = logits.gather(1, tokens[:, None])[:, 0] / temperature
@@ -158,7 +163,7 @@ def choose(
 
 
 def require_finite(logprobs: Iterable[float]) -> None:
-    """One logit that overflows turns all its softmax into NaN, so any log-prob shows it."""
+    """One overflowing logit makes its whole softmax NaN, so the chosen log-probs suffice."""
     if any(map(math.isnan, logprobs)):
         raise UserError(
             "The model's logits are not finite. Many models overflow in float16: use --dtype "
@@ -168,7 +173,7 @@ def require_finite(logprobs: Iterable[float]) -> None:
 
 
 def draw_in_blocks(uniforms: Tensor, weights: Tensor) -> Tensor:
-    """The same draw as by one cumulative sum, which is slow: a block, then its token."""
+    """Inverse-CDF sampling in two steps, a block and then a token in it, since cumsum is slow."""
     if padding := -weights.shape[1] % _BLOCK:
         weights = pad(weights, (0, padding))
     blocks = weights.unflatten(1, (-1, _BLOCK))
@@ -189,8 +194,6 @@ def first_above(cumulative: Tensor, point: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, point, right=True).clamp_max(cumulative.shape[1] - 1)
 
 
-def penalized(logprobs: Tensor, seen: Iterable[Sequence[int]], penalty: float) -> Tensor:
-    """The repetition penalty, in place: scale the log-prob of each token that a row has seen."""
-    for row, tokens in zip(logprobs, seen, strict=True):
-        row[[token for token in set(tokens) if token >= 0]] *= penalty  # Images have negative ids.
-    return logprobs
+def penalized(logprobs: Tensor, seen: Tensor, params: SamplingParams) -> Tensor:
+    """The repetition penalty, which scales the log-prob of each token that a row has seen."""
+    return torch.where(seen, logprobs * params.repetition_penalty, logprobs)

@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.collator import Collator
-from upweight.engine.cross_attention import SHARED, SharedCrossAttention
 from upweight.engine.head import LMHead
-from upweight.engine.kernels.attention import attention_as
+from upweight.engine.joined import prepacked_linears
+from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend, attention_as
 from upweight.engine.plain import decoder_inputs, decoder_start, encoder_states
-from upweight.engine.prepacked import prepacked_linears
 from upweight.engine.sampler import Sampler
+
+SHARED = "upweight_seq2seq"
 
 
 class Seq2SeqEngine:
@@ -74,3 +77,48 @@ class Seq2SeqEngine:
         shared = SharedCrossAttention(prompt_of_row, prompt_mask, self._dtype)
         with attention_as(SHARED, decoder.config):
             return decoder(ids, encoder_hidden_states=encoded, cross_attention=shared, **kw)
+
+
+class SharedCrossAttention:
+    """Cross-attention in which several decoder rows, which must be adjacent, read one prompt."""
+
+    def __init__(self, prompt_of_row: Tensor, prompt_mask: Tensor, dtype: torch.dtype) -> None:
+        self._prompt_of_row = prompt_of_row
+        indices = torch.arange(len(prompt_of_row), device=prompt_of_row.device)
+        self._slots = indices - torch.searchsorted(prompt_of_row, prompt_of_row)
+        self._max_rows = 1 if prompt_of_row.is_meta else int(self._slots.max()) + 1
+        self._mask = additive_mask(prompt_mask, dtype)[:, None, None]
+
+    def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Queries are [rows, heads, tokens, size], and keys [prompts, heads, tokens, size]."""
+        _, heads, tokens, size = query.shape
+        grid = query.new_zeros(len(key), heads, self._max_rows, tokens, size)
+        grid[self._prompt_of_row, :, self._slots] = query
+        output = attend(layer, grid.flatten(2, 3), key, value, self._mask)
+        return output.view(grid.shape)[self._prompt_of_row, :, self._slots]
+
+
+def _shared_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float,
+    position_bias: Tensor | None = None,
+    cross_attention: SharedCrossAttention | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = AttentionParams(module.layer_idx, scaling, None, None)
+    if cross_attention and not module.is_causal:
+        output = cross_attention(layer, query, key, value)
+    else:
+        biases = [bias for bias in (attention_mask, position_bias) if bias is not None]
+        mask = sum(biases[1:], biases[0]) if biases else query.new_zeros(1, key.shape[2])
+        output = attend(layer, query, key, value, mask)
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(SHARED, _shared_attention)
+AttentionMaskInterface.register(SHARED, eager_mask)

@@ -1,4 +1,4 @@
-"""Where a micro-batch's trained tokens lie. The host works that out, so no device is asked."""
+"""The indices of a micro-batch's trained tokens, computed on the host to avoid a device sync."""
 
 from collections.abc import Sequence
 

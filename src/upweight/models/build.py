@@ -1,46 +1,40 @@
 """From settings to a `Policy`."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_MASKED_LM_MAPPING
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForImageTextToText
 
 from upweight.data.records import Example
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.alignment import Alignment
 from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
-from upweight.engine.choice import choose_engine
+from upweight.engine.choice import choose_engine, engine_for
 from upweight.engine.collator import Collator
-from upweight.engine.hardware import Hardware, choose_device
+from upweight.engine.hardware import Hardware
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.multimodal import engine_for
 from upweight.engine.static.decoder import StaticDecoder
 from upweight.errors import UserError
-from upweight.models.layers.adapters import make_trainable
+from upweight.models.layers.adapters import make_trainable, trainable
 from upweight.models.layers.fusion_t5 import T5ForMultimodalGeneration
-from upweight.models.layers.token_rows import Shapes
+from upweight.models.layers.token_rows import Shapes, TokenRows
 from upweight.models.layers.written_tokens import WrittenTokens
 from upweight.models.policy import Policy
 from upweight.models.storage.fusion_loading import fusion_options
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, eos_ids
-from upweight.models.storage.weights import (
-    add_tokens,
-    load_language_model,
-    replace_weights,
-    unwrapped,
-)
+from upweight.models.storage.weights import add_tokens, load_model, replace_weights, unwrapped
 from upweight.models.vision.codec import VisionCodec
-from upweight.models.vision.collator import VisionCollator
+from upweight.models.vision.collator import FusionCollator, VisionCollator
 from upweight.models.vision.feature_store import FeatureStore
 from upweight.models.vision.features import FeatureSource, feature_source
-from upweight.models.vision.fusion_collator import FusionCollator, refuse_without_features
-from upweight.models.vision.image_tokens import FusionCodec
+from upweight.models.vision.image_tokens import FusionCodec, refuse_without_features
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import in_turn
 from upweight.settings.model import AdapterSettings, ModelSettings
@@ -49,6 +43,20 @@ from upweight.settings.prompts import PromptSettings
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    """What a policy is built from. `build_policy` and `build_auxiliary` describe the fields."""
+
+    source: ModelSource
+    settings: ModelSettings
+    training: AdapterSettings | None
+    store: FeatureStore
+    features: FeatureSource | None
+    examples: Sequence[Example] = ()
+    resumed: Shapes | None = None
+    weights: Mapping[str, Tensor] | None = None
 
 
 def build_policy(
@@ -66,10 +74,12 @@ def build_policy(
     `resumed` has the shapes of the weights that a resumed run trained so far.
     """
     _refuse_classifier(source, settings)
-    store, features = FeatureStore(cache.folder if cache else None), None
-    if settings.image_features:
-        features = feature_source(settings, choose_device(settings.device), store)
-    return _build(source, settings, prompts, training, store, features, None, examples, resumed)
+    if resumed and source.auto_class is AutoModelForImageTextToText:
+        source = ModelSource.find(settings, resumed)  # It may have trained only the text class.
+    store = FeatureStore(cache.folder if cache else None)
+    features = feature_source(settings, store)
+    blueprint = _Blueprint(source, settings, training, store, features, examples, resumed)
+    return _build(blueprint, prompts)
 
 
 def build_auxiliary(
@@ -82,15 +92,15 @@ def build_auxiliary(
 
     `weights` replace the model's own.
     """
-    source, collator = ModelSource.find(settings), policy.engine.collator
-    added = policy.tokenizer.get_added_vocab()
+    # A second copy of the policy's model, such as a critic, gets layers of the same names.
+    is_copy = settings.model == policy.model.name_or_path
+    source = ModelSource.find(settings, trainable(policy.model) if is_copy else ())
+    collator, added = policy.engine.collator, policy.tokenizer.get_added_vocab()
     source.tokenizer.add_tokens(sorted(added.keys() - source.tokenizer.get_vocab(), key=added.get))
     lacks_vision = isinstance(collator, VisionCollator) and not source.processor
-    same_kind = (
-        source.config.is_encoder_decoder == policy.codec.encoder_decoder and not lacks_vision
-    )
+    is_other_kind = lacks_vision or source.config.is_encoder_decoder != policy.codec.encoder_decoder
     vocabulary = policy.tokenizer.get_vocab()
-    if not same_kind or source.tokenizer.get_vocab() != vocabulary:
+    if is_other_kind or source.tokenizer.get_vocab() != vocabulary:
         raise UserError(
             f"{settings.model} cannot read the policy's tokens. "
             "Choose a model of the same kind, with the same vocabulary."
@@ -99,9 +109,10 @@ def build_auxiliary(
         _refuse_classifier(source, settings)
     store = collator.store if isinstance(collator, VisionCollator) else FeatureStore(None)
     features = collator.features if isinstance(collator, FusionCollator) else None
-    other = _build(source, settings, policy.codec.settings, training, store, features, weights)
+    blueprint = _Blueprint(source, settings, training, store, features, weights=weights)
+    other = _build(blueprint, policy.codec.settings)
     other.codec.pictures = policy.codec.pictures
-    if policy.spare_ids is not None or other.spare_ids is not None:
+    if policy.decoder.spare_ids is not None or other.decoder.spare_ids is not None:
         other.alignment = Alignment(tokens=max(vocabulary.values()) + 1)
     return other
 
@@ -114,69 +125,44 @@ def _refuse_classifier(source: ModelSource, settings: ModelSettings) -> None:
         )
 
 
-def _build(
-    source: ModelSource,
-    settings: ModelSettings,
-    prompts: PromptSettings,
-    training: AdapterSettings | None,
-    store: FeatureStore,
-    features: FeatureSource | None,
-    weights: Mapping[str, Tensor] | None = None,
-    examples: Sequence[Example] = (),
-    resumed: Shapes | None = None,
-) -> Policy:
+def _build(blueprint: _Blueprint, prompts: PromptSettings) -> Policy:
+    """Does all that needs no weights first, since sharded processes load those one at a time."""
+    source, training, features = blueprint.source, blueprint.training, blueprint.features
     if _is_bidirectional(source.config):
         raise UserError(
-            f"{settings.model} does not read left to right, so it cannot write. "
+            f"{blueprint.settings.model} does not read left to right, so it cannot write. "
             "Give a causal or an encoder-decoder language model."
         )
     if training:
-        require_trainable(source, settings)
-    hardware = Hardware.choose(settings)
+        require_trainable(source)
+    hardware = Hardware.choose(blueprint.settings)
     new_ids = add_tokens(source, training.add_tokens if training else ())
-    width = features.width if features else None
-    codec = _codec(source, prompts, bool(fusion_options(source, width)), features)
-    written = None
-    if examples and training and training.lora_rank != 0 and training.loading_version > 1:
-        written = WrittenTokens.of(codec, examples, training.add_tokens)
-
-    def prepare(model: Any) -> Any:
-        if not training:
-            return model.requires_grad_(False)
-        task = "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
-        return make_trainable(model, training, task, new_ids, written, resumed)
-
-    dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
-    router_loss = bool(examples and training and training.router_aux_loss_coef)
-    parts = codec, store, features, weights, router_loss
-    load = partial(_load, source, settings, hardware, dtype, prepare, *parts)
-    # A model is whole in host memory until it is sharded.
+    is_fusion = bool(fusion_options(source, features.width if features else None))
+    codec, written = _codec(source, prompts, is_fusion, features), None
+    if blueprint.examples and training and training.lora_rank != 0:
+        written = WrittenTokens.of(codec, blueprint.examples, training.add_tokens)
+    tokens = TokenRows(new_ids, written, blueprint.resumed)
+    load = partial(_load, blueprint, hardware, codec, tokens)
     return in_turn(load) if hardware.sharded else load()
 
 
-def _load(
-    source: ModelSource,
-    settings: ModelSettings,
-    hardware: Hardware,
-    dtype: torch.dtype,
-    prepare: Callable[[Any], Any],
-    codec: TextCodec,
-    store: FeatureStore,
-    features: FeatureSource | None,
-    weights: Mapping[str, Tensor] | None,
-    router_loss: bool,
-) -> Policy:
-    """`prepare` chooses which weights train."""
+def _load(blueprint: _Blueprint, hardware: Hardware, codec: TextCodec, tokens: TokenRows) -> Policy:
+    settings, training, features = blueprint.settings, blueprint.training, blueprint.features
+    dtype = torch.float32 if training and training.lora_rank == 0 else hardware.dtype
     width = features.width if features else None
-    model = prepare(load_language_model(source, settings, hardware, dtype, width))
-    if weights:
-        replace_weights(model, weights)
-    inner = unwrapped(model)
-    collator = Collator(inner)
+    model = load_model(blueprint.source, settings, hardware, dtype, width)
+    if training:
+        model = make_trainable(model, training, blueprint.source.peft_task, tokens)
+    else:
+        model.requires_grad_(False)
+    if blueprint.weights:
+        replace_weights(model, blueprint.weights)
+    collator = Collator(inner := unwrapped(model))
     if isinstance(codec, VisionCodec):
-        collator = VisionCollator(inner, codec, hardware, store)
+        collator = VisionCollator(inner, codec, hardware, blueprint.store)
     elif features:
         collator = FusionCollator(inner, codec, features)
+    router_loss = bool(blueprint.examples and training and training.router_aux_loss_coef)
     engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
     return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
 
@@ -205,17 +191,12 @@ def _codec(
 ) -> TextCodec:
     settings = _within_context(settings, source)
     stop_ids = [*eos_ids(source.generation_config), *eos_ids(source.config)]
-    if source.processor:
-        declared = (getattr(source.config, name, None) for name in _PLACEHOLDERS)
-        return VisionCodec(
-            source.processor,
-            settings,
-            placeholders=[token for token in declared if token is not None],
-            context=source.context,
-            stop_ids=stop_ids,
-        )
     options = {"encoder_decoder": source.config.is_encoder_decoder, "stop_ids": stop_ids}
     options["context"] = source.context
+    if source.processor:
+        declared = (getattr(source.config, name, None) for name in _PLACEHOLDERS)
+        placeholders = [token for token in declared if token is not None]
+        return VisionCodec(source.processor, settings, placeholders, **options)
     if is_fusion:
         check = features.check if features else refuse_without_features
         return FusionCodec(source.tokenizer, settings, check=check, **options)

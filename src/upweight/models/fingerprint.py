@@ -20,7 +20,7 @@ _CHUNK_BYTES = 2**25
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
 
 Checksums = dict[str, tuple[tuple[int, ...], Tensor]]
-"""By a frozen weight's name: which tensor and version it was, and its checksum."""
+"""For each frozen weight's name: the tensor's identity and version, and its checksum."""
 
 _frozen: WeakKeyDictionary[Policy, Checksums] = WeakKeyDictionary()
 

@@ -63,7 +63,7 @@ def in_batches(
 
 
 def gathered_once(model: nn.Module, hardware: Hardware) -> AbstractContextManager[None]:
-    """Around many small passes, such as decoding's, which would each gather a sharded model."""
+    """Keeps a sharded model gathered over many small passes, such as the steps of decoding."""
     if not hardware.sharded:
         return nullcontext()
     return kept_gathered(model, hardware.dtype, hardware.free_memory)
@@ -77,7 +77,7 @@ def within_memory(
 ) -> Result:
     """`work(plan())`. Whenever memory runs out it starts again, with half the tokens a pass.
 
-    Work that has a budget of its own cuts that in `shrink`, which returns whether it could.
+    `shrink` is tried first, for work with a budget of its own. It returns whether it cut that.
     """
     batches = plan()
     while True:

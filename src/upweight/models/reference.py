@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.kernels.lora import is_idle, skipping
-from upweight.engine.rope_scaling import switch_length
 from upweight.models.fingerprint import fingerprint
 from upweight.models.layers.adapters import trainable
 from upweight.models.policy import Policy
@@ -83,14 +83,14 @@ class Reference:
         rows = [row for group in groups for row in group.split()]
         logprobs: list[Tensor] = []
         with self.active() as reference, progress("Reference log-probs", len(rows)) as advance:
-            model = _scoring_key(reference)
+            model = digest(fingerprint(reference), astuple(reference.alignment))
             for start in range(0, len(rows), _CACHED_AT_ONCE):
                 stored = cache.fetch(
                     rows[start : start + _CACHED_AT_ONCE],
                     key=partial(_cache_key, model),
                     compute=lambda missing: [*map(_to_bytes, reference.host_logprobs(missing))],
                 )
-                logprobs += map(_from_cache, stored)
+                logprobs += map(_from_bytes, stored)
                 advance(len(stored))
         return logprobs
 
@@ -104,22 +104,14 @@ class Reference:
                 parameter.data, self._weights[name] = other, parameter.data
 
 
-def _scoring_key(reference: Policy) -> str:
-    """Its fingerprint, with what else its log-probs depend on, if anything does."""
-    alignment, switch = reference.alignment, switch_length(reference.model.config.get_text_config())
-    ends = alignment.ends and (alignment.ends, alignment.foreign_ends)
-    return fingerprint(reference) + "".join(f" {part}" for part in (ends, switch) if part)
-
-
 def _to_bytes(logprobs: Tensor) -> bytes:
     return logprobs.numpy().astype("<f4").tobytes()
 
 
-def _from_cache(stored: bytes | list[float]) -> Tensor:
-    """upweight 0.1 cached JSON lists."""
-    return torch.tensor(np.frombuffer(stored, "<f4") if isinstance(stored, bytes) else stored)
+def _from_bytes(stored: bytes) -> Tensor:
+    return torch.tensor(np.frombuffer(stored, "<f4"))
 
 
 def _cache_key(model: str, row: Group) -> str:
-    masks = [] if all(mask := row.loss_mask) else [mask, *filter(None, row.restarts or ())]
-    return digest("logprobs", model, list(row.prompt), list(row.completions[0]), *masks)
+    ids = list(row.prompt), list(row.completions[0])
+    return digest("logprob bytes", model, *ids, row.loss_masks, row.restarts)

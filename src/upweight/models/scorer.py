@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
 
 from upweight.engine.hardware import Hardware
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.rope_scaling import scale_rope_by_row
 from upweight.models.layers.adapters import make_trainable
+from upweight.models.layers.token_rows import TokenRows
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
-from upweight.models.storage.weights import add_tokens, load_weights
+from upweight.models.storage.weights import add_tokens, load_model
 from upweight.runtime.processes import in_turn
 from upweight.runtime.shards import shard
 from upweight.settings.model import AdapterSettings, ModelSettings
@@ -34,7 +34,7 @@ class ScorerSettings(PromptSettings, AdapterSettings, ModelSettings):
 
 
 def build_scorer(source: ModelSource, settings: ScorerSettings, regression: bool) -> Scorer:
-    require_trainable(source, settings)
+    require_trainable(source)
     hardware = Hardware.choose(settings)
     load = partial(_load, source, settings, hardware, regression)
     return in_turn(load) if hardware.sharded else load()
@@ -51,17 +51,10 @@ def _load(
         tokenizer.model_max_length,
         source.context or tokenizer.model_max_length,
     )
-    model = load_weights(
-        AutoModelForSequenceClassification,
-        source,
-        settings,
-        hardware,
-        torch.float32 if settings.lora_rank == 0 else hardware.dtype,
-        new_head=True,
-        num_labels=1,
-    )
+    dtype = torch.float32 if settings.lora_rank == 0 else hardware.dtype
+    model = load_model(source, settings, hardware, dtype, as_classifier=True, num_labels=1)
     model.config.problem_type = "regression" if regression else None
-    model = make_trainable(model, settings, "SEQ_CLS", new_ids)
+    model = make_trainable(model, settings, "SEQ_CLS", TokenRows(new_ids))
     scale_rope_by_row(model)
     if settings.engine != "plain":
         fuse_lora(model, hardware.dtype)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import fmean
@@ -41,7 +41,7 @@ class Estimate:
     held: dict[str, float]
     """Bytes that each process holds throughout."""
     passing: dict[str, float]
-    """Bytes that it needs for a while, never at the same time."""
+    """Bytes that it needs in one phase each. Only the largest counts towards the peak."""
     micro_batch_tokens: int
     """In the largest training pass."""
     activations: float
@@ -106,12 +106,7 @@ class _Sizer:
         def cost(groups: Sequence[Group]) -> int:
             return math.prod(shape(groups))
 
-        batches = (
-            [groups[index] for index in batch]
-            for groups in self._shares(items)
-            for batch in micro_batches(groups, cost, self._hardware.micro_batch_tokens)
-        )
-        largest = Pass.of_scorer(model, *shape(max(batches, key=cost)))
+        largest = Pass.of_scorer(model, *shape(self._largest_batch(items, cost)))
         training = {TRAINING: self._training(model, largest)}
         weights, held = model.model.num_parameters(), self._own_parts(model)
         activations = largest.activations(model)
@@ -125,12 +120,7 @@ class _Sizer:
         if settings.image_features:  # Features take no tokens.
             sample = [replace(example, images=()) for example in sample]
         items = policy_items(sample, policy.codec, self._workload.samples, settings)
-        batches = (
-            [groups[index] for index in batch]
-            for groups in self._shares(items)
-            for batch in policy.micro_batches(groups)
-        )
-        largest = Pass.of_policy(model, policy, max(batches, key=engine.cost))
+        largest = Pass.of_policy(model, policy, self._largest_batch(items, engine.cost))
         held = self._own_parts(model) | {"reference": self._reference(model)}
         training, activations = self._training(model, largest), largest.activations(model)
         if teacher := settings.local_teacher:
@@ -179,7 +169,7 @@ class _Sizer:
         return FP32 * model.trained_weights + largest.activations(model)
 
     def _reference(self, model: Skeleton) -> float:
-        """Where all log-probs are cached first, the starting weights are not needed again."""
+        """Its bytes. There are none if all its log-probs are cached before training."""
         settings = self._settings
         if settings.reference:
             return self._auxiliary(settings.reference, trains=False).frozen_bytes
@@ -187,18 +177,21 @@ class _Sizer:
         return FP32 * model.trained_weights if settings.samples or is_live else 0
 
     def _auxiliary(self, name: str, trains: bool) -> Skeleton:
-        """One that an earlier stage has yet to make is taken to be like the policy."""
+        """A model that an earlier stage has yet to make is assumed to have the policy's shape."""
         try:
             source = ModelSource.find(self._settings.with_model(name))
         except UserError:
             source = ModelSource.find(self._settings)
         return self.skeleton(source, trains)
 
-    def _shares(self, items: Items) -> Iterator[list[Group]]:
-        """What one process gets of each of a few updates."""
-        size = math.ceil(self._workload.batch_size / self._processes)
+    def _largest_batch(self, items: Items, cost: Callable[[Sequence[Group]], int]) -> list[Group]:
+        """The costliest micro-batch in one process's share of a few updates."""
+        size, batches = math.ceil(self._workload.batch_size / self._processes), []
         for start in range(0, len(items), size):
-            yield [group for item in islice(cycle(items), start, start + size) for group in item]
+            groups = [group for item in islice(cycle(items), start, start + size) for group in item]
+            planned = micro_batches(groups, cost, self._hardware.micro_batch_tokens)
+            batches += [[groups[index] for index in batch] for batch in planned]
+        return max(batches, key=cost)
 
     def _tokens(self, items: Items) -> float:
         return self._workload.batch_size * fmean(map(distinct_tokens, items))

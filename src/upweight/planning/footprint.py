@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from upweight.data.records import Group
 from upweight.engine.batching import share_prompts
+from upweight.engine.choice import engine_for
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.multimodal import engine_for
 from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine
 from upweight.engine.sampler import SamplingParams
-from upweight.models.decoding_budget import cache_bytes
+from upweight.models.decoding_budget import cache_bytes, hidden_width, prompt_copies
 from upweight.models.policy import Policy
 from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton
@@ -28,7 +28,7 @@ from upweight.settings.optimizer import OptimizerSettings
 _LOGIT_COPIES = 3
 """The logits, their log-softmax, and its gradient."""
 _ALIVE_WITHOUT_GRADIENTS = 0.6
-"""The share of what a block would save that is alive at once when it saves nothing."""
+"""A block's peak activations without gradients, as a share of what it saves with them."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Pass:
         # The backward pass needs room for about half a block's tensors more.
         working = 0.5 * saved / blocks
         if skeleton.settings.activation_checkpointing:
-            inputs = self.tokens * _width(skeleton) * skeleton.dtype.itemsize
+            inputs = self.tokens * hidden_width(skeleton.model) * skeleton.dtype.itemsize
             saved = saved / blocks + inputs * blocks
         return saved + max(working, self.logits) + skeleton.gathered_bytes
 
@@ -104,27 +104,23 @@ def decoding_bytes(
 ) -> float:
     """Keys and values, with the pass over the prompts or a step's logits."""
     config = policy.model.config.get_text_config(decoder=True)
-    is_seq2seq = policy.codec.encoder_decoder
     blocks = max(len(skeleton.blocks), 1)
     per_token = cache_bytes(policy.model, skeleton.dtype)
     in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
     rows = decoding.samples * decoding.beams
-    is_padded = isinstance(engine_for(policy.engine, prompts), PlainEngine)
-    shared = not (is_seq2seq or decoding.beams > 1 or is_padded)
+    copies = (
+        rows if policy.codec.encoder_decoder else prompt_copies(policy.engine, prompts, decoding)
+    )
 
     def size(batch: Sequence[int]) -> float:
         lengths = [len(prompts[index]) for index in batch]
-        positions = (1 if shared else rows) * max(lengths) + rows * decoding.max_tokens
+        positions = copies * max(lengths) + rows * decoding.max_tokens
         logits = _LOGIT_COPIES * len(batch) * rows * config.vocab_size * FP32
         return len(batch) * positions * per_token + max(sum(lengths) * in_a_block, logits)
 
-    return max(map(size, policy.decoding_batches(prompts, decoding)), default=0)
+    return max(map(size, policy.decoder.batches(prompts, decoding)), default=0)
 
 
 def baseline_bytes(skeleton: Skeleton, prompts: Sequence[Sequence[int]], count: int) -> float:
     """The last hidden states of `count` prompts like these."""
-    return count * fmean(map(len, prompts)) * _width(skeleton) * skeleton.dtype.itemsize
-
-
-def _width(skeleton: Skeleton) -> int:
-    return skeleton.model.get_input_embeddings().weight.shape[1]
+    return count * fmean(map(len, prompts)) * hidden_width(skeleton.model) * skeleton.dtype.itemsize

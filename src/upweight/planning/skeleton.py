@@ -8,14 +8,13 @@ import torch
 from peft import PeftConfig, get_peft_model
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from transformers import (
-    AutoModelForSequenceClassification,
-)
+from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
 from upweight.methods.config import TrainConfig
 from upweight.models.layers.adapters import make_trainable
 from upweight.models.layers.experts import expert_weights
+from upweight.models.layers.token_rows import TokenRows
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource, explained
 from upweight.runtime.shards import divided_weights, stacks_of
@@ -43,9 +42,11 @@ class Skeleton:
         shards: int,
         trains: bool,
     ) -> "Skeleton":
-        auto_class, task = _kind(source, settings)
+        auto_class, task = source.auto_class, source.peft_task
+        if settings.definition.source.trains_scorer:
+            auto_class, task = AutoModelForSequenceClassification, "SEQ_CLS"
         if trains:
-            require_trainable(source, settings)
+            require_trainable(source)
         with torch.device("meta"), explained(f"the model {source.base!r}"):
             model = auto_class.from_config(
                 source.config, dtype=dtype, trust_remote_code=settings.trust_remote_code
@@ -58,7 +59,7 @@ class Skeleton:
                 model = get_peft_model(model, adapter)
             if trains:
                 whole_pass = settings.model_copy(update={"activation_checkpointing": False})
-                model = make_trainable(model, whole_pass, task, ())
+                model = make_trainable(model, whole_pass, task, TokenRows())
         return cls(model if trains else model.requires_grad_(False), settings, dtype, shards)
 
     @property
@@ -96,13 +97,13 @@ class Skeleton:
         try:
             with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0]):
                 forward()
-        except Exception:  # it reads values, as a mixture of experts does to route tokens
+        except Exception:  # The pass needs real values, as a mixture of experts' routing does.
             return self._saved_by_shape(tokens)
         own = _storages(saved) - _storages(self.model.parameters())
         return sum(storage.nbytes() for storage in own)
 
     def _saved_by_shape(self, tokens: int) -> float:
-        """About each layer's input and output, and each stack of experts with its LoRA added."""
+        """An estimate: each layer's input and output, and a copy of each adapted expert stack."""
         wrappers = [module for module in self.model.modules() if isinstance(module, ParamWrapper)]
         folded = {
             w for one in wrappers for w in (*one.lora_A.parameters(), *one.lora_B.parameters())
@@ -126,13 +127,6 @@ class Skeleton:
     def _quantized(self) -> list[Tensor]:
         is_stored_so = getattr(self.model.config, "quantization_config", None)
         return self._matrices() if self.settings.quantize != "none" or is_stored_so else []
-
-
-def _kind(source: ModelSource, settings: TrainConfig) -> tuple[Any, str]:
-    """The class that builds the model, and PEFT's task."""
-    if settings.definition.source.trains_scorer:
-        return AutoModelForSequenceClassification, "SEQ_CLS"
-    return source.auto_class, "SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "CAUSAL_LM"
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:

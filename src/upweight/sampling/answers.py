@@ -35,7 +35,7 @@ class Generated:
         rollout: Rollout,
         stop: Sequence[str],
     ) -> "Generated":
-        ids, text = rollout.ids, policy.text(rollout.ids, stop)
+        ids, text = rollout.ids, policy.decoder.text(rollout.ids, stop)
         prompt_end = policy.codec.decode([token for token in prompt[-16:] if token >= 0])
         answer = Answer(
             example.prompt,
@@ -86,8 +86,9 @@ def generate_answers(
     setup, is_synced = "", False
     if cache:
         stop_ids = sorted(policy.codec.stop_ids)
-        setup = digest("answers", fingerprint(policy), asdict(params), stop_ids, seed, first)
-        setup += " served" * generator.has_own_weights  # A server draws other numbers from a seed.
+        # A server draws other random numbers from the same seed.
+        draws = seed, first, generator.has_own_weights
+        setup = digest("rollouts", fingerprint(policy), asdict(params), stop_ids, draws)
 
     def sample(places: Sequence[int]) -> list[list[tuple]]:
         nonlocal is_synced
@@ -107,26 +108,22 @@ def generate_answers(
                 found |= new
                 if cache:
                     cache.write(new)
-    sampled = [found[key] for key in keys]
     return [
-        Generated.of(policy, example, prompt, _rollout(*stored), params.stop)
-        for example, prompt, group in zip(examples, prompts, sampled, strict=True)
-        for stored in group
+        Generated.of(
+            policy, example, prompt, Rollout(ids, stopped=stopped, loss_mask=mask), params.stop
+        )
+        for example, prompt, key in zip(examples, prompts, keys, strict=True)
+        for ids, stopped, mask in found[key]
     ]
 
 
 def _parts(
     generator: Generator, prompts: Sequence[Sequence[int]], params: SamplingParams
 ) -> list[list[int]]:
-    """The prompts' places, in parts that keep the hardware busy. An interruption loses one."""
+    """The prompts' indices, in parts that are cached one by one and keep the hardware busy."""
     if generator.has_own_weights:
         batches, size = [[place] for place in range(len(prompts))], _SERVED_AT_ONCE
     else:  # One plan for all processes, whose free memory may differ.
-        batches = processes.gather(generator.policy.decoding_batches(prompts, params))[0]
+        batches = processes.gather(generator.policy.decoder.batches(prompts, params))[0]
         size = processes.count()
     return [[*chain(*batches[start : start + size])] for start in range(0, len(batches), size)]
-
-
-def _rollout(ids: list[int], stopped: bool, loss_mask: list[bool] | None = None) -> Rollout:
-    """From a cache's entry. Older ones have no mask."""
-    return Rollout(ids, stopped=stopped, loss_mask=loss_mask)

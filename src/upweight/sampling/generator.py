@@ -22,12 +22,9 @@ class KeyedPrompt(NamedTuple):
 class Generator(Protocol):
     """Samples from a policy, in this process or elsewhere."""
 
-    @property
-    def policy(self) -> Policy: ...
-
-    @property
-    def has_own_weights(self) -> bool:
-        """If so, it can generate while the policy trains."""
+    policy: Policy
+    has_own_weights: bool = False
+    """Whether it samples from a copy of the weights, and so can run while the policy trains."""
 
     def sync_weights(self) -> None:
         """Sample from the policy's present weights from now on."""
@@ -38,24 +35,21 @@ class Generator(Protocol):
         """`params.samples` rollouts for each prompt."""
 
     def for_turns(self) -> "Generator":
-        """For calls with the same weights, whose prompts extend those of earlier calls."""
+        """A generator for an episode's turns: the weights stay, and prompts extend earlier ones."""
+        return self
 
     def close(self) -> None:
-        """Give up what it holds elsewhere."""
+        """Release what it holds outside this process."""
 
 
-@dataclass(frozen=True)
-class LocalGenerator:
-    """Samples with the policy's own engine."""
+@dataclass
+class LocalGenerator(Generator):
+    """Samples with the policy's own engine, from the very weights that are trained."""
 
     policy: Policy
     value_head: Callable[[Tensor], Tensor] | None = None
     """Applied to the policy's states while it samples, which saves a critic a pass of its own."""
     prefixes: PrefixCache | None = None
-    has_own_weights = False
-
-    def sync_weights(self) -> None:
-        """The engine reads the very weights that are trained."""
 
     def generate(
         self, prompts: Sequence[KeyedPrompt], params: SamplingParams
@@ -65,7 +59,4 @@ class LocalGenerator:
             return self.policy.sample(ids, keys, params, self.value_head, advance, self.prefixes)
 
     def for_turns(self) -> Generator:
-        return replace(self, prefixes=self.policy.prefix_cache())
-
-    def close(self) -> None:
-        """It holds nothing."""
+        return replace(self, prefixes=self.policy.decoder.prefix_cache())

@@ -12,7 +12,7 @@ from upweight.models.policy import Policy
 from upweight.sampling.generator import Generator, KeyedPrompt, LocalGenerator
 
 
-class ReplicaGenerator:
+class ReplicaGenerator(Generator):
     """Samples with its own copy of the trained weights, and shares the frozen ones.
 
     It is for episodes, whose sampling includes the wait for their tools.
@@ -24,12 +24,13 @@ class ReplicaGenerator:
         frozen = (weight for weight in policy.model.parameters() if not weight.requires_grad)
         shared = {id(part): part for part in (policy.codec, *frozen)}
         self.policy, self._replica = policy, copy.deepcopy(policy, shared)
-        self._replica.static = None  # No CUDA graph can be captured while another thread trains.
+        # No CUDA graph can be captured while another thread trains.
+        self._replica.decoder.static = None
         self._local = LocalGenerator(self._replica)
 
     @staticmethod
     def can_copy(policy: Policy) -> bool:
-        """Shards need all processes in step, and image features have one store."""
+        """Not a sharded model, which all processes must run in step, nor one that sees images."""
         return not policy.hardware.sharded and type(policy.engine.collator) is Collator
 
     @torch.no_grad()
@@ -45,6 +46,3 @@ class ReplicaGenerator:
 
     def for_turns(self) -> Generator:
         return self._local.for_turns()
-
-    def close(self) -> None:
-        """It holds nothing outside this process."""

@@ -1,21 +1,14 @@
 """Which model to load, and which of its weights to train."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from upweight.settings.base import Location, Settings, Several
 from upweight.settings.optimizer import Fraction
 
 
-class LoadingVersion(Settings):
-    """Lets a run resume with the model and the adapter that it began with."""
-
-    loading_version: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 builds models as upweight 0.1 did: no LoRA on fused experts or an untrained end token."""
-
-
-class ModelSettings(LoadingVersion):
+class ModelSettings(Settings):
     """Which model to load, and how to run it."""
 
     model: Location
@@ -48,7 +41,7 @@ class ModelSettings(LoadingVersion):
         return self.model_copy(update={"model": name, "base_model": None})
 
 
-class AdapterSettings(LoadingVersion):
+class AdapterSettings(Settings):
     """Which of a model's weights are trained."""
 
     lora_rank: NonNegativeInt | None = None

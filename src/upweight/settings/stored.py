@@ -15,8 +15,8 @@ from upweight.settings.base import Settings, anchored, flag
 FORMAT_VERSION = 1
 FILE = "upweight.json"
 _REMEDY = "Restore it, or remove it."
-_UNUSED = {"max_prompt_tokens"}
-"""Earlier releases stored it. It fitted the training data, and says nothing of other prompts."""
+_HARMLESS = {"max_prompt_tokens"}
+"""Ignored without a warning: a limit that fitted the training data says nothing of other data."""
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def _stored(model: str) -> _Stored:
     if not path.is_file():
         return _Stored()
     record = read_versioned(path, FORMAT_VERSION, _REMEDY, settings=dict)
-    if others := record["settings"].keys() - _HowToAsk.model_fields.keys() - _UNUSED:
+    if others := record["settings"].keys() - _HowToAsk.model_fields.keys() - _HARMLESS:
         _warn_once(path, ", ".join(ascii(flag(key)) for key in sorted(others)))
     try:
         return _Stored.model_validate(record)

@@ -1,8 +1,13 @@
 """Which kernels each kind of device gets. This is the one place that decides."""
 
+import ctypes
+import platform
 from dataclasses import dataclass
 
 import torch
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Kernels:
     graphs: bool = False
     """Whether decoding has fixed shapes by default, and replays its step as a CUDA graph."""
     pinned_memory: bool = False
-    """Whether the host can copy to it without waiting."""
+    """Whether copies from pinned host memory to it are asynchronous."""
     chunk_logits: int = 2**26
     """The most logits that the LM head makes at once."""
     softmax_logits: int = 2**26
@@ -43,3 +48,11 @@ _OTHER = Kernels()
 
 def kernels_for(device: torch.device) -> Kernels:
     return KERNELS.get(device.type, _OTHER)
+
+
+def reuse_freed_memory() -> None:
+    """Keep glibc from handing each freed activation back, only to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**26)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,11 +13,30 @@ from upweight.engine.kernels.devices import kernels_for
 _RECOMPILE_LIMIT = 32
 """Training, scoring and decoding differ in strides and precision, and each is compiled anew."""
 
+Result = TypeVar("Result")
+
 log = logging.getLogger(__name__)
 
 
+def attempt(what: str, checked: Callable[[], Result | None]) -> Result | None:
+    """Tries a fast path, and logs why if it cannot be used.
+
+    `checked` runs it, and returns None if its numbers differ from those of the plain code.
+    """
+    try:
+        if (result := checked()) is not None:
+            return result
+        problem = "it gives other numbers"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers and kernels have many ways to be missing or broken.
+        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    log.info("Not using %s, which is faster: %s", what, problem)
+    return None
+
+
 def fuses(x: Tensor) -> bool:
-    """A compiler that is tracing the whole model fuses by itself."""
+    """Whether to use fused kernels. Not while torch.compile traces the model, and fuses itself."""
     return kernels_for(x.device).compiler is not None and not torch.compiler.is_compiling()
 
 
@@ -42,18 +61,12 @@ class Fusion:
         self._has_failed = False
 
     def __call__(self, *args: Any) -> Any:
-        if self._has_failed or not fuses(args[0]):
-            return self._unfused(*args)
-        try:
-            if self._agrees(args):
-                return self._run(args)
-            problem = "it gives other numbers"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A compiler has many ways to be missing or broken.
-            problem = f"{type(error).__name__}: {error}".splitlines()[0]
-        self._has_failed = True
-        log.info("Not using the fused %s, which is faster: %s", self._name, problem)
+        if not self._has_failed and fuses(args[0]):
+            what = f"the fused {self._name}"
+            result = attempt(what, lambda: self._run(args) if self._agrees(args) else None)
+            if result is not None:
+                return result
+            self._has_failed = True
         return self._unfused(*args)
 
     def _run(self, args: Sequence[Any]) -> Any:
@@ -67,7 +80,7 @@ class Fusion:
         return self._compiled[backend](*_detached(args))
 
     def _agrees(self, args: Sequence[Any]) -> bool:
-        """Compares the two on the first call of each kind."""
+        """Compares fused with unfused, on the first call with each device and set of dtypes."""
         kind = args[0].device, torch.is_grad_enabled(), *map(_kind, args)
         if kind in self._checked:
             return True

@@ -1,6 +1,5 @@
 """A packed row's attention in one call of torch's variable-length flash kernel, on CUDA."""
 
-import logging
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -10,9 +9,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import AttentionParams
 from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.kernels.fusion import attempt
 from upweight.engine.kernels.transfer import upload
-
-log = logging.getLogger(__name__)
 
 
 def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
@@ -28,15 +26,9 @@ def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
 
 
 def agrees(kernel: Callable[[], Tensor], expected: Tensor) -> bool:
-    """Whether a call of the kernel gives its plain twin's result. If not, this says why."""
-    try:
-        if torch.allclose(kernel(), expected, atol=0.05):
-            return True
-        problem = "it gives other numbers"
-    except (RuntimeError, ValueError) as error:
-        problem = str(error)
-    log.info("Not using the variable-length attention kernel, which is faster: %s", problem)
-    return False
+    """Whether a call of the kernel gives the result of plain attention."""
+    what = "the variable-length attention kernel"
+    return bool(attempt(what, lambda: torch.allclose(kernel(), expected, atol=0.05) or None))
 
 
 class VarlenAttention:

@@ -16,10 +16,11 @@ from upweight.engine.head import LMHead
 from upweight.engine.joined import joined_bytes, joined_linears
 from upweight.engine.kernels.attention import PackedAttention
 from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.prefix_cache import PromptRow
 from upweight.engine.sampler import Rollout, Sampler, SamplingParams, require_finite
 from upweight.engine.static.folded import folded_adapters
 from upweight.engine.static.graphs import CheckedCapture, Step, capture_on_cuda
-from upweight.engine.static.step import STEPS_PER_LOOK, DecodeStep
+from upweight.engine.static.step import STEPS_PER_SYNC, DecodeStep
 
 _FEWEST_SLOTS = 8
 """A step of fewer rows is no faster, and each new count costs a capture."""
@@ -50,7 +51,7 @@ class StaticDecoder:
     def decode(self, sampler: Sampler, stop_ids: Collection[int], limits: StaticLimits) -> None:
         """Fill all the sampler's rollouts."""
         step = DecodeStep(
-            self._trunk,
+            self._backbone,
             LMHead.of(self._engine.collator, self._dtype),
             sampler.value_head,
             sampler.params,
@@ -65,15 +66,15 @@ class StaticDecoder:
             while slots.refill():
                 if slots.shrink() or not run:
                     run = step  # This frees the last graph.
-                    if self.capture and slots.has_looks_left:
+                    if self.capture and slots.outlasts_sync:
                         run = self.capture(step, step.state.tensors)
-                steps = min(STEPS_PER_LOOK, slots.steps_left)
+                steps = min(STEPS_PER_SYNC, slots.steps_left)
                 for _ in range(steps):
                     run()
-                slots.look(steps)
+                slots.sync(steps)
 
-    def _trunk(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
-        # A drawn token is text. A subclass would read the ids to look for images.
+    def _backbone(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
+        # The base class's method: a vision collator would sync with the host to look for images.
         inputs = Collator.packed(self._engine.collator, ids)
         # Without a mask, GPT-2 reads the ids to warn of padding. The attention ignores it.
         inputs["attention_mask"] = torch.ones_like(ids)
@@ -116,14 +117,14 @@ class _Slots:
 
     @property
     def steps_left(self) -> int:
-        """At most, for the rows that have started."""
+        """The most steps that any row in a slot still needs."""
         shortest = min(len(rollout.ids) for rollout in self._rollouts.values())
         return self._sampler.params.max_tokens - shortest
 
     @property
-    def has_looks_left(self) -> bool:
-        """Whether the work may go on after the next look."""
-        return bool(self._waiting) or self.steps_left > STEPS_PER_LOOK
+    def outlasts_sync(self) -> bool:
+        """Whether decoding may outlast the next host sync."""
+        return bool(self._waiting) or self.steps_left > STEPS_PER_SYNC
 
     def refill(self) -> bool:
         """Give free slots to waiting rows. False once all rows have ended."""
@@ -140,7 +141,7 @@ class _Slots:
         return bool(self._rollouts)
 
     def shrink(self) -> bool:
-        """Halve the slots as often as the last rows allow. Returns whether it did."""
+        """Halves the slots while the remaining rows fit in them. Returns whether it did."""
         count = self._count
         while not self._waiting and count // 2 >= max(len(self._rollouts), _FEWEST_SLOTS):
             count //= 2
@@ -152,8 +153,8 @@ class _Slots:
         self._count = count
         return True
 
-    def look(self, steps: int) -> None:
-        """Read the last steps' tokens, which is the only wait for the device, and free slots."""
+    def sync(self, steps: int) -> None:
+        """The host sync: reads the last steps' tokens, and frees the slots of finished rows."""
         state = self._step.state
         records = state.records[:, -steps:].mT.tolist()
         for slot, rollout in list(self._rollouts.items()):
@@ -179,7 +180,7 @@ class _Slots:
         ends = range(start + 1, len(ids) + 1)
         end = next((end for end in ends if ids[end - 1] in self._stop_ids), len(ids))
         require_finite(logprobs[: end - start])
-        # Finding a stop string takes decoding, so it is sought token by token only once.
+        # Stop strings need the tokenizer, so go token by token only once one is found.
         if stopped := sampler.has_ended(ids[:end], end - start):
             end = next(end for end in ends if sampler.has_ended(ids[:end]))
         rollout.ids, rollout.stopped = ids[:end], stopped
@@ -189,17 +190,16 @@ class _Slots:
         return rollout.stopped or end == sampler.params.max_tokens
 
     def _start(self, starting: Sequence[dict[int, int]]) -> None:
-        """Run some prompts. Each comes as the slot of each of its rows."""
+        """Prefill some prompts. `starting` has, for each, a mapping from its rows to their slots."""
         engine, step = self._engine, self._step
         prompts = [self._prompt(min(rows)) for rows in starting]
         lengths = list(map(len, prompts))
-        packed = engine.pack_prompts(prompts, self._sampler.prefixes)
+        packed = PromptRow(prompts, engine.collator.model.device, self._sampler.prefixes)
         slots = [list(rows.values()) for rows in starting]
         attention = step.cache.filling(packed, lengths, slots, packed.ids.device)
         hidden = engine.prefill(packed, attention, list(map(len, slots)))
         slot_of = {row: slot for rows in starting for row, slot in rows.items()}
-        uniforms = self._sampler.uniforms[list(slot_of)]
-        step.state.start([*slot_of.values()], [*map(self._prompt, slot_of)], hidden, uniforms)
+        step.state.start(slot_of, self._sampler, hidden)
         self._rollouts |= {slot: self._sampler.rollouts[row] for row, slot in slot_of.items()}
 
     def _prompt(self, row: int) -> Ids:

@@ -1,6 +1,5 @@
 """A step captured as a CUDA graph, so that all its operators start with one launch."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +8,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from upweight.engine.kernels.fusion import attempt
+
 Step = Callable[[], None]
 Capture = Callable[[Step, torch.device], Step]
 """Records a step, and returns what replays it. It may run the step once meanwhile."""
 
 _CHECKED_STEPS = 2  # The second shows whether a value was frozen into the graph.
 
-log = logging.getLogger(__name__)
-
 
 class CheckedCapture:
-    """Captures steps, and compares each graph with its step. After one fault it captures none."""
+    """Captures steps, and compares each graph with its step. It gives up after one failure."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -30,19 +29,15 @@ class CheckedCapture:
         if self.has_failed:
             return step
         expected = _trial(step, state)
-        try:
+
+        def checked() -> Step | None:
             with _restored(state):
                 replay = self._capture(step, state[0].device)
-            if all(map(_agree, _trial(replay, state), expected)):
-                return replay
-            problem = "it gives other numbers"
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            problem = str(error).partition("\n")[0]
-        self.has_failed = True
-        log.info("Decoding without a CUDA graph, which would be faster: %s", problem)
-        return step
+            return replay if all(map(_agree, _trial(replay, state), expected)) else None
+
+        replay = attempt("a CUDA graph", checked)
+        self.has_failed = replay is None
+        return replay or step
 
 
 def capture_on_cuda(step: Step, device: torch.device) -> Step:
@@ -51,7 +46,7 @@ def capture_on_cuda(step: Step, device: torch.device) -> Step:
     try:
         # `graph` alone would stay on its stream after a failed capture.
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            with _refusing_waits():
+            with _refusing_syncs():
                 step()
             # Other threads, such as NCCL's watchdog, may go on using the device.
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -68,8 +63,8 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
-    """A wait for the device is a plain error here. During a capture it would be CUDA's."""
+def _refusing_syncs() -> Iterator[None]:
+    """Makes a host sync raise a Python error, before it can break a capture inside CUDA."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
         torch.cuda.set_sync_debug_mode("error")
@@ -80,7 +75,7 @@ def _refusing_waits() -> Iterator[None]:
 
 
 def _trial(step: Step, state: Sequence[Tensor]) -> list[Tensor]:
-    """The state as it would be some steps on. What they cache is cached again before it is read."""
+    """The state after a few trial steps. Later steps overwrite the trial's KV entries."""
     with _restored(state):
         for _ in range(_CHECKED_STEPS):
             step()

@@ -3,24 +3,23 @@
 It reads no value and branches on none, so it can be captured as a graph.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from upweight.engine.base import Ids
 from upweight.engine.head import LMHead
 from upweight.engine.kernels.attention import PackedAttention
-from upweight.engine.sampler import SamplingParams, choose, draw_in_blocks
+from upweight.engine.sampler import Sampler, SamplingParams, choose
 from upweight.engine.static.static_cache import StaticCache, StepAttention
 
-STEPS_PER_LOOK = 16
+STEPS_PER_SYNC = 16
+"""The steps that run on the device before the host reads their tokens."""
 
-Trunk = Callable[[Tensor, Tensor, PackedAttention], Tensor]
+Backbone = Callable[[Tensor, Tensor, PackedAttention], Tensor]
 """From a packed row's ids, positions and attention to its last hidden states."""
 
 
@@ -52,29 +51,25 @@ class SlotState:
             going=zeros(dtype=torch.bool),
             uniforms=zeros(params.max_tokens, dtype=torch.float32),
             seen=zeros(vocabulary * (params.repetition_penalty != 1), dtype=torch.bool),
-            records=zeros(STEPS_PER_LOOK, 4, dtype=torch.float32),  # Exact for ids up to 2**24.
+            records=zeros(STEPS_PER_SYNC, 4, dtype=torch.float32),  # Exact for ids up to 2**24.
         )
 
     @property
     def tensors(self) -> list[Tensor]:
         return [getattr(self, field.name) for field in fields(self)]
 
-    def start(
-        self, slots: Sequence[int], prompts: Sequence[Ids], hidden: Tensor, uniforms: np.ndarray
-    ) -> None:
-        """Begin a row in each of these slots."""
-        device = self.hidden.device
-        index, lengths = torch.tensor([slots, list(map(len, prompts))], device=device)
+    def start(self, slot_of: Mapping[int, int], sampler: Sampler, hidden: Tensor) -> None:
+        """Begin some of the sampler's rows, each in its slot."""
+        device, prompts = self.hidden.device, [row // sampler.params.samples for row in slot_of]
+        on_host = [[*slot_of.values()], [len(sampler.prompts[prompt]) for prompt in prompts]]
+        index, lengths = torch.tensor(on_host, device=device)
         self.hidden[index] = hidden.float()
         self.prompt_lengths[index] = lengths
         self.counts.index_fill_(0, index, 0)
         self.going.index_fill_(0, index, True)
-        self.uniforms[index] = torch.from_numpy(uniforms).to(device)
-        if self.seen.numel():
-            seen = torch.zeros(len(slots), self.seen.shape[1], dtype=torch.bool)
-            for row, prompt in zip(seen, prompts, strict=True):
-                row[[token for token in prompt if token >= 0]] = True  # Images have negative ids.
-            self.seen[index] = seen.to(device)
+        self.uniforms[index] = torch.from_numpy(sampler.uniforms[list(slot_of)]).to(device)
+        if (seen := sampler.seen(prompts, [()] * len(index), self.seen[: len(index)])) is not None:
+            self.seen[index] = seen
 
 
 class DecodeStep:
@@ -82,7 +77,7 @@ class DecodeStep:
 
     def __init__(
         self,
-        trunk: Trunk,
+        backbone: Backbone,
         head: LMHead,
         value_head: Callable[[Tensor], Tensor] | None,
         params: SamplingParams,
@@ -91,7 +86,12 @@ class DecodeStep:
         slots: int,
         longest_prompt: int,
     ) -> None:
-        self._trunk, self._head, self._value_head, self._params = trunk, head, value_head, params
+        self._backbone, self._head, self._value_head, self._params = (
+            backbone,
+            head,
+            value_head,
+            params,
+        )
         self._spare_ids = spare_ids
         self.state = SlotState.empty(slots, head, params)
         self.cache = StaticCache(slots, longest_prompt + params.max_tokens)
@@ -109,26 +109,24 @@ class DecodeStep:
         # A finished row idles at position 0, which every model has, and reads a single key.
         positions = index * state.going
         attention = StepAttention(self.cache, index, positions)
-        state.hidden.copy_(self._trunk(tokens[None], positions[None], attention))
+        state.hidden.copy_(self._backbone(tokens[None], positions[None], attention))
 
     def keep(self, slots: Sequence[int]) -> None:
-        """Go on with only these slots. This alone changes shapes."""
+        """Drop all other slots. Only this changes shapes, and so calls for a new graph."""
         index = torch.tensor(slots, device=self._is_stop.device)
         self.state = SlotState(*(tensor[index] for tensor in self.state.tensors))
         self.cache.keep(index)
 
     def _draw(self) -> Tensor:
         state = self.state
-        draw = partial(draw_in_blocks, state.uniforms.gather(1, state.counts[:, None]))
+        uniforms = state.uniforms.gather(1, state.counts[:, None])
+        seen = state.seen if state.seen.numel() else None
         tokens, logprobs, entropies = choose(
-            self._head(state.hidden), self._params, draw, self._penalized, self._spare_ids
+            self._head(state.hidden), self._params, uniforms, seen, self._spare_ids
         )
-        if state.seen.numel():
-            state.seen.scatter_(1, tokens[:, None], True)
+        if seen is not None:
+            seen.scatter_(1, tokens[:, None], True)
         values = self._value_head(state.hidden) if self._value_head else torch.zeros_like(logprobs)
         record = torch.stack([tokens.float(), logprobs, entropies, values.float()], dim=1)
         state.records.copy_(torch.cat([state.records[:, 1:], record[:, None]], dim=1))
         return tokens
-
-    def _penalized(self, logprobs: Tensor) -> Tensor:
-        return torch.where(self.state.seen, logprobs * self._params.repetition_penalty, logprobs)

@@ -27,8 +27,7 @@ from upweight.models.layers.experts import (
     is_router,
 )
 from upweight.models.layers.fusion_t5 import FUSION_LAYERS, is_fusion_weight
-from upweight.models.layers.token_rows import Shapes, TokenRows, is_named
-from upweight.models.layers.written_tokens import WrittenTokens
+from upweight.models.layers.token_rows import TokenRows, is_named
 from upweight.settings.model import AdapterSettings
 
 DEFAULT_RANK = 16
@@ -36,31 +35,18 @@ ALL_LAYERS = "all"
 _REMEDY = "Name the layers with --lora-targets, or use --lora-rank 0."
 
 
-def make_trainable(
-    model: Any,
-    settings: AdapterSettings,
-    task: str,
-    new_ids: Sequence[int],
-    written: WrittenTokens | None = None,
-    resumed: Shapes | None = None,
-) -> Any:
-    """`task` is PEFT's task type. An adapter also trains some tokens' embeddings: those of
-    `new_ids`, which were added, and of any `written` ones that the model was never trained on.
-    """
-    tokens = TokenRows(new_ids, written, resumed)
+def make_trainable(model: Any, settings: AdapterSettings, task: str, tokens: TokenRows) -> Any:
+    """`task` is PEFT's task type. An adapter also trains the embeddings of `tokens`."""
     continued = isinstance(model, PeftModel)
     if settings.lora_rank == 0:
         if getattr(model, "is_quantized", False):
             raise UserError("This model is stored quantized, so it needs a --lora-rank above 0.")
-        if continued:
-            has_lora_head = isinstance(model.get_output_embeddings(), LoraLayer)
-            unties = settings.loading_version > 1 or has_lora_head
-            model = merged(model) if unties else model.merge_and_unload()
+        model = merged(model) if continued else model
         for name, weight in model.named_parameters():
             # What is never saved, such as Marian's sinusoids, must not change.
             weight.requires_grad_(name not in (model._keys_to_ignore_on_save or ()))
     elif continued:
-        _require_same_adapter(model, settings, new_ids)
+        _require_same_adapter(model, settings, tokens.new)
         tokens.extend(model)
     else:
         model = _add_lora(model, settings, task, tokens)
@@ -161,7 +147,7 @@ def _targets(model: Any, settings: AdapterSettings) -> tuple[list[str], list[str
     """The layers to adapt, and the weights of experts and routers, which are in no such layer."""
     everywhere = ALL_LAYERS in settings.lora_targets
     named = [target for target in settings.lora_targets if target != ALL_LAYERS]
-    experts = expert_weights(model) if settings.loading_version > 1 else []
+    experts = expert_weights(model)
     layers, weights = [], [w for w in experts if any(answers_to(w, target) for target in named)]
     for target in named:  # PEFT is content if any one of them exists.
         if any(is_named(name, target) and not is_router(m) for name, m in model.named_modules()):

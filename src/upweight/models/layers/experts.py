@@ -36,5 +36,5 @@ def expert_lora_options(weights: list[str], rank: int, alpha: float) -> dict[str
         "target_parameters": weights,
         "rank_pattern": {rf".*\.{key}": rank * len(parts) for key, parts in _FUSED.items()},
         "alpha_pattern": {rf".*\.{key}": alpha * len(parts) for key, parts in _FUSED.items()},
-        "lora_dropout": 0.0,  # PEFT has none for these. `make_trainable` gives the layers theirs.
+        "lora_dropout": 0.0,  # PEFT refuses it here. `make_trainable` sets it on linear layers.
     }

@@ -1,20 +1,30 @@
-"""Training single tokens' embeddings beside a LoRA adapter."""
+"""Training single tokens' embeddings beside a LoRA adapter.
+
+A base model was never trained on some tokens, such as an end of turn or <think>. Their rows of the
+LM head are still as initialized, or have drifted along with every other unused row. No hidden
+state can then single one out, so LoRA alone never learns to write it.
+"""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import TrainableTokensWrapper
 from peft.utils.other import set_additional_trainable_modules
-from torch import nn
+from torch import Tensor, nn
 
-from upweight.models.layers.untrained_tokens import untrained_tokens
 from upweight.models.layers.written_tokens import WrittenTokens
 
 Shapes = Mapping[str, Sequence[int]]
+_CLOSE = 0.1
+"""As a share of the typical row's distance from the mean. SmolLM2-135M's <|im_end|> is 0.02 from
+another row, and 0.2 in the instruction-tuned model. End-of-text tokens are at 0.7 or more."""
+_CHUNK_ROWS = 4096
+_HASHES, _HASH_BITS = 3, 16
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +33,12 @@ log = logging.getLogger(__name__)
 class TokenRows:
     """The tokens that LoRA on the linear layers could not learn: new ones, and untrained ones."""
 
-    new: Sequence[int]
-    written: WrittenTokens | None
-    resumed: Shapes | None
-    """The shapes of a resumed run's weights, by name. It goes on with just those weights."""
+    new: Sequence[int] = ()
+    """Tokens that were added to the vocabulary."""
+    written: WrittenTokens | None = None
+    """Those of these that the model was never trained on are trained too."""
+    resumed: Shapes | None = None
+    """The shapes of a resumed run's weights, by name. No other embeddings are added to them."""
 
     def plan(self, model: Any, layers: list[str]) -> tuple[list[str], Any]:
         """For a new adapter on `layers`: its `target_modules` and `trainable_token_indices`.
@@ -56,12 +68,12 @@ class TokenRows:
             return layers, None
         if on_table and not model.config.is_encoder_decoder:
             return layers, dict.fromkeys(heads, ids) or None
-        if dropped := on_head + on_table:  # LoRA would part the encoder's table from the decoder's.
+        if dropped := on_head + on_table:  # LoRA would untie the encoder's and decoder's tables.
             log.info("%s trains the new tokens' rows, in place of LoRA.", " and ".join(dropped))
         return [target for target in layers if target not in dropped], _indices(model, ids)
 
     def extend(self, model: Any) -> None:
-        """Give a continued adapter the rows that it lacks."""
+        """Add the untrained tokens that a continued adapter does not train yet."""
         config, name, base = model.active_peft_config, model.active_adapter, model.get_base_model()
         parts = base.get_input_embeddings(), base.get_output_embeddings()
         is_free = all(
@@ -92,7 +104,7 @@ class TokenRows:
         return untrained_tokens(model, *self.written) if self.written else []
 
     def _further(self, model: Any, known: Sequence[int]) -> list[int]:
-        """The untrained tokens whose rows follow those of the `known` ones."""
+        """The untrained tokens that are not `known`, as far as a resumed run trained them."""
         found = [token for token in self._untrained(model) if token not in known]
         if self.resumed is not None:
             held = (shape[0] for name, shape in self.resumed.items() if "tokens_delta" in name)
@@ -116,3 +128,51 @@ def _indices(model: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]
     return {
         name: list(ids) for name, module in model.named_modules() if module in (embedding, head)
     }
+
+
+@torch.no_grad()
+def untrained_tokens(model: Any, likely: Sequence[int], others: Collection[int] = ()) -> list[int]:
+    """The tokens whose row of the head is close to zero, to the mean, or to another row.
+
+    Each of `likely` is compared with every row. That would take too long for the many `others`,
+    which are screened first. They follow in the result.
+    """
+    weight = model.get_output_embeddings().weight
+    if weight.is_meta or not weight.is_floating_point():
+        return []
+
+    def by_row(compute: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([compute(rows.float()) for rows in weight.split(_CHUNK_ROWS)])
+
+    mean = by_row(lambda rows: rows.sum(0, keepdim=True)).sum(0) / len(weight)
+    from_mean = by_row(lambda rows: (rows - mean).norm(dim=1))
+    limit, norms = _CLOSE * from_mean.median(), by_row(lambda rows: rows.norm(dim=1))
+    is_untrained = torch.minimum(from_mean, norms) < limit
+    compared = list(likely)
+    if others:
+        shape, generator = (len(mean), _HASHES * _HASH_BITS), torch.Generator().manual_seed(0)
+        projection = (torch.randn(shape, generator=generator) / shape[1] ** 0.5).to(mean)
+        sketches = by_row(lambda rows: (rows - mean) @ projection)
+        compared += _close_pairs(sketches.cpu(), 1.5 * limit.item()).intersection(others)
+    own = weight[compared].float() - mean
+    near = by_row(lambda rows: (torch.cdist(rows - mean, own) < limit).sum(0, keepdim=True))
+    is_untrained[compared] |= near.sum(0) > 1  # Each is near itself.
+    # A tied head has the embedding's padding row, which is exactly zero by design.
+    embedding = getattr(
+        model.get_input_embeddings(), "original_module", model.get_input_embeddings()
+    )
+    if (padding := getattr(embedding, "padding_idx", None)) is not None:
+        is_untrained[padding : padding + 1] &= norms[padding : padding + 1] > 0
+    found = set(is_untrained.nonzero()[:, 0].tolist())
+    return [token for token in dict.fromkeys([*likely, *sorted(others)]) if token in found]
+
+
+def _close_pairs(rows: Tensor, limit: float) -> set[int]:
+    """Rows within `limit` of another, by locality-sensitive hashing. It may miss a lone pair."""
+    found = set()
+    for part in rows.double().split(_HASH_BITS, dim=1):
+        code = (part > 0).double() @ 2.0 ** torch.arange(_HASH_BITS, dtype=torch.double)
+        order = (code + part[:, 0].sigmoid()).argsort()
+        is_close = rows[order].diff(dim=0).norm(dim=1) < limit
+        found |= {*order[1:][is_close].tolist(), *order[:-1][is_close].tolist()}
+    return found

@@ -13,7 +13,7 @@ _scanned: WeakKeyDictionary[TextCodec, tuple[Sequence[Example], Tokenized]] = We
 
 
 class WrittenTokens(NamedTuple):
-    """Any of them may be one that the model was never trained on."""
+    """The candidates among which untrained tokens are looked for."""
 
     special: Sequence[int]
     """The end tokens, and after them the tags."""
@@ -34,7 +34,7 @@ class WrittenTokens(NamedTuple):
 
 
 def tokenize_once(codec: TextCodec, examples: Sequence[Example]) -> Tokenized:
-    """`tokenize`, unless these are the examples that were just scanned."""
+    """`tokenize`, reusing the result of `WrittenTokens.of` for the same examples."""
     scanned = _scanned.pop(codec, None)
     return scanned[1] if scanned and scanned[0] is examples else tokenize(codec, examples)
 

@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
 from upweight.models.storage.own_files import leads_outside
-from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer
+from upweight.models.storage.source import LOAD_FAILURES, load_tokenizer, weight_files
 
 _ROTARY_KEY = re.compile(r"(^|_)(rope|rotary)_")
 _DRAFT_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
@@ -22,7 +22,7 @@ _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model", "sentenc
 
 
 def keep_rotary_keys(folder: Path, base: str = "") -> None:
-    """Readers that do not know `rope_parameters` would fall back on a wrong default."""
+    """Adds `rope_theta` and its kin to config.json, for readers that lack `rope_parameters`."""
     config, original = _config(folder), _config(_local(base, "config.json"))
     before = json.dumps(config)
     parts = [(config, original)]
@@ -43,12 +43,13 @@ def keep_rotary_keys(folder: Path, base: str = "") -> None:
 
 
 def keep_unloaded_weights(model: Any, folder: Path) -> None:
-    """Those of its checkpoint that `model` has no layer for, such as a speculative draft head."""
-    base = _local(model.name_or_path, "config.json")
-    stored, saved = _weight_files(base), _weight_files(folder)
+    """Copies the base's weights that `model` has no layer for, such as a draft head."""
+    if not (base := _local(model.name_or_path, "config.json")):
+        return
+    stored, saved = weight_files(str(base)), weight_files(str(folder))
     tied = {k: w for k, w in model.state_dict().items() if k in model.all_tied_weights_keys}
     lost = stored.keys() - saved.keys() - tied.keys() - revert_weight_conversion(model, tied).keys()
-    if not (base and lost):
+    if not lost:
         return
     config, original = _config(folder), _config(base)
     is_same_layout = (
@@ -63,13 +64,13 @@ def keep_unloaded_weights(model: Any, folder: Path) -> None:
         return
     kept: dict[str, Tensor] = {}
     for file in {stored[name] for name in lost}:
-        weights = load_state_dict(str(file))
+        weights = load_state_dict(str(base / file))
         kept |= {name: _cast(weights[name], model) for name in lost & weights.keys()}
-    _append(kept, max(saved.values()))
+    _append(kept, folder / max(saved.values()))
 
 
 def keep_sentencepiece_file(tokenizer: Any, folder: Path, base: str = "") -> None:
-    """llama.cpp's converter asks for it. That of `base` serves if the vocabulary began as its."""
+    """llama.cpp's converter needs it. `base` supplies it if the vocabulary extends the base's."""
     for source in dict.fromkeys([tokenizer.name_or_path, base]):
         for name in _SENTENCEPIECE_FILES:
             place = _local(source, name)
@@ -102,19 +103,6 @@ def _config(folder: Path | None) -> dict[str, Any]:
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _weight_files(folder: Path | None) -> dict[str, Path]:
-    """The file of each weight, in the order in which transformers looks for them."""
-    if folder is None:
-        return {}
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (file := folder / name).is_file():
-            return dict.fromkeys(load_state_dict(str(file), map_location="meta"), file)
-        if (index := folder / f"{name}.index.json").is_file():
-            shards = json.loads(index.read_bytes())["weight_map"]
-            return {weight: folder / shard for weight, shard in shards.items()}
-    return {}
 
 
 def _cast(weight: Tensor, model: Any) -> Tensor:

@@ -1,8 +1,6 @@
 """Telling a fusion T5 from a plain one. The configuration does not say, so the weights must."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from peft import load_peft_weights
@@ -15,20 +13,19 @@ from upweight.models.layers.fusion_t5 import (
     T5ForMultimodalGeneration,
     is_fusion_weight,
 )
-from upweight.models.storage.source import ModelSource, explained, find_file
+from upweight.models.storage.source import ModelSource, explained, find_file, weight_files
 
 _OLDER_LAYOUT = {rf"^{layer}\.": f"encoder.{layer}." for layer in FUSION_LAYERS}
 
 
 def fusion_options(source: ModelSource, feature_width: int | None) -> dict[str, Any]:
-    """What loading takes to make this a fusion T5. Empty if it is not to be one."""
+    """The options that load this model as a fusion T5. Empty for any other model."""
     if source.config.model_type != "t5":
         return {}
     with explained(f"the model {source.base!r}"):
         stored = _fusion_weights(source.base)
-    is_new = not stored and T5ForMultimodalGeneration.__name__ not in str(
-        source.config.architectures
-    )
+    is_declared = T5ForMultimodalGeneration.__name__ in str(source.config.architectures)
+    is_new = not (stored or is_declared)
     width = _image_width(stored)
     if not is_new and width is None:
         raise UserError(
@@ -55,15 +52,6 @@ def _image_width(weights: Mapping[str, Tensor]) -> int | None:
 
 def _fusion_weights(model: str) -> dict[str, Tensor]:
     """Their shapes, without their values."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        files = [find_file(model, name)]
-        if not files[0] and (index := find_file(model, f"{name}.index.json")):
-            shards = json.loads(Path(index).read_bytes())["weight_map"]
-            files = [
-                find_file(model, s) for s in {shards[k] for k in shards if is_fusion_weight(k)}
-            ]
-        elif not files[0]:
-            continue
-        stored = (load_state_dict(file, map_location="meta") for file in files if file)
-        return {key: w for weights in stored for key, w in weights.items() if is_fusion_weight(key)}
-    return {}
+    files = {file for key, file in weight_files(model).items() if is_fusion_weight(key)}
+    stored = (load_state_dict(find_file(model, file), map_location="meta") for file in files)
+    return {key: w for weights in stored for key, w in weights.items() if is_fusion_weight(key)}

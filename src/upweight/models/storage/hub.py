@@ -53,6 +53,6 @@ class HubRepository:
 
 
 def _is_loaded(name: str) -> bool:
-    """It would be loaded with the new model, as an adapter is over merged weights."""
+    """Whether a leftover file would be loaded with the new model, as an old adapter would."""
     name = name.removeprefix(f"{CRITIC_FOLDER}/")
     return not name.endswith(".py") and any(fnmatchcase(name, one) for one in LOADED_FILES)

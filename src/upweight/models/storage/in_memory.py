@@ -79,7 +79,7 @@ def _equals_its_files(model: Any) -> bool:
         if "quantization_config" in read_json(model.name_or_path, "config.json"):
             return False  # It was dequantized as it loaded, which depends on the machine.
         stored, _ = load_checkpoint(type(model), model.name_or_path)
-    except Exception:  # Whatever keeps the files from loading, a copy serves.
+    except Exception:  # If the files do not load, for any reason, the model is saved anew.
         return False
     ours, theirs = model.state_dict(), stored.state_dict()
     return (

@@ -31,14 +31,14 @@ def quantization_config(
     )
 
 
-def require_trainable(source: ModelSource, settings: ModelSettings) -> None:
+def require_trainable(source: ModelSource) -> None:
     """Refuse a format that has no backward pass, before its weights are downloaded.
 
     Where its kernels are missing transformers would dequantize it, but the adapter would then
     not fit the same checkpoint on a machine that has them.
     """
     stored = getattr(source.config, "quantization_config", None)
-    if not stored or settings.loading_version == 1:
+    if not stored:
         return
     with explained(f"the model {source.base!r}"):
         is_known = AutoHfQuantizer.supports_quant_method(stored)

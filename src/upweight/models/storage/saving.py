@@ -30,7 +30,7 @@ def save_policy(model: Any, codec: TextCodec, folder: Path) -> None:
 
 
 def save_weights(model: Any, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
-    """With what transformers dropped as it loaded them. `state_dict` stands for the model's own."""
+    """Also restores the weights and config keys that transformers dropped at loading."""
     save_as_loaded(model, folder, state_dict)
     if not isinstance(model, PeftModel):
         keep_unloaded_weights(model, folder)

@@ -15,7 +15,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def signature(base: str, adapter: str | None = None) -> str:
-    """Of samples from the weights on disk, whatever the precision that they are loaded in.
+    """A hash of samples from the weight files, so the precision at loading does not change it.
 
     A hub model's files are there only once it has been loaded.
     """
@@ -49,7 +49,7 @@ def base_as_trained(adapter: str, base: str) -> str:
 
 
 def require_same_base(adapter: str, base: str) -> None:
-    """Once `base` has been loaded. An adapter that stores no signature cannot tell."""
+    """Call it after loading `base`. An adapter that stores no signature always passes."""
     if (trained_on := stored_base_signature(adapter)) and trained_on != signature(base):
         raise UserError(
             f"The weights of {base} have changed since the adapter {adapter} was trained on them. "

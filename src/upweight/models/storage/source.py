@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
 )
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from upweight.errors import UserError
@@ -49,7 +50,7 @@ _PLAIN_ADAPTERS = {
     *("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT", "BOFT", "HRA", "MISS", "ROAD", "VERA"),
     *("VBLORA", "RANDLORA", "FOURIERFT", "LN_TUNING", "TRAINABLE_TOKENS"),
 }
-"""Kinds that are only weights. Others, such as X-LoRA, load further models that they name."""
+"""Adapter types that are only weights. Others, such as X-LoRA, load further models."""
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,8 @@ class ModelSource:
     """The processor of a vision-language model. It holds the tokenizer."""
 
     @classmethod
-    def find(cls, settings: ModelSettings) -> "ModelSource":
+    def find(cls, settings: ModelSettings, trained: Collection[str] = ()) -> "ModelSource":
+        """`trained` names the weights of a checkpoint that the model's layers must match."""
         name = model_folder(settings.model)
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the model {settings.model!r}"):
@@ -93,12 +95,10 @@ class ModelSource:
                 f"--image-features is for T5 models, and {settings.model} is {config.model_type}. "
                 "Leave it out: a vision-language model reads images by itself."
             )
-        whole = _is_multimodal(config) and not _is_text_part(config, adapter)
+        whole = _is_multimodal(config) and not _is_text_part(config, adapter, trained)
         processor = _processor([name, base], config, tokenizer, settings) if whole else None
-        if processor or (whole and settings.loading_version > 1):
-            kind: Any = AutoModelForImageTextToText
-        else:
-            kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        text_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        kind = AutoModelForImageTextToText if whole else text_class
         return cls(base, adapter, config, tokenizer, is_classifier, kind, processor)
 
     @property
@@ -109,6 +109,10 @@ class ModelSource:
                 if find_file(name, GENERATION_CONFIG_NAME):
                     return GenerationConfig.from_pretrained(name)
         return GenerationConfig.from_model_config(self.config)
+
+    @property
+    def peft_task(self) -> str:
+        return "SEQ_2_SEQ_LM" if self.config.is_encoder_decoder else "CAUSAL_LM"
 
     @property
     def context(self) -> int | None:
@@ -207,20 +211,30 @@ def find_file(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
+def weight_files(model: str) -> dict[str, str]:
+    """The name of each weight's file, from the checkpoint that transformers would load."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if file := find_file(model, name):
+            return dict.fromkeys(load_state_dict(file, map_location="meta"), name)
+        if index := read_json(model, f"{name}.index.json"):
+            return index["weight_map"]
+    return {}
+
+
 def _is_multimodal(config: Any) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
-def _is_text_part(config: Any, adapter: str | None) -> bool:
-    """Whether the weights, or the adapter, are those of a multimodal model's text-only class."""
+def _is_text_part(config: Any, adapter: str | None, trained: Collection[str]) -> bool:
+    """Whether the stored or the `trained` weights belong to a multimodal model's text class."""
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if text_class is None or text_class.config_class is type(config):
         return False
     if text_class.__name__ in (config.architectures or ()):
         return True
     with explained(f"the adapter {adapter!r}"):
-        names = load_peft_weights(adapter, device="cpu") if adapter else ()
-    return any(name.startswith("base_model.model.model.layers.") for name in names)
+        names = load_peft_weights(adapter, device="cpu") if adapter else trained
+    return any(name.removeprefix("base_model.model.").startswith("model.layers.") for name in names)
 
 
 def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSettings) -> Any:
@@ -241,7 +255,7 @@ def _processor(places: list[str], config: Any, tokenizer: Any, settings: ModelSe
             if None in marks or str(marks[0]) not in tokenizer.get_vocab():
                 raise ValueError("it has no token that the tokenizer knows for an image's place")
     except UserError as error:
-        if settings.loading_version == 1 or "torchvision" not in str(error.__cause__).lower():
+        if "torchvision" not in str(error.__cause__).lower():
             log.info("%s It is used for text only.", error)
             return None
         problem = f"Images need torchvision with {settings.model}: pip install 'upweight[vision]'"

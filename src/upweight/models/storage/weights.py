@@ -1,14 +1,24 @@
-"""Loading a transformers model, with its adapter, frozen and in eval mode."""
+"""Loading a transformers model, with its adapter, in eval mode."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import (
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
 from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification
 
 from upweight.engine.hardware import Hardware
 from upweight.errors import UserError
+from upweight.models.layers.adapters import classifier_parts
+from upweight.models.layers.experts import expert_weights
 from upweight.models.layers.fusion_t5 import (
     FUSION_LAYERS,
     T5ForMultimodalGeneration,
@@ -23,54 +33,41 @@ from upweight.models.storage.quantization import (
 )
 from upweight.models.storage.signature import require_same_base
 from upweight.models.storage.source import ModelSource, explained, load_checkpoint
-from upweight.models.storage.stored_adapter import load_adapter
 from upweight.settings.model import ModelSettings
 
 _CLASSIFIER_LAYERS = r"(.*\.)?pooler|(pre_)?classifier|classification_head|score|head"
 
 
-def load_language_model(
+def load_model(
     source: ModelSource,
     settings: ModelSettings,
     hardware: Hardware,
     dtype: torch.dtype,
     feature_width: int | None = None,
-    dequantize: bool = False,
-) -> Any:
-    """A generative model. With `feature_width`, a plain T5 gains fusion layers."""
-    fusion = fusion_options(source, feature_width)
-    kind = T5ForMultimodalGeneration if fusion else source.auto_class
-    return load_weights(kind, source, settings, hardware, dtype, dequantize=dequantize, **fusion)
-
-
-def load_weights(
-    auto_class: Any,
-    source: ModelSource,
-    settings: ModelSettings,
-    hardware: Hardware,
-    dtype: torch.dtype,
-    new_head: bool = False,
+    as_classifier: bool = False,
     dequantize: bool = False,
     **options: Any,
 ) -> Any:
-    """With `new_head`, weights outside the backbone may be missing from the checkpoint."""
+    """A generative model, or a classifier whose head may be missing from the checkpoint.
+
+    With `feature_width`, a plain T5 gains fusion layers. `options` go to `from_pretrained`.
+    """
+    auto_class = AutoModelForSequenceClassification if as_classifier else source.auto_class
+    if not as_classifier and (fusion := fusion_options(source, feature_width)):
+        auto_class, options = T5ForMultimodalGeneration, options | fusion
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if settings.quantize != "none":
-        skipped = [_CLASSIFIER_LAYERS] if new_head else None
+        skipped = [_CLASSIFIER_LAYERS] if as_classifier else None
         if auto_class is T5ForMultimodalGeneration:
             skipped = [rf"encoder\.({'|'.join(FUSION_LAYERS)})", "lm_head"]
         options["quantization_config"] = quantization_config(settings, hardware.dtype, skipped)
+    # A model that is to be sharded stays on the host, and only its shards go to the device.
+    options |= {"dtype": dtype, "device_map": {"": "cpu" if hardware.sharded else hardware.device}}
+    trusted = settings.trust_remote_code
     with explained(f"the model {source.base!r}"):
-        model, missing = load_checkpoint(
-            auto_class,
-            source.base,
-            dtype=dtype,
-            device_map={"": "cpu" if hardware.sharded else hardware.device},  # only shards move
-            trust_remote_code=settings.trust_remote_code,
-            **options,
-        )
-    if new_head:
+        model, missing = load_checkpoint(auto_class, source.base, trusted, **options)
+    if as_classifier:
         missing = [
             k for k in missing if k.startswith(model.base_model_prefix) and "pooler" not in k
         ]
@@ -92,7 +89,7 @@ def load_weights(
         if not settings.base_model:
             require_same_base(source.adapter, source.base)
         with explained(f"the adapter {source.adapter!r}"):
-            model = load_adapter(model, source.adapter, source.base, new_head)
+            model = _load_adapter(model, source.adapter, source.base, as_classifier)
     return model.eval()
 
 
@@ -144,3 +141,44 @@ def _grow_vocabulary(model: Any, size: int) -> None:
     # As new parameters, because resizing ties Flan-T5's own head to its embedding.
     for name, rows in own.items():
         setattr(model.get_output_embeddings(), name, nn.Parameter(rows))
+
+
+def _load_adapter(model: Any, adapter: str, base: str, is_classifier: bool) -> Any:
+    """Refuses an adapter that fits only in part. It is left trainable, and names `base`."""
+    config = PeftConfig.from_pretrained(adapter)
+    config.base_model_name_or_path = base
+    stored = load_peft_weights(adapter, device="cpu")
+    if expert_weights(model) and not getattr(config, "target_parameters", True):
+        # PEFT would take a shared expert's `up_proj` to mean the fused experts too.
+        layers = {key.partition(".lora_")[0] for key in stored if ".lora_" in key}
+        names = {layer.removeprefix("base_model.model.") for layer in layers}
+        if names <= dict(model.named_modules()).keys():
+            config.target_modules = names
+    try:
+        if is_classifier and config.task_type != "SEQ_CLS":
+            return _with_new_head(model, config, stored)
+        model = PeftModel.from_pretrained(
+            model, adapter, config=config, is_trainable=True, strict_adapter_check="error"
+        )
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise UserError(
+            f"The adapter {adapter} does not fit {base} as a {type(model).__name__}: "
+            f"{' '.join(str(error).split())[:200]}\n"
+            "Name its own model with --base-model, or merge it first (upweight export --merge)."
+        ) from error
+    # Other trainers store whole embeddings with an adapter, which must then stay with it.
+    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    model.saves_embeddings = bool(stored.keys() - own.keys())
+    return model
+
+
+def _with_new_head(model: Any, config: Any, stored: dict[str, Any]) -> Any:
+    """A language model's adapter, continued under a classifier's head."""
+    config.task_type, config.inference_mode = "SEQ_CLS", False
+    config.modules_to_save = classifier_parts(model)
+    model = get_peft_model(model, config)
+    fresh = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if stray := sorted(stored.keys() - fresh.keys()):
+        raise ValueError(f"there is no place for {stray[0]}")
+    set_peft_model_state_dict(model, fresh | stored)
+    return model

@@ -32,17 +32,10 @@ class VisionCodec(ImageCodec):
     """Every placeholder of an image holds that image's id."""
 
     def __init__(
-        self,
-        processor: Any,
-        settings: PromptSettings,
-        *,
-        placeholders: Sequence[int],
-        context: int | None,
-        stop_ids: Sequence[int] = (),
+        self, processor: Any, settings: PromptSettings, placeholders: Sequence[int], **options: Any
     ) -> None:
-        """`placeholders` are the model's: for images first, then any for video and sound."""
+        """`placeholders` are the model's token ids for images, and then any for video and sound."""
         tokenizer = processor.tokenizer
-        options = {"encoder_decoder": False, "stop_ids": stop_ids, "context": context}
         super().__init__(tokenizer, settings, check=require_pixels, **options)
         self.processor = processor
         self.placeholders = placeholders
@@ -81,7 +74,7 @@ class VisionCodec(ImageCodec):
         return text
 
     def is_chat(self, example: Example) -> bool:
-        """These models have only ever seen an image inside a user's turn."""
+        """A row with images is a chat, since these models were trained with images only in turns."""
         return super().is_chat(example) or bool(example.images and self.template.exists)
 
     def messages(self, example: Example, answer: Sequence[Message] = ()) -> list[Message]:
@@ -114,11 +107,12 @@ class VisionCodec(ImageCodec):
     def _prompt(self, example: Example) -> Prompt:
         return with_image_marks(super()._prompt(example), len(example.images), self._reserved)
 
-    def _spaced(self, example: Example, text: str) -> str:
-        return str(with_image_marks(super()._spaced(example, text), 0, self._reserved))
+    def _completions(self, answers: Sequence[tuple[Example, str]]) -> list[list[int]]:
+        escaped = [(one, str(with_image_marks(text, 0, self._reserved))) for one, text in answers]
+        return super()._completions(escaped)
 
     def _expanded(self, example: Example, text: str) -> str:
-        """An early turn's prompt holds only the first of the example's images."""
+        """With each image's placeholders. An early turn's prompt may lack the later images."""
         token = self.processor.image_token
         first, *rest = text.replace(IMAGE_MARK, token).split(token)
         pieces = zip(example.images, rest, strict=False)
@@ -170,5 +164,5 @@ class VisionCodec(ImageCodec):
 
 def _opened(picture: Picture) -> Image.Image:
     image = open_picture(picture)
-    assert image is not None  # `meet` has refused the others
+    assert image is not None  # `meet` refuses a picture without pixels.
     return image

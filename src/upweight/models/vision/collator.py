@@ -1,4 +1,4 @@
-"""A vision-language model's input, with each image encoded once."""
+"""The inputs of models that see images: vision-language models, and the fusion T5."""
 
 import inspect
 from collections.abc import Sequence
@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from upweight.data.records import Picture
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.base import Ids
 from upweight.engine.choice import FAST_VISION
 from upweight.engine.collator import Collator
@@ -20,6 +22,7 @@ from upweight.models.storage.digests import model_digest
 from upweight.models.storage.text_only import TextOnlyProcessor
 from upweight.models.vision.codec import VisionCodec
 from upweight.models.vision.feature_store import Features, FeatureStore
+from upweight.models.vision.features import FeatureSource
 from upweight.runtime.cache import digest
 
 # Models return an image's vectors as a tensor or in a list, and expect them back the same way.
@@ -156,3 +159,30 @@ class VisionCollator(Collator):
 
 def _vectors(image: Features) -> Tensor:
     return image[_LISTED if _LISTED in image else _STACKED].flatten(0, -2)
+
+
+class FusionCollator(Collator):
+    """Takes the image ids out of each row, and passes their features to the encoder."""
+
+    def __init__(self, model: Any, codec: TextCodec, features: FeatureSource) -> None:
+        super().__init__(model)
+        self._codec = codec
+        self.features = features
+
+    @property
+    def identity(self) -> str:
+        return self.features.identity
+
+    def padded(self, rows: Sequence[Ids], left: bool = False) -> dict[str, Any]:
+        patches = [self._patches([token for token in row if token < 0]) for row in rows]
+        real = [torch.ones(len(row), dtype=torch.bool) for row in patches]
+        return super().padded([[token for token in row if token >= 0] for row in rows]) | {
+            "image_features": pad_sequence(patches, batch_first=True).to(self.model.device),
+            "image_mask": pad_sequence(real, batch_first=True).to(self.model.device),
+        }
+
+    def _patches(self, images: Ids) -> Tensor:
+        """The patches of all a row's images. A row without any gets one patch of zeros."""
+        if not images:
+            return torch.zeros(1, self.features.width)
+        return torch.cat([self.features(self._codec.pictures[image]) for image in images])

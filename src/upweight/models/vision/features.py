@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 from upweight.data.images import open_picture
 from upweight.data.records import Picture
+from upweight.engine.hardware import choose_device
 from upweight.errors import UserError
 from upweight.models.storage.digests import weights_digest
 from upweight.models.storage.source import explained, load_checkpoint
@@ -24,32 +25,6 @@ from upweight.settings.model import ModelSettings
 
 _NAME_MAP = "name_map.json"
 _REMEDY = "Give --image-features a vision model such as facebook/dinov2-small, or a .npy or .pth."
-
-
-class FeatureSource(Protocol):
-    """Gives a fusion T5 the features of each image."""
-
-    @property
-    def width(self) -> int: ...
-
-    @property
-    def identity(self) -> str: ...
-
-    def check(self, picture: Picture) -> None:
-        """Refuse a picture that it has no features for."""
-
-    def __call__(self, picture: Picture) -> Tensor:
-        """[patches, width], in fp32 on the CPU."""
-
-
-def feature_source(
-    settings: ModelSettings, device: torch.device, store: FeatureStore
-) -> FeatureSource:
-    name = str(settings.image_features)
-    path = Path(name).expanduser()
-    if path.suffix in (".npy", ".pth"):
-        return StoredFeatures(path)
-    return VisionModelFeatures(str(path) if path.exists() else name, settings, device, store)
 
 
 class StoredFeatures:
@@ -64,7 +39,7 @@ class StoredFeatures:
 
     @cached_property
     def identity(self) -> str:
-        """By size and date, since these files are too large to hash at every start."""
+        """From the file's size and date, since it is too large to hash at every start."""
         status = self._path.stat()
         return digest(self._path, status.st_size, status.st_mtime_ns, self._rows)
 
@@ -95,9 +70,8 @@ class StoredFeatures:
 class VisionModelFeatures:
     """The last layer of a frozen vision model, in fp32 and one image at a time."""
 
-    def __init__(
-        self, name: str, settings: ModelSettings, device: torch.device, store: FeatureStore
-    ) -> None:
+    def __init__(self, name: str, settings: ModelSettings, store: FeatureStore) -> None:
+        device = choose_device(settings.device)
         trust = {"trust_remote_code": settings.trust_remote_code}
         with explained(f"the vision model {name!r}", _REMEDY):
             self._processor = AutoImageProcessor.from_pretrained(name, **trust)
@@ -132,6 +106,19 @@ class VisionModelFeatures:
         with torch.autocast(device.type, enabled=False):
             states = self._model(**inputs).last_hidden_state[0]
         return {"patches": states.flatten(1).T if states.dim() == 3 else states}
+
+
+FeatureSource = StoredFeatures | VisionModelFeatures
+"""Called with a picture, it gives its features as [patches, width], in fp32 on the CPU."""
+
+
+def feature_source(settings: ModelSettings, store: FeatureStore) -> FeatureSource | None:
+    if not (name := settings.image_features):
+        return None
+    path = Path(name).expanduser()
+    if path.suffix in (".npy", ".pth"):
+        return StoredFeatures(path)
+    return VisionModelFeatures(str(path) if path.exists() else name, settings, store)
 
 
 def _table(path: Path) -> Any:

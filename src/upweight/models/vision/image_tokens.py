@@ -26,6 +26,13 @@ def require_pixels(picture: Picture) -> None:
         )
 
 
+def refuse_without_features(_: Picture) -> None:
+    raise UserError(
+        "This fusion T5 does not say which image features it was trained on. "
+        "Name them with --image-features, or leave the images out with --image-column none."
+    )
+
+
 class ImageCodec(TextCodec):
     """A codec that remembers the picture behind each id."""
 

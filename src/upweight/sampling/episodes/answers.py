@@ -16,7 +16,7 @@ from upweight.sampling.generator import Generator
 from upweight.settings.prompts import PromptSettings
 
 _AT_ONCE, _AT_ONCE_ON_A_CPU = 256, 64
-"""Each has an environment and a thread, and an interruption loses those under way."""
+"""Episodes at a time. Each has an environment and a thread, and an interruption loses them."""
 _SCORES = TypeAdapter(list[Score])
 
 
@@ -29,9 +29,10 @@ def episode_answers(
     rewards: Rewards,
     unfinished: Cache | None = None,
 ) -> Iterator[tuple[Example, Generated, Score]]:
-    """Two models get the same draws.
+    """Draws are keyed on the seed and the example's index, so two models get the same.
 
-    Tools need not answer alike twice, so episodes are kept only for a command that is `unfinished`.
+    Tools may answer differently next time, so episodes are cached only in `unfinished`, from
+    which an interrupted command resumes.
     """
     generator.sync_weights()
     policy = generator.policy

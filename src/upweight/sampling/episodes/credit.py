@@ -8,9 +8,9 @@ from upweight.sampling.answers import Generated
 
 
 def credited(generated: Generated, score: Score) -> tuple[Generated, Score]:
-    """An episode with each turn's weighted reward, and a score that places none on sentences.
+    """Records each turn's weighted reward in the episode, and drops the score's sentence rewards.
 
-    Those are the last turn's, so their mean counts for the episode.
+    Sentences come from the last turn only, so their mean counts for the episode as a whole.
     """
     answer = generated.answer
     if not answer.episode:

@@ -26,7 +26,7 @@ from upweight.settings.episodes import EpisodeSettings
 
 _BY_TOKEN = ("logprobs", "entropies", "values")
 _SPARE = 2
-"""Tokens. Two texts may take more when they are joined than apart."""
+"""Tokens held in reserve, since two texts may take more when they are joined than apart."""
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ class EpisodeRunner:
         *earlier, last = as_messages(task.prompt)
         whole = observation = self._dialogue.as_data(start.text or "")
         if whole:
-            # It gets what the prompt leaves. If that is under half, the prompt is cut as well.
+            # The observation gets the room that the prompt leaves, and at least half the limit.
             limit = self._codec.settings.prompt_limit
             [used], _ = self._codec.lengths(
                 [replace(task, prompt=[*earlier, last], completions=())]
@@ -211,7 +211,7 @@ class EpisodeRunner:
     def _step(
         self, active: Sequence[_Running], turns: Sequence[Rollout], is_last: bool
     ) -> list[_Running]:
-        """Take in a turn of each, and reply to it. Returns the episodes that go on."""
+        """Records each episode's new turn, and replies to it. Returns the episodes that go on."""
         parsed = [self._take(one, turn) for one, turn in zip(active, turns, strict=True)]
         actions = {}
         for one, (message, fault) in zip(active, parsed, strict=True):
@@ -242,7 +242,7 @@ class EpisodeRunner:
         return parsed
 
     def _reply(self, one: _Running, turn: ParsedTurn, feedback: Feedback, is_last: bool) -> bool:
-        """Whether the model has another turn."""
+        """Appends the tools' and the user's replies. Returns whether the model has another turn."""
         episode, as_data = one.episode, self._dialogue.as_data
         replies: list[Any] = []
         for call, result in zip(turn.message.get("tool_calls", ()), feedback.results, strict=True):
@@ -273,7 +273,7 @@ class EpisodeRunner:
     def _fitted(
         self, one: _Running, message: Mapping[str, Any], replies: list[Any], is_last: bool
     ) -> tuple[list[Any], list[int] | None]:
-        """The replies as they are kept, and their ids if the model can have another turn."""
+        """The replies, shortened to fit, and their ids. None if no room is left for a turn."""
 
         def within(tokens: int) -> list[Any]:
             return [{**r, "content": self._within(r["content"], tokens)} for r in replies]
@@ -329,7 +329,7 @@ class EpisodeRunner:
 def _first_turns(
     generator: Generator, groups: Sequence[Sequence[_Running]], params: SamplingParams
 ) -> list[Rollout]:
-    """A prompt's episodes share its pass, unless their environments began differently."""
+    """A prompt's episodes share one prefill, unless their first observations differ."""
     started = [[one for one in group if not one.episode["error"]] for group in groups]
     alike = [
         group

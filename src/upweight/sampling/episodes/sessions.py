@@ -29,7 +29,8 @@ from upweight.sampling.episodes.toolset import (
 from upweight.settings.episodes import EpisodeSettings
 
 _NEEDS_MAIN_THREAD = ("main thread", "same thread")
-# A model's own arguments can make a tool hang or exit, so it counts as broken only after both.
+# A model's arguments can make a sound tool hang or exit. So a tool counts as broken only after
+# this many such calls in a row, spread over this many batches.
 _LOST_CALLS, _LOST_BATCHES = 20, 3
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def closing_environments() -> Iterator[None]:
 
 
 def at_end(close: Callable[[], None]) -> None:
-    """Have it called on leaving `closing_environments`, which SIGTERM now does too."""
+    """Call `close` on leaving `closing_environments`, also when SIGTERM ends the process."""
     if closers := _closers.get():
         closers.enter_context(sigterm_as_interrupt())
         closers.callback(close)
@@ -106,7 +107,7 @@ class Sessions:
     """Makes each step for many episodes at once. An episode is known by its name."""
 
     def __init__(self, toolset: Toolset, settings: EpisodeSettings, most_tokens: int) -> None:
-        """No text that could only exceed `most_tokens` is kept whole."""
+        """A result that is certain to exceed `most_tokens` is clipped as soon as it returns."""
         self._most_tokens = most_tokens
         self._toolset, self._timeout = toolset, settings.tool_timeout
         self._threaded = settings.tool_threads
@@ -179,7 +180,7 @@ class Sessions:
         self._close_discarded()
 
     def _close_discarded(self) -> None:
-        """They stay listed until all are closed, since Ctrl-C may come between."""
+        """The list is cleared last, so that after a Ctrl-C the rest are still closed."""
         made = [one for one in self._discarded if one.environment is not None]
         if made and self._toolset.has_close:
             warn_if_unclosed(self._run([one.job(one.close) for one in made]))
@@ -222,7 +223,7 @@ class Sessions:
         feedback: Mapping[str, Feedback],
         read: Callable[[Any], Any],
     ) -> dict[str, Any]:
-        """If the environment has the method. `arguments` are lists, or mappings of keywords."""
+        """Calls `method` on each environment that has it, with a list or a dict of arguments."""
         jobs = {}
         for name, given in arguments.items():
             if method in self._toolset.methods and not feedback[name].error:
@@ -281,7 +282,7 @@ class Sessions:
         return None if value is None else self._text(value)
 
     def _warn(self, what: str, error: str) -> None:
-        """The model's own mistakes make tools fail all the time, so only at each tenfold."""
+        """Warns at the 1st, 10th, 100th... failure, since a model's mistakes cause many."""
         self._failures[what] += 1
         if str(count := self._failures[what]).rstrip("0") == "1":
             needs_main = any(words in error for words in _NEEDS_MAIN_THREAD)

@@ -8,7 +8,7 @@ _CHARACTERS_PER_TOKEN = 16
 
 
 def clipped(text: str, tokens: int) -> str:
-    """Without what could never fit in `tokens`, so that a huge text is not tokenized or held."""
+    """A rough cut by characters, far above `tokens`, so that a huge text is never tokenized."""
     return _cut(text, tokens * _CHARACTERS_PER_TOKEN + len(MARK), MARK)
 
 

@@ -1,7 +1,11 @@
-"""Whether a server samples from the policy, and if it does not, why."""
+"""Whether a server samples from the policy, and if it does not, why.
+
+Log-probs alone cannot tell a little training from rounding, so its weights' signature counts too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -10,6 +14,9 @@ from upweight.data.records import Group
 from upweight.engine.kernels.lora import skipping
 from upweight.engine.sampler import Rollout, SamplingParams
 from upweight.models.policy import Policy
+from upweight.models.storage.signature import signature
+from upweight.sampling.vllm.server import VLLMServer
+from upweight.settings.serving import SIGNED
 
 _TEXT = "A short note on what we saw by the river:"
 _TEMPERATURE = 1.5
@@ -69,3 +76,16 @@ def probe(policy: Policy) -> tuple[list[int], SamplingParams]:
     tokens = min(limits.completion_limit, 16)
     prompt = policy.tokenizer(_TEXT)["input_ids"][: limits.prompt_limit]
     return prompt, SamplingParams(tokens, _TEMPERATURE, samples=min(64 // tokens, 8))
+
+
+def was_started_with(server: VLLMServer, base: str) -> bool:
+    """By the signature that `serve` gives a folder, or by the name of a model on the hub."""
+    if server.signed_name:
+        return server.signed_name == SIGNED + signature(base)
+    return server.root == base and not Path(base).is_dir()
+
+
+def names_copy_of(server: VLLMServer, base: str) -> bool:
+    """Whether its folder now holds these weights. It may have held others when it started."""
+    is_folder = not server.signed_name and Path(server.root).is_dir()
+    return is_folder and signature(server.root) == signature(base)

@@ -13,16 +13,15 @@ from upweight.models.policy import Policy
 from upweight.runtime import processes
 from upweight.runtime.progress import progress
 from upweight.sampling.generator import Generator, KeyedPrompt
-from upweight.sampling.vllm.check import SamplingGaps, probe
+from upweight.sampling.vllm.check import SamplingGaps, names_copy_of, probe, was_started_with
 from upweight.sampling.vllm.completions import ROUTE, read_rollouts, sampling_request
-from upweight.sampling.vllm.identity import names_copy_of, was_started_with
 from upweight.sampling.vllm.pool import ServerPool
 from upweight.sampling.vllm.server import ServedWeights, Unavailable, VLLMServer
 from upweight.sampling.vllm.weights import WeightExporter
 from upweight.settings.serving import USUAL_SAMPLING_GAP, VLLM, GeneratorSettings
 
 CHECK_EVERY = 16
-"""Syncs. The first few are checked more often, while the adapter grows from nothing."""
+"""Weight syncs between checks of a server. A new adapter is also checked at 2, 4 and 8."""
 _EXACT = 1e-4
 """Only the same weights, in float32 on both sides, give log-probs this close."""
 _MOST_BIASES = 1024
@@ -31,7 +30,7 @@ _MOST_BIASES = 1024
 log = logging.getLogger(__name__)
 
 
-class VLLMGenerator:
+class VLLMGenerator(Generator):
     """Samples on vLLM servers. `generate` never touches the model, which may train meanwhile.
 
     Only the first process of a launch talks to them.
@@ -48,7 +47,8 @@ class VLLMGenerator:
         self._exporter = WeightExporter(policy, folder)
         self._sent: ServedWeights | None = None
         self._syncs = 0
-        spare = [] if policy.spare_ids is None else policy.spare_ids[:_MOST_BIASES].tolist()
+        spare_ids = policy.decoder.spare_ids
+        spare = [] if spare_ids is None else spare_ids[:_MOST_BIASES].tolist()
         self._banned = {"logit_bias": dict.fromkeys(map(str, spare), -100)} if spare else {}
 
     def sync_weights(self) -> None:
@@ -66,15 +66,11 @@ class VLLMGenerator:
         bodies = [sampling_request(one, params, stop_ids) | self._banned for one in prompts]
 
         def has_ended(ids: Sequence[int]) -> bool:
-            return self.policy.has_ended(params.stop, ids, len(ids))
+            return self.policy.decoder.has_ended(params.stop, ids, len(ids))
 
         read = partial(read_rollouts, params=params, has_ended=has_ended)
         with progress("Generating", len(prompts)) as advance:
             return processes.on_first(lambda: self._pool.ask(ROUTE, bodies, read, advance))
-
-    def for_turns(self) -> Generator:
-        """vLLM's own prefix cache keeps the earlier turns."""
-        return self
 
     def close(self) -> None:
         if not processes.rank():  # Without waiting for the others, which may have failed.

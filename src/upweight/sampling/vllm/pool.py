@@ -105,7 +105,7 @@ class ServerPool:
             return len(results) > before or bool(self.up)
 
         async def confirm(server: VLLMServer) -> None:
-            with suppress(Unavailable):  # What it answered before it went down is sound.
+            with suppress(Unavailable):  # Replies from before it went down are still valid.
                 await server.require_version(self._weights)
 
         async def ask_all() -> None:

@@ -15,9 +15,9 @@ from upweight.settings.serving import KEY_VARIABLE, SIGNED
 Json = dict[str, Any]
 
 TOO_LONG = "Raise its --max-model-len, or lower --max-prompt-tokens or --max-completion-tokens."
-_PASSING = (408, 429, 502, 503, 504)
+_TRANSIENT = (408, 429, 502, 503, 504)
 _QUICK_SECONDS = 30.0
-"""For a connection, and for the list of models. Neither waits for the engine."""
+"""The timeout for connecting and for listing models, neither of which waits for the engine."""
 _OWN_WEIGHTS = "default"
 """vLLM's weight version until a trainer sets another."""
 
@@ -47,7 +47,7 @@ class ServedWeights:
 
     @property
     def name(self) -> str:
-        """Other weights never have the same, since vLLM's prefix cache goes by it."""
+        """Unique to these weights, since vLLM keys its prefix cache on the name."""
         return f"{self.owner}-{self.folder.name}"
 
 
@@ -73,7 +73,7 @@ class VLLMServer:
 
     @property
     def served(self) -> str:
-        """For messages."""
+        """`root` without any key in it, for messages."""
         return redacted(self.root)
 
     def connect(self) -> httpx2.AsyncClient:
@@ -121,7 +121,7 @@ class VLLMServer:
             )
 
     async def ask(self, route: str, body: Json) -> Json:
-        """Of the weights that it holds."""
+        """Post a request to the model or adapter that `hold` chose."""
         try:
             return self._json(await self._call("POST", route, body | {"model": self.model}))
         except ServerRefusal as refusal:
@@ -225,7 +225,7 @@ class VLLMServer:
             return reply
         said = f"The server at {self.url} answered {route} with {reply.status_code}: "
         said += f"{_reason(reply)}."
-        if reply.status_code in _PASSING:
+        if reply.status_code in _TRANSIENT:
             raise Unavailable(said)
         raise ServerRefusal(said, reply.status_code)
 

@@ -7,6 +7,7 @@ from itertools import compress
 
 import numpy as np
 import torch
+from peft import PeftModel
 from torch import Tensor
 
 from upweight.data.records import Group
@@ -14,10 +15,9 @@ from upweight.errors import UserError
 from upweight.models.policy import Policy
 from upweight.runtime.processes import on_first
 from upweight.sampling.vllm.completions import ROUTE, read_prompt_logprobs, scoring_request
-from upweight.sampling.vllm.identity import require_one_teacher
 from upweight.sampling.vllm.pool import ServerPool
 from upweight.sampling.vllm.server import Json
-from upweight.settings.serving import GeneratorSettings, server_urls
+from upweight.settings.serving import VLLM, GeneratorSettings, server_urls
 
 _PROBED_TOKENS = 200
 
@@ -32,7 +32,7 @@ class VLLMTeacher:
         self._ends, added = student.codec.stop_ids, student.tokenizer.added_tokens_decoder
         self._controls = {token: one.content for token, one in added.items() if one.special}
         on_first(self._pool.require_reachable)
-        on_first(partial(require_one_teacher, self._pool, student, settings))
+        on_first(partial(_require_one_teacher, self._pool, student, settings))
         on_first(partial(self._require_vocabulary, student))
 
     def logprobs(self, groups: Sequence[Group]) -> list[Tensor]:
@@ -83,3 +83,16 @@ class VLLMTeacher:
                 f"The teacher {served} cannot read the student's tokens. "
                 "Serve a model with the same vocabulary."
             )
+
+
+def _require_one_teacher(pool: ServerPool, student: Policy, settings: GeneratorSettings) -> None:
+    """The servers must all hold the same model, and keep it."""
+    if len({server.signed_name or server.root for server in pool.servers}) > 1:
+        held = ", ".join(f"{server.url} has {server.served}" for server in pool.servers)
+        raise UserError(f"The teacher's servers differ: {held}. Start them all with one model.")
+    shared = [server.url for server in pool.servers if VLLM + server.url in settings.generator]
+    if shared and not isinstance(student.model, PeftModel):
+        raise UserError(
+            f"The student's weights would replace the teacher's on {shared[0]}. "
+            "Give --generator and --teacher a server each."
+        )

@@ -28,13 +28,13 @@ class WeightExporter:
 
     def __init__(self, policy: Policy, folder: Path) -> None:
         self._policy, self._folder = policy, folder.absolute()
-        # By the folder, so that a resumed run knows the adapter that a killed one left loaded.
+        # Named after the folder, so that a resumed run can unload what a killed one left.
         self._owner = on_first(lambda: f"upweight-{digest(str(self._folder))[:8]}")
         self._starting: Path | None = None
         self.tied = [] if isinstance(policy.model, PeftModel) else _tied_head(policy.model)
         self.includes_frozen = False
         """Whether a model that is not being trained is exported too."""
-        # Now, since a resumed run is yet to load its checkpoint.
+        # Export the starting weights now, before a resumed run loads its checkpoint.
         if self.tied and (starting := self.export()):
             self._starting = starting.folder
 
@@ -83,7 +83,7 @@ class WeightExporter:
 
 
 def _tied_head(model: Any) -> list[str]:
-    """Checkpoints leave it out, but vLLM on a CPU has a copy that only its own name reloads."""
+    """A tied head's names. vLLM on a CPU keeps a copy, and reloads it only under that name."""
     head = model.get_output_embeddings()
     if head is None or head.weight is not model.get_input_embeddings().weight:
         return []

@@ -1,0 +1,166 @@
+"""Sampling completions from a model, in batches that fit in memory."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from upweight.data.tokenizing.codec import TextCodec
+from upweight.engine.base import Engine, Ids
+from upweight.engine.hardware import Hardware
+from upweight.engine.plain import beam_search
+from upweight.engine.prefix_cache import PrefixCache
+from upweight.engine.sampler import Rollout, Sampler, SamplingParams
+from upweight.engine.static.decoder import StaticDecoder
+from upweight.models.decoding_budget import DecodingBudget
+from upweight.models.passes import gathered_once, in_batches
+from upweight.runtime import processes
+
+_CHARACTER_BYTES = 4
+_GARBLED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Decoder:
+    """Samples by beam search, by the static decoder or by the engine's own loop."""
+
+    def __init__(
+        self,
+        model: Any,
+        codec: TextCodec,
+        engine: Engine,
+        hardware: Hardware,
+        static: StaticDecoder | None,
+    ) -> None:
+        self._model, self._engine, self._hardware = model, engine, hardware
+        self.codec, self.static = codec, static
+        self._budget = DecodingBudget(engine, hardware)
+
+    @cached_property
+    def spare_ids(self) -> Tensor | None:
+        """The rows of the head that belong to no token. Many models round their vocabulary up."""
+        tokenizer = self.codec.tokenizer
+        rows = self._model.config.get_text_config(decoder=True).vocab_size
+        if rows <= len(tokenizer) or getattr(tokenizer, "separate_vocabs", False):
+            return None
+        spare = set(range(rows)).difference(tokenizer.get_vocab().values(), self.codec.stop_ids)
+        return torch.tensor(sorted(spare), device=self._hardware.device) if spare else None
+
+    @torch.no_grad()
+    def sample(
+        self,
+        prompts: Sequence[Ids],
+        keys: Sequence[Sequence[int]],
+        params: SamplingParams,
+        value_head: Callable[[Tensor], Tensor] | None = None,
+        advance: Callable[[int], None] = lambda _: None,
+        prefixes: PrefixCache | None = None,
+    ) -> list[list[Rollout]]:
+        """`params.samples` completions for each prompt. A prompt's key seeds its draws."""
+        size, has_ended = params.samples, partial(self.has_ended, params.stop)
+
+        def decode(batch: list[int]) -> list[list[Rollout]]:
+            chosen, own_keys = [prompts[i] for i in batch], [keys[i] for i in batch]
+            rows = self._decode(chosen, own_keys, params, has_ended, value_head, prefixes)
+            advance(len(batch) * processes.count())
+            return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+        def shrink() -> bool:
+            has_freed = prefixes is not None and prefixes.drop()
+            return has_freed or self._budget.halve(self._is_static(prompts, params))
+
+        with gathered_once(self._model, self._hardware):
+            return in_batches(
+                self._hardware,
+                range(len(prompts)),
+                decode,
+                plan=lambda own: self.batches([prompts[index] for index in own], params),
+                key=int,
+                cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
+                shrink=shrink,
+            )
+
+    @torch.no_grad()
+    def stream(
+        self,
+        prompt: Ids,
+        key: Sequence[int],
+        params: SamplingParams,
+        watch: Callable[[Ids], None],
+        prefixes: PrefixCache | None = None,
+    ) -> Rollout:
+        """One completion, without beams. `watch` gets its ids so far, as they are sampled."""
+
+        def has_ended(ids: Ids, new: int = 1) -> bool:
+            watch(ids)
+            return self.has_ended(params.stop, ids, new)
+
+        return self._decode([prompt], [key], params, has_ended, None, prefixes)[0]
+
+    def batches(self, prompts: Sequence[Ids], params: SamplingParams) -> list[list[int]]:
+        """The indices of the prompts that are decoded together."""
+        return self._budget.batches(prompts, params, self._is_static(prompts, params))
+
+    def prefix_cache(self) -> PrefixCache:
+        """For several calls of `sample`, between which the weights must not change."""
+        return PrefixCache(self._budget.prefix_tokens())
+
+    def text(self, ids: Ids, stop: Sequence[str]) -> str:
+        """A completion's text, up to its first stop string."""
+        text = self.codec.decode(ids)
+        return text[: min((text.find(s) for s in stop if s in text), default=len(text))]
+
+    def has_ended(self, stop: Sequence[str], ids: Ids, new: int = 1) -> bool:
+        """Whether a completion ends with a stop token, or its `new` tokens make a stop string."""
+        if ids[-1] in self.codec.stop_ids:
+            return True
+        return bool(stop) and has_stop_string(self.codec.decode, stop, ids, new)
+
+    def _decode(
+        self,
+        prompts: Sequence[Ids],
+        keys: Sequence[Sequence[int]],
+        params: SamplingParams,
+        has_ended: Callable[..., bool],
+        value_head: Callable[[Tensor], Tensor] | None,
+        prefixes: PrefixCache | None,
+    ) -> list[Rollout]:
+        is_causal, stop_ids = not self.codec.encoder_decoder, self.codec.stop_ids
+        sampler = Sampler(
+            prompts, keys, params, has_ended, is_causal, value_head, prefixes, self.spare_ids
+        )
+        with self._hardware.autocast():
+            if params.beams > 1:
+                return beam_search(self._engine.collator, sampler, stop_ids)
+            if self.static and self._is_static(prompts, params):
+                limits = self._budget.static_limits(max(map(len, prompts)), params)
+                self.static.decode(sampler, stop_ids, limits)
+            else:
+                self._engine.decode(sampler)
+        return sampler.rollouts
+
+    def _is_static(self, prompts: Sequence[Ids], params: SamplingParams) -> bool:
+        return self.static is not None and self.static.serves(prompts, params)
+
+
+def has_stop_string(decode: Callable[[Ids], str], stop: Sequence[str], ids: Ids, new: int) -> bool:
+    """Whether the last `new` tokens complete one. Mostly only the end of the text is decoded."""
+    longest = max(len(string.encode(errors="replace")) for string in stop)
+    ending = _ending(decode, ids, len(ids) - new, longest + _CHARACTER_BYTES)
+    found = [string for string in stop if string in ending]
+    # The first token of an ending can decode differently alone, so confirm on the whole text.
+    return any(string in decode(ids) for string in found)
+
+
+def _ending(decode: Callable[[Ids], str], ids: Ids, place: int, characters: int) -> str:
+    """The text from at least so many characters before the token at `place`."""
+    count = characters
+    while count < place and len(decode(ids[place - count : place])) < characters:
+        count *= 2  # Some tokens have no text.
+    start = max(place - count, 0)
+    # From within a character, sentencepiece would garble all the byte tokens that follow it.
+    for first in range(start, max(start - _CHARACTER_BYTES, -1), -1):
+        if not (text := decode(ids[first:])).startswith(_GARBLED):
+            break
+    return text
