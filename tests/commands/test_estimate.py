@@ -9,7 +9,6 @@ from using import SMALL, base, rows, shell  # noqa: F401
 from upweight.methods.config import TrainConfig
 from upweight.models.storage.source import ModelSource
 from upweight.planning.estimate import describe_estimate, estimate
-from upweight.planning.splits import read_splits
 
 WIDTH, INNER, LAYERS, WORDS = 128, 256, 2, 1000
 MATRICES = LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * INNER)
@@ -35,7 +34,7 @@ def estimated(shell):  # noqa: F811
         values = {"model": "shape", "data": "logs.jsonl", "out": "run", "method": "nll"}
         values |= {"device": "cpu", "dtype": "float32", "dry_run": True}
         settings = TrainConfig.of(values | flags)
-        splits = read_splits(settings, settings.definition.source.compares_answers)
+        splits = toy.splits(settings)
         return estimate(
             settings,
             splits,
@@ -120,13 +119,9 @@ def test_tokens_are_counted_after_the_cut(estimated):
 def test_a_model_that_is_yet_to_come_has_a_stand_in_or_only_steps(shell, t5):  # noqa: F811
     values = {"model": "./later", "data": "logs.jsonl", "out": "run", "steps": 7, "method": "wbc"}
     settings = TrainConfig.of(values)
-    without = describe_estimate(
-        settings, read_splits(settings, settings.definition.source.compares_answers), None
-    )
+    without = describe_estimate(settings, toy.splits(settings), None)
     assert "# Updates: 7\n# Tokens and memory are not estimated. There is no model" in without
-    assert "# Memory: about" in describe_estimate(
-        settings, read_splits(settings, settings.definition.source.compares_answers), str(t5)
-    )
+    assert "# Memory: about" in describe_estimate(settings, toy.splits(settings), str(t5))
 
 
 @pytest.mark.parametrize(

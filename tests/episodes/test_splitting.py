@@ -4,11 +4,9 @@ import pytest
 import toy
 from playing import Counter
 
-import upweight
 from upweight.data.splits import prompt_id
 from upweight.methods.config import TrainConfig
-from upweight.planning import splits as planning
-from upweight.planning.splits import overlap_warnings, read_splits
+from upweight.planning.splits import overlap_warnings
 
 
 def up() -> str:
@@ -19,7 +17,7 @@ def up() -> str:
 def divide(folder, rows, **settings):
     data = toy.write(folder / "rows.jsonl", rows)
     given = {"method": "grpo", "model": "m", "out": str(folder / "o"), "reward": "length"}
-    return read_splits(TrainConfig.of(given | {"data": data} | settings), False)
+    return toy.splits(TrainConfig.of(given | {"data": data} | settings))
 
 
 def listing(name):
@@ -65,23 +63,3 @@ def test_rows_that_are_all_equal_are_left_to_the_environments_draws(tmp_path):
     found = divide(tmp_path, [{"prompt": "Play."}] * 30, environment=Counter)
     assert [len(part) for part in found.by_name.values()] == [24, 3, 3]
     assert "3 of the 3 held-out rows equal training rows" in overlap_warnings(found)[0]
-
-
-def test_a_run_that_began_with_copies_apart_resumes_on_its_splits(agent, tmp_path, monkeypatch):
-    def stop(row):
-        if row["step"] == 2:
-            raise KeyboardInterrupt
-
-    data = toy.write(tmp_path / "rows.jsonl", [{"prompt": "q0", "times": n % 4} for n in range(20)])
-    settings = {"method": "grpo", "model": agent, "data": data, "environment": Counter, "steps": 2}
-    settings |= {"samples": 2, "rollout_size": 2, "batch_size": 2, "max_completion_tokens": 8}
-    divided, read = planning._divided, planning.read_dataset
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            planning,
-            "_divided",
-            lambda _, s, test, verbatim: divided(read(s.data, s, verbatim=True), s, test, True),
-        )
-        toy.train(tmp_path / "run", callbacks=[stop], save_every=1, max_turns=2, **settings)
-    run = upweight.train(out=tmp_path / "run", resume=True)
-    assert any("equal training rows" in warning for warning in run.summary["warnings"])

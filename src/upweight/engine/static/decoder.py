@@ -190,7 +190,7 @@ class _Slots:
         return rollout.stopped or end == sampler.params.max_tokens
 
     def _start(self, starting: Sequence[dict[int, int]]) -> None:
-        """Prefill some prompts. `starting` has, for each, a mapping from its rows to their slots."""
+        """Prefill some prompts. For each, `starting` maps its rows to their slots."""
         engine, step = self._engine, self._step
         prompts = [self._prompt(min(rows)) for rows in starting]
         lengths = list(map(len, prompts))

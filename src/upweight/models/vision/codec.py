@@ -74,7 +74,7 @@ class VisionCodec(ImageCodec):
         return text
 
     def is_chat(self, example: Example) -> bool:
-        """A row with images is a chat, since these models were trained with images only in turns."""
+        """A row with images is a chat, since these models only ever saw images in turns."""
         return super().is_chat(example) or bool(example.images and self.template.exists)
 
     def messages(self, example: Example, answer: Sequence[Message] = ()) -> list[Message]:
