@@ -13,6 +13,7 @@ from upweight.engine.kernels.fusion import Fusion
 from upweight.engine.kernels.transfer import upload
 from upweight.engine.sampler import SamplingParams
 from upweight.models import fingerprint as digests
+from upweight.models.storage import digests as stored_digests
 
 GROUPS = tiny.groups((9, 7, 1, 3), (2, 6))
 CPU = torch.device("cpu")
@@ -105,7 +106,7 @@ def test_tensors_of_any_type_and_shape_arrive_in_one_copy(like_cuda):
 
 def test_a_fingerprint_sums_frozen_weights_once_and_sees_every_change(llama, like_cuda, spy):
     policy, twin = (tiny.policy(llama, {"lora_rank": rank}) for rank in (2, 4))
-    copied, summed = spy(digests, "weights_digest"), spy(digests, "_checksum")
+    copied, summed = spy(stored_digests, "weights_digest"), spy(digests, "_checksum")
     seen = [digests.fingerprint(policy)]
     assert seen == [digests.fingerprint(twin)]
     summed.clear()

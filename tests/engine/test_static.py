@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from upweight.data.records import Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
+from upweight.engine.joined import fixed_bytes
 from upweight.engine.sampler import SamplingParams, draw_in_blocks, first_above
 from upweight.engine.static import static_cache
-from upweight.engine.static.folded import folded_bytes
 from upweight.engine.static.graphs import CheckedCapture
 from upweight.engine.static.step import DecodeStep
 from upweight.models import build
@@ -130,7 +130,9 @@ def test_every_option_draws_as_usual(llama, options):
 def test_adapted_experts_are_folded_once_where_their_copies_fit(tmp_path, monkeypatch, spy, share):
     policy = static(tiny.save(tmp_path, "qwen3_moe"))
     weights = {name: weight.clone() for name, weight in policy.model.named_parameters()}
-    monkeypatch.setattr(decoding, "folded_bytes", lambda model: int(share * folded_bytes(model)))
+    experts = sum(m.get_param().nbytes for m in policy.model.modules() if type(m) is ParamWrapper)
+    lacking = int((1 - share) * experts)
+    monkeypatch.setattr(decoding, "fixed_bytes", lambda *given: fixed_bytes(*given) - lacking)
     folds, short = spy(ParamWrapper, "get_delta_factors"), replace(WARM, max_tokens=5)
     samples(policy, short)
     assert len(folds) == (4 if share == 1 else 3 + 6)  # The fourth stack, in each of 6 passes.
@@ -183,7 +185,7 @@ def test_waiting_prompts_take_free_slots_and_each_runs_once(llama, spy):
     passes = spy(CausalEngine, "run")
     samples(policy)
     is_step = [isinstance(call.args[3], static_cache.StepAttention) for call in passes]
-    tokens = [len(call.result) for call in passes]
+    tokens = [len(call.result.last_hidden_state[0]) for call in passes]
     assert {n for n, step in zip(tokens, is_step, strict=True) if step} == {7}
     prefills = [n for n, step in zip(tokens, is_step, strict=True) if not step]
     assert len(prefills) > 2

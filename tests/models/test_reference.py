@@ -1,4 +1,5 @@
 import json
+import struct
 
 import pytest
 import tiny
@@ -109,13 +110,13 @@ def test_a_reference_must_read_the_policys_tokens(tmp_path):
         beside(policy, tmp_path / "wider")
 
 
-def test_logprobs_are_cached_as_bytes_and_json_ones_are_still_used(tmp_path, spy):
+def test_logprobs_are_cached_as_bytes_and_read_back(tmp_path, spy):
     policy, cache = tiny.policy(trained_adapter(tmp_path), {}), Cache(tmp_path / "cache")
     reference, fetches = Reference(policy, {0: snapshot(policy)}.get), spy(Cache, "read")
     first = reference.cached_logprobs(GROUPS, cache)
     stored = cache.read(keys := fetches[0].args[1])
     assert [len(stored[key]) for key in keys] == [4 * len(row) for row in first]
-    cache.write({key: [-1.5, -2.0] for key in keys})
+    cache.write(dict.fromkeys(keys, struct.pack("<2f", -1.5, -2.0)))
     assert [row.tolist() for row in reference.cached_logprobs(GROUPS, cache)] == [[-1.5, -2.0]] * 3
 
 

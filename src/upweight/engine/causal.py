@@ -44,7 +44,7 @@ class CausalEngine:
     def _with_router_loss(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         """The hidden states, and at each completion token its sequence's load-balancing loss."""
         inputs = {**self.collator.packed(row.ids), "output_router_logits": True}
-        output = self._output(inputs, row.positions, row)
+        output = self.run(inputs, row.positions, row)
         places, mask = pad([[*prompt, *own] for prompt, own in row.sequences], row.ids.device)
         by_sequence = [logits[places.flatten()] for logits in output.router_logits]
         top_k = self.collator.backbone.config.num_experts_per_tok
@@ -80,17 +80,10 @@ class CausalEngine:
         return hidden[[end - 1 for end, count in ends for _ in range(count)]]
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
-        return self.run(self.collator.packed(ids), positions, attention)
+        return self.run(self.collator.packed(ids), positions, attention).last_hidden_state[0]
 
-    def run(
-        self, inputs: Mapping[str, Tensor], positions: Tensor, attention: PackedAttention
-    ) -> Tensor:
-        """A packed row's last hidden states."""
-        return self._output(inputs, positions, attention).last_hidden_state[0]
-
-    def _output(
-        self, inputs: Mapping[str, Any], positions: Tensor, attention: PackedAttention
-    ) -> Any:
+    def run(self, inputs: Mapping[str, Any], positions: Tensor, attention: PackedAttention) -> Any:
+        """The backbone's output for a packed row."""
         backbone = self.collator.backbone
         with attention_as(PACKED, backbone.config):
             return backbone(

@@ -114,8 +114,6 @@ def _why_not_fast(model: Any) -> str | None:
     is_builtin = type(model).__module__.startswith(("transformers.", "upweight."))
     if config.model_type not in known or not is_builtin:
         return f"the fast engine does not serve {config.model_type} models exactly"
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        return "this model's text attends in both directions"
     if switch_length(config):
         return "this model's rotary embedding changes with the length of the row"
     head = model.get_output_embeddings()

@@ -1,38 +1,29 @@
-"""Linear layers that read one input, such as q_proj, k_proj and v_proj, run as one matmul.
+"""Work that depends only on the weights, done once for all the steps of decoding.
 
-A decoding step has few rows, so calling a matmul costs as much as computing it. On a CPU
-so does reordering a weight for oneDNN, which is therefore done once for all the steps.
+A step has few rows, so calling a matmul costs as much as computing it. Linear layers that read one
+input, such as q_proj, k_proj and v_proj, are therefore joined, and on a CPU prepacked for oneDNN.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from upweight.engine.kernels.linear import LoraLinear
+from upweight.engine.kernels.lora import LoraLinear
 from upweight.engine.kernels.matmul import can_prepack, fast_linear, prepack, suits_onednn
 from upweight.runtime.shards import is_sharded
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
 _PREPACKED_BYTES = 2**30
 """The memory for prepacked copies. Layers that do not fit in it run as usual."""
-
-
-class JoinedWeights(NamedTuple):
-    """Several layers' weights. LoRA stays unmerged, since merging could round it away."""
-
-    weights: list[Tensor]
-    lora_As: list[Tensor]
-    lora_B: Tensor | None
-    """Block-diagonal, with each layer's scale in it."""
-    bias: Tensor | None
 
 
 class JoinedLinear:
@@ -67,7 +58,11 @@ class JoinedLinear:
         weights, lora_As, lora_B, bias = self._parts()
         return torch.cat(weights + lora_As), lora_B, bias
 
-    def _parts(self) -> JoinedWeights:
+    def _parts(self) -> tuple[list[Tensor], list[Tensor], Tensor | None, Tensor | None]:
+        """The weights, the lora_As, a block-diagonal lora_B with the scales in it, and the bias.
+
+        LoRA stays unmerged, since merging could round it away.
+        """
         weights = [one.weight for one in self._linears]
         lora_As = [one.lora_A for one in self._linears if one.lora_A is not None]
         lora_Bs, biases = [], []
@@ -76,7 +71,7 @@ class JoinedLinear:
             lora_Bs.append(empty if one.lora_B is None else one.scale * one.lora_B)
             biases.append(empty.sum(1) if one.base.bias is None else one.base.bias)
         has_bias = any(one.base.bias is not None for one in self._linears)
-        return JoinedWeights(
+        return (
             [weight.to(self._dtype) for weight in weights],
             [lora_A.to(self._dtype) for lora_A in lora_As],
             torch.block_diag(*lora_Bs).to(self._dtype) if lora_As else None,
@@ -100,17 +95,18 @@ def joined_linears(
             max_bytes -= _bytes(layers)
             if max_bytes >= 0 and (joined := join(list(layers.values()))):
                 for index, layer in enumerate(layers):
-                    stack.enter_context(overridden(layer, "forward", partial(joined.output, index)))
+                    forward = partial(joined.output, index)
+                    stack.enter_context(_overridden(layer, "forward", forward))
         yield
 
 
-def joined_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+def _joined_bytes(model: nn.Module, dtype: torch.dtype) -> int:
     """What copies of all the linear layers take."""
     return sum(map(_bytes, _linears_by_input(model, dtype)))
 
 
 @contextmanager
-def overridden(layer: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _overridden(layer: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
     previous = vars(layer).get(method)
     setattr(layer, method, replacement)
     try:
@@ -184,3 +180,51 @@ class _PrepackedLinear(JoinedLinear):
             return prepack(weight, rows), None, bias
         beside = torch.cat([weight, lora_B], dim=1)
         return prepack(beside, rows), prepack(torch.cat(lora_As), rows), bias
+
+
+@contextmanager
+def fixed_weights(model: nn.Module, dtype: torch.dtype, max_bytes: int) -> Iterator[None]:
+    """Joins the linear layers, and folds in the adapters that PEFT would fold at every step.
+
+    Within this context no weight may change. Layers beyond `max_bytes` run as usual.
+    """
+    with joined_linears(model, dtype, max_bytes), ExitStack() as stack:
+        max_bytes -= _joined_bytes(model, dtype)
+        for layer in model.modules():
+            if isinstance(layer, TrainableTokensLayer):
+                stack.enter_context(_folded_tokens(layer))
+        for wrapper in _adapted_experts(model):
+            max_bytes -= wrapper.get_param().nbytes
+            if max_bytes >= 0:
+                stack.enter_context(_folded_experts(wrapper))
+        yield
+
+
+def fixed_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+    """What `fixed_weights` takes for copies of all the linear layers and adapted experts."""
+    experts = sum(layer.get_param().nbytes for layer in _adapted_experts(model))
+    return _joined_bytes(model, dtype) + experts
+
+
+def _adapted_experts(model: nn.Module) -> list[Any]:
+    wrappers = (layer for layer in model.modules() if isinstance(layer, ParamWrapper))
+    return [layer for layer in wrappers if not (layer.merged or layer.disable_adapters)]
+
+
+def _folded_tokens(layer: Any) -> AbstractContextManager[None]:
+    embeddings = layer.get_merged_weights(layer.active_adapters)
+    return _overridden(layer, "get_merged_weights", lambda _: embeddings)
+
+
+@contextmanager
+def _folded_experts(layer: Any) -> Iterator[None]:
+    weight = layer.get_param()
+    # As PEFT's forward pass folds it, so that sampling and scoring round alike.
+    with layer._activate_lora(layer.active_adapters):
+        folded = getattr(layer.get_base_layer(), layer.parameter_name)
+    frozen, weight.data = weight.data, folded
+    try:
+        with _overridden(layer, "forward", layer.base_layer.__call__):
+            yield
+    finally:
+        weight.data = frozen

@@ -111,9 +111,8 @@ class PackedRow:
             indices = torch.arange(keys, device=block.device)
             distance = indices[-queries:, None] - indices
             visible = (distance >= 0) & (distance < (window or keys))
-            self._masks[queries, keys, window] = additive_mask(visible, block.dtype).repeat(
-                repeats, 1
-            )
+            mask = additive_mask(visible, block.dtype)
+            self._masks[queries, keys, window] = mask.repeat(repeats, 1)
         return self._masks[queries, keys, window]
 
 

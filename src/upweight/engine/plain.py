@@ -1,7 +1,7 @@
 """The plain engine: padded batches through the model's own forward pass and `generate`."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -164,11 +164,10 @@ def _unpadded(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
     return list(states[mask].split(mask.sum(1).tolist()))
 
 
-def beam_search(collator: Collator, sampler: Sampler, stop_ids: Collection[int]) -> list[Rollout]:
+def beam_search(collator: Collator, sampler: Sampler) -> list[Rollout]:
     """The best completion for each of the sampler's prompts, without log-probs."""
     prompts, params, has_ended = sampler.prompts, sampler.params, sampler.has_ended
-    is_causal = not collator.model.config.is_encoder_decoder
-    start = max(map(len, prompts)) if is_causal else 1
+    start = max(map(len, prompts)) if sampler.is_causal else 1
     probe = torch.zeros(1, device=collator.model.device)  # Collects NaNs without a host sync.
 
     def process(sequences: Tensor, logprobs: Tensor) -> Tensor:
@@ -182,7 +181,7 @@ def beam_search(collator: Collator, sampler: Sampler, stop_ids: Collection[int])
         seen = sampler.seen(of_row, (ids[start:].tolist() for ids in sequences), logprobs)
         return logprobs if seen is None else penalized(logprobs, seen, params)
 
-    options = {"max_new_tokens": params.max_tokens, "eos_token_id": sorted(stop_ids) or None}
+    options = {"max_new_tokens": params.max_tokens, "eos_token_id": list(sampler.stop_ids) or None}
     rollouts = []
     for ids in generate(collator, prompts, has_ended, process, num_beams=params.beams, **options):
         end = next((end for end in range(1, len(ids) + 1) if has_ended(ids[:end])), None)

@@ -50,6 +50,7 @@ class Rollout:
     """Identifies an episode, and so its environment."""
 
 
+@dataclass
 class Sampler:
     """Picks each step's tokens, for `params.samples` consecutive rows for each prompt.
 
@@ -57,31 +58,23 @@ class Sampler:
     batch around it.
     """
 
-    def __init__(
-        self,
-        prompts: Sequence[Sequence[int]],
-        keys: Sequence[Sequence[int]],
-        params: SamplingParams,
-        has_ended: Callable[..., bool],
-        is_causal: bool,
-        value_head: Callable[[Tensor], Tensor] | None = None,
-        prefixes: PrefixCache | None = None,
-        spare_ids: Tensor | None = None,
-    ) -> None:
-        self.prompts, self.prefixes, self.spare_ids = prompts, prefixes, spare_ids
-        self.params = params
-        self.rollouts = [Rollout() for _ in range(len(prompts) * params.samples)]
-        self.active = list(range(len(self.rollouts)))
-        self.has_ended = has_ended
-        self._is_causal = is_causal
-        self.value_head = value_head
-        self.uniforms = np.stack(
-            [
-                np.random.default_rng([*key, sample]).random(params.max_tokens, np.float32)
-                for key in keys
-                for sample in range(params.samples)
-            ]
-        )
+    prompts: Sequence[Sequence[int]]
+    keys: Sequence[Sequence[int]]
+    params: SamplingParams
+    has_ended: Callable[..., bool]
+    is_causal: bool
+    value_head: Callable[[Tensor], Tensor] | None = None
+    prefixes: PrefixCache | None = None
+    spare_ids: Tensor | None = None
+    stop_ids: Sequence[int] = ()
+    """The tokens at which `has_ended` is true, for decoders that cannot call it at each step."""
+
+    def __post_init__(self) -> None:
+        seeds = [[*key, sample] for key in self.keys for sample in range(self.params.samples)]
+        self.rollouts = [Rollout() for _ in seeds]
+        self.active = list(range(len(seeds)))
+        draws = (np.random.default_rng(s).random(self.params.max_tokens, np.float32) for s in seeds)
+        self.uniforms = np.stack(list(draws))
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
@@ -118,7 +111,7 @@ class Sampler:
             return None
         mask = torch.zeros(like.shape, dtype=torch.bool)
         for row, index, completion in zip(mask, prompts, completions, strict=True):
-            tokens = {*(self.prompts[index] if self._is_causal else ()), *completion}
+            tokens = {*(self.prompts[index] if self.is_causal else ()), *completion}
             row[[token for token in tokens if token >= 0]] = True  # Images have negative ids.
         return mask.to(like.device)
 

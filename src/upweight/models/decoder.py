@@ -126,16 +126,23 @@ class Decoder:
         value_head: Callable[[Tensor], Tensor] | None,
         prefixes: PrefixCache | None,
     ) -> list[Rollout]:
-        is_causal, stop_ids = not self.codec.encoder_decoder, self.codec.stop_ids
         sampler = Sampler(
-            prompts, keys, params, has_ended, is_causal, value_head, prefixes, self.spare_ids
+            prompts,
+            keys,
+            params,
+            has_ended,
+            is_causal=not self.codec.encoder_decoder,
+            value_head=value_head,
+            prefixes=prefixes,
+            spare_ids=self.spare_ids,
+            stop_ids=sorted(self.codec.stop_ids),
         )
         with self._hardware.autocast():
             if params.beams > 1:
-                return beam_search(self._engine.collator, sampler, stop_ids)
+                return beam_search(self._engine.collator, sampler)
             if self.static and self._is_static(prompts, params):
                 limits = self._budget.static_limits(max(map(len, prompts)), params)
-                self.static.decode(sampler, stop_ids, limits)
+                self.static.decode(sampler, limits)
             else:
                 self._engine.decode(sampler)
         return sampler.rollouts

@@ -11,12 +11,11 @@ import torch
 from upweight.engine.base import Engine, Ids
 from upweight.engine.choice import engine_for
 from upweight.engine.hardware import Hardware, free_bytes
-from upweight.engine.joined import joined_bytes
+from upweight.engine.joined import fixed_bytes
 from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.engine.rope_scaling import switch_length
 from upweight.engine.sampler import SamplingParams
 from upweight.engine.static.decoder import StaticLimits
-from upweight.engine.static.folded import folded_bytes
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
 _TOKENS_FACTOR = 8
@@ -78,8 +77,7 @@ class DecodingBudget:
 
     def static_limits(self, longest: int, params: SamplingParams) -> StaticLimits:
         tokens, prefill = longest + params.max_tokens, self._hardware.micro_batch_tokens
-        backbone = self._engine.collator.backbone
-        copies = joined_bytes(backbone, self._hardware.dtype) + folded_bytes(backbone)
+        copies = fixed_bytes(self._engine.collator.backbone, self._hardware.dtype)
         free = self._free_bytes()
         if free is None:
             slots = min(_TOKENS_FACTOR * prefill // tokens, _MAX_ROWS) >> self._halvings

@@ -47,7 +47,8 @@ def attend(
     Query heads that share a key head come stacked as rows, so keys are never copied: head after
     head, or in a batch token after token.
     """
-    is_small = query.dim() == 4 and query.shape[2] * key.shape[2] <= _matmul_keys(key) ** 2
+    matmul_keys = kernels_for(key.device).matmul_attention_keys
+    is_small = query.dim() == 4 and query.shape[2] * key.shape[2] <= matmul_keys**2
     if layer.softcap is not None:
         scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + mask
     elif layer.sinks is not None or is_small:
@@ -73,11 +74,7 @@ def _with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
 
 
 def prefers_matmul(key: Tensor) -> bool:
-    return key.shape[1] <= _matmul_keys(key)
-
-
-def _matmul_keys(key: Tensor) -> int:
-    return kernels_for(key.device).matmul_attention_keys
+    return key.shape[1] <= kernels_for(key.device).matmul_attention_keys
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
 from upweight.engine.kernels.fusion import Fusion, fuses
-from upweight.engine.kernels.linear import LoraLinear
+from upweight.engine.kernels.lora import LoraLinear
 
 # These compute down_proj(act_fn(gate_proj(x)) * up_proj(x)).
 _GATED_MLPS = {

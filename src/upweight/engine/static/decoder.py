@@ -1,8 +1,7 @@
 """Decoding in a fixed number of slots, which finished rows hand on to waiting prompts."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,12 +12,11 @@ from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_VISION
 from upweight.engine.collator import Collator
 from upweight.engine.head import LMHead
-from upweight.engine.joined import joined_bytes, joined_linears
+from upweight.engine.joined import fixed_weights
 from upweight.engine.kernels.attention import PackedAttention
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.prefix_cache import PromptRow
 from upweight.engine.sampler import Rollout, Sampler, SamplingParams, require_finite
-from upweight.engine.static.folded import folded_adapters
 from upweight.engine.static.graphs import CheckedCapture, Step, capture_on_cuda
 from upweight.engine.static.step import STEPS_PER_SYNC, DecodeStep
 
@@ -48,20 +46,15 @@ class StaticDecoder:
         packs_images = self._engine.collator.model.config.model_type in FAST_VISION
         return params.beams == 1 and (packs_images or all(min(ids) >= 0 for ids in prompts))
 
-    def decode(self, sampler: Sampler, stop_ids: Collection[int], limits: StaticLimits) -> None:
+    def decode(self, sampler: Sampler, limits: StaticLimits) -> None:
         """Fill all the sampler's rollouts."""
-        step = DecodeStep(
-            self._backbone,
-            LMHead.of(self._engine.collator, self._dtype),
-            sampler.value_head,
-            sampler.params,
-            stop_ids,
-            sampler.spare_ids,
-            slots=min(limits.slots, len(sampler.rollouts)),
-            longest_prompt=max(map(len, sampler.prompts)),
-        )
-        slots = _Slots(self._engine, sampler, step, stop_ids, limits.prefill_tokens)
-        with self._fixed_weights(limits.weight_bytes):
+        head = LMHead.of(self._engine.collator, self._dtype)
+        step = DecodeStep(self._backbone, head, sampler, min(limits.slots, len(sampler.rollouts)))
+        slots = _Slots(self._engine, sampler, step, limits.prefill_tokens)
+        backbone, device = self._engine.collator.backbone, self._device.type
+        # A graph must not point into autocast's cache.
+        uncached = torch.autocast(device, self._dtype, torch.is_autocast_enabled(device), False)
+        with fixed_weights(backbone, self._dtype, limits.weight_bytes), uncached:
             run: Step | None = None
             while slots.refill():
                 if slots.shrink() or not run:
@@ -78,34 +71,17 @@ class StaticDecoder:
         inputs = Collator.packed(self._engine.collator, ids)
         # Without a mask, GPT-2 reads the ids to warn of padding. The attention ignores it.
         inputs["attention_mask"] = torch.ones_like(ids)
-        return self._engine.run(inputs, positions, attention)
-
-    @contextmanager
-    def _fixed_weights(self, max_bytes: int) -> Iterator[None]:
-        """Whatever depends only on the weights is computed once, outside the step."""
-        backbone, device = self._engine.collator.backbone, self._device.type
-        with ExitStack() as stack:
-            stack.enter_context(joined_linears(backbone, self._dtype, max_bytes))
-            left = max_bytes - joined_bytes(backbone, self._dtype)
-            stack.enter_context(folded_adapters(backbone, left))
-            if torch.is_autocast_enabled(device):  # A graph must not point into autocast's cache.
-                stack.enter_context(torch.autocast(device, self._dtype, cache_enabled=False))
-            yield
+        return self._engine.run(inputs, positions, attention).last_hidden_state[0]
 
 
 class _Slots:
     """The host's side of decoding: which row is in which slot, and which rows wait."""
 
     def __init__(
-        self,
-        engine: CausalEngine,
-        sampler: Sampler,
-        step: DecodeStep,
-        stop_ids: Collection[int],
-        prefill_tokens: int,
+        self, engine: CausalEngine, sampler: Sampler, step: DecodeStep, prefill_tokens: int
     ) -> None:
         self._engine, self._sampler, self._step = engine, sampler, step
-        self._stop_ids, self._prefill_tokens = stop_ids, prefill_tokens
+        self._prefill_tokens = prefill_tokens
         self._count, samples = len(step.state.going), sampler.params.samples
         self._rollouts: dict[int, Rollout] = {}  # by slot
         # A prompt's rows start together, so that it is computed once, unless they are too many.
@@ -178,7 +154,7 @@ class _Slots:
         sampler, start = self._sampler, len(rollout.ids)
         ids = rollout.ids + list(map(int, tokens[: sampler.params.max_tokens - start]))
         ends = range(start + 1, len(ids) + 1)
-        end = next((end for end in ends if ids[end - 1] in self._stop_ids), len(ids))
+        end = next((end for end in ends if ids[end - 1] in sampler.stop_ids), len(ids))
         require_finite(logprobs[: end - start])
         # Stop strings need the tokenizer, so go token by token only once one is found.
         if stopped := sampler.has_ended(ids[:end], end - start):

@@ -3,7 +3,7 @@
 It reads no value and branches on none, so it can be captured as a graph.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Self
@@ -75,27 +75,12 @@ class SlotState:
 class DecodeStep:
     """Draws a token in every slot, records it, and runs the model on it. All is done in place."""
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        head: LMHead,
-        value_head: Callable[[Tensor], Tensor] | None,
-        params: SamplingParams,
-        stop_ids: Collection[int],
-        spare_ids: Tensor | None,
-        slots: int,
-        longest_prompt: int,
-    ) -> None:
-        self._backbone, self._head, self._value_head, self._params = (
-            backbone,
-            head,
-            value_head,
-            params,
-        )
-        self._spare_ids = spare_ids
-        self.state = SlotState.empty(slots, head, params)
-        self.cache = StaticCache(slots, longest_prompt + params.max_tokens)
-        is_stop = torch.isin(torch.arange(len(head.weight)), torch.tensor(sorted(stop_ids)))
+    def __init__(self, backbone: Backbone, head: LMHead, sampler: Sampler, slots: int) -> None:
+        self._backbone, self._head, self._params = backbone, head, sampler.params
+        self._value_head, self._spare_ids = sampler.value_head, sampler.spare_ids
+        self.state = SlotState.empty(slots, head, sampler.params)
+        self.cache = StaticCache(slots, max(map(len, sampler.prompts)) + sampler.params.max_tokens)
+        is_stop = torch.isin(torch.arange(len(head.weight)), torch.tensor(sampler.stop_ids))
         self._is_stop = is_stop.to(head.weight.device)
 
     def __call__(self) -> None:
