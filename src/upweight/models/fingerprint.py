@@ -25,15 +25,12 @@ Checksums = dict[str, tuple[tuple[int, ...], Tensor]]
 _frozen: WeakKeyDictionary[Policy, Checksums] = WeakKeyDictionary()
 
 
-def fingerprint(policy: Policy, from_bytes: bool = False) -> str:
-    """Changes with any weight, the configuration, the precision, the device or the engine.
-
-    An accelerator digests its weights itself, unless `from_bytes` has them copied to the host.
-    """
+def fingerprint(policy: Policy) -> str:
+    """Changes with any weight, the configuration, the precision, the device or the engine."""
     on_device = partial(_device_digest, _frozen.setdefault(policy, {}))
-    from_bytes |= kernels_for(policy.hardware.device).is_host
+    is_host = kernels_for(policy.hardware.device).is_host
     return digest(
-        model_digest(policy.model, of_weights=None if from_bytes else on_device),
+        model_digest(policy.model, of_weights=None if is_host else on_device),
         policy.hardware.device.type,
         policy.hardware.dtype,
         type(policy.engine).__name__,
