@@ -8,7 +8,7 @@ import toy
 from using import SMALL, rows, snapshot, weights
 
 import upweight
-from upweight.models.policy import Policy
+from upweight.models.decoder import Decoder
 
 TRAIN = f"train --data logs.jsonl --val none --batch-size 2 --lr 0.02 {SMALL}"
 FIRST = f"{TRAIN} --model tiny --method nll --reward r.py:nice --steps 1 --out first"
@@ -103,7 +103,7 @@ def test_a_replaced_starting_model_is_not_compared_with_in_silence(shell):
     ("command", "answers"), [(upweight.generate, ""), (upweight.evaluate, "outputs/after.jsonl")]
 )
 def test_an_interrupted_command_goes_on(shell, monkeypatch, command, answers, is_replaced):
-    decode, decoded, stop_after = Policy._decode, [], 3
+    decode, decoded, stop_after = Decoder._decode, [], 3
 
     def counting(self, prompts, *arguments):
         if len(decoded) == stop_after:
@@ -111,7 +111,7 @@ def test_an_interrupted_command_goes_on(shell, monkeypatch, command, answers, is
         decoded.append(len(prompts))
         return decode(self, prompts, *arguments)
 
-    monkeypatch.setattr(Policy, "_decode", counting)
+    monkeypatch.setattr(Decoder, "_decode", counting)
     given = {"model": tiny.save("own", n_layer=1), "data": toy.write("many.jsonl", toy.prompts(40))}
     given |= {
         "max_completion_tokens": 4,

@@ -55,7 +55,10 @@ def current_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def with_trained_layers(settings: dict[str, Any], run: Run) -> dict[str, Any]:
     """The first release gave LoRA to fewer layers of a mixture of experts."""
     is_continued = Path(model_folder(settings["model"]), "adapter_config.json").exists()
-    if _version(run, "loading_version") > 1 or settings.get("lora_targets") or is_continued:
+    # Another model as the critic takes the same targets, and may name its layers otherwise.
+    has_other_critic = settings.get("critic", "shared") not in ("shared", "separate")
+    is_settled = settings.get("lora_targets") or is_continued or has_other_critic
+    if is_settled or _version(run, "loading_version") > 1:
         return settings
     with suppress(OSError, SafetensorError):
         with safe_open(run.path / "checkpoints" / "weights-0.safetensors", "numpy") as file:
