@@ -232,16 +232,13 @@ class TextCodec:
     def _completions(self, answers: Sequence[tuple[Example, str]]) -> list[list[int]]:
         if self.encoder_decoder:
             return self._targets([text for _, text in answers])
-        bodies = self._encode_mid_text([self._spaced(*answer) for answer in answers])
+        bodies = self._encode_mid_text([text for _, text in answers])
         ends = [self.end_of_turn if self.is_chat(example) else self._eos for example, _ in answers]
         return [[*self._without_end(ids), end] for ids, end in zip(bodies, ends, strict=True)]
 
     def _targets(self, texts: list[str]) -> list[list[int]]:
         targets = self._encode(texts, "text_target")
         return [self._target_frame.around(self._without_end(ids)) for ids in targets]
-
-    def _spaced(self, example: Example, text: str) -> str:
-        return text
 
     def _without_end(self, ids: list[int]) -> list[int]:
         while ids and ids[-1] in (self._eos, self.end_of_turn):
