@@ -6,7 +6,7 @@ import toy
 from pytest import approx
 
 import upweight
-from upweight.sources.labels.loader import LabelLoader
+from upweight.sources.offline import OfflineLoader
 
 WORD = {index: word for word, index in tiny.VOCABULARY.items()}
 STARS = {"great": 5, "good": 4, "dull": 2, "bad": 1}
@@ -49,7 +49,7 @@ def train(gpt2, tmp_path):
     ],
 )
 def test_labels(rows, settings, desirable, others, train, spy):
-    updates = spy(LabelLoader, "update")
+    updates = spy(OfflineLoader, "update")
     run = train(rows, **settings)
     found = {WORD[i.group.completions[0][0]]: i.labels.item() for i in updates[0].result.items}
     assert found == dict.fromkeys(desirable.split(), True) | dict.fromkeys(others.split(), False)

@@ -8,12 +8,12 @@ import tiny
 import torch
 import toy
 from launching import launch
-from upweight.sources.rollouts.loader import RolloutLoader
 from vllm_mock import vllm  # noqa: F401
 
 from upweight.errors import UserError
 from upweight.models.reference import Reference
 from upweight.sources.logs.group_baseline import GroupBaseline, Grouped
+from upweight.sources.online.loader import RolloutLoader
 from upweight.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.any_device

@@ -13,7 +13,7 @@ from pytest import approx
 import upweight
 from upweight.errors import UserError
 from upweight.models.reference import Reference
-from upweight.sources.logs.loader import LogLoader
+from upweight.sources.offline import OfflineLoader
 
 BARE = {"val": "none", "test": "none", "lr": 0}
 WORD = {index: word for word, index in tiny.VOCABULARY.items()}
@@ -65,14 +65,14 @@ def drawn(updates):
     ],
 )
 def test_answers_are_drawn_in_the_promised_shares(rows, settings, shares, train, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     train(rows, steps=2, batch_size=400, **BARE | settings)
     counts = Counter(drawn(updates))
     assert {draw: count / 800 for draw, count in counts.items()} == approx(shares, abs=0.05)
 
 
 def test_without_sampling_a_pass_counts_every_answer_and_pushes_none_down(train, gpt2, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     run = train(LOG, method="a_lol_ref_free", sampling="none", batch_size=4, **BARE)
     assert sorted(drawn(updates)) == [("good", 0.333), ("great", 0.667)]
     ids = tiny.VOCABULARY
@@ -159,8 +159,8 @@ def test_only_the_full_kl_runs_the_reference_during_training(
     settings, passes, train, spy, monkeypatch
 ):
     uses = spy(Reference, "active")
-    prepare = LogLoader.prepare
-    monkeypatch.setattr(LogLoader, "prepare", lambda *args: (prepare(*args), uses.clear()))
+    prepare = OfflineLoader.prepare
+    monkeypatch.setattr(OfflineLoader, "prepare", lambda *args: (prepare(*args), uses.clear()))
     train(LOG, steps=3, **BARE | settings)
     assert len(uses) == passes
 
@@ -184,7 +184,7 @@ def test_nothing_to_learn_is_an_error(rewards, settings, message, train):
 
 @pytest.mark.parametrize("value_source", ["logs", "generations"])
 def test_a_refresh_makes_the_best_policy_the_reference(value_source, train, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     settings = {"reward": toy.reward, "eval_temperature": 1, "eval_samples": 8, "test": "none"}
     settings |= {"steps": 8, "eval_every": 4, "lr": 0.005, "value_source": value_source}
     run = train(toy.logs(), refresh_threshold=0.01, **settings)
@@ -214,7 +214,7 @@ def test_a_gain_below_the_threshold_keeps_the_reference(train):
 
 
 def test_a_policy_that_no_logged_answer_beats_trains_on_to_the_last_step(train, spy, caplog):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
 
     def perfect_once_trained(completions):
         return [float(bool(updates))] * len(completions)
@@ -226,7 +226,7 @@ def test_a_policy_that_no_logged_answer_beats_trains_on_to_the_last_step(train, 
 
 
 def test_pairs_without_scores_are_scored_by_the_reward_at_hand(train, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     pairs = [{"prompt": "the film", "chosen": "good bad bad bad", "rejected": "bad"}]
     train(pairs, method="wbc", reward=toy.reward, steps=1, **BARE)
     assert [draw.advantages[0].item() for draw in updates[0].result.items] == [0.25]

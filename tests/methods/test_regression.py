@@ -7,7 +7,7 @@ from pytest import approx
 
 import upweight
 from upweight.errors import UserError
-from upweight.sources.logs.loader import LogLoader
+from upweight.sources.offline import OfflineLoader
 
 BARE = {"val": "none", "test": "none"}
 
@@ -61,7 +61,7 @@ def test_the_scale_of_the_rewards_changes_nothing(train):
 
 
 def test_rejected_answers_are_pushed_down(train, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     train([{"prompt": "the film", "chosen": "good", "rejected": "bad"}], steps=1, **BARE)
     found = {d.group.completions[0][0]: d.advantages.tolist() for d in updates[0].result.items}
     assert found == {tiny.VOCABULARY["good"]: [1, 1], tiny.VOCABULARY["bad"]: [-1, -1]}

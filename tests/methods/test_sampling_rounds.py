@@ -7,7 +7,7 @@ from using import rows
 
 import upweight
 from upweight.errors import UserError
-from upweight.sources.logs.loader import LogLoader
+from upweight.sources.offline import OfflineLoader
 
 USUAL = {"method": "a_reg", "val": "none", "test": "none", "rounds": 3, "rollout_size": 4}
 
@@ -22,7 +22,7 @@ def train(gpt2, toy_prompts, tmp_path):
 
 
 def test_each_round_scores_new_prompts_once_and_trains_on_all_so_far(train, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     run = train(batch_size=100)
     assert [row["round"] for row in toy.updates(run)] == [1, 1, 2, 2, 3, 3, 3]
     assert [len(call.result.items) for call in updates] == [8, 8, 16, 16, 24, 24, 24]
@@ -45,7 +45,7 @@ def test_sampled_answers_join_the_logs_on_a_scale_that_holds_both(train, spy, tm
         return [len(text) for text in completions]
 
     logs = [{"prompt": "the film", "completion": w, "reward": len(w)} for w in ("a", "no", "bad")]
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     data = toy.write(tmp_path / "logs.jsonl", logs)
     run = train(method="wbc", data=data, reward=letters, rounds=1, samples=5, steps=1)
     rewards = [1, 2, 3, *(row["reward"] for row in rows(run.path / "sampled.jsonl"))]
@@ -56,7 +56,7 @@ def test_sampled_answers_join_the_logs_on_a_scale_that_holds_both(train, spy, tm
 
 
 def test_sentence_scores_reach_the_file_and_outlive_an_outage(train, spy):
-    outage, updates = [], spy(LogLoader, "update")
+    outage, updates = [], spy(OfflineLoader, "update")
 
     def by_sentence(completions):
         if outage and len(updates) >= 4:
@@ -85,7 +85,7 @@ def test_a_round_without_a_better_answer_does_not_end_the_run(train, caplog):
 
 
 def test_right_answers_are_neither_scored_nor_trained_on(train, spy, tmp_path):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     key = toy.write(tmp_path / "key.jsonl", [r | {"completion": "good"} for r in toy.prompts(9)])
     run = train(data=key, reward="token_f1", batch_size=100)
     assert (run.summary["reward_calls"], len(updates[0].result.items)) == (24, 8)

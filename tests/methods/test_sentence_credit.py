@@ -10,7 +10,7 @@ import toy
 from pytest import approx
 
 import upweight
-from upweight.sources.logs.loader import LogLoader
+from upweight.sources.offline import OfflineLoader
 from upweight.sources.online.loader import RolloutLoader
 
 BARE = {"val": "none", "test": "none"}
@@ -108,7 +108,7 @@ def learn(gpt2, tmp_path):
     ],
 )
 def test_a_token_is_weighted_by_its_sentence(settings, weights, learn, spy):
-    updates = spy(LogLoader, "update")
+    updates = spy(OfflineLoader, "update")
     rows = [logged("the", ("very bad .", 0), ("good .", 0.9))]
     learn([*rows, {"prompt": "the", "completion": "fun", "reward": 0.6}], steps=1, **settings)
     found = {WORD[d.group.completions[0][0]]: d.advantages for d in updates[0].result.items}
@@ -134,7 +134,7 @@ def test_the_good_sentence_of_a_mixed_answer_is_learnt_and_the_bad_one_is_not(me
 def test_one_round_of_scoring_is_stored_and_gives_the_weights_of_scoring_afresh(
     learn, spy, tmp_path
 ):
-    updates, reward = spy(LogLoader, "update"), "regex,pattern=good,sentences=true"
+    updates, reward = spy(OfflineLoader, "update"), "regex,pattern=good,sentences=true"
     rows = [{"prompt": "the", "completion": "bad . good ? bad"}]
     scored = upweight.score(
         toy.write(tmp_path / "raw.jsonl", rows), reward=reward, out=tmp_path / "s.jsonl"

@@ -14,7 +14,7 @@ from upweight.losses.batch import Batch
 from upweight.losses.kl import ESTIMATORS
 from upweight.losses.numerics import bounded_exp, masked
 from upweight.losses.records import Loss, Mean
-from upweight.settings.losses import WeightedSettings
+from upweight.settings.losses import ImportanceSettings, WeightedSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +45,7 @@ def weighted_nll(
 
 
 def importance_weighted_nll(
-    batch: Batch, settings: WeightedSettings, per_token: bool = False
+    batch: Batch, settings: ImportanceSettings, per_token: bool = False
 ) -> Loss:
     """With π / π_ref as the importance, of the whole completion or of each token.
 
@@ -56,7 +56,5 @@ def importance_weighted_nll(
     log_ratios = batch.log_ratios.detach()
     ratios = bounded_exp(log_ratios if per_token else log_ratios.sum(-1, keepdim=True))
     clipped = ratios.clamp(*settings.ratio_bounds)
-    loss = weighted_nll(batch, settings, clipped)
-    return Loss(
-        loss.total, {**loss.metrics, "clipped_share": Mean.of(clipped != ratios, batch.mask)}
-    )
+    metrics = {"clipped_share": Mean.of(clipped != ratios, batch.mask)}
+    return weighted_nll(batch, settings, clipped).with_metrics(metrics)

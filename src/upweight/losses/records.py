@@ -53,6 +53,9 @@ class Loss:
             metrics[name] = metrics[name] + mean if name in metrics else mean
         return Loss(self.total + other.total, metrics, self.per)
 
+    def with_metrics(self, more: Mapping[str, Mean]) -> Loss:
+        return Loss(self.total, {**self.metrics, **more}, self.per)
+
     def __mul__(self, weight: float) -> Loss:
         return Loss(self.total * weight, self.metrics, self.per)
 

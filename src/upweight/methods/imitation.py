@@ -8,7 +8,7 @@ from upweight.settings.losses import WeightedSettings
 from upweight.sources.logs.source import good_answers
 
 _GOLD_FLOOR = 0.1
-_DEFAULTS = {"clip": 0.9, "kl_weight": 0.0}
+_DEFAULTS = {"kl_weight": 0.0}
 
 
 def gold_loss(batch: Batch, settings: WeightedSettings) -> Loss:

@@ -27,11 +27,15 @@ class ClipSettings(Settings):
         return 1 - clip, 1 + clip
 
 
-class WeightedSettings(ClipSettings, KLSettings):
+class WeightedSettings(KLSettings):
     """For losses that imitate logged answers by weight."""
 
     kl_estimator: Literal["kl", "abs", "mse", "full"] = "full"
     """How the KL penalty is measured. Only full runs the reference during training."""
+
+
+class ImportanceSettings(ClipSettings, WeightedSettings):
+    """For those that also weigh an answer by its clipped ratio to the reference."""
 
 
 class PolicyGradientSettings(ClipSettings, KLSettings):

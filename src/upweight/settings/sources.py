@@ -48,12 +48,17 @@ class DrawSettings(Settings):
     refresh_threshold: NonNegativeFloat | None = None
     """Make the policy the reference whenever it beats the reference's metric by this much."""
 
+    @property
+    def draws_by_weight(self) -> bool:
+        return self.sampling not in (None, "none")
+
 
 class ImitationSettings(Settings):
     """For a method that imitates answers without weighing them."""
 
     imitate: Literal["good", "all"] = "good"
-    """Which of the rated answers to imitate. good: those above the middle of the scale."""
+    """Which rated answers to imitate: those above the middle of the scale, or all. Rejected ones
+    are left out either way."""
 
 
 class PreferenceSettings(Settings):

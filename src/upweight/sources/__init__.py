@@ -1,5 +1,5 @@
 """Where groups and their advantages come from.
 
-Each folder has a `source.py`, which describes it without importing torch, and the loader that it
-opens for a run.
+Each folder's `source.py` describes it without importing torch, and opens a loader for a run.
+Logs, comparisons and labels share the one in `offline.py`, and give it only their `Rows`.
 """

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ConfigDict
 
-from upweight.data.records import Example
+from upweight.data.records import Completion, Example
 from upweight.data.scale import wild_rewards
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
 from upweight.settings.base import Rules, Settings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.episodes import EpisodeSettings
+from upweight.settings.rewards import RewardSettings
 from upweight.settings.run import BudgetSettings
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
@@ -33,14 +35,12 @@ def keys_of(*groups: type[Settings]) -> set[str]:
     return {key for group in groups for key in group.model_fields}
 
 
-POLICY_KEYS = keys_of(DecodingSettings, EpisodeSettings, MetricSettings) - {"seed"} | {
-    *keys_of(GeneratorSettings),
-    *("reward", "prompt_template", "chat", "chat_template", "eval_temperature", "eval_samples"),
-    "router_aux_loss_coef",
-    *("chat_template_kwargs", "chat_template_date", "turns"),
-}
-"""The settings that only a model which writes can take."""
-
+POLICY_KEYS = {
+    *keys_of(DecodingSettings, EpisodeSettings, MetricSettings, GeneratorSettings, RewardSettings),
+    *("prompt_template", "chat", "chat_template", "chat_template_kwargs", "chat_template_date"),
+    *("turns", "max_image_size", "eval_temperature", "eval_samples", "router_aux_loss_coef"),
+} - {"seed", "cache_dir"}
+"""The settings that a policy takes, and a reward model does not."""
 
 CHECKED = ConfigDict(strict=True, extra="forbid")
 """For sources that users build, so that a misspelt argument is an error."""
@@ -60,7 +60,7 @@ class Workload:
     """What a run will train on, as far as can be told before a model loads."""
 
     items: Sequence[Selection]
-    """Of the kind that --batch-size counts. One without places is yet to be sampled."""
+    """What --batch-size counts. One without places is a prompt, whose answers will be sampled."""
     updates: int
     batch_size: int
     samples: int = 1
@@ -80,7 +80,7 @@ class Source(ABC):
 
     @abstractmethod
     def takes(self, rounds: bool) -> set[str]:
-        """The settings that it takes, of those that not every source does."""
+        """Its settings, apart from those that every source takes."""
 
     @abstractmethod
     def items(self, settings: TrainSettings, splits: Splits) -> Sequence[Selection]:
@@ -103,7 +103,7 @@ class Source(ABC):
         rewards: Rewards,
         cache: Cache,
     ) -> Loader:
-        """Load the model, and hand each part of the loader its own settings."""
+        """Load the models, and build the run's loader."""
 
     def follows_ratings(self) -> bool:
         """If so, agreement with held-out ratings chooses the model where no reward can."""
@@ -144,12 +144,18 @@ def require_answers(settings: TrainSettings, splits: Splits) -> None:
 
 
 def single_answers(
-    examples: Sequence[Example], scored: bool, with_rejected: bool = True
+    examples: Sequence[Example],
+    keep: Callable[[Completion], bool] = lambda one: one.reward is not None,
 ) -> list[Selection]:
-    """Each answer by itself, or with `scored` each that has a reward."""
+    """Each answer by itself: by default, each that has a reward."""
     return [
         Selection(index, (place,))
         for index, example in enumerate(examples)
         for place, one in enumerate(example.completions)
-        if (one.reward is not None or not scored) and (with_rejected or not one.rejected)
+        if keep(one)
     ]
+
+
+def warn_of_unscored(examples: Sequence[Example], used: int) -> None:
+    if unscored := sum(len(example.completions) for example in examples) - used:
+        log.warning("Left out %s without a reward.", counted(unscored, "answer"))

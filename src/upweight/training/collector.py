@@ -8,13 +8,15 @@ from typing import Any
 
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import FAILURES, Example, episode_counts
-from upweight.engine.sampler import Rollout, SamplingParams
+from upweight.engine.sampler import Rollout
 from upweight.evaluation.records import Output
 from upweight.rewards.total import Rewards, Score
-from upweight.sampling.answers import Generated
+from upweight.run import Run
+from upweight.sampling.answers import Generated, sampling_params
 from upweight.sampling.episodes.credit import credited
 from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.sampling.generator import Generator, KeyedPrompt
+from upweight.settings.train import TrainSettings
 from upweight.training.rollout_log import RolloutLog, scored_row
 
 Metrics = dict[str, float | str]
@@ -40,20 +42,21 @@ class Collector:
     def __init__(
         self,
         generator: Generator,
-        rewards: Rewards,
+        settings: TrainSettings,
         examples: Sequence[Example],
-        params: SamplingParams,
-        seed: int,
-        episodes: EpisodeRunner | None = None,
-        log: RolloutLog | None = None,
+        rewards: Rewards,
     ) -> None:
-        """With `episodes`, each completion is one. `log` gets all that is scored."""
-        self.episodes, self._log = episodes, log
-        self.generator, self._rewards, self._seed = generator, rewards, seed
+        self.generator, self._rewards, self._seed = generator, rewards, settings.seed
         self.policy, self.examples = generator.policy, examples
+        params = sampling_params(self.policy, settings, settings.temperature, settings.samples or 1)
         # Training needs samples from the policy's own distribution.
         self.params = replace(params, beams=1, repetition_penalty=1.0)
-        self.max_tokens = episodes.max_tokens if episodes else params.max_tokens
+        self.episodes = EpisodeRunner.of(settings, self.policy.codec) if settings.samples else None
+        self.max_tokens = self.episodes.max_tokens if self.episodes else params.max_tokens
+        run = Run.at(settings.out)
+        # Episodes are always kept, but those of rounds are already in sampled.jsonl.
+        is_kept = settings.keep_rollouts or (self.episodes and not settings.rounds)
+        self._log = RolloutLog(run.episodes if self.episodes else run.rollouts) if is_kept else None
 
     def sample(self, rows: Sequence[int], number: int) -> list[list[Rollout]]:
         """`number` counts the rollouts or rounds from 1, and keys their draws.
@@ -71,7 +74,7 @@ class Collector:
     def score(
         self, rows: Sequence[int], sampled: Sequence[Sequence[Rollout]], number: int
     ) -> list[ScoredRollout]:
-        """End to end, prompt by prompt."""
+        """Returns one flat list, in the order of the prompts."""
         flat = [
             (row, rollout, generated)
             for row, rollouts in zip(rows, sampled, strict=True)
@@ -92,12 +95,12 @@ class Collector:
         return scored
 
     def continue_after(self, number: int) -> None:
-        """The run starts or resumes with this many rollouts or rounds behind it."""
+        """Drop the logged rollouts or rounds after this one, from which the run goes on."""
         if self._log:
             self._log.drop_after(number)
 
     def outputs(self, scored: Sequence[ScoredRollout]) -> list[Output]:
-        """As they are shown, each with the prompt that the data gave."""
+        """The samples for display, each with the data's own prompt."""
         outputs = []
         for one in scored:
             example, answer, score = self.examples[one.row], one.generated.answer, one.score

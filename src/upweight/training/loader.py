@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from upweight.data.records import Group
 from upweight.data.splits import HeldOut
 from upweight.engine.hardware import Hardware
-from upweight.evaluation.intervals import Interval
+from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.batch import Batch, Term
@@ -44,14 +44,7 @@ class Update:
         return sum(sum(item.group.loss_mask) for item in (*self.items, *self.skipped))
 
 
-@dataclass(frozen=True)
-class HeldOutMetrics:
-    """A method's own metrics on held-out data. None of them is a reward."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    intervals: dict[str, Interval | None] = field(default_factory=dict)
-    by_prompt: dict[str, dict[str, float]] = field(default_factory=dict)
-    """For metrics whose change from before to after gets an interval."""
+HeldOutMetrics = Measured
 
 
 class Learner(Protocol):
@@ -102,8 +95,9 @@ class Loader(ABC):
         """The weights of `step` are saved, and are the best so far. If it raises, no change."""
         return
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
-        return HeldOutMetrics()
+    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
+        """The method's own metrics on held-out data. None of them is a reward."""
+        return Measured()
 
     def state(self) -> dict[str, Any]:
         """What a resumed run needs beyond the weights, as tensors and JSON values."""
@@ -113,11 +107,11 @@ class Loader(ABC):
         return
 
     def close(self) -> None:
-        """Let its work in the background end, however the run has ended."""
+        """Wait for any background work. It is called after a failure too."""
         return
 
 
 def mean_loss(loss: LossFunction, batch: Batch, examples: int) -> float:
-    """Of a held-out batch, averaged as in training."""
+    """The loss of a held-out batch, averaged as in training."""
     found = loss(batch)
     return found.total.item() / (int(batch.mask.sum()) if found.per == "token" else examples)

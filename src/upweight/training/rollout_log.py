@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from upweight.data import sentence_column
-from upweight.data.reading.answer_rows import answer_row
+from upweight.data.reading.answer_rows import answer_row, stale_by_name
 from upweight.data.reading.episodes import episode_row
 from upweight.data.records import Answer, Example, Sentence
 from upweight.runtime.files import json_line, remove_partial, write_text
@@ -21,7 +21,8 @@ def scored_row(
     if answer.episode:
         row = episode_row(answer, reward)
     else:
-        row = answer_row(answer, bool(example.completions)) | {"reward": reward}
+        stale = stale_by_name(answer.columns) if example.completions else ()
+        row = answer_row(answer, stale=stale) | {"reward": reward}
     if sentences:
         row[sentence_column.COLUMN] = sentence_column.to_cell(answer.text, sentences)
     return row

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from upweight.losses.batch import Term
 from upweight.models.policy import Policy
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner
@@ -22,11 +21,6 @@ def token_error(dtype: torch.dtype) -> float:
 def answer_errors(lengths: Tensor, dtype: torch.dtype) -> Tensor:
     """The same for the sum over each answer's tokens, whose errors are independent."""
     return token_error(dtype) * lengths.sqrt()
-
-
-def start_terms(learner: PolicyLearner, is_unmoved: bool) -> list[Term]:
-    """The idle terms that are known without measuring."""
-    return ["reference"] if is_unmoved and learner.reference.step is not None else []
 
 
 @torch.no_grad()
@@ -58,7 +52,7 @@ def _agrees(
     temperature: float,
     dtype: torch.dtype,
 ) -> bool:
-    """By the root mean square, in which a few tokens that really differ stand out."""
+    """Compares by root mean square, so that a few tokens that really differ stand out."""
     own = policy.host_logprobs([one.group for one in items], temperature)
     gaps = (torch.cat(own) - torch.cat([*theirs]))[torch.cat([one.mask for one in items])]
     return bool(gaps.square().mean().sqrt() <= _OTHER_KERNELS * token_error(dtype))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from upweight.data.records import Example
 from upweight.evaluation.intervals import share_interval
+from upweight.evaluation.measures import Measured
 from upweight.sources.source import Selection
-from upweight.training.loader import HeldOutMetrics
 
 
 def accuracy(
@@ -19,7 +19,7 @@ def accuracy(
     scored: Sequence[Selection],
     scores: Tensor,
     errors: Tensor,
-) -> HeldOutMetrics:
+) -> Measured:
     """How often `scores`, and how often mere length, put a pair in order. A tie counts half.
 
     `scores` are those of the answers in `scored`, end to end. Other answers' rankings do not count.
@@ -40,7 +40,7 @@ def accuracy(
         for name, outcomes in (("accuracy", right), ("longer_wins", longer))
         if outcomes
     }
-    return HeldOutMetrics(
+    return Measured(
         {name: fmean(values) for name, values in by_prompt.items()},
         {name: share_interval(values) for name, values in by_prompt.items()},
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -12,31 +13,52 @@ from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 from upweight.sources.comparisons.rankings import pairs_of, rankings_of, require_rankings
-from upweight.sources.source import (
-    CHECKED,
-    POLICY_KEYS,
-    Selection,
-    Source,
-    schedule_for,
-)
+from upweight.sources.source import CHECKED, POLICY_KEYS, Selection, Source, schedule_for
 
 if TYPE_CHECKING:
+    from upweight.models.policy import Policy
     from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
+    from upweight.sources.offline import Rows
     from upweight.training.loader import Loader
 
 
+class Preferences(Source):
+    """What pairs, rankings and labels share."""
+
+    compares_answers = True
+
+    @abstractmethod
+    def rows(self, settings: TrainSettings, splits: Splits, policy: Policy) -> Rows: ...
+
+    def val_metrics(self, settings: TrainSettings) -> list[str]:
+        return ["preference_loss", "accuracy", "perplexity", "agreement"]
+
+    def open(
+        self,
+        settings: TrainSettings,
+        model: ModelSource,
+        splits: Splits,
+        rewards: Rewards,
+        cache: Cache,
+    ) -> Loader:
+        from upweight.sources.offline import OfflineLoader
+        from upweight.training.loading import load_learner
+
+        learner = load_learner(model, settings, splits, cache)
+        rows, schedule = self.rows(settings, splits, learner.policy), schedule_for(settings)
+        return OfflineLoader(learner, schedule, rows, cache if self.has_ratios(settings) else None)
+
+
 @dataclass(frozen=True, config=CHECKED)
-class Pairs(Source):
+class Pairs(Preferences):
     """A chosen and a rejected answer: each ranking's best against each of its others."""
 
     reference: bool | Literal["optional"] = True
     """Whether the batch has the reference's log-probs. optional: unless --reference-free."""
     per_token: bool = False
     """Whether the loss compares means over tokens, as held-out accuracy then does, or sums."""
-
-    compares_answers = True
 
     def comparisons(self, examples: Sequence[Example]) -> list[Selection]:
         return pairs_of(rankings_of(examples))
@@ -52,29 +74,16 @@ class Pairs(Source):
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
         return self.comparisons(splits.train)
 
-    def val_metrics(self, settings: TrainSettings) -> list[str]:
-        return ["preference_loss", "accuracy", "perplexity", "agreement"]
-
     def has_ratios(self, settings: TrainSettings) -> bool:
         return bool(self.reference) and not settings.reference_free
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         require_rankings(settings, splits)
 
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
-        from upweight.sources.comparisons.loader import ComparisonLoader
-        from upweight.training.learner import PolicyLearner
+    def rows(self, settings: TrainSettings, splits: Splits, policy: Policy) -> Rows:
+        from upweight.sources.comparisons.rows import ComparedRows
 
-        learner = PolicyLearner.load(model, settings, splits, cache)
-        reference_cache = cache if self.has_ratios(settings) else None
-        return ComparisonLoader(self, learner, schedule_for(settings), splits, reference_cache)
+        return ComparedRows(policy, splits, self.per_token, self.comparisons, self.labelled_rank)
 
 
 @dataclass(frozen=True, config=CHECKED)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -13,7 +13,7 @@ from upweight.data.splits import Splits, hold_out
 from upweight.errors import UserError
 from upweight.models.fingerprint import fingerprint
 from upweight.models.policy import Policy
-from upweight.models.value_estimator import ValueEstimator, ValueTargets, fit_value
+from upweight.models.value_estimator import ValueTargets, fit_value
 from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.progress import progress
@@ -29,8 +29,6 @@ from upweight.sources.logs.scaling import Scaling
 Prompt = tuple[int, ...]
 FOLDS = 5
 _PATIENCE = 2
-_FROZEN_KEY = {"value_weight": 0.1, "value_clip": 0.2}
-"""Part of the key of cached values since the first release, though the fit reads neither."""
 _ENOUGH_SIBLINGS = 0.5
 """The share of answers that must have another to the same prompt, for `auto` to take groups."""
 
@@ -75,14 +73,14 @@ class Baseline:
         rows = [*train, *held_out]
         prompts = list(dict.fromkeys(tuple(row.group.prompt) for row in rows))
         if self.may_generate and scaling.live:
-            targets, fit = self._generated_rewards(reference, scaling.live), _fit_once
+            targets, folds = self._generated_rewards(reference, scaling.live), 1
             log.info(
                 "Each answer is compared with the reward that its prompt usually gets, as "
                 "predicted from the reference model's answers to %d prompts.",
                 len(targets),
             )
         else:
-            targets, fit = _means((row.group.prompt, row.reward) for row in train), _cross_fit
+            targets, folds = _means((row.group.prompt, row.reward) for row in train), FOLDS
             if len(targets) < FOLDS:
                 log.info("With so few prompts, each answer is compared with all the other answers.")
                 return _against_the_others(train, held_out)
@@ -96,14 +94,12 @@ class Baseline:
             return [row.reward - value for row in rows]
 
         max_value = scaling.logged.max_value
-        options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"} | _FROZEN_KEY
+        options = {k: v for k, v in settings if k.startswith("value_") or k == "seed"}
         data = [(digest(prompt), targets.get(prompt)) for prompt in (*targets, *prompts)]
-        key = digest(
-            "values", fit.__name__, (fingerprint(reference.policy), data, options, max_value)
-        )
+        key = digest("values", folds, fingerprint(reference.policy), data, options, max_value)
 
         def compute(_: object) -> list[list[float]]:
-            return [_Fitting(reference.policy, targets, max_value, settings).values(fit, prompts)]
+            return [_predicted(reference.policy, targets, prompts, folds, max_value, settings)]
 
         value_of = dict(zip(prompts, self._cache.fetch([key], str, compute)[0], strict=True))
         return [row.reward - value_of[tuple(row.group.prompt)] for row in rows]
@@ -129,72 +125,47 @@ class Baseline:
         )
 
 
-class _Fitting:
-    """The prompts that the estimators learn from, with their states."""
+def _predicted(
+    reference: Policy,
+    rewards: dict[Prompt, float],
+    prompts: Sequence[Prompt],
+    folds: int,
+    max_value: float,
+    settings: BaselineFitSettings,
+) -> list[float]:
+    """The value of each prompt, from estimators that are fitted on `rewards`.
 
-    def __init__(
-        self,
-        reference: Policy,
-        targets: dict[Prompt, float],
-        max_value: float,
-        settings: BaselineFitSettings,
-    ) -> None:
-        self._reference = reference
-        self._max_value = max_value
-        self._settings = settings
-        prompts = list(targets)
-        order = np.random.default_rng(settings.seed).permutation(len(prompts))
-        self._prompts = [prompts[i] for i in order[: max(settings.value_prompts, FOLDS)]]
-        states = dict(self._states(self._prompts))
-        self.targets = ValueTargets(
-            [states[prompt] for prompt in self._prompts],
-            torch.tensor([targets[prompt] for prompt in self._prompts]),
-        )
-
-    def fit(
-        self, targets: ValueTargets, judged_on: ValueTargets, patience: float
-    ) -> ValueEstimator:
-        device = self._reference.hardware.device
+    With one fold, as published, the epoch with the least training error is kept. With more,
+    estimator k values fold k without having seen it, and stops early by fold k + 1. A prompt
+    outside the fit gets the estimators' mean.
+    """
+    known = list(rewards)
+    order = np.random.default_rng(settings.seed).permutation(len(known))
+    fitted = [known[index] for index in order[: max(settings.value_prompts, FOLDS)]]
+    states = dict(_states(reference, fitted))
+    targets = ValueTargets([states[p] for p in fitted], torch.tensor([rewards[p] for p in fitted]))
+    estimators, values, device = [], dict[Prompt, float](), reference.hardware.device
+    for fold in range(folds):
+        learnt, judged_on, patience = targets, targets, np.inf
+        if folds > 1:
+            distance = (np.arange(len(fitted)) - fold) % folds
+            parts = (np.flatnonzero(part).tolist() for part in (distance > 1, distance == 1))
+            (learnt, judged_on), patience = (targets[part] for part in parts), _PATIENCE
         # Seeded anew, or a fold's rewards would reach its estimator through how long others ran.
-        torch.manual_seed(self._settings.seed)
-        return fit_value(targets, judged_on, self._max_value, self._settings, device, patience)
-
-    def values(
-        self, fit: "Callable[[_Fitting], list[ValueEstimator]]", prompts: Sequence[Prompt]
-    ) -> list[float]:
-        """Prompt i of the fit is valued by estimator i % n, and any other by their mean."""
-        estimators = fit(self)
-        values: dict[Prompt, float] = {}
-        for fold, estimator in enumerate(estimators):
-            part = slice(fold, None, len(estimators))
-            predicted = estimator.predict(self.targets.states[part]).tolist()
-            values |= dict(zip(self._prompts[part], predicted, strict=True))
-        for prompt, states in self._states([p for p in prompts if p not in values]):
-            values[prompt] = fmean(each.predict([states]).item() for each in estimators)
-        return [values[prompt] for prompt in prompts]
-
-    def _states(self, prompts: Sequence[Prompt]) -> Iterable[tuple[Prompt, torch.Tensor]]:
-        with progress("Reading prompts", len(prompts)) as advance:
-            for index, states in self._reference.prompt_states(prompts):
-                yield prompts[index], states.to("cpu", self._reference.hardware.dtype)
-                advance(1)
+        torch.manual_seed(settings.seed)
+        estimators.append(fit_value(learnt, judged_on, max_value, settings, device, patience))
+        predicted = estimators[-1].predict(targets.states[fold::folds]).tolist()
+        values |= dict(zip(fitted[fold::folds], predicted, strict=True))
+    for prompt, own in _states(reference, [p for p in prompts if p not in values]):
+        values[prompt] = fmean(each.predict([own]).item() for each in estimators)
+    return [values[prompt] for prompt in prompts]
 
 
-def _fit_once(fitting: _Fitting) -> list[ValueEstimator]:
-    """As published: keep the epoch with the least training error."""
-    return [fitting.fit(fitting.targets, fitting.targets, patience=np.inf)]
-
-
-def _cross_fit(fitting: _Fitting) -> list[ValueEstimator]:
-    """Estimator k never sees fold k. It stops by fold k + 1, and learns from the others."""
-    folds = np.arange(len(fitting.targets.states)) % FOLDS
-    estimators = []
-    for fold in range(FOLDS):
-        judging = folds == (fold + 1) % FOLDS
-        parts = (np.flatnonzero(part).tolist() for part in ((folds != fold) & ~judging, judging))
-        learnt, judged_on = (fitting.targets[part] for part in parts)
-        estimators.append(fitting.fit(learnt, judged_on, _PATIENCE))
-    return estimators
+def _states(reference: Policy, prompts: Sequence[Prompt]) -> Iterable[tuple[Prompt, torch.Tensor]]:
+    with progress("Reading prompts", len(prompts)) as advance:
+        for index, states in reference.prompt_states(prompts):
+            yield prompts[index], states.to("cpu", reference.hardware.dtype)
+            advance(1)
 
 
 def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float]:
@@ -210,9 +181,9 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _grouped(answers: Sequence[LoggedAnswer], sampled: bool) -> Grouped:
-    """Several ratings of a prompt's only answer are not its rivals.
+    """By prompt. Several ratings of a prompt's only answer are not compared with each other.
 
-    Where it was sampled anew each time, they are, and they count as their mean.
+    If that answer was `sampled` anew each time they are, and each counts as their mean.
     """
     rows = [
         (hash(tuple(a.group.prompt)), hash(tuple(a.group.completions[0])), a.reward)

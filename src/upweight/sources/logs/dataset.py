@@ -13,7 +13,8 @@ from upweight.sampling.generator import Generator
 from upweight.sources.logs.answers import LoggedAnswer, all_rewards, is_scored, logged_answers
 from upweight.sources.logs.baseline import Baseline
 from upweight.sources.logs.scaling import Scaler, Scaling
-from upweight.training.learner import tokenized
+from upweight.sources.offline import tokenized
+from upweight.sources.source import warn_of_unscored
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class LogDataset:
         in_rounds: bool,
     ) -> None:
         self._codec, self._scaler, self._baseline = codec, scaler, baseline
-        # In rounds, answers without scores may be the right ones that the reward compares with.
+        # In rounds, unscored answers are no logs: they may be the reward's gold answers.
         logs = Splits(splits.train if is_scored(splits) else []) if in_rounds else splits
         self._examples = logs.by_name
         self._scaling: Scaling | None = None
@@ -39,19 +40,15 @@ class LogDataset:
             if self._examples["train"]:
                 self._scaling = scaler.fit(self._examples["train"])
                 log.info(self._scaling.logged.describe())
-        self._of_logs = self._scaling
-        self._groups = {
-            k: tokenized(codec, part, k == "train") for k, part in self._examples.items()
-        }
+        self._scaling_of_logs = self._scaling
+        self._groups = tokenized(codec, self._examples)
         self.answers = self._logged()
-        count = sum(len(example.completions) for example in self._examples["train"])
-        if unscored := count - len(self.answers["train"]):
-            log.warning("Left out %d answers that have no reward.", unscored)
+        warn_of_unscored(self._examples["train"], len(self.answers["train"]))
 
     def include(self, sampled: Sequence[Example], groups: Sequence[Group]) -> None:
-        """Have the training answers end with these: all that have been sampled so far."""
+        """Put all the answers sampled so far after the logged ones, on a scale that fits both."""
         assert self._scaler
-        self._scaling = self._scaler.widened(self._of_logs, all_rewards(sampled))
+        self._scaling = self._scaler.widened(self._scaling_of_logs, all_rewards(sampled))
         self.answers = self._logged()
         fresh = logged_answers(sampled, groups, self._scaling.live, self._codec)
         self.answers["train"] = joined(self.answers["train"], fresh)

@@ -16,6 +16,7 @@ from upweight.rewards.total import RewardFailure
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.processes import first_only
 from upweight.sampling.answers import Generated
+from upweight.settings.train import TrainSettings
 from upweight.training.collector import Collector, Metrics, rollout_metrics
 from upweight.training.order import shuffled_batch
 from upweight.training.rollout_log import scored_row
@@ -37,13 +38,10 @@ class Sampled:
 class Rounds:
     """The answers sampled so far. The updates are shared equally between the rounds."""
 
-    def __init__(
-        self, collector: Collector, count: int, size: int | None, seed: int, out: str
-    ) -> None:
-        self._collector, self.count, self._seed, self._out = collector, count, seed, out
-        self._examples = collector.examples
-        self._size = min(size or len(self._examples), len(self._examples))
-        self.answers_each = self._size * collector.params.samples
+    def __init__(self, collector: Collector, settings: TrainSettings) -> None:
+        self._collector, self._examples = collector, collector.examples
+        self.count, self._seed, self._out = settings.rounds or 0, settings.seed, settings.out
+        self._size = min(settings.rollout_size or len(self._examples), len(self._examples))
         self.sampled: list[Sampled] = []
 
     @property
@@ -51,7 +49,7 @@ class Rounds:
         return self.sampled[-1].round if self.sampled else 0
 
     def steps(self, total: int) -> range:
-        """Those of the current round: none before the first, and all in a run without rounds."""
+        """The current round's steps: none before the first round, and all without rounds."""
         if not self.count:
             return range(total)
         return range(max(self.begun - 1, 0) * total // self.count, self.begun * total // self.count)
@@ -82,7 +80,7 @@ class Rounds:
         return rollout_metrics(scored), self._collector.outputs(scored)
 
     def as_logs(self) -> tuple[list[Example], list[Group]]:
-        """Each answer as if it had been logged, and its ids, which text may not give back."""
+        """Each answer as a logged one, with its sampled ids, which tokenizing may not give back."""
         examples = []
         for one in self.sampled:
             text, episode = one.generated.answer.text, one.generated.answer.episode
@@ -102,30 +100,22 @@ class Rounds:
             for one in answers
             if one.generated.answer.episode
         ]
-        return {
-            "episodes": torch.frombuffer(
-                bytearray(json.dumps(episodes), "ascii"), dtype=torch.uint8
-            ),
-            "counts": torch.tensor(counts, dtype=torch.long),
-            "ids": torch.tensor(
-                [t for group in groups for t in group.completions[0]], dtype=torch.long
-            ),
-            "loss_mask": torch.tensor(
-                [t for group in groups for t in group.loss_mask], dtype=torch.bool
-            ),
-            "stopped": torch.tensor([one.generated.stopped for one in answers], dtype=torch.bool),
-            "rewards": torch.tensor([one.reward for one in answers], dtype=torch.float64),
-            "sentences": torch.tensor(
-                [s for one in answers for s in one.sentences], dtype=torch.float64
-            ),
+        columns: dict[str, tuple[Any, torch.dtype]] = {
+            "counts": (counts, torch.long),
+            "ids": ([token for group in groups for token in group.completions[0]], torch.long),
+            "loss_mask": ([flag for group in groups for flag in group.loss_mask], torch.bool),
+            "stopped": ([one.generated.stopped for one in answers], torch.bool),
+            "rewards": ([one.reward for one in answers], torch.float64),
+            "sentences": ([span for one in answers for span in one.sentences], torch.float64),
         }
+        as_json = torch.frombuffer(bytearray(json.dumps(episodes), "ascii"), dtype=torch.uint8)
+        tensors = {key: torch.tensor(rows, dtype=dtype) for key, (rows, dtype) in columns.items()}
+        return {"episodes": as_json, **tensors}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         ids, mask, spans = (iter(state[key].tolist()) for key in ("ids", "loss_mask", "sentences"))
         columns = (state[key].tolist() for key in ("counts", "rewards", "stopped"))
-        episodes = iter(
-            json.loads(state["episodes"].numpy().tobytes()) if "episodes" in state else ()
-        )
+        episodes = iter(json.loads(state["episodes"].numpy().tobytes()))
         self.sampled = []
         for (number, example, tokens, count), reward, stopped in zip(*columns, strict=True):
             rollout = Rollout(

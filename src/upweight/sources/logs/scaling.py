@@ -1,4 +1,4 @@
-"""The scale that logged rewards are put on, and whether the reward at hand shares it."""
+"""The scale that logged rewards are put on, and whether --reward shares it."""
 
 import logging
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Scaling(NamedTuple):
 
     logged: RewardScale
     live: RewardScale | None
-    """The same mapping for the reward at hand, if it is needed and is what scored the logs."""
+    """The same mapping for --reward, if it is needed and is what scored the logs."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Scaler:
     splits: Splits
     rewards: Rewards
     for_baseline: bool
-    """Whether the baseline would like to be fitted on answers that the reward at hand scores."""
+    """Whether the baseline may be fitted on new answers, scored by --reward."""
     out: str
 
     def with_rewards(self, examples: Sequence[Example]) -> Sequence[Example]:
-        """Scored by the reward at hand, if the training answers came without rewards.
+        """Scored by --reward, if the training answers came without rewards.
 
-        Those decide for every split, so that all share one scale.
+        The training answers decide this for every split, so that all share one scale.
         """
         if self._from_file:
             return examples
@@ -80,7 +80,7 @@ class Scaler:
         rewards = [*ends, *sampled]
         if min(rewards) >= 0 or self.settings.reward_scale != "auto":
             return self._shared(rewards, logits=False)
-        # Only a penalty is wild here: a rare high one is what the rounds are looking for.
+        # Only low outliers are clamped: a rare high reward is what the rounds are looking for.
         low = min([ordinary_range(rewards)[0], *ends])
         scaling = self._shared([max(reward, low) for reward in rewards], logits=False)
         if min(rewards) < low:
@@ -101,11 +101,11 @@ class Scaler:
         return Scaling(scale, scale)
 
     def _may_mix(self, train: Sequence[Example], scale: RewardScale, squashed: bool) -> bool:
-        """Whether scores from the reward at hand may stand beside the logs' own."""
+        """Whether scores from --reward may stand beside the logs' own."""
         if self.settings.rounds and on_first(lambda: Run.at(self.out).begun):
             return True
         gaps, span = self._rescored(train, scale, squashed)
-        if self.settings.rounds:  # They need only the same scale, which a judge that wavers has.
+        if self.settings.rounds:  # Only the mean gap counts, since a judge's scores are noisy.
             self.rewards.require_healthy()
             if gaps and abs(fmean(gaps)) <= 0.2 * span + 1e-3:
                 return True
@@ -137,9 +137,8 @@ class Scaler:
         stored = [scale(reward) if squashed else reward for reward, *_ in some]
         scores = self.rewards.score([example.answers[place] for _, example, place in some])
         pairs = zip(stored, scores, strict=True)
-        return [old - new.total for old, new in pairs if new.total is not None], max(stored) - min(
-            stored
-        )
+        gaps = [old - new.total for old, new in pairs if new.total is not None]
+        return gaps, max(stored) - min(stored)
 
 
 def _warn_of_wild(rewards: Sequence[float], scale: RewardScale) -> None:

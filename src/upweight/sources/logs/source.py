@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic.dataclasses import dataclass
 
-from upweight.data.scale import ordinary_range
+from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.losses.numerics import differ
-from upweight.settings.base import Rules
+from upweight.runtime.terminal import counted
 from upweight.settings.sources import BaselineSettings, DrawSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
 from upweight.sources.logs.answers import all_rewards, has_rewards, is_scored
@@ -56,32 +57,26 @@ class Logs(Source):
     """The name of the loss on held-out logs, where all answers are drawn."""
 
     def takes(self, rounds: bool) -> set[str]:
-        keys = POLICY_KEYS | keys_of(BaselineSettings) | {"reference"}
-        keys |= keys_of(DrawSettings) if self.draw == "good" else set()
+        keys, draws_good = POLICY_KEYS | {"reference"}, self.draw == "good"
+        keys |= {"refresh_threshold"} if draws_good else set()
         if self.weight == "one":
-            return keys - {"rounds"} | {"imitate"}
+            return keys | {"imitate"} if draws_good else keys
+        keys |= {"reward_scale", "max_value", "rounds"} | ({"sampling"} if draws_good else set())
+        if self.weight == "advantage":
+            keys |= keys_of(BaselineSettings) | ({"shrink_steps"} if draws_good else set())
         return keys | keys_of(RolloutSettings) if rounds else keys
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         sampling = "good_priority" if self.weight == "advantage" else "none"
-        drawn = {"sampling": sampling} if self.draw == "good" else {}
+        drawn = {"sampling": sampling} if "sampling" in self.takes(False) else {}
         return drawn | ({"samples": 2} if given.get("rounds") else {})
-
-    def rules(self, settings: TrainSettings) -> Rules:
-        return [
-            (
-                self.weight == "one" and _draws_by_weight(settings),
-                f"{settings.method} has no weights to draw answers by. "
-                "Use --sampling none, or --method wbc.",
-            )
-        ]
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         if settings.rounds:
             return
         require_answers(settings, splits)
-        if self.weight == "one" and is_scored(splits):
-            self._warn_of_bad_answers(settings, splits)
+        if self.weight == "one":
+            self._check_imitated(settings, splits)
         if self.weight == "one" or settings.trains_on_reward:
             return
         if not has_rewards(splits.train):
@@ -92,31 +87,27 @@ class Logs(Source):
         if self.weight == "advantage" and not differ(rewards := all_rewards(splits.train)):
             raise UserError(
                 f"Every reward is {rewards[0]:g}, so no answer has a positive advantage. "
-                "Give rewards that differ, or use --method nll."
+                "Give rewards that differ, or use --method sft --imitate all."
             )
 
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
         if settings.rounds and not is_scored(splits):
             return []
         needs_reward = self.weight != "one" and is_scored(splits)
-        return single_answers(splits.train, needs_reward, with_rejected=self.draw == "all")
+        return single_answers(
+            splits.train,
+            lambda one: self._uses(settings, one) and (one.reward is not None or not needs_reward),
+        )
 
     def workload(self, settings: TrainSettings, splits: Splits) -> Workload:
         items, prompts = self.items(settings, splits), len(splits.train)
-        count, each = len(items), answers_per_round(settings, prompts)
-        updates = schedule_for(settings).plan(answers_seen(count, each, settings.rounds))
+        updates = schedule_for(settings).plan(_answers_seen(settings, len(items), prompts))
+        count = len(items) + (_answers_per_round(settings, prompts) if settings.rounds else 0)
         if settings.rounds:
-            items, count = (
-                [*items, *(Selection(index, ()) for index in range(prompts))],
-                count + each,
-            )
-        return Workload(
-            items,
-            updates,
-            settings.batch_size if _draws_by_weight(settings) else min(settings.batch_size, count),
-            may_shrink=self._shrinks(settings),
-            fits_baseline=self.weight == "advantage",
-        )
+            items += [Selection(index, ()) for index in range(prompts)]
+        size = settings.batch_size if settings.draws_by_weight else min(settings.batch_size, count)
+        shrinks, fits_baseline = self._shrinks(settings), self.weight == "advantage"
+        return Workload(items, updates, size, may_shrink=shrinks, fits_baseline=fits_baseline)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:
         own = "weighted_nll" if self.draw == "good" else self.val_metric
@@ -136,33 +127,26 @@ class Logs(Source):
         rewards: Rewards,
         cache: Cache,
     ) -> Loader:
-        from upweight.sources.logs.loader import LogLoader
         from upweight.sources.logs.rounds import Rounds
-        from upweight.sources.logs.samplers import LogSampler, PrioritySampler, ShuffledSampler
-        from upweight.training.learner import PolicyLearner
+        from upweight.sources.logs.rows import AllAnswers, GoodAnswers
+        from upweight.sources.offline import OfflineLoader
+        from upweight.training.collector import Collector
+        from upweight.training.loading import load_learner
 
-        exact_kl = self.exact_kl and bool(settings.kl_weight) and settings.kl_estimator == "full"
-        learner = PolicyLearner.load(model, settings, splits, cache, exact_kl=exact_kl)
-        schedule, in_rounds = schedule_for(settings), bool(settings.rounds)
-        sampler: LogSampler = ShuffledSampler(schedule, self.val_metric, in_rounds)
-        if self.draw == "good":
-            drawing = settings.part(DrawSettings)
-            shrinks, keeps_unweighted = self._shrinks(settings), bool(settings.kl_weight)
-            sampler = PrioritySampler(
-                schedule, drawing, self.weight, shrinks, keeps_unweighted, in_rounds
-            )
-        collector = learner.collector(settings, splits, rewards)
-        return LogLoader(
-            learner,
-            schedule,
-            self.dataset(settings, learner.policy, splits, rewards, cache),
-            sampler,
-            Rounds(
-                collector, settings.rounds or 0, settings.rollout_size, settings.seed, settings.out
-            ),
-            cache if self.has_ratios(settings) and not exact_kl else None,
-            settings.refresh_threshold,
+        has_kl = bool(settings.kl_weight)
+        exact_kl = self.exact_kl and has_kl and settings.kl_estimator == "full"
+        learner = load_learner(model, settings, splits, cache, exact_kl=exact_kl)
+        rounds = Rounds(Collector(learner.generator, settings, splits.train, rewards), settings)
+        logs = self.dataset(settings, learner.policy, splits, rewards, cache)
+        seen = _answers_seen(settings, len(logs.answers["train"]), len(splits.train))
+        drawing, shrinks = settings.part(DrawSettings), self._shrinks(settings)
+        rows = (
+            GoodAnswers(learner, logs, rounds, seen, drawing, self.weight, shrinks, has_kl)
+            if self.draw == "good"
+            else AllAnswers(learner, logs, rounds, seen, self.val_metric)
         )
+        is_cached = self.has_ratios(settings) and not exact_kl
+        return OfflineLoader(learner, schedule_for(settings), rows, cache if is_cached else None)
 
     def dataset(
         self,
@@ -176,6 +160,8 @@ class Logs(Source):
         from upweight.sources.logs.dataset import LogDataset
         from upweight.sources.logs.scaling import Scaler
 
+        if self._imitates_good(settings):
+            splits = Splits(*map(_good_only, splits.by_name.values()), splits.reward_kind)
         baseline = None
         if self.weight == "advantage":
             # Published A-LoL's baseline is never a prompt's other answers.
@@ -187,26 +173,56 @@ class Logs(Source):
         scaler = None
         if self.weight != "one":
             generates = bool(baseline and baseline.may_generate)
-            scaling = settings.part(BaselineSettings)
-            scaler = Scaler(scaling, splits, rewards, generates, settings.out)
+            scaler = Scaler(
+                settings.part(BaselineSettings), splits, rewards, generates, settings.out
+            )
         return LogDataset(policy.codec, splits, scaler, baseline, bool(settings.rounds))
 
-    def _warn_of_bad_answers(self, settings: TrainSettings, splits: Splits) -> None:
-        """Bad means in the lower half of the data's scale."""
-        scored = [one for e in splits.train for one in e.completions if one.reward is not None]
-        low, high = ordinary_range(all_rewards(splits.train))
-        imitated = [one.reward or 0 for one in scored if self.draw == "all" or not one.rejected]
-        if bad := sum(reward < (low + high) / 2 or high <= min(low, 0) for reward in imitated):
+    def _imitates_good(self, settings: TrainSettings) -> bool:
+        return (self.weight, self.draw, settings.imitate) == ("one", "good", "good")
+
+    def _uses(self, settings: TrainSettings, answer: Completion) -> bool:
+        if self._imitates_good(settings):
+            return answer.is_good
+        return self.draw == "all" or not answer.rejected
+
+    def _check_imitated(self, settings: TrainSettings, splits: Splits) -> None:
+        """Say which answers are imitated, and refuse data that leaves none."""
+        answers = [one for example in splits.train for one in example.completions]
+        used = [one for one in answers if self._uses(settings, one)]
+        name, poor = settings.method, sum(one.poor for one in answers)
+        if not used:
+            raise UserError(
+                f"{name} imitates good answers, and every one in {settings.data} is rejected or "
+                "not rated above the middle of its scale. Give better answers"
+                + (", or pass --imitate all." if poor else ".")
+            )
+        held_out = [one for example in splits.val for one in example.completions]
+        selects_by_loss = not (settings.select or settings.scores_answers)
+        if selects_by_loss and held_out and not any(self._uses(settings, a) for a in held_out):
+            raise UserError(
+                f"{name} validates on good answers, and the validation prompts have none. "
+                "Give some with --val, or keep the last model with --val none."
+            )
+        if len(used) < len(answers):
+            poor *= self._imitates_good(settings)
+            left_out = {
+                "rejected": len(answers) - len(used) - poor,
+                "not rated above the middle of the scale (--imitate all keeps these)": poor,
+            }
+            reasons = " and ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
+            total = counted(len(answers), "answer")
+            log.info(f"{name} imitates {len(used):,} of {total}, and leaves out {reasons}.")
+        if bad := sum(one.poor for one in used):
             log.warning(
-                f"{settings.method} ignores scores, and imitates {bad:,} of {len(imitated):,} "
-                f"answers that are rated badly (the ratings run from {low:g} to {high:g}). "
-                "Leave --method out to learn from the scores, or remove those rows."
+                f"{name} ignores scores, and imitates {bad:,} of {len(used):,} answers that are "
+                "rated badly or not at all. Leave --method out to learn from the scores."
             )
 
     def _shrinks(self, settings: TrainSettings) -> bool:
         """Whether the share of answers with a positive advantage scales the updates down."""
         budgeted = (settings.steps is None or settings.shrink_steps) and not settings.rounds
-        return self.weight == "advantage" and _draws_by_weight(settings) and budgeted
+        return self.weight == "advantage" and settings.draws_by_weight and budgeted
 
 
 def good_answers(weight: Literal["one", "reward", "advantage"], reference: bool = True) -> Logs:
@@ -214,14 +230,16 @@ def good_answers(weight: Literal["one", "reward", "advantage"], reference: bool 
     return Logs(weight, "good", reference, exact_kl=True)
 
 
-def answers_per_round(settings: RolloutSettings, prompts: int) -> int:
+def _good_only(examples: Sequence[Example]) -> list[Example]:
+    kept = ((e, [one for one in e.completions if one.is_good]) for e in examples)
+    return [replace(e, completions=good) for e, good in kept if good]
+
+
+def _answers_per_round(settings: TrainSettings, prompts: int) -> int:
     return min(settings.rollout_size or prompts, prompts) * (settings.samples or 1)
 
 
-def answers_seen(logged: int, per_round: int, rounds: int | None) -> int:
-    """In one pass over the logs in each round, as they grow."""
-    return sum(logged + number * per_round for number in range(1, (rounds or 0) + 1)) or logged
-
-
-def _draws_by_weight(settings: DrawSettings) -> bool:
-    return settings.sampling not in (None, "none")
+def _answers_seen(settings: TrainSettings, logged: int, prompts: int) -> int:
+    """In one epoch. With rounds, that is one pass over the growing logs in each round."""
+    added, numbers = _answers_per_round(settings, prompts), range(1, (settings.rounds or 0) + 1)
+    return sum(logged + number * added for number in numbers) or logged

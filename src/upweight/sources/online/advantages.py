@@ -23,7 +23,7 @@ Groups = list[list[Experience]]
 
 
 def varies(group: Sequence[Experience]) -> bool:
-    """Whether the rewards tell one answer from another. Those of copies of one answer cannot."""
+    """Whether the rewards differ, and the answers are not all the same one."""
     is_one_answer = all(one.group == group[0].group for one in group)
     return not is_one_answer and differ([one.rewards.item() for one in group])
 
@@ -132,8 +132,7 @@ class GAE(Estimator):
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._moments, self._kl = RunningMoments(**state["moments"]), KLController(**state["kl"])
         self._sentence_squares = RunningMoments(**state["sentence_squares"])
-        rollout = state.get("rollout", [False, self._kl.weight])
-        self.is_critic_idle, self._rollout_kl_weight = rollout
+        self.is_critic_idle, self._rollout_kl_weight = state["rollout"]
 
     def _gae(
         self, items: Sequence[Experience], rewards_and_values: Sequence[tuple[Tensor, Tensor]]
@@ -152,7 +151,7 @@ class GAE(Estimator):
         return advantages, returns
 
     def _has_signal(self, groups: Groups) -> bool:
-        """An answer is compared with its prompt's others, else the rollout's, else earlier ones."""
+        """Whether rewards vary within a prompt, or else in the rollout, or else over rollouts."""
         items = [one for group in groups for one in group]
         if len(items) == 1:
             whole = (items[0].token_rewards - items[0].sentence_rewards).sum().item()
@@ -173,10 +172,10 @@ class GAE(Estimator):
         return self._normalized(one) if self._settings.normalize_rewards else one.token_rewards
 
     def _normalized(self, one: Experience) -> Tensor:
-        """One factor for every token, and the mean of whole answers' rewards off the last.
+        """Scales every token's reward alike, and takes the running mean off the last token.
 
-        Sentences are not centred. Neutral is their zero, and their mean would all be charged to
-        the last of them.
+        Sentence rewards are not centred: their zero is already neutral, and their whole mean
+        would be charged to the last sentence.
         """
         rewards, last = one.token_rewards.clone(), one.mask.nonzero()[-1]
         if squares := self._sentence_squares.mean:

@@ -1,43 +1,52 @@
 """Rollouts that a teacher scores, token by token."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 
 from upweight.data.records import Group
-from upweight.data.splits import HeldOut
+from upweight.data.splits import HeldOut, Splits
+from upweight.evaluation.measures import Measured
 from upweight.models.policy import Policy
+from upweight.rewards.total import Rewards
 from upweight.sampling.vllm.teacher import VLLMTeacher
+from upweight.settings.train import TrainSettings
 from upweight.sources.online.advantages import Groups
 from upweight.training.collector import Collector
-from upweight.training.loader import HeldOutMetrics
+from upweight.training.learner import PolicyLearner
 
 METRIC = "teacher_kl"
 
 
-@dataclass(frozen=True)
 class Distillation:
     """Has a teacher score the student's completions, in training and on held-out prompts."""
 
-    student: Policy
-    teacher: Policy | VLLMTeacher
-    temperature: float
-    collectors: Mapping[HeldOut, Collector]
+    def __init__(
+        self, learner: PolicyLearner, settings: TrainSettings, splits: Splits, rewards: Rewards
+    ) -> None:
+        assert settings.teacher
+        self.student, self.temperature = learner.policy, settings.temperature
+        self.teacher = learner.teacher or VLLMTeacher(settings.teacher, self.student, settings)
+        held_out = settings.model_copy(update={"samples": settings.eval_samples})
+        self.collectors = {
+            split: Collector(learner.generator, held_out, examples, rewards)
+            for split, examples in splits.held_out.items()
+        }
 
     def scored(self, groups: Groups) -> Groups:
-        """A local teacher's whole distribution is too large to keep. The learner runs it."""
+        """Adds a served teacher's log-probs. A local one runs in each forward pass instead."""
         if isinstance(self.teacher, Policy):
             return groups
         rows = iter(self.teacher.logprobs([one.group for group in groups for one in group]))
         return [[replace(one, teacher_logprobs=next(rows)) for one in group] for group in groups]
 
-    def measure(self, split: HeldOut) -> HeldOutMetrics:
+    def measure(self, split: HeldOut) -> Measured:
         """KL(student ‖ teacher) on the student's samples, in nats a token, by prompt."""
         collector = self.collectors[split]
         if not (rows := range(len(collector.examples))):
-            return HeldOutMetrics()
+            return Measured()
         collector.generator.sync_weights()
         sampled = collector.sample(rows, 0)
         by_prompt = {
@@ -52,7 +61,7 @@ class Distillation:
             row: sum(next(totals) for _ in groups) / sum(sum(one.loss_mask) for one in groups)
             for row, groups in by_prompt.items()
         }
-        return HeldOutMetrics({METRIC: fmean(kls.values())}, by_prompt={METRIC: kls})
+        return Measured({METRIC: fmean(kls.values())}, by_prompt={METRIC: kls})
 
     @torch.no_grad()
     def _totals(self, groups: Sequence[Group]) -> list[float]:

@@ -14,11 +14,12 @@ import torch
 
 from upweight.data.splits import HeldOut
 from upweight.errors import UserError
+from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
 from upweight.losses.batch import Term
 from upweight.losses.records import LossFunction
 from upweight.rewards.total import RewardFailure, Score
-from upweight.settings.sources import GroupSettings, OnlineSettings, RolloutSettings
+from upweight.settings.train import TrainSettings
 from upweight.sources.online.advantages import Estimator, Groups, NoAdvantage, varies
 from upweight.sources.online.credit import experience_of, truncation_penalty
 from upweight.sources.online.distillation import Distillation
@@ -26,7 +27,7 @@ from upweight.sources.online.pipeline import OverlappedPipeline, RolloutPipeline
 from upweight.training.collector import Collector, Metrics, ScoredRollout, rollout_metrics
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner
-from upweight.training.loader import HeldOutMetrics, Loader, Update
+from upweight.training.loader import Loader, Update
 from upweight.training.order import shuffled_batch
 from upweight.training.rounding import equals_reference, equals_teacher
 from upweight.training.schedule import Schedule
@@ -34,10 +35,6 @@ from upweight.training.schedule import Schedule
 _UNUSABLE_ROLLOUTS = 20
 
 log = logging.getLogger(__name__)
-
-
-class RolloutLoaderSettings(GroupSettings, OnlineSettings, RolloutSettings):
-    """What `RolloutLoader` reads."""
 
 
 class RolloutLoader(Loader):
@@ -51,10 +48,10 @@ class RolloutLoader(Loader):
         schedule: Schedule,
         collector: Collector,
         estimator: Estimator,
-        settings: RolloutLoaderSettings,
+        settings: TrainSettings,
         with_reference: bool,
-        may_skip: bool = False,
-        distillation: Distillation | None = None,
+        may_skip: bool,
+        distillation: Distillation | None,
     ) -> None:
         """With `may_skip`, a completion without an advantage is known to have no gradient."""
         self._may_skip, self._distillation = may_skip, distillation
@@ -100,9 +97,9 @@ class RolloutLoader(Loader):
         if metrics.get("approx_kl", 0.0) > (self._settings.target_kl or math.inf):
             self._queue.clear()
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
+    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
         self._pipeline.wait()  # Held-out prompts need the same generator and rewards.
-        return self._distillation.measure(split) if self._distillation else HeldOutMetrics()
+        return self._distillation.measure(split) if self._distillation else Measured()
 
     def state(self) -> dict[str, Any]:
         pending = self._groups if self._queue else []
@@ -148,7 +145,7 @@ class RolloutLoader(Loader):
             del metrics["reward_failures"]
         elif compared := [group for group in groups if len(group) > 1]:
             metrics["constant_groups"] = fmean(not varies(group) for group in compared)
-        if resamples:  # The others only fill what places are left.
+        if resamples:  # Prompts without signal only fill the places that are left.
             groups = sorted(groups, key=self._teaches, reverse=True)[:wanted]
         if self._settings.mask_truncated and not any(one.stopped for g in groups for one in g):
             log.warning(
@@ -167,7 +164,7 @@ class RolloutLoader(Loader):
 
     def _idle_terms(self, items: list[Experience]) -> list[Term]:
         idle: list[Term] = ["critic"] if self._estimator.is_critic_idle else []
-        # Beside an advantage, rounding does no harm.
+        # Rounding errors matter only where no advantage outweighs them.
         if self.is_unmoved and items and not any(one.advantages.any() for one in items):
             if self._is_reference(items):
                 idle.append("reference")
@@ -209,10 +206,13 @@ class RolloutLoader(Loader):
         )
 
     def _with_old_logprobs(self, groups: Groups) -> Groups:
-        """The policy's own, where the sampler's are not. A lone update's pass gives them free."""
+        """Recomputes the old log-probs when the sampler is remote or stale.
+
+        A rollout with a single update needs no extra pass: that update's own gives them.
+        """
         params, is_apart = self._collector.params, self._collector.generator.has_own_weights
         is_reused = self._updates_on(len(groups)) > 1
-        # A server's log-probs are of the cut distribution, which would skew the KL.
+        # A server's log-probs are taken after top-k and top-p, which would skew the KL.
         is_cut = is_apart and (params.top_k or params.top_p)
         if not (is_cut or (is_reused and (is_apart or self._settings.max_staleness))):
             return groups

@@ -26,7 +26,7 @@ class RolloutPipeline:
         return self._score(number)
 
     def wait(self) -> None:
-        """Until nothing runs in the background, so that the generator and rewards are free."""
+        """Wait until nothing runs in the background, so that the generator and rewards are free."""
 
     def drop_before(self, number: int) -> None:
         self._samples = {n: samples for n, samples in self._samples.items() if n >= number}
@@ -65,7 +65,7 @@ class OverlappedPipeline(RolloutPipeline):
         self._start(number)
         if not is_last:
             self._start(number + 1)
-        elif not self._collector.episodes:  # For a continuation, whose weights would be newer.
+        elif not self._collector.episodes:  # In case the run is extended: it needs these weights.
             self._start_sampling(number + 1)
         return self._scores[number].result()
 

@@ -9,24 +9,15 @@ from pydantic.dataclasses import dataclass
 
 from upweight.data.splits import Splits
 from upweight.settings.base import Rules, flag
-from upweight.settings.serving import GeneratorSettings, TeacherSettings
+from upweight.settings.serving import TeacherSettings
 from upweight.settings.sources import CriticSettings, GroupSettings, OnlineSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
-from upweight.sources.source import (
-    CHECKED,
-    POLICY_KEYS,
-    Selection,
-    Source,
-    keys_of,
-    schedule_for,
-)
+from upweight.sources.source import CHECKED, POLICY_KEYS, Selection, Source, keys_of, schedule_for
 
 if TYPE_CHECKING:
     from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
-    from upweight.sources.online.distillation import Distillation
-    from upweight.training.learner import PolicyLearner
     from upweight.training.loader import Loader
 
 
@@ -97,11 +88,13 @@ class Rollouts(Source):
         cache: Cache,
     ) -> Loader:
         from upweight.sources.online import advantages
-        from upweight.sources.online.loader import RolloutLoader, RolloutLoaderSettings
-        from upweight.training.learner import PolicyLearner
+        from upweight.sources.online.distillation import Distillation
+        from upweight.sources.online.loader import RolloutLoader
+        from upweight.training.collector import Collector
+        from upweight.training.loading import load_learner
 
         with_critic = self.advantage == "gae"
-        learner = PolicyLearner.load(
+        learner = load_learner(
             model, settings, splits, cache, settings.temperature, with_critic=with_critic
         )
         kl_weight = settings.kl_weight or 0.0
@@ -116,31 +109,14 @@ class Rollouts(Source):
                 settings.scale_rewards, leave_one_out, kl_weight * leave_one_out
             )
         other_terms = kl_weight or settings.entropy_weight or settings.router_aux_loss_coef
-        distillation = _distillation(settings, learner, splits, rewards) if self.teacher else None
+        distillation = Distillation(learner, settings, splits, rewards) if self.teacher else None
         return RolloutLoader(
             learner,
             schedule_for(settings),
-            learner.collector(settings, splits, rewards),
+            Collector(learner.generator, settings, splits.train, rewards),
             estimator,
-            settings.part(RolloutLoaderSettings),
+            settings,
             with_reference=self.reference or bool(kl_weight),
             may_skip=settings.is_advantage_weighted and not (with_critic or other_terms),
             distillation=distillation,
         )
-
-
-def _distillation(
-    settings: TrainSettings, learner: PolicyLearner, splits: Splits, rewards: Rewards
-) -> Distillation:
-    from upweight.sampling.vllm.teacher import VLLMTeacher
-    from upweight.sources.online.distillation import Distillation
-
-    assert settings.teacher
-    servers = settings.part(GeneratorSettings)
-    teacher = learner.teacher or VLLMTeacher(settings.teacher, learner.policy, servers)
-    held_out = settings.model_copy(update={"samples": settings.eval_samples})
-    collectors = {
-        split: learner.collector(held_out, Splits(examples), rewards)
-        for split, examples in splits.held_out.items()
-    }
-    return Distillation(learner.policy, teacher, settings.temperature, collectors)

@@ -4,13 +4,14 @@ import logging
 
 from upweight.data.splits import HeldOut, Splits
 from upweight.evaluation.agreement import RatedPairs
+from upweight.evaluation.measures import Measured
 from upweight.losses.records import LossFunction
 from upweight.rewards.encoding import encode_answer
 from upweight.sources.comparisons.accuracy import accuracy
 from upweight.sources.comparisons.rankings import distinct, rankings_of
 from upweight.sources.reward_models.learner import EncodedTexts, ScorerLearner
 from upweight.sources.source import Selection, single_answers
-from upweight.training.loader import HeldOutMetrics, Loader, Update
+from upweight.training.loader import Loader, Update
 from upweight.training.rounding import token_error
 from upweight.training.schedule import Schedule
 
@@ -35,9 +36,9 @@ class ScoreLoader(Loader):
         rows = self.schedule.rows(len(self._items["train"]), step)
         return Update([self._items["train"][row][1] for row in rows], len(rows))
 
-    def measure(self, split: HeldOut, loss: LossFunction) -> HeldOutMetrics:
+    def measure(self, split: HeldOut, loss: LossFunction) -> Measured:
         if not self._items[split]:
-            return HeldOutMetrics()
+            return Measured()
         selections, items = zip(*self._items[split], strict=True)
         examples, batch = self._examples[split], self.learner.held_out_batch(items)
         errors = token_error(self.learner.hardware.dtype) / 2 * batch.scores.abs()
@@ -63,7 +64,7 @@ class ScoreLoader(Loader):
             return EncodedTexts([texts[example][place] for place in places], target)
 
         if self._regression:
-            chosen = single_answers(examples, scored=True)
+            chosen = single_answers(examples)
         else:
             rankings = rankings_of(examples)
             chosen = distinct(rankings, lambda e, p: texts[e][p]["input_ids"], split == "train")

@@ -37,7 +37,7 @@ class ScoredTexts(Source):
 
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
         if _regresses(settings.reward_loss, splits):
-            return single_answers(splits.train, scored=True)
+            return single_answers(splits.train)
         return rankings_of(splits.train)
 
     def val_metrics(self, settings: TrainSettings) -> list[str]:

@@ -1,0 +1,62 @@
+"""sft: which answers of rated data it imitates, validates on and reports."""
+
+import pytest
+import tiny
+import toy
+from pytest import approx
+
+import upweight
+from upweight.errors import UserError
+from upweight.sources.offline import OfflineLoader
+
+WORD = {index: word for word, index in tiny.VOCABULARY.items()}
+STARS = {"great": 5, "good": 4, "dull": 3, "bad": 1}
+ONCE = {"method": "sft", "steps": 1, "batch_size": 8, "lr": 0, "val": "none", "test": "none"}
+
+
+def rated(path, stars, prompt="the film"):
+    return toy.write(path, [{"prompt": prompt, "completion": w, "rating": r} for w, r in stars])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "said"),
+    [
+        ({}, ["good", "great"], "imitates 2 of 4 answers, and leaves out 2 not rated above"),
+        ({"imitate": "all"}, sorted(STARS), "imitates 2 of 4 answers that are rated badly"),
+    ],
+)
+def test_training_validation_and_tokenize_take_the_same_answers(
+    settings, words, said, gpt2, tmp_path, spy, caplog
+):
+    updates = spy(OfflineLoader, "update")
+    data = rated(tmp_path / "data.jsonl", STARS.items())
+    val = rated(tmp_path / "val.jsonl", STARS.items(), prompt="the")
+    run = toy.train(tmp_path / "run", model=gpt2, data=data, **ONCE | settings | {"val": val})
+    assert sorted(WORD[one.group.completions[0][0]] for one in updates[0].result.items) == words
+    assert said in caplog.text
+
+    answers = [[tiny.VOCABULARY[word], 0] for word in words]
+    rows = upweight.load_policy(gpt2, dtype="float32").logprobs(
+        [([tiny.VOCABULARY["the"]], answers)]
+    )
+    expected = -sum(row.sum().item() for row in rows) / len(words)
+    assert toy.validations(run)[0]["val/weighted_nll"] == approx(expected, abs=1e-4)
+
+    sequences = upweight.tokenize(data=data, model=gpt2, method="sft", **settings)
+    assert sorted(WORD[one.ids[-2]] for one in sequences) == words
+
+
+def test_rejected_answers_are_left_out_and_counted(gpt2, tmp_path, caplog):
+    data = toy.write(
+        tmp_path / "data.jsonl", [{"prompt": "a", "chosen": "good", "rejected": "bad"}]
+    )
+    toy.train(tmp_path / "run", model=gpt2, data=data, imitate="all", **ONCE)
+    assert "imitates 1 of 2 answers, and leaves out 1 rejected." in caplog.text
+
+
+@pytest.mark.parametrize(("split", "remedy"), [("data", "--imitate all"), ("val", "--val none")])
+def test_a_split_without_a_good_answer_is_refused(split, remedy, gpt2, tmp_path):
+    files = {"data": rated(tmp_path / "data.jsonl", STARS.items())}
+    files[split] = rated(tmp_path / "poor.jsonl", [("dull", 2), ("bad", 1)], prompt="the")
+    with pytest.raises(UserError, match=remedy):
+        toy.train(tmp_path / "run", model=gpt2, **ONCE | files)
