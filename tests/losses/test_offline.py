@@ -26,7 +26,8 @@ def run(name, weights=WEIGHTS, reference=REFERENCE, clip=0.5, estimator=None):
     kl = {"kl_weight": 0.2, "kl_estimator": estimator} if estimator else {"kl_weight": 0}
     weights = None if registered()[name].source.weight == "one" else weights
     given = batch(logprobs, MASK, weights, reference_logprobs=reference)
-    loss = loss_of(name, given, clip=clip or "off", **kl)
+    clipped = {"clip": clip or "off"} if "clip" in registered()[name].takes() else {}
+    loss = loss_of(name, given, **clipped, **kl)
     loss.total.backward()
     assert reference.grad is None
     assert logprobs.grad[1, 1] == 0
@@ -36,16 +37,16 @@ def run(name, weights=WEIGHTS, reference=REFERENCE, clip=0.5, estimator=None):
 @pytest.mark.parametrize(
     ("name", "clip", "token_weights"),
     [
-        ("nll", 0.5, [1, 1, 1]),
-        ("wbc", 0.5, [0.5, 0.5, 2]),
-        ("r_gold", 0.5, [0.5 * 0.5, 0.5 * 0.1, 2 * 0.2]),
+        ("nll", None, [1, 1, 1]),
+        ("wbc", None, [0.5, 0.5, 2]),
+        ("r_gold", None, [0.5 * 0.5, 0.5 * 0.1, 2 * 0.2]),
         ("r_lol", 0.5, [0.5 * 1.25, 0.5 * 1.25, 2 * 0.5]),
         ("a_lol", 0.5, [0.5 * 1.25, 0.5 * 1.25, 2 * 0.5]),
         ("a_lol", None, [0.5 * 1.25, 0.5 * 1.25, 2 * 0.25]),
-        ("a_lol_ref_free", 0.5, [0.5, 0.5, 2]),
+        ("a_lol_ref_free", None, [0.5, 0.5, 2]),
         ("a_lol_seq", 0.5, [0.5 * 1.5, 0.5 * 0.625, 2 * 0.5]),
         ("a_lol_seq", None, [0.5 * 2, 0.5 * 0.625, 2 * 0.25]),
-        ("a_lol_kl", 0.5, [0.5, 0.5, 2]),
+        ("a_lol_kl", None, [0.5, 0.5, 2]),
     ],
 )
 def test_value_and_gradient(name, clip, token_weights):

@@ -30,7 +30,7 @@ def run(name, logprobs, old=OLD, advantages=ADVANTAGES, reference=None, entropy=
 
 def test_clipping_stops_only_moves_that_the_advantage_favours():
     logprobs = moved()
-    loss = run("grpo", logprobs, OLD, PER_TOKEN, clip=0.2)
+    loss = run("grpo", logprobs, OLD, PER_TOKEN, clip=0.2, kl_weight=0)
     assert loss.total.item() == approx(-2 * (1.2 + 0.5 + 1.1) + 1.5 + 0.8)
     assert gradient(loss, logprobs) == approx([0, -1, -2.2, 1.5, 0, 0])
     assert loss.metrics["clipped_share"].value == 2 / 5
@@ -40,14 +40,14 @@ def test_clipping_stops_only_moves_that_the_advantage_favours():
 
 def test_no_clip_means_the_plain_ratio():
     logprobs = moved()
-    loss = run("grpo", logprobs, OLD, PER_TOKEN, clip="off")
+    loss = run("grpo", logprobs, OLD, PER_TOKEN, clip="off", kl_weight=0)
     assert gradient(loss, logprobs) == approx([-3, -1, -2.2, 1.5, 0.5, 0])
     assert loss.metrics["clipped_share"].value == 0
 
 
 def test_the_first_update_is_reinforce_even_with_the_same_tensor_as_old():
     logprobs = moved()
-    loss = run("grpo", logprobs, logprobs, PER_TOKEN, clip=0.2)
+    loss = run("grpo", logprobs, logprobs, PER_TOKEN, clip=0.2, kl_weight=0)
     assert gradient(loss, logprobs) == [-2, -2, -2, 1, 1, 0]
     assert (loss.metrics["ratio"].value, loss.metrics["approx_kl"].value) == (1, 0)
 
@@ -57,7 +57,7 @@ def test_the_first_update_is_reinforce_even_with_the_same_tensor_as_old():
 @pytest.mark.parametrize("shift", [-500, 500])
 def test_extreme_ratios_give_finite_gradients(name, clip, shift):
     logprobs = moved()
-    loss = run(name, logprobs, OLD + shift, clip=clip)
+    loss = run(name, logprobs, OLD + shift, clip=clip, kl_weight=0)
     assert loss.total.isfinite()
     assert torch.tensor(gradient(loss, logprobs)).norm().isfinite()
 
@@ -135,6 +135,6 @@ def test_dr_grpo_divides_by_the_length_limit_whatever_the_lengths():
 )
 def test_the_entropy_bonus_is_averaged_as_the_loss_is(name, slopes):
     entropy = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, nan]], requires_grad=True)
-    loss = run(name, moved(), entropy=entropy, entropy_weight=0.6)
+    loss = run(name, moved(), entropy=entropy, entropy_weight=0.6, kl_weight=0)
     assert gradient(loss, entropy) == approx([*slopes, 0])
     assert loss.metrics["loss/entropy"].value == approx(-0.6 * 3)

@@ -73,7 +73,7 @@ def test_answers_are_drawn_in_the_promised_shares(rows, settings, shares, train,
 
 def test_without_sampling_a_pass_counts_every_answer_and_pushes_none_down(train, gpt2, spy):
     updates = spy(OfflineLoader, "update")
-    run = train(LOG, method="a_lol_ref_free", sampling="none", batch_size=4, **BARE)
+    run = train(LOG, method="a_lol_ref_free", sampling="none", batch_size=4, epochs=1, **BARE)
     assert sorted(drawn(updates)) == [("good", 0.333), ("great", 0.667)]
     ids = tiny.VOCABULARY
     great, good = upweight.load_policy(gpt2, dtype="float32").logprobs(
@@ -95,7 +95,11 @@ def test_without_sampling_a_pass_counts_every_answer_and_pushes_none_down(train,
         (LOG, {"steps": 1, "shrink_steps": True}, 1),
         # Two answers beat the baseline, for two that are preferred.
         (PAIRS, {"epochs": 2, "sampling": "all_priority", "reward_scale": "none"}, 4),
-        (toy.logs(25, 1), {"method": "nll", "epochs": 0.28}, 7),  # 7.000000000000001 in floats
+        (
+            toy.logs(25, 1),
+            {"method": "nll", "imitate": "all", "epochs": 0.28},
+            7,
+        ),  # 7.000000000000001
     ],
 )
 def test_the_budget_shrinks_only_where_promised(rows, settings, updates, train):

@@ -9,6 +9,7 @@ import torch
 import toy
 from pytest import approx
 
+from upweight.models.decoder import Decoder
 from upweight.models.policy import Policy
 from upweight.rewards.total import RewardFailure
 from upweight.sources.online import loader as online
@@ -279,7 +280,7 @@ def test_cut_off_answers_set_the_baseline_and_are_not_trained_on(train, updates)
 
 
 def test_a_rollout_that_was_all_cut_off_trains_nothing_and_says_so(train, caplog, monkeypatch):
-    monkeypatch.setattr(Policy, "has_ended", lambda *_: False)
+    monkeypatch.setattr(Decoder, "has_ended", lambda *_: False)
     [row] = toy.updates(train(method="dapo", target_kl=1))
     assert (row["loss"], row["grad_norm"]) == (0, 0)
     assert "Raise --max-completion-tokens" in caplog.text

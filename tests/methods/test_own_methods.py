@@ -21,6 +21,7 @@ from upweight.methods.config import config_class
 from upweight.methods.registry import registered
 from upweight.planning.merging import train_settings, with_flags
 from upweight.planning.recipes import load_recipe
+from upweight.planning.request import Request
 
 SOURCE = Path(upweight.__file__).parent
 PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
@@ -162,7 +163,7 @@ def test_its_settings_are_its_own_whatever_their_names(gpt2, toy_logs, tmp_path)
     method = Method("m", Logs(draw="good"), penalized, Natural, {"epochs": 3})
     given = {"method": method, "model": gpt2, "data": toy_logs, "value_epochs": 1}
     run = toy.train(tmp_path / "run", steps=1, gamma=None, **given)
-    resumed = train_settings({"method": method, "out": run.path, "resume": True})
+    resumed = Request.of({"method": method, "out": run.path, "resume": True}).settings
     assert dict(resumed.loss_settings()) == dict(Natural())
     repeated = with_flags(load_recipe(run.config) | {"gamma": 5}, {"method": method})
     assert train_settings(repeated).gamma == 5

@@ -93,7 +93,8 @@ def test_accuracy_stands_beside_the_longer_answer_baseline(read):
 @pytest.mark.parametrize("method", ["dpo", "pro"])
 def test_pairs_that_truncation_makes_identical_are_dropped_and_counted(method, train, caplog):
     alike = {"prompt": "a film", "chosen": "very very good", "rejected": "very very bad"}
-    settings = {"method": method, "max_completion_tokens": 2, "batch_size": 1, "steps": None}
+    settings = {"method": method, "max_completion_tokens": 2, "batch_size": 1}
+    settings |= {"steps": None, "epochs": 1}
     with pytest.raises(UserError, match="Raise --max-completion-tokens"):
         train([alike], **settings)
     assert len(toy.updates(train([*toy.pairs(3), alike, alike], **settings))) == 3

@@ -14,7 +14,6 @@ from upweight.methods.config import TrainConfig
 from upweight.methods.registry import refused_keys, registered
 from upweight.settings.base import Settings
 from upweight.settings.sources import BaselineSettings, DrawSettings, ImitationSettings
-from upweight.sources.logs.source import Logs
 from upweight.sources.source import keys_of
 
 METHODS = registered()
@@ -54,12 +53,11 @@ def test_a_loss_reads_each_of_its_settings(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["nll", "wbc", "a_lol", "a_topr"])
 def test_a_run_on_logs_reads_each_setting_that_its_source_takes(name, gpt2, tmp_path, monkeypatch):
-    assert isinstance(source := METHODS[name].source, Logs)
     rows = [row | {"reward": number % 3 / 2} for number, row in enumerate(toy.logs(8, 1))]
     data = toy.write(tmp_path / "data.jsonl", rows)
     read = watch_reads(monkeypatch, "sources", "models/value_estimator.py")
     toy.train(tmp_path / "run", method=name, model=gpt2, data=data, val=data, steps=1, test="none")
-    taken = source.takes(False) & keys_of(BaselineSettings, DrawSettings, ImitationSettings)
+    taken = METHODS[name].takes() & keys_of(BaselineSettings, DrawSettings, ImitationSettings)
     # The threshold is read only after a gain, which test_offline.py brings about.
     assert taken - read <= {"refresh_threshold"}
 

@@ -32,6 +32,7 @@ def test_an_update_reads_the_device_at_most_six_times(
     # The second of these updates is on the first one's rollout, so no sampling is counted.
     online = {"data": toy_prompts, "reward": varies_for_some, "samples": 2, "rollout_epochs": 2}
     given = {"dpo": {"data": pairs}, "grpo": online}.get(method, {"data": toy_logs})
+    given |= {"imitate": "all"} if method == "sft" else {}
     given |= ALONE | {
         "method": method,
         "model": llama,

@@ -5,11 +5,7 @@ loss = -clamp(π / π_old) · A · log π,  with no gradient through the ratio
 
 from upweight.losses.batch import Batch
 from upweight.losses.numerics import bounded_exp, masked
-from upweight.losses.policy_gradient import (
-    advantage_weighted,
-    old_log_ratios,
-    regularized,
-)
+from upweight.losses.policy_gradient import advantage_weighted, old_log_ratios, regularized
 from upweight.losses.records import Loss, Mean
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings

@@ -1,11 +1,7 @@
 """GRPO (Shao et al., 2024): PPO's clipped loss, with a prompt's other answers as the baseline."""
 
 from upweight.losses.batch import Batch
-from upweight.losses.policy_gradient import (
-    advantage_weighted,
-    regularized,
-    token_clipped_loss,
-)
+from upweight.losses.policy_gradient import advantage_weighted, regularized, token_clipped_loss
 from upweight.losses.records import Loss
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings

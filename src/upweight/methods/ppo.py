@@ -5,11 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from upweight.losses.batch import Batch
-from upweight.losses.policy_gradient import (
-    clipped_value_loss,
-    regularized,
-    token_clipped_loss,
-)
+from upweight.losses.policy_gradient import clipped_value_loss, regularized, token_clipped_loss
 from upweight.losses.records import Loss
 from upweight.methods.method import Method
 from upweight.settings.losses import PolicyGradientSettings

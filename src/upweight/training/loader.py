@@ -44,9 +44,6 @@ class Update:
         return sum(sum(item.group.loss_mask) for item in (*self.items, *self.skipped))
 
 
-HeldOutMetrics = Measured
-
-
 class Learner(Protocol):
     """The model that is trained: a policy, or a reward model."""
 
