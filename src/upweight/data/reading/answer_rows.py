@@ -38,12 +38,8 @@ _ID = re.compile(r"(^|_)(id|uid|uuid|idx|index)$")
 log = logging.getLogger(__name__)
 
 
-def answer_row(
-    answer: Answer, replaces_another: bool = False, stale: Collection[str] = ()
-) -> dict[str, Any]:
-    """JSON values, less the `stale` columns, or those that this row alone shows to be stale."""
-    if replaces_another:
-        stale = stale_by_name(answer.columns)
+def answer_row(answer: Answer, stale: Collection[str] = ()) -> dict[str, Any]:
+    """The answer's row as JSON values, without the `stale` columns."""
     columns = {**_without(answer.columns, stale), **image_cells(answer.images)}
     own = {"prompt": answer.prompt, "completion": answer.text}
     return jsonable(own | ({"gold": answer.gold} if answer.gold else {}) | columns | own)
