@@ -22,9 +22,9 @@ _advantage_weighted: list[object] = []
 
 
 def advantage_weighted(loss: Function) -> Function:
-    """Marks a loss that, but for `regularized`, is zero with its gradient where advantages are.
+    """Marks a loss whose value and gradient are zero where advantages are, regularizers aside.
 
-    The mark is on this very function, and no loss that wraps it inherits it.
+    A loss that wraps a marked one does not inherit the mark.
     """
     _advantage_weighted.append(loss)
     return loss

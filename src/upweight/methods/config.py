@@ -42,9 +42,8 @@ class TrainConfig(TrainSettings):
         if method and method not in registered().values():
             name = UNSAVED + name if given is method else anchored(str(given))
         kind = config_class(method)
-        stated = {key: value for key, value in values.items() if value is not None} | {
-            "method": name
-        }
+        stated = {key: value for key, value in values.items() if value is not None}
+        stated["method"] = name
         config = kind.parse({**values, **overlay(_constants(method), stated)})
         # auto refuses nothing, since a method's own setting is a reason to choose that method.
         if method:
@@ -126,9 +125,8 @@ def _config_class(own: Method | None) -> type[TrainConfig]:
     }
     fields = {key: field for key, field in fields.items() if key not in TrainSettings.model_fields}
     if own:
-        in_use = TrainSettings.model_fields.keys() - refused_keys(None, True) | own.source.takes(
-            True
-        )
+        common = TrainSettings.model_fields.keys() - refused_keys(None, rounds=True)
+        in_use = common | own.source.takes(rounds=True)
         for key, field in own.settings.model_fields.items():
             if key not in in_use:
                 fields[key] = field
@@ -149,8 +147,5 @@ def _is_ours(kind: type[Settings], key: str) -> bool:
 
 def _constants(method: Method | None) -> dict[str, Any]:
     """The defaults that do not depend on other settings."""
-    return {
-        key: value
-        for key, value in (method.defaults if method else {}).items()
-        if not callable(value)
-    }
+    defaults = method.defaults if method else {}
+    return {key: value for key, value in defaults.items() if not callable(value)}

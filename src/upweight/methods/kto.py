@@ -12,7 +12,7 @@ from upweight.losses.batch import Batch
 from upweight.losses.records import Loss, Mean
 from upweight.methods.method import Method
 from upweight.settings.losses import BetaSettings
-from upweight.sources.labels.source import Labels
+from upweight.sources.comparisons.source import Labels
 
 
 class KTOSettings(BetaSettings):

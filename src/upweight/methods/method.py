@@ -40,7 +40,7 @@ class Method:
             raise UserError(f"The settings of {self.name} must be a subclass of upweight.Settings.")
 
     def takes(self, rounds: object = None) -> set[str]:
-        """The settings that it takes, of those that not every method does."""
+        """Its settings, apart from those that every method takes."""
         return self.source.takes(bool(rounds)) | self.settings.model_fields.keys()
 
     def defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def accumulate(
         for batch in batches:
             loss = learner.loss([items[index] for index in batch], update, loss_function)
             share = loss.total / (update.tokens if loss.per == "token" else update.examples)
-            # Among FSDP's exchanges, DDP's could come in another order in each process.
+            # Not under FSDP, whose collectives could interleave with DDP's in any order.
             if gradient_sum and batch is batches[-1] and not hardware.sharded:
                 gradient_sum.begin()
             scaler.scale(share).backward()
@@ -82,7 +82,7 @@ def _own_items(items: Sequence[Any]) -> Sequence[Any]:
 def _skipped_metrics(
     learner: Learner, update: Update, loss_function: LossFunction
 ) -> list[dict[str, Mean]]:
-    """Of each process's share of the skipped items."""
+    """The loss's metrics on the skipped items, one entry for each process."""
     if not update.skipped:
         return []
     items, hardware = _own_items(update.skipped), learner.hardware
@@ -97,7 +97,7 @@ def _skipped_metrics(
 
 
 def _read(loss: Loss) -> dict[str, Mean]:
-    """As numbers, in one read from the device."""
+    """The loss and its metrics as floats, in one read from the device."""
     parts = [part for mean in loss.metrics.values() for part in (mean.total, mean.count)]
     tensors = [loss.total, *(part.float() for part in parts if isinstance(part, torch.Tensor))]
     read = iter(torch.stack(tensors).tolist())

@@ -120,7 +120,7 @@ def _unshare_codebooks(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 def lr_factor(step: int, total_steps: int, settings: OptimizerSettings) -> float:
     """The share of the peak rate at an update, counted from 0.
 
-    The zeros at either end of a schedule lie just outside the run, so no update is wasted.
+    The rate reaches zero just before the first update and just after the last, never at one.
     """
     warmup = settings.warmup_steps
     if step < warmup:

@@ -27,7 +27,7 @@ class GradientSum:
         self.has_begun = False
         for index, weight in enumerate(weights):
             get_gradient_edge(weight).node.register_hook(partial(_arrived, self._awaited, index))
-        # DDP lays out its buckets anew for the second sum. Now, there is memory for that.
+        # DDP rebuilds its buckets on the second sum, so both are made while memory is free.
         self.finish()
         self.finish()
 
@@ -38,7 +38,7 @@ class GradientSum:
         self.has_begun = True
 
     def finish(self) -> None:
-        """Send what no last pass did: it may skip weights, fail midway, or never be made."""
+        """Reduce the buckets that are left: the last pass may skip weights, fail, or not run."""
         if not self.has_begun:
             self.begin()
         for weight in [self._weights[index] for index in sorted(self._awaited, reverse=True)]:

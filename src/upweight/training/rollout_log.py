@@ -41,7 +41,7 @@ class RolloutLog:
 
     @first_only
     def drop_after(self, number: int) -> None:
-        """For a run that goes on from there, and may not come as far as it did before."""
+        """Delete the later rollouts, since a resumed run may not come as far as before."""
         remove_partial(self.folder)
         for path in self.folder.glob("*.jsonl"):
             if re.fullmatch("[0-9]{6,}", path.stem) and int(path.stem) > number:

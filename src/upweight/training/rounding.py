@@ -27,7 +27,7 @@ def answer_errors(lengths: Tensor, dtype: torch.dtype) -> Tensor:
 def equals_reference(
     learner: PolicyLearner, items: Sequence[Experience], temperature: float = 1.0
 ) -> bool:
-    """For a policy that no update has changed yet. Only a --reference needs to be measured."""
+    """Asked only before the policy has changed, so only a separate --reference can differ."""
     if learner.reference.step is not None:
         return True
     with learner.reference.active() as reference:

@@ -28,12 +28,12 @@ class TrainedWeights:
         self._owners = {part: parameters[name] for name, part in self.parts.items()}
         copies = [weight for weight in parameters.values() if not is_sharded(weight)]
         self.gradient_sum = GradientSum(copies) if copies and processes.count() > 1 else None
-        """Of the whole copies. FSDP sums the shards' gradients."""
+        """Sums the gradients of unsharded weights. FSDP sums those of shards."""
 
     def collect_gradients(self) -> None:
-        """Hand them to the optimizer's `parts`."""
+        """Hand the gradients to the optimizer's `parts`."""
         for part, weight in self._owners.items():
-            if weight.grad is None:  # Several processes sum zeros there, and one must do alike.
+            if weight.grad is None:  # With several processes it would be zero, so match that.
                 weight.grad = torch.zeros_like(weight)
             if is_sharded(weight):
                 part.grad = local(weight.grad)
@@ -74,7 +74,7 @@ class TrainedWeights:
     def _converted(
         self, optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], convert: Any
     ) -> dict[str, Any]:
-        """An optimizer's state, with the moments converted that are or were sharded."""
+        """An optimizer's state, with `convert` applied to each moment that is or was sharded."""
         parts: Any = [part for group in optimizer.param_groups for part in group["params"]]
         states = {index: dict(state) for index, state in saved["state"].items()}
         for index, state in states.items():

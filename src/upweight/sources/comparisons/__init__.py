@@ -1,1 +1,1 @@
-"""Pairs and rankings of answers."""
+"""Pairs and rankings of answers, and answers that are labelled as good or bad."""

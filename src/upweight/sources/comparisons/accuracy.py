@@ -22,7 +22,7 @@ def accuracy(
 ) -> Measured:
     """How often `scores`, and how often mere length, put a pair in order. A tie counts half.
 
-    `scores` are those of the answers in `scored`, end to end. Other answers' rankings do not count.
+    `scores` has one entry for each answer in `scored`. Rankings of other answers are skipped.
     Two scores tie if rounding, which may move each by its entry in `errors`, could swap them.
     """
     answers = [(example, place) for example, places in scored for place in places]

@@ -8,6 +8,7 @@ from itertools import groupby
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
 from upweight.settings.train import TrainSettings
 from upweight.sources.source import Selection
 
@@ -15,8 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def rankings_of(examples: Sequence[Example]) -> list[Selection]:
-    """Each row that compares answers, in its own order, and each prompt's single scored answers,
-    by reward. No ranking holds two answers that tie.
+    """The rankings that rows give, and for each prompt one of its scored single answers.
+
+    No ranking holds two answers that tie.
     """
     return [
         Selection(index, places)
@@ -36,13 +38,11 @@ def pairs_of(rankings: Sequence[Selection]) -> list[Selection]:
 def distinct(
     rankings: Sequence[Selection], tokens: Callable[[int, int], Sequence[int]], announce: bool
 ) -> list[Selection]:
-    """Without those whose answers all have the same tokens, as truncation can make them."""
+    """Drops the rankings whose answers all have the same tokens, as after truncation."""
     kept = [r for r in rankings if len({tuple(tokens(r.example, p)) for p in r.places}) > 1]
     if announce and len(kept) < len(rankings):
-        log.warning(
-            "Left out %d comparisons whose answers are the same, or are cut to the same.",
-            len(rankings) - len(kept),
-        )
+        dropped = counted(len(rankings) - len(kept), "comparison")
+        log.warning("Left out %s whose answers are the same, or are cut to the same.", dropped)
     if announce and not kept:
         raise UserError(
             "Every comparison's answers are the same, or are cut to the same. "

@@ -40,7 +40,7 @@ class LoggedAnswer:
         return [weight + (r - self.reward) for tokens, r in self._sentences for _ in range(tokens)]
 
     def sentence_numbers(self) -> list[int]:
-        """For each token."""
+        """The number of each token's sentence."""
         lengths = (one.tokens for one in self._sentences if one.tokens)
         return [number for number, tokens in enumerate(lengths) for _ in range(tokens)]
 
@@ -66,7 +66,7 @@ def has_rewards(examples: Sequence[Example]) -> bool:
 
 
 def all_rewards(examples: Sequence[Example]) -> list[float]:
-    """Those of the answers and of their sentences."""
+    """The rewards of the answers and of their sentences."""
     return [
         reward
         for example in examples
@@ -122,7 +122,7 @@ def logged_answers(
 def _usual_earnings(examples: Sequence[Example]) -> list[float]:
     """What episodes have earned before their first turn, their second, and so on, on average.
 
-    A turn deserves no credit for what came before it, so any lead on this is taken off its reward.
+    A turn gets no credit for earlier turns, so earnings above this average are taken off it.
     """
     episodes = (one.episode for example in examples for one in example.completions if one.episode)
     columns = zip_longest(*(_before(episode["turn_rewards"]) for episode in episodes))
@@ -134,7 +134,7 @@ def _before(turn_rewards: Sequence[float]) -> list[float]:
 
 
 def _by_turn(group: Group, rewards: list[float]) -> list[LoggedSentence]:
-    """Counted from the end, since it is the first turns that a limit or --turns leaves out."""
+    """Matches rewards to turns from the end, since a limit or --turns drops the first turns."""
     spans = list(pairwise([0, *group.turn_ends]))
     own = [*rewards[:1] * len(spans), *rewards][-len(spans) :]
     return [LoggedSentence(end - start, r) for (start, end), r in zip(spans, own, strict=True)]

@@ -89,7 +89,7 @@ class Baseline:
                 "predicted from the rest of the logs."
             )
         if len(distinct := set(targets.values())) == 1:
-            # An estimator's rounding would pass for advantages.
+            # No estimator is fitted, since its rounding errors would look like advantages.
             (value,) = distinct
             return [row.reward - value for row in rows]
 
@@ -151,7 +151,7 @@ def _predicted(
             distance = (np.arange(len(fitted)) - fold) % folds
             parts = (np.flatnonzero(part).tolist() for part in (distance > 1, distance == 1))
             (learnt, judged_on), patience = (targets[part] for part in parts), _PATIENCE
-        # Seeded anew, or a fold's rewards would reach its estimator through how long others ran.
+        # Seeded anew, or earlier fits' lengths would leak this fold's rewards into the RNG.
         torch.manual_seed(settings.seed)
         estimators.append(fit_value(learnt, judged_on, max_value, settings, device, patience))
         predicted = estimators[-1].predict(targets.states[fold::folds]).tolist()
@@ -176,7 +176,7 @@ def _means(rewards: Iterable[tuple[Sequence[int], float]]) -> dict[Prompt, float
 
 
 def _mean(values: Sequence[float]) -> float:
-    """Exact for equal values, none of which may come out above their mean."""
+    """Exact for equal values, so that rounding gives none of them an advantage."""
     return values[0] + fmean(value - values[0] for value in values)
 
 

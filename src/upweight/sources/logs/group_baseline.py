@@ -36,7 +36,7 @@ class Grouped:
         return np.bincount(self.prompts, values)[self.prompts] - values
 
     def without_rounding(self, gaps: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Differences of rewards, with 0 for those that their rounding explains."""
+        """Sets to 0 the differences that are within the rewards' rounding error."""
         return np.where(np.abs(gaps) > ROUNDING * np.abs(self.rewards) + _TINY, gaps, 0.0)
 
 

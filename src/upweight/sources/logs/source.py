@@ -52,7 +52,7 @@ class Logs(Source):
     reference: bool = True
     """Whether the batch has the reference's log-probs."""
     exact_kl: bool = False
-    """Whether it has `kl` in their place, under a --kl-weight with --kl-estimator full."""
+    """Whether it has the exact `kl` instead, given a --kl-weight and --kl-estimator full."""
     val_metric: str = "loss"
     """The name of the loss on held-out logs, where all answers are drawn."""
 
@@ -161,10 +161,11 @@ class Logs(Source):
         from upweight.sources.logs.scaling import Scaler
 
         if self._imitates_good(settings):
-            splits = Splits(*map(_good_only, splits.by_name.values()), splits.reward_kind)
+            train, val, test = map(_good_only, splits.by_name.values())
+            splits = replace(splits, train=train, val=val, test=test)
         baseline = None
         if self.weight == "advantage":
-            # Published A-LoL's baseline is never a prompt's other answers.
+            # As published, A-LoL never uses a prompt's other answers as the baseline.
             siblings = self.draw == "all" or bool(settings.rounds)
             fitting = settings.part(BaselineFitSettings)
             if settings.has_episodes and settings.value_source == "auto" and not siblings:

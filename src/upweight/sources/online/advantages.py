@@ -37,7 +37,7 @@ class Estimator(Protocol):
     """Whether the last rollout has nothing to teach a critic."""
 
     def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
-        """Fill in the advantages of a new rollout. Unless it `has_kl`, any KL is only rounding."""
+        """Fill in a new rollout's advantages. Without `has_kl`, its KL is rounding and ignored."""
 
     def for_update(self, items: list[Experience]) -> list[Experience]:
         """Normalise the advantages of one update's items, if this estimator does."""

@@ -14,7 +14,7 @@ from upweight.training.experience import Experience
 def experience_of(
     scored: ScoredRollout, decode: Callable[[Sequence[int]], str], penalty: float = 0.0
 ) -> Experience:
-    """What neither a token nor a sentence earned goes on the last token, less the `penalty`.
+    """Token and sentence rewards go on their tokens. The rest, less `penalty`, goes on the last.
 
     A token outside the loss mask passes its reward to the trained one before it.
     """

@@ -186,7 +186,7 @@ class RolloutLoader(Loader):
         return batches * (self._settings.rollout_epochs or 1)
 
     def _usable(self, scored: list[ScoredRollout]) -> Groups:
-        """By prompt, without the completions whose reward failed or that have no token to train."""
+        """Groups by prompt, without the completions that have no reward or no token to train."""
         decode, limit = self.learner.policy.codec.decode, self._collector.max_tokens
         if not self._has_reward:
             scored = [replace(one, score=Score(0.0, {})) for one in scored]
@@ -241,7 +241,7 @@ class RolloutLoader(Loader):
 
 
 def _by_advantage(items: list[Experience]) -> tuple[list[Experience], list[Experience]]:
-    """Those with an advantage, and those without. One always stays, to measure `sampling_gap`."""
+    """Items with an advantage, and without. The first is never empty, for `sampling_gap`."""
     trained = torch.stack([one.advantages.any() for one in items]).tolist()
     trained[0] |= not any(trained)
     return [*compress(items, trained)], [*compress(items, map(not_, trained))]
