@@ -1,6 +1,5 @@
 """Training and evaluating a tiny agent, as a user does."""
 
-import json
 import os
 from pathlib import Path
 
@@ -186,7 +185,7 @@ def test_code_written_for_trl_runs_unchanged(agent, shell):
     for update in toy.updates("run"):
         assert update["reward_failures"] == 0 and update["reward/height"] > 0
         assert update["reward"] == approx(update["reward/environment"] + update["reward/height"])
-    assert json.loads(Path("run/run.json").read_text())["data"]["train"]["prompts"] == 4
+    assert "Prompts: 4 to train on" in Path("run/train.log").read_text()
 
     namespace = {}
     exec(TRL_STYLE, namespace)
@@ -295,8 +294,8 @@ def test_an_agent_improves_from_its_logs_alone(agent, logs, tasks, tmp_path):
     settings |= {"eval_samples": 8, "eval_temperature": 1, "value_source": "groups"}
     summary = toy.train(tmp_path, model=agent, data=logs, **PLAY | settings).summary
     assert summary["gain"]["low"] > 0
-    assert json.loads((tmp_path / "run.json").read_text())["data"]["train"]["prompts"] == 8
-    assert "8 of the 8 held-out prompts also helped" in summary["warnings"][0]
+    assert "Prompts: 8 to train on" in (tmp_path / "train.log").read_text()
+    assert "8 of the 8 held-out prompts were in the training" in summary["warnings"][0]
 
 
 def test_a_turn_gets_no_credit_for_what_was_earned_before_it(agent, tmp_path, spy):

@@ -80,7 +80,7 @@ class DecodingBudget:
         copies = fixed_bytes(self._engine.collator.backbone, self._hardware.dtype)
         free = self._free_bytes()
         if free is None:
-            slots = min(_TOKENS_FACTOR * prefill // tokens, _MAX_ROWS) >> self._halvings
+            slots = self._by_micro_batch(tokens, rows=1) >> self._halvings
             return StaticLimits(max(1, slots), prefill, min(copies, 2**30) >> self._halvings)
         copies = min(copies, int(_SHARE_FOR_WEIGHTS * free))
         free -= copies + max(prefill, longest) * self._prefill_bytes
@@ -108,12 +108,14 @@ class DecodingBudget:
         tokens = prompt_tokens + rows * params.max_tokens
         free = self._free_bytes()
         if free is None:
-            return min(
-                _TOKENS_FACTOR * self._hardware.micro_batch_tokens // tokens, _MAX_ROWS // rows
-            )
+            return self._by_micro_batch(tokens, rows)
         size = tokens * self._cache_bytes + rows * self._draw_bytes(params)
         size += prompt_tokens * self._prefill_bytes
         return min(free // size, (_MAX_ROWS_BY_MEMORY >> self._halvings) // rows)
+
+    def _by_micro_batch(self, tokens: int, rows: int) -> int:
+        """How many prompts fit, if each takes so many `tokens` of cache and so many `rows`."""
+        return min(_TOKENS_FACTOR * self._hardware.micro_batch_tokens // tokens, _MAX_ROWS // rows)
 
     def _free_bytes(self) -> int | None:
         """None off CUDA, and in a sharded run, which could not retry a batch that is too large."""

@@ -1,8 +1,9 @@
 """Where completions come from. Rollouts, rounds and evaluation all sample through this."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,16 +20,17 @@ class KeyedPrompt(NamedTuple):
     key: Sequence[int]
 
 
-class Generator(Protocol):
+class Generator(ABC):
     """Samples from a policy, in this process or elsewhere."""
 
     policy: Policy
     has_own_weights: bool = False
     """Whether it samples from a copy of the weights, and so can run while the policy trains."""
 
-    def sync_weights(self) -> None:
+    def sync_weights(self) -> None:  # noqa: B027
         """Sample from the policy's present weights from now on."""
 
+    @abstractmethod
     def generate(
         self, prompts: Sequence[KeyedPrompt], params: SamplingParams
     ) -> list[list[Rollout]]:
@@ -38,7 +40,7 @@ class Generator(Protocol):
         """A generator for an episode's turns: the weights stay, and prompts extend earlier ones."""
         return self
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release what it holds outside this process."""
 
 

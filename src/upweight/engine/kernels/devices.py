@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options of mallopt
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,9 @@ class StaticDecoder:
         step = DecodeStep(self._backbone, head, sampler, min(limits.slots, len(sampler.rollouts)))
         slots = _Slots(self._engine, sampler, step, limits.prefill_tokens)
         backbone, device = self._engine.collator.backbone, self._device.type
+        is_autocast = torch.is_autocast_enabled(device)
         # A graph must not point into autocast's cache.
-        uncached = torch.autocast(device, self._dtype, torch.is_autocast_enabled(device), False)
+        uncached = torch.autocast(device, self._dtype, is_autocast, cache_enabled=False)
         with fixed_weights(backbone, self._dtype, limits.weight_bytes), uncached:
             run: Step | None = None
             while slots.refill():

@@ -20,9 +20,11 @@ from torch import Tensor, nn
 from upweight.models.layers.written_tokens import WrittenTokens
 
 Shapes = Mapping[str, Sequence[int]]
+
 _CLOSE = 0.1
-"""As a share of the typical row's distance from the mean. SmolLM2-135M's <|im_end|> is 0.02 from
-another row, and 0.2 in the instruction-tuned model. End-of-text tokens are at 0.7 or more."""
+"""The distance under which rows of the head count as equal, as a share of the typical row's
+distance from the mean. SmolLM2-135M's <|im_end|> is 0.02 from another row, and 0.2 in the
+instruction-tuned model. End-of-text tokens are at 0.7 or more."""
 _CHUNK_ROWS = 4096
 _HASHES, _HASH_BITS = 3, 16
 
@@ -36,7 +38,7 @@ class TokenRows:
     new: Sequence[int] = ()
     """Tokens that were added to the vocabulary."""
     written: WrittenTokens | None = None
-    """Those of these that the model was never trained on are trained too."""
+    """The answers' tokens. Those that the model was never trained on are trained too."""
     resumed: Shapes | None = None
     """The shapes of a resumed run's weights, by name. No other embeddings are added to them."""
 
