@@ -6,6 +6,7 @@ import toy
 from pytest import approx
 
 import upweight
+from upweight.cli.app import main
 from upweight.errors import UserError
 from upweight.sources.offline import OfflineLoader
 
@@ -60,3 +61,11 @@ def test_a_split_without_a_good_answer_is_refused(split, remedy, gpt2, tmp_path)
     files[split] = rated(tmp_path / "poor.jsonl", [("dull", 2), ("bad", 1)], prompt="the")
     with pytest.raises(UserError, match=remedy):
         toy.train(tmp_path / "run", model=gpt2, **ONCE | files)
+
+
+@pytest.mark.parametrize(("imitate", "updates"), [("good", 2), ("all", 4)])
+def test_a_dry_run_counts_the_same_answers(imitate, updates, gpt2, tmp_path, capsys):
+    data = rated(tmp_path / "data.jsonl", STARS.items())
+    flags = f"--method sft --imitate {imitate} --batch-size 1 --epochs 1 --val none --test none"
+    main(f"train --model {gpt2} --data {data} --out {tmp_path / 'run'} {flags} --dry-run".split())
+    assert f"# Updates: {updates}\n" in capsys.readouterr().out

@@ -95,11 +95,8 @@ def test_without_sampling_a_pass_counts_every_answer_and_pushes_none_down(train,
         (LOG, {"steps": 1, "shrink_steps": True}, 1),
         # Two answers beat the baseline, for two that are preferred.
         (PAIRS, {"epochs": 2, "sampling": "all_priority", "reward_scale": "none"}, 4),
-        (
-            toy.logs(25, 1),
-            {"method": "nll", "imitate": "all", "epochs": 0.28},
-            7,
-        ),  # 7.000000000000001
+        # 7.000000000000001 in floats
+        (toy.logs(25, 1), {"method": "nll", "imitate": "all", "epochs": 0.28}, 7),
     ],
 )
 def test_the_budget_shrinks_only_where_promised(rows, settings, updates, train):
