@@ -4,9 +4,9 @@ import pytest
 import tiny
 import toy
 from pytest import approx
+from using import base, shell  # noqa: F401
 
 import upweight
-from upweight.cli.app import main
 from upweight.errors import UserError
 from upweight.sources.offline import OfflineLoader
 
@@ -64,8 +64,8 @@ def test_a_split_without_a_good_answer_is_refused(split, remedy, gpt2, tmp_path)
 
 
 @pytest.mark.parametrize(("imitate", "updates"), [("good", 2), ("all", 4)])
-def test_a_dry_run_counts_the_same_answers(imitate, updates, gpt2, tmp_path, capsys):
-    data = rated(tmp_path / "data.jsonl", STARS.items())
+def test_a_dry_run_counts_the_same_answers(imitate, updates, shell):  # noqa: F811
+    rated("rated.jsonl", STARS.items())
     flags = f"--method sft --imitate {imitate} --batch-size 1 --epochs 1 --val none --test none"
-    main(f"train --model {gpt2} --data {data} --out {tmp_path / 'run'} {flags} --dry-run".split())
-    assert f"# Updates: {updates}\n" in capsys.readouterr().out
+    printed = shell(f"train --model tiny --data rated.jsonl --out run {flags} --dry-run")
+    assert f"# Updates: {updates}\n" in printed
