@@ -142,12 +142,15 @@ def make_inputs(shell, words):  # noqa: F811
 
 
 def shortened(line, page):
-    """A recipe's budget, and a guide's, is for a real model."""
+    """The pages' budgets are for real models, and so little data would get three epochs."""
     if page.stem.startswith("guide"):
         less = {"train": " --steps 2 --eval-prompts 4", "generate": " --max-prompts 4"}
         line = re.sub(r" --(steps|epochs|max-prompts) \d+", "", line)
         return line + less.get(line.split()[0], "") * ("--data" in line)
-    return line + " --steps 2" * bool(re.match(r"train \w", line))
+    if re.match(r"train \w", line):
+        return line + " --steps 2"
+    is_open = line.startswith("train") and not re.search("--(steps|epochs|rounds|resume)", line)
+    return line + " --epochs 1" * is_open
 
 
 def judge(call):
