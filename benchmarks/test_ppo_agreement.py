@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import upweight
 from upweight.engine.sampler import Sampler
-from upweight.models.policy import Policy
+from upweight.models.decoder import Decoder
 
 PROMPTS = ["the film was", "a plot", "good", "is the film very long ?"]
 EPOCHS, TOKENS, LEARNING_RATE = 3, 6, 0.1
@@ -56,17 +56,21 @@ def test_ppo(tmp_path):
     folder = tiny.save(tmp_path / "model", "llama")
     trainer, answers = trl_training(folder, tmp_path / "trl")
 
-    def same_tokens(sampler, *_):
+    step = Sampler.step
+
+    def with_same_tokens(sampler, *args):
         rows = (
             (tuple(sampler.prompts[row]), len(sampler.rollouts[row].ids)) for row in sampler.active
         )
-        return torch.tensor([answers[prompt][place] for prompt, place in rows])
+        tokens = torch.tensor([answers[prompt][place] for prompt, place in rows])
+        with patch("upweight.engine.sampler.draw_in_blocks", return_value=tokens):
+            return step(sampler, *args)
 
     data = tmp_path / "prompts.csv"
     data.write_text("\n".join(["prompt", *PROMPTS]))
     with (
-        patch.object(Sampler, "_choose", same_tokens),
-        patch.object(Policy, "has_ended", return_value=False),
+        patch.object(Sampler, "step", with_same_tokens),
+        patch.object(Decoder, "has_ended", return_value=False),
     ):
         run = upweight.train(
             **ours.METHODS["ppo"],
