@@ -23,6 +23,7 @@ validations: 1
 stages:
   - name: sft
     method: sft
+    imitate: all
     prompt_template: '${prompt} :'
     max_completion_tokens: 4
   - name: reward_model
