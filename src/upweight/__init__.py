@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from upweight.losses.records import Loss, Mean
     from upweight.methods.method import Method
     from upweight.settings.base import Settings
-    from upweight.sources.comparisons.source import Pairs
-    from upweight.sources.labels.source import Labels
+    from upweight.sources.comparisons.source import Labels, Pairs
     from upweight.sources.logs.source import Logs
     from upweight.sources.online.source import Rollouts
 
@@ -46,7 +45,7 @@ _LAZY = {
     "Mean": "losses.records",
     "Method": "methods.method",
     "Settings": "settings.base",
-    "Labels": "sources.labels.source",
+    "Labels": "sources.comparisons.source",
     "Logs": "sources.logs.source",
     "Pairs": "sources.comparisons.source",
     "Rollouts": "sources.online.source",

@@ -1,1 +1,0 @@
-"""Single answers that are marked as good or bad."""

@@ -1,3 +1,0 @@
-from upweight.sources.comparisons.source import Labels
-
-__all__ = ["Labels"]
