@@ -186,7 +186,9 @@ def test_an_outlier_sets_no_limit_and_the_dry_run_and_the_verdict_warn_of_cuts(s
 @pytest.mark.parametrize(("ratings", "is_said"), [([1, 5, 4], True), ([5, 5, 5], False)])
 def test_imitating_badly_rated_answers_is_said(shell, models, ratings, is_said):
     toy.write("rated.jsonl", [TEXT[0] | {"rating": rating} for rating in ratings])
-    _, printed = planned(shell, f"--method sft --model {models['base']} --data rated.jsonl")
+    _, printed = planned(
+        shell, f"--method sft --imitate all --model {models['base']} --data rated.jsonl"
+    )
     assert ("imitates 1 of 3 answers that are rated badly" in printed) == is_said
     assert ("rated badly" in printed) == is_said
 

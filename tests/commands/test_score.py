@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from upweight.commands.score import CHUNK_ROWS, score
 from upweight.errors import UserError
-from upweight.rewards.total import RewardFailure
+from upweight.rewards.failures import RewardFailure
 from upweight.settings.rewards import ScoreSettings
 
 ROWS = CHUNK_ROWS + 10

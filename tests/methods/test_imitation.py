@@ -55,12 +55,18 @@ def test_rejected_answers_are_left_out_and_counted(gpt2, tmp_path, caplog):
     assert "imitates 1 of 2 answers, and leaves out 1 rejected." in caplog.text
 
 
-@pytest.mark.parametrize(("split", "remedy"), [("data", "--imitate all"), ("val", "--val none")])
-def test_a_split_without_a_good_answer_is_refused(split, remedy, gpt2, tmp_path):
+def test_data_without_a_good_answer_is_refused(gpt2, tmp_path):
+    data = rated(tmp_path / "poor.jsonl", [("dull", 2), ("bad", 1)])
+    with pytest.raises(UserError, match="--imitate all"):
+        toy.train(tmp_path / "run", model=gpt2, data=data, **ONCE)
+
+
+def test_without_a_good_answer_to_validate_on_the_last_model_is_kept(gpt2, tmp_path, caplog):
     files = {"data": rated(tmp_path / "data.jsonl", STARS.items())}
-    files[split] = rated(tmp_path / "poor.jsonl", [("dull", 2), ("bad", 1)], prompt="the")
-    with pytest.raises(UserError, match=remedy):
-        toy.train(tmp_path / "run", model=gpt2, **ONCE | files)
+    files["val"] = rated(tmp_path / "poor.jsonl", [("dull", 2), ("bad", 1)], prompt="the")
+    summary = toy.train(tmp_path / "run", model=gpt2, **ONCE | files).summary
+    assert summary["best_step"] == summary["steps"] > 0 and summary["select"] is None
+    assert "the last model is kept" in caplog.text
 
 
 @pytest.mark.parametrize(("imitate", "updates"), [("good", 2), ("all", 4)])

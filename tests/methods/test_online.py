@@ -11,7 +11,7 @@ from pytest import approx
 
 from upweight.models.decoder import Decoder
 from upweight.models.policy import Policy
-from upweight.rewards.total import RewardFailure
+from upweight.rewards.failures import RewardFailure
 from upweight.sources.online import loader as online
 from upweight.sources.online.loader import RolloutLoader
 

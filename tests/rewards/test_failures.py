@@ -8,7 +8,7 @@ import pytest
 from rewarding import answers, load, totals
 
 from upweight.data.records import Answer
-from upweight.rewards.total import RewardFailure
+from upweight.rewards.failures import RewardFailure
 
 
 def number(completions):

@@ -2,7 +2,8 @@ import pytest
 from rewarding import answers, load
 
 from upweight.data.records import Answer
-from upweight.rewards.total import RewardFailure, Score
+from upweight.rewards.base import Score
+from upweight.rewards.failures import RewardFailure
 
 
 def as_number(completions):

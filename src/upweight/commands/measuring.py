@@ -112,7 +112,7 @@ def final_results(
         model=settings.model,
         steps=state.global_step,
         best_step=state.best_step,
-        select=(used or validator.select)[0] if splits.val else None,
+        select=next(iter(used or validator.select), None) if splits.val else None,
         seconds=state.seconds,
         reward_calls=rewards.calls,
         advantages=loop.loader.advantage_stats,
@@ -126,7 +126,7 @@ def _notes(loop: Loop, validator: Validator) -> list[str]:
         notes.append(
             f"A callback ended the run after {state.global_step} of {state.max_steps} updates."
         )
-    if validator.splits.val and not validator.splits.test:
+    if validator.select and validator.splits.val and not validator.splits.test:
         notes.append("Before and after are measured on the prompts that chose the model.")
     elif list(validator.rated) == ["val"]:
         notes.append("--test has no rated answers, so agreement is that of the validation ones.")

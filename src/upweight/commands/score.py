@@ -11,8 +11,9 @@ from upweight.commands.announce import announce_spending
 from upweight.commands.inputs import rewards_for
 from upweight.data.reading.dataset import ParsedRow, stream
 from upweight.errors import UserError
+from upweight.rewards.base import Score
 from upweight.rewards.catalog import check_rewards
-from upweight.rewards.total import Rewards, Score
+from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.files import json_line, new_text_file, require_unused
 from upweight.runtime.processes import entered_by_first, together

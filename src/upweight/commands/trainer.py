@@ -26,6 +26,7 @@ from upweight.runtime.cache import Cache
 from upweight.runtime.processes import on_first
 from upweight.runtime.terminal import counted
 from upweight.settings.optimizer import OptimizerSettings
+from upweight.sources.source import RunInputs
 from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.learner import PolicyLearner
@@ -107,7 +108,8 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
     if sized is not settings:
         log.info("Free memory allows --micro-batch-tokens %d.", sized.micro_batch_tokens)
     torch.manual_seed(settings.seed)
-    loader, loss = source.open(sized, model, splits, rewards, cache), settings.loss_function()
+    loader = source.open(RunInputs(sized, model, splits, rewards, cache))
+    loss = settings.loss_function()
     weights = sum(parameter.numel() for parameter in loader.learner.parameters().values())
     log.info(f"Training {weights:,} weights of {settings.model} on {loader.learner.hardware}.")
     if settings.lora_dropout and source.has_ratios(settings):
@@ -127,7 +129,7 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
         state,
         Checkpoints.of_run(settings.out),
         MetricsLog(run.path, Trackers(run.path, settings.trackers, settings.keep_rollouts)),
-        validate=validator.validate if splits.val else None,
+        validate=validator.validate if splits.val and plan.select else None,
         save_every=settings.save_every,
         after_save=keep_model if settings.keep_models else None,
         dropout=bool(settings.lora_dropout) and not source.has_ratios(settings),

@@ -38,7 +38,7 @@ class Plan:
     """With the method chosen, and every limit and rate settled."""
     splits: Splits
     select: Sequence[str]
-    """The first of these that validation gives chooses the best model."""
+    """The first of these that validation gives chooses the best model. If none, the last."""
     sources: Mapping[str, Sequence[Example]]
     """What the splits were drawn from, by the setting that names it: data, val or test."""
     asked: Sequence[str]

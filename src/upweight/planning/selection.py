@@ -4,6 +4,7 @@ import difflib
 import logging
 import math
 from collections.abc import Sequence, Set
+from dataclasses import replace
 
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) -> list[str]:
     """`earlier` are the ids of the prompts that the starting model was trained on."""
     source = settings.definition.source
+    by_loss = not (settings.select or settings.trains_on_reward or source.follows_ratings())
+    if by_loss and splits.val and not source.items(settings, replace(splits, train=splits.val)):
+        log.warning("The validation prompts have no answer to go by, so the last model is kept.")
+        return []
     # --refresh-threshold is in the units of the loss.
     is_open = (
         not (settings.select or settings.trains_on_reward) and settings.refresh_threshold is None

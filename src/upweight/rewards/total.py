@@ -7,15 +7,13 @@ from typing import Any
 from upweight.data.records import Answer
 from upweight.data.sentences import sentence_spans
 from upweight.rewards.base import Bounds, Cause, Failure, Score, SentenceScore, finite
-from upweight.rewards.failures import FailureLog, RewardFailure
+from upweight.rewards.failures import FailureLog
 from upweight.rewards.outcomes import Component, Outcome, Scored
 from upweight.rewards.rivals import add_leads
 from upweight.rewards.worst import Ranges, with_worst
 from upweight.runtime import processes
 from upweight.runtime.cache import digest
 from upweight.settings.rewards import RewardSpec
-
-__all__ = ["RewardFailure", "Rewards", "Score", "by_unique_name"]
 
 
 class Rewards:

@@ -70,6 +70,16 @@ class Workload:
     fits_baseline: bool = False
 
 
+class RunInputs(NamedTuple):
+    """What a source builds its loader from."""
+
+    settings: TrainSettings
+    model: ModelSource
+    splits: Splits
+    rewards: Rewards
+    cache: Cache
+
+
 class Source(ABC):
     """Describes a kind of training data: its settings, checks and size, and how to load it."""
 
@@ -95,14 +105,7 @@ class Source(ABC):
         """Whether log-probs are compared with earlier ones, which dropout would disturb."""
 
     @abstractmethod
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
+    def open(self, given: RunInputs) -> Loader:
         """Load the models, and build the run's loader."""
 
     def follows_ratings(self) -> bool:

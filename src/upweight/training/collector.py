@@ -10,7 +10,8 @@ from upweight.data.reading.episodes import episode_row
 from upweight.data.records import FAILURES, Example, episode_counts
 from upweight.engine.sampler import Rollout
 from upweight.evaluation.records import Output
-from upweight.rewards.total import Rewards, Score
+from upweight.rewards.base import Score
+from upweight.rewards.total import Rewards
 from upweight.run import Run
 from upweight.sampling.answers import Generated, sampling_params
 from upweight.sampling.episodes.credit import credited

@@ -17,7 +17,8 @@ from upweight.evaluation.records import Output, ScoredSentence, scored_alike
 from upweight.evaluation.summary import NO_REWARD
 from upweight.evaluation.trained_prompts import is_among
 from upweight.models.policy import Policy
-from upweight.rewards.total import Rewards, Score, by_unique_name
+from upweight.rewards.base import Score
+from upweight.rewards.total import Rewards, by_unique_name
 from upweight.runtime.cache import Cache, digest
 from upweight.sampling.answers import Generated, generate_answers
 from upweight.sampling.episodes.answers import episode_answers

@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 from upweight.data.records import Example
 from upweight.engine.sampler import Rollout, SamplingParams
 from upweight.models.fingerprint import fingerprint
-from upweight.rewards.total import Rewards, Score
+from upweight.rewards.base import Score
+from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache, digest
 from upweight.sampling.answers import Generated
 from upweight.sampling.episodes.runner import EpisodeRunner

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from upweight.rewards.total import Score
+from upweight.rewards.base import Score
 from upweight.sampling.answers import Generated
 
 

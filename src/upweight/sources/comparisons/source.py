@@ -19,6 +19,7 @@ from upweight.sources.comparisons.rankings import pairs_of, rankings_of, require
 from upweight.sources.source import (
     CHECKED,
     POLICY_KEYS,
+    RunInputs,
     Selection,
     Source,
     require_answers,
@@ -30,9 +31,6 @@ from upweight.sources.source import (
 
 if TYPE_CHECKING:
     from upweight.models.policy import Policy
-    from upweight.models.storage.source import ModelSource
-    from upweight.rewards.total import Rewards
-    from upweight.runtime.cache import Cache
     from upweight.sources.offline import Rows
     from upweight.training.loader import Loader
 
@@ -50,17 +48,11 @@ class Preferences(Source):
     def val_metrics(self, settings: TrainSettings) -> list[str]:
         return ["preference_loss", "accuracy", "perplexity", "agreement"]
 
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
+    def open(self, given: RunInputs) -> Loader:
         from upweight.sources.offline import OfflineLoader
         from upweight.training.loading import load_learner
 
+        settings, model, splits, _, cache = given
         learner = load_learner(model, settings, splits, cache)
         rows, schedule = self.rows(settings, splits, learner.policy), schedule_for(settings)
         return OfflineLoader(learner, schedule, rows, cache if self.has_ratios(settings) else None)

@@ -12,7 +12,7 @@ import torch
 from upweight.data.records import Completion, Example, Group, Sentence
 from upweight.engine.sampler import Rollout
 from upweight.evaluation.records import Output
-from upweight.rewards.total import RewardFailure
+from upweight.rewards.failures import RewardFailure
 from upweight.runtime.files import json_line, write_text
 from upweight.runtime.processes import first_only
 from upweight.sampling.answers import Generated

@@ -10,7 +10,8 @@ from upweight.data.records import Completion, Example
 from upweight.data.scale import RewardScale, ordinary_range, wild_rewards
 from upweight.data.splits import Splits
 from upweight.errors import UserError
-from upweight.rewards.total import Rewards, Score
+from upweight.rewards.base import Score
+from upweight.rewards.total import Rewards
 from upweight.run import Run
 from upweight.runtime.processes import on_first
 from upweight.settings.sources import BaselineSettings

@@ -20,6 +20,7 @@ from upweight.sources.logs.answers import all_rewards, has_rewards, is_scored
 from upweight.sources.source import (
     CHECKED,
     POLICY_KEYS,
+    RunInputs,
     Selection,
     Source,
     Workload,
@@ -31,7 +32,6 @@ from upweight.sources.source import (
 
 if TYPE_CHECKING:
     from upweight.models.policy import Policy
-    from upweight.models.storage.source import ModelSource
     from upweight.rewards.total import Rewards
     from upweight.runtime.cache import Cache
     from upweight.sources.logs.dataset import LogDataset
@@ -119,20 +119,14 @@ class Logs(Source):
     def has_ratios(self, settings: TrainSettings) -> bool:
         return self.reference or bool(settings.kl_weight)
 
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
+    def open(self, given: RunInputs) -> Loader:
         from upweight.sources.logs.rounds import Rounds
         from upweight.sources.logs.rows import AllAnswers, GoodAnswers
         from upweight.sources.offline import OfflineLoader
         from upweight.training.collector import Collector
         from upweight.training.loading import load_learner
 
+        settings, model, splits, rewards, cache = given
         has_kl = bool(settings.kl_weight)
         exact_kl = self.exact_kl and has_kl and settings.kl_estimator == "full"
         learner = load_learner(model, settings, splits, cache, exact_kl=exact_kl)
@@ -197,13 +191,6 @@ class Logs(Source):
                 f"{name} imitates good answers, and every one in {settings.data} is rejected or "
                 "not rated above the middle of its scale. Give better answers"
                 + (", or pass --imitate all." if poor else ".")
-            )
-        held_out = [one for example in splits.val for one in example.completions]
-        selects_by_loss = not (settings.select or settings.scores_answers)
-        if selects_by_loss and held_out and not any(self._uses(settings, a) for a in held_out):
-            raise UserError(
-                f"{name} validates on good answers, and the validation prompts have none. "
-                "Give some with --val, or keep the last model with --val none."
             )
         if len(used) < len(answers):
             poor *= self._imitates_good(settings)

@@ -18,7 +18,8 @@ from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
 from upweight.losses.batch import Term
 from upweight.losses.records import LossFunction
-from upweight.rewards.total import RewardFailure, Score
+from upweight.rewards.base import Score
+from upweight.rewards.failures import RewardFailure
 from upweight.settings.train import TrainSettings
 from upweight.sources.online.advantages import Estimator, Groups, NoAdvantage, varies
 from upweight.sources.online.credit import experience_of, truncation_penalty

@@ -12,12 +12,17 @@ from upweight.settings.base import Rules, flag
 from upweight.settings.serving import TeacherSettings
 from upweight.settings.sources import CriticSettings, GroupSettings, OnlineSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
-from upweight.sources.source import CHECKED, POLICY_KEYS, Selection, Source, keys_of, schedule_for
+from upweight.sources.source import (
+    CHECKED,
+    POLICY_KEYS,
+    RunInputs,
+    Selection,
+    Source,
+    keys_of,
+    schedule_for,
+)
 
 if TYPE_CHECKING:
-    from upweight.models.storage.source import ModelSource
-    from upweight.rewards.total import Rewards
-    from upweight.runtime.cache import Cache
     from upweight.training.loader import Loader
 
 
@@ -79,20 +84,14 @@ class Rollouts(Source):
     def has_ratios(self, settings: TrainSettings) -> bool:
         return True
 
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
+    def open(self, given: RunInputs) -> Loader:
         from upweight.sources.online import advantages
         from upweight.sources.online.distillation import Distillation
         from upweight.sources.online.loader import RolloutLoader
         from upweight.training.collector import Collector
         from upweight.training.loading import load_learner
 
+        settings, model, splits, rewards, cache = given
         with_critic = self.advantage == "gae"
         learner = load_learner(
             model, settings, splits, cache, settings.temperature, with_critic=with_critic

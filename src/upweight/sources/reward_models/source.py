@@ -10,6 +10,7 @@ from upweight.errors import UserError
 from upweight.settings.train import TrainSettings
 from upweight.sources.comparisons.rankings import rankings_of, require_rankings
 from upweight.sources.source import (
+    RunInputs,
     Selection,
     Source,
     require_answers,
@@ -19,9 +20,6 @@ from upweight.sources.source import (
 )
 
 if TYPE_CHECKING:
-    from upweight.models.storage.source import ModelSource
-    from upweight.rewards.total import Rewards
-    from upweight.runtime.cache import Cache
     from upweight.training.loader import Loader
 
 
@@ -58,18 +56,12 @@ class ScoredTexts(Source):
         else:
             warn_of_wild_rewards(splits, "A regression will mostly fit these.")
 
-    def open(
-        self,
-        settings: TrainSettings,
-        model: ModelSource,
-        splits: Splits,
-        rewards: Rewards,
-        cache: Cache,
-    ) -> Loader:
+    def open(self, given: RunInputs) -> Loader:
         from upweight.models.scorer import ScorerSettings, build_scorer
         from upweight.sources.reward_models.learner import ScorerLearner
         from upweight.sources.reward_models.loader import ScoreLoader
 
+        settings, model, splits, _, _ = given
         regression = _regresses(settings.reward_loss, splits)
         learner = ScorerLearner(build_scorer(model, settings.part(ScorerSettings), regression))
         return ScoreLoader(learner, schedule_for(settings), splits, regression)
