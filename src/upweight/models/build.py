@@ -133,7 +133,7 @@ def _build(blueprint: _Blueprint, prompts: PromptSettings) -> Policy:
             f"{blueprint.settings.model} does not read left to right, so it cannot write. "
             "Give a causal or an encoder-decoder language model."
         )
-    if training:
+    if training and blueprint.resumed is None:  # One that resumes has shown that it trains.
         require_trainable(source)
     hardware = Hardware.choose(blueprint.settings)
     new_ids = add_tokens(source, training.add_tokens if training else ())
