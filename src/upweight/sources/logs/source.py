@@ -127,6 +127,9 @@ class Logs(Source):
         from upweight.training.loading import load_learner
 
         settings, model, splits, rewards, cache = given
+        if self._imitates_good(settings):
+            train, val, test = map(_good_only, splits.by_name.values())
+            splits = replace(splits, train=train, val=val, test=test)
         has_kl = bool(settings.kl_weight)
         exact_kl = self.exact_kl and has_kl and settings.kl_estimator == "full"
         learner = load_learner(model, settings, splits, cache, exact_kl=exact_kl)
@@ -154,9 +157,6 @@ class Logs(Source):
         from upweight.sources.logs.dataset import LogDataset
         from upweight.sources.logs.scaling import Scaler
 
-        if self._imitates_good(settings):
-            train, val, test = map(_good_only, splits.by_name.values())
-            splits = replace(splits, train=train, val=val, test=test)
         baseline = None
         if self.weight == "advantage":
             # As published, A-LoL never uses a prompt's other answers as the baseline.
