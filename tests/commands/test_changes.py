@@ -91,6 +91,5 @@ def test_a_finished_stage_whose_data_grew_is_named(stage, before, after, shell):
     assert before in message and after in message
     toy.write("sums.jsonl", sums[:30])
     assert "already finished" in shell(line)
-    if "command" in stage:
-        Path("sums.jsonl").rename("moved.jsonl")
-        assert "already finished" in shell(line)
+    Path("sums.jsonl").rename("moved.jsonl")
+    assert "already finished" in shell(line)

@@ -6,6 +6,7 @@ from pathlib import Path
 import chatting
 import playing
 import pytest
+import tiny
 import toy
 import yaml
 from using import SMALL, weights
@@ -80,3 +81,34 @@ def test_a_setting_that_was_dropped_from_a_stage_is_a_change(shell):
     assert "already finished" in shell(line)
     Path("one.yaml").write_text("{model: tiny, stages: [{name: a, steps: 1}]}")
     assert "--lr was 0.5" in shell.refused(line)
+
+
+def test_a_split_that_has_vanished_is_named(shell):
+    Path("data").mkdir()
+    toy.write("data/train.jsonl", toy.logs(12))
+    toy.write("data/val.jsonl", toy.logs(16)[48:])
+    shell(f"train --model tiny --data data --steps 1 --out run {SMALL}")
+    Path("data/val.jsonl").unlink()
+    assert "--val had 4 prompts" in shell.refused("train --resume --out run --steps 2")
+    shell(f"evaluate --model run --data prompts.jsonl --out measured {SMALL}")
+    assert upweight.Run.at("measured").finished
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [("--reward length --critic own", "--critic"), ("--reward tfidf,corpus=own.txt", "--reward")],
+)
+def test_a_replaced_critic_or_corpus_is_named(shell, flags, named):
+    tiny.save("own", n_layer=1)
+    Path("own.txt").write_text("the film was good\nthe plot was bad\n")
+    given = f"--model tiny --method ppo --data prompts.jsonl --val none --test none {SMALL}"
+    shell(f"train {given} {flags} --steps 1 --out run")
+    tiny.save("own", n_layer=1, seed=1)
+    Path("own.txt").write_text("a fun film\na long plot\n")
+    assert f"weights of {named}" in shell.refused("train --resume --out run --steps 2")
+
+
+def test_the_plan_alone_is_enough_to_go_on(shell):
+    shell(f"train --model tiny --data logs.jsonl --steps 1 --out run {SMALL}")
+    Path("run/config.yaml").unlink()
+    assert "Resuming after update 1" in shell("train --resume --out run --steps 2")

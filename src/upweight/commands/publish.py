@@ -1,7 +1,7 @@
 """Writing what a run has made: its model, its verdict and its report."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 
 from upweight.commands.announce import announce, offer_comparison
 from upweight.data.records import Example
-from upweight.evaluation.agreement import AGREEMENT
 from upweight.evaluation.results import Results
 from upweight.evaluation.trained_prompts import store_ids
 from upweight.methods.config import TrainConfig
@@ -17,7 +16,6 @@ from upweight.models.storage.model_card import update_model_card, write_model_ca
 from upweight.models.storage.signature import signature
 from upweight.planning.plan import Plan
 from upweight.planning.prompts import as_trained, usual_system_prompt
-from upweight.run import Run
 from upweight.runtime.files import atomic
 from upweight.runtime.processes import first_only, on_first
 from upweight.runtime.shards import gathered
@@ -32,15 +30,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
-    """What training gave."""
+    """What training gave. Its model is already in the run's folder."""
 
     results: Results
     base: str
     """The model that was trained, or the one under its adapter."""
-    save: Callable[[int, Path], None]
-    """Writes the model of an update into a folder."""
-    is_saved: bool
-    """Whether the best model is already in the run's folder."""
 
 
 @dataclass
@@ -75,21 +69,9 @@ class ModelWriter:
                     file.unlink()
 
 
-def publish(plan: Plan, outcome: Outcome) -> None:
-    run, summary = plan.run, outcome.results.summary
-    if not outcome.is_saved:
-        outcome.save(summary.best_step or 0, run.model)
-    if summary.select == AGREEMENT and summary.best_step == 0:
-        # Too few ratings can hide real learning, so the training is not thrown away.
-        outcome.save(
-            summary.steps or 0, last := run.path / "checkpoints" / f"model-{summary.steps}"
-        )
-        summary.notes.append(f"To try the trained model anyway, use {last}.")
-    _write_results(run, plan.settings, outcome.base, outcome.results)
-
-
 @first_only
-def _write_results(run: Run, settings: TrainConfig, base: str, results: Results) -> None:
+def publish(plan: Plan, outcome: Outcome) -> None:
+    run, settings, base, results = plan.run, plan.settings, outcome.base, outcome.results
     facts = {key: settings.resolved()[key] for key in ("method", "model", "data", "seed")}
     findings = _findings(results.summary.model_dump())
     if not update_model_card(

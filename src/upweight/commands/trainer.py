@@ -12,6 +12,7 @@ import torch
 
 from upweight.commands.measuring import final_results, validator_for
 from upweight.commands.publish import ModelWriter, Outcome
+from upweight.evaluation.agreement import AGREEMENT
 from upweight.evaluation.trained_prompts import ids_of
 from upweight.methods.config import TrainConfig
 from upweight.models.storage.source import ModelSource
@@ -72,10 +73,17 @@ class Trainer:
                 "Keeping the model of update %d, which did best in validation.", state.best_step
             )
         # An earlier result stays beside its own verdict. Otherwise, no outage may cost the model.
-        if is_saved := not on_first(lambda: plan.run.has_results):
+        if is_first := not on_first(lambda: plan.run.has_results):
             self.writer.write(plan.run.model)
         results = final_results(self.settings, loop, self.validator, [*plan.warnings, *edits])
-        return Outcome(results, self.writer.base, self._save, is_saved)
+        if not is_first:
+            self._save(state.best_step, plan.run.model)
+        if results.summary.select == AGREEMENT and state.best_step == 0:
+            # Too few ratings can hide real learning, so the training is not thrown away.
+            last = plan.run.path / "checkpoints" / f"model-{state.global_step}"
+            self._save(state.global_step, last)
+            results.summary.notes.append(f"To try the trained model anyway, use {last}.")
+        return Outcome(results, self.writer.base)
 
     def _save(self, step: int, folder: Path) -> None:
         self.loop.load_weights(step)

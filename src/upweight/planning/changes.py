@@ -41,6 +41,8 @@ def require_same_data(
     place: Path, was: Mapping[str, Contents], now: Mapping[str, Contents]
 ) -> None:
     """Both are by the setting that names the data."""
+    nothing = Contents(size="no rows", digest="")
+    was, now = ({**dict.fromkeys([*was, *now], nothing), **side} for side in (was, now))
 
     def change(key: str) -> str:
         before, after = was[key]["size"], now[key]["size"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from upweight.errors import UserError
@@ -10,7 +11,7 @@ from upweight.planning.changes import require_same_settings
 from upweight.planning.episodes import for_episodes
 from upweight.planning.merging import train_settings
 from upweight.planning.plan import load_plan
-from upweight.planning.stored_runs import stored_settings_of
+from upweight.planning.stored_runs import has_settings, stored_settings_of
 from upweight.run import Run
 from upweight.settings.base import overlay
 from upweight.training.run_folder import require_free
@@ -31,7 +32,7 @@ class Request:
     def of(cls, values: Values) -> Self:
         run = Run.at(str(values.get("out")))
         resumes = values.get("resume") and values.get("out")
-        if resumes and run.config.is_file() and (run.begun or not values.get("model")):
+        if resumes and has_settings(run) and (run.begun or not values.get("model")):
             stored = stored_settings_of(run)
             completed = overlay(_given(stored), _given(values))
             if run.begun:
@@ -75,6 +76,8 @@ class Request:
         fields, given = type(self.settings).model_fields, _given(self.values)
         was = {key: self.stored.get(key, fields[key].default) for key in now}
         asked = {key: now[key] for key in now if key in given}
+        if was["data"] == str(Path(str(now["data"])).expanduser().absolute()):
+            asked.pop("data", None)  # A file that is gone has no absolute path in the settings.
         if is_whole and (plan := load_plan(run)):
             asked |= {key: None for key in plan.asked if key in now and key not in given}
         if self.goes_further:

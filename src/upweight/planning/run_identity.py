@@ -2,18 +2,23 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from upweight.errors import UserError
+from upweight.models.storage.signature import folder_signature
 from upweight.planning.changes import require_same_models
+from upweight.rewards.total import by_unique_name
 from upweight.run import Run
 from upweight.runtime.cache import digest
-from upweight.runtime.files import write_text
+from upweight.runtime.files import expanded, write_text
 from upweight.runtime.processes import first_only
 from upweight.runtime.user_modules import imported_files
 from upweight.runtime.versions import NewerFormatError, read_versioned
+from upweight.settings.rewards import RewardSpec
 
 FORMAT_VERSION = 1
 
@@ -23,6 +28,17 @@ log = logging.getLogger(__name__)
 def model_signatures(run: Run) -> dict[str, str | None]:
     """By the setting that names each model. A reward's key is "reward", and its name."""
     return _identity(run).get("models", {}) if run.begun else {}
+
+
+def reward_signatures(specs: Sequence[RewardSpec]) -> dict[str, str | None]:
+    """Of each reward's local model, or of the corpus that its weights are fitted on."""
+    found = {}
+    for name, spec in by_unique_name(specs).items():
+        if spec.named_model:
+            found[f"reward {name}"] = folder_signature(spec.named_model)
+        elif spec.corpus and (corpus := expanded(spec.corpus)).is_file():
+            found[f"reward {name}"] = xxhash.xxh3_64_hexdigest(corpus.read_bytes())
+    return found
 
 
 @first_only

@@ -7,12 +7,11 @@ from upweight.methods.config import TrainConfig
 from upweight.models.storage.signature import folder_signature, signature, version_with
 from upweight.models.storage.source import ModelSource
 from upweight.planning.plan import Plan
-from upweight.planning.run_identity import model_signatures
+from upweight.planning.run_identity import model_signatures, reward_signatures
 from upweight.planning.stored_runs import run_settings
 from upweight.rewards.total import by_unique_name
 from upweight.run import Run
 from upweight.settings.model import ModelSettings
-from upweight.settings.rewards import RewardSpec, model_and_label
 
 Chosen = TypeVar("Chosen", bound=ModelSettings)
 
@@ -27,9 +26,11 @@ def as_begun(plan: Plan) -> TrainConfig:
     """Where one of the run's models is a run that has gone on since, name its earlier result."""
     settings, stored = plan.settings, model_signatures(plan.run)
     names = {key: _version(own, stored.get(key)) for key, own in _language_models(settings).items()}
+    if _names_critic(settings):
+        names["critic"] = version_with(settings.critic, stored.get("critic"), folder_signature)
     rewards = []
     for key, spec in by_unique_name(settings.reward).items():
-        if name := _model_of(spec):
+        if name := spec.named_model:
             found = version_with(name, stored.get(f"reward {key}"), folder_signature)
             field = "model" if spec.model else "use"
             spec = spec.model_copy(update={field: getattr(spec, field).replace(name, found, 1)})
@@ -40,8 +41,12 @@ def as_begun(plan: Plan) -> TrainConfig:
 def signatures(settings: TrainConfig) -> dict[str, str | None]:
     """By the setting that names each model."""
     own = {key: _signature(one) for key, one in _language_models(settings).items()}
-    rewards = {key: _model_of(spec) for key, spec in by_unique_name(settings.reward).items()}
-    return own | {f"reward {key}": folder_signature(name) for key, name in rewards.items() if name}
+    critic = {"critic": folder_signature(settings.critic)} if _names_critic(settings) else {}
+    return own | critic | reward_signatures(settings.reward)
+
+
+def _names_critic(settings: TrainConfig) -> bool:
+    return settings.critic not in ("shared", "separate")
 
 
 def starting_settings(settings: Chosen) -> Chosen | None:
@@ -65,15 +70,6 @@ def require_same_start(run: str, start: ModelSettings) -> None:
 def _language_models(settings: TrainConfig) -> dict[str, ModelSettings]:
     others = {"reference": settings.reference, "teacher": settings.local_teacher}
     return {"model": settings} | {k: settings.with_model(v) for k, v in others.items() if v}
-
-
-def _model_of(spec: RewardSpec) -> str | None:
-    """The model that a reward loads, where the user named one."""
-    if spec.kind == "hf":
-        return model_and_label(str(spec.use))[0]
-    if spec.kind == "judge":
-        return str(spec.use).partition("judge:hf:")[2] or None
-    return spec.model
 
 
 def _version(settings: ModelSettings, was: str | None) -> str:

@@ -24,6 +24,10 @@ _SPLITS = ("train", "val", "test")
 log = logging.getLogger(__name__)
 
 
+def has_settings(run: Run) -> bool:
+    return run.config.is_file() or load_plan(run) is not None
+
+
 def stored_settings_of(run: Run) -> dict[str, Any]:
     plan = load_plan(run)
     return plan.settings if plan else migration.with_trained_layers(load_recipe(run.config), run)
@@ -58,7 +62,9 @@ def run_splits(run: Run) -> Splits | None:
         log.info("The data of %s is not compared with this: %s", run, error)
         return None
     if plan:
-        return planned_splits(plan, sources)
+        return (
+            planned_splits(plan, sources) if plan.sources.keys() <= sources.by_key.keys() else None
+        )
     return migration.likely_splits(run, sources, settings, trained_before(settings.model))[0]
 
 

@@ -99,6 +99,15 @@ class RewardSpec(Settings):
         """`hf`, `function`, `judge`, or a built-in's name."""
         return _kind(self.use)
 
+    @property
+    def named_model(self) -> str | None:
+        """The model that it loads, where the user named one."""
+        if self.kind == "hf":
+            return model_and_label(str(self.use))[0]
+        if self.kind == "judge":
+            return str(self.use).partition("judge:hf:")[2] or None
+        return self.model
+
     def as_logit(self) -> Self:
         return self.model_copy(update={"output": "logit"})
 

@@ -18,6 +18,7 @@ from upweight.evaluation.measures import require_metrics
 from upweight.models.storage.signature import folder_signature
 from upweight.planning.changes import require_same_data, require_same_models, require_same_settings
 from upweight.planning.merging import command_settings
+from upweight.planning.run_identity import reward_signatures
 from upweight.rewards.catalog import check_rewards
 from upweight.runtime.files import json_line, remove_partial, require_unused, write_text
 from upweight.runtime.locks import LOCK, locked
@@ -109,6 +110,7 @@ def _identity(settings: Settings) -> dict[str, Any]:
 def _models(settings: Settings) -> dict[str, str]:
     names = {key: getattr(settings, key, None) for key in ("model", "reference")}
     found = {key: folder_signature(name) for key, name in names.items() if name}
+    found |= reward_signatures(getattr(settings, "reward", ()))
     return {key: signature for key, signature in found.items() if signature}
 
 

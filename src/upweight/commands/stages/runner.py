@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from upweight.commands.announce import announce_stages
@@ -14,6 +15,7 @@ from upweight.commands.stages.commands import (
 )
 from upweight.commands.stages.plan import Stage, plan_stages
 from upweight.commands.train import train
+from upweight.data.reading.locations import is_local
 from upweight.errors import UserError
 from upweight.evaluation.measures import require_metrics
 from upweight.evaluation.summary import Summary
@@ -23,6 +25,7 @@ from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.locks import require_unclaimed
 from upweight.runtime.processes import on_first, together
+from upweight.settings.base import as_list
 from upweight.settings.yaml_files import as_yaml
 from upweight.trainer_state import Callback
 from upweight.training.run_folder import is_run_folder
@@ -56,11 +59,20 @@ def train_stages(
 
 
 def _run(stage: Stage, callbacks: Sequence[Callback]) -> None:
-    if stage.command == "train":
-        # Resolved only now, since an earlier model brings settings.
-        train(_request(stage), callbacks)
-    else:
+    if stage.command != "train":
         run_command(stage)
+        return
+    request = _request(stage)  # Only now, since an earlier stage's model brings settings.
+    if stage.finished and not request.goes_further and _is_removed(request):
+        log.info("%s is already finished.", stage.out)
+    else:
+        train(request, callbacks)
+
+
+def _is_removed(request: Request) -> bool:
+    """Whether its data was a local file or folder, and has been removed for room."""
+    paths = map(Path, as_list((request.stored or {})["data"]))
+    return all(path.is_absolute() and not is_local(str(path)) for path in paths)
 
 
 def _conclude(stages: Sequence[Stage]) -> Run:
