@@ -4,7 +4,6 @@ import gc
 import inspect
 from importlib import import_module
 
-import peft.tuners.lora.bnb  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from upweight import api  # noqa: F401
@@ -13,6 +12,8 @@ from upweight.evaluation.report import _environment
 from upweight.methods.config import config_class
 from upweight.methods.registry import registered
 
+for name in ("peft.tuners.lora.bnb", "scipy.stats", "sklearn.linear_model"):
+    import_module(name)
 for name in ("gpt2", "llama", "t5"):
     import_module(f"transformers.models.{name}.modeling_{name}")
 
