@@ -112,7 +112,7 @@ def test_a_run_on_rows_resumes_alone_and_knows_its_prompts(shell):
     assert toy.train("run", data=LOGS, resume=True).finished
 
     result = upweight.evaluate(model=run, data=LOGS[:8], out="again", max_completion_tokens=2)
-    assert any("2 of the 2 held-out prompts also" in line for line in result.summary["warnings"])
+    assert any("2 of the 2 held-out prompts were in" in line for line in result.summary["warnings"])
 
 
 def _train_on_rows(folder):

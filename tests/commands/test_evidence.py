@@ -115,7 +115,7 @@ def test_the_user_compares_blind_and_may_stop_and_go_on(rated_run, monkeypatch, 
         sides.append("A" if shown[-1].texts[0] == new[shown[-1].question] else "B")
         return sides[-1]
 
-    monkeypatch.setattr(person, "_show", lambda request, title: shown.append(request))
+    monkeypatch.setattr(person, "shown", lambda request: shown.append(request) or {})
     monkeypatch.setattr("builtins.input", choose)
     assert upweight.compare(rated_run, judge="me", cache_dir="kept").runs[1].win_rate.wins == 3
     budget = None

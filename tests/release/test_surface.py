@@ -12,6 +12,8 @@ from upweight.cli.app import app
 
 _BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 _OPTIONAL = ("VAR_POSITIONAL", "VAR_KEYWORD")
+_IN_THE_CHANGELOG = [{"method": "a_lol", "reward_loss": "auto"}]
+"""A setting that the method does not use is refused, even at its default value."""
 
 
 def recorded(name):
@@ -51,5 +53,6 @@ def test_a_function_takes_its_keywords_and_their_choices(function):
     unpack("3a809ac")
     then = recorded("keywords")[function]
     assert refusal(function, {"no_such_keyword": 1})
-    refused = [refusal(function, given) for given in (then["defaults"], *then["accepted"])]
+    accepted = [given for given in then["accepted"] if given not in _IN_THE_CHANGELOG]
+    refused = [refusal(function, given) for given in (then["defaults"], *accepted)]
     assert [message for message in refused if message] == []

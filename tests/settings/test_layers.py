@@ -44,8 +44,8 @@ def test_a_recipes_rollouts_do_not_make_generation_random(given):
 @pytest.mark.parametrize(
     ("method", "expected"),
     [
-        ("nll", {"sampling": "none", "value_epochs": 3}),
-        ("a_lol_kl", {"kl_weight": 0.2, "sampling": "good_priority"}),
+        ("nll", {"sampling": None, "value_epochs": 10}),
+        ("a_lol_kl", {"kl_weight": 0.2, "value_epochs": 3, "sampling": "good_priority"}),
         ("grpo", {"clip": 0.2, "sampling": None}),
         ("reward_model", {"reward": [], "stop": []}),
     ],

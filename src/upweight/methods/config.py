@@ -47,7 +47,8 @@ class TrainConfig(TrainSettings):
         config = kind.parse({**values, **overlay(_constants(method), stated)})
         # auto refuses nothing, since a method's own setting is a reason to choose that method.
         if method:
-            for key in sorted(refused_keys(method, config.rounds) & stated.keys()):
+            named = {key for key, value in stated.items() if value != []}
+            for key in sorted(refused_keys(method, config.rounds) & named):
                 hint = f" Did you mean {flag('eval_' + key)}?" * (key in ("samples", "temperature"))
                 hint += trl.beta_hint(method.takes()) * (key == "beta")
                 raise UserError(f"{method.name} does not take {flag(key)}. Leave it out.{hint}")
