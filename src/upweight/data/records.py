@@ -118,6 +118,10 @@ class Completion:
         return self.turns or [Message(role="assistant", content=self.text)]
 
 
+Place = tuple[int, int]
+"""An example's index, and that of one of its completions."""
+
+
 class NoGoodAnswer(list[str]):
     """The empty gold of a prompt that has answers, so that it is not taken for a missing column."""
 
