@@ -71,10 +71,19 @@ def test_every_kind_of_rated_data_gives_agreement(method, rows, llama):
     assert summary["best_step"] > 0
 
 
-def test_shuffled_ratings_keep_the_starting_model_and_lose_nothing(llama, caplog):
-    run = train(llama, thumbs(shuffled=True), method="auto")
-    assert (run.summary["best_step"], run.summary["agreement"]["mean"]) == (0, 0.5)
+def test_shuffled_ratings_deliver_the_trained_model_and_claim_nothing(llama):
+    run = train(llama, thumbs(shuffled=True), method="a_topr")
+    assert (run.summary["best_step"], run.summary["predicted_rating"]) == (8, None)
     assert run.summary["verdict"].startswith("No sign that the model learned")
+    assert "do not predict their ratings" in run.summary["verdict"]
+
+
+def test_a_model_that_is_shown_to_be_worse_is_set_aside_and_not_lost(llama, caplog):
+    rows, opposite = thumbs(), {"up": "down", "down": "up"}
+    val = [row | {"thumbs": opposite[row["thumbs"]]} for row in rows[80:]]
+    run = train(llama, rows[:80], method="a_topr", val=toy.write("val.jsonl", val))
+    assert run.summary["best_step"] == 0
+    assert "the starting model was kept" in run.summary["verdict"]
     assert not any(it.any() for (_, name), it in toy.weights(run).items() if "lora_B" in name)
     last = run.path / "checkpoints" / "model-8"
     assert str(last) in run.summary["notes"][-1]
@@ -92,13 +101,34 @@ def test_ratings_that_length_alone_explains_are_learnt_but_prove_nothing(llama):
     run = train(llama, rows, method="auto", validations=1)
     assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (8, 1)
     assert run.summary["agreement"]["low"] <= 0.5
-    assert "Length alone explains" in (run.path / "train.log").read_text()
+    assert run.summary["predicted_rating"] is None
 
 
-def test_too_few_ratings_leave_the_choice_to_the_loss(llama):
+def test_few_ratings_do_not_cost_the_trained_model(llama):
     run = train(llama, thumbs()[:40], steps=1)
-    assert run.summary["select"] == "weighted_nll"
-    assert "Too few validation answers" in (run.path / "train.log").read_text()
+    assert (run.summary["select"], run.summary["best_step"]) == ("agreement", 1)
+
+
+def test_near_misses_are_denoised_and_imitated_and_a_resumed_run_repeats_that(llama):
+    draws, rows = random.Random(0), []
+    for row in toy.prompts(120):
+        last = draws.choice(["fun", "bad"])
+        is_liked = (last in toy.NICE) != (draws.random() < 0.15)
+        text = " ".join([*toy.OTHER[1:4], last])
+        rows.append(row | {"completion": text, "thumbs": "up" if is_liked else "down"})
+    settings = {"method": "auto", "max_completion_tokens": 5, "schedule": "constant"}
+    run = train(llama, rows, steps=24, lora_rank=0, **settings)
+    assert run.summary["method"] == "denoised_sft"
+    written = {json.loads(row)["completion"] for row in (run.path / "outputs/after.jsonl").open()}
+    assert {text.split()[-1] for text in written} == {"fun"}
+    rating = run.summary["predicted_rating"]
+    assert rating["logged"] < rating["low"] < rating["after"] <= rating["high"]
+
+    again = upweight.evaluate(model=run, data="run.jsonl", out="again", **SMALL)
+    assert again.summary["predicted_rating"]["logged"] == pytest.approx(rating["logged"])
+    train(llama, rows, "halves", steps=12, lora_rank=0, **settings)
+    halves = toy.train("halves", steps=24, resume=True, max_completion_tokens=5)
+    assert [r["loss"] for r in toy.updates(halves)] == [r["loss"] for r in toy.updates(run)]
 
 
 def test_the_user_compares_blind_and_may_stop_and_go_on(rated_run, monkeypatch, capsys):

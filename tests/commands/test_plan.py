@@ -35,7 +35,8 @@ def test_naming_the_method_that_auto_chooses_changes_nothing(shell, method, data
     )
     chatting.save("chatty", playing.TEMPLATE)
     chosen = planned(shell, f"--model chatty --data {data}")
-    assert (chosen["chat"], chosen["lr"], chosen["epochs"]) == (True, 1e-3, 3)
+    epochs = 5 if method == "sft" else 3
+    assert (chosen["chat"], chosen["lr"], chosen["epochs"]) == (True, 1e-3, epochs)
     assert planned(shell, f"--model chatty --data {data} --method {method}") == chosen
 
 

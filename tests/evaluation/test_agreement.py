@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from upweight.data.records import Completion, Example
-from upweight.evaluation.agreement import CHANCE, RatedPairs, tail_for
+from upweight.evaluation.agreement import CHANCE, RatedPairs
 from upweight.evaluation.intervals import wilson
 
 VALIDATIONS = 4
@@ -31,7 +31,7 @@ def kept(pairs, checkpoints):
     """As the loop chooses. 0 is the starting model."""
     best, to_beat = 0, CHANCE
     for step, scores in enumerate(checkpoints, start=1):
-        score, bar = pairs.checkpoint_scores(placed(scores), tail_for(len(checkpoints), 1))
+        score, bar = pairs.checkpoint_scores(placed(scores))
         if score > to_beat:
             best, to_beat = step, max(to_beat, bar)
     return best
@@ -51,7 +51,7 @@ RATERS = {
 
 
 def share_of_runs(rater, shape, signal=0.0, runs=200):
-    """Those that claim agreement, and those that keep a trained model.
+    """Those that claim agreement, and those that keep the trained model.
 
     The model learns all that length says of the ratings, and drifts with length besides.
     """
@@ -80,17 +80,19 @@ def share_of_runs(rater, shape, signal=0.0, runs=200):
     ],
 )
 def test_ratings_that_say_nothing_beyond_length_rarely_pass(rater, shape):
-    assert max(share_of_runs(rater, shape)) <= 0.05
+    claims, keeps = share_of_runs(rater, shape)
+    assert claims <= 0.05
+    assert keeps >= 0.95
 
 
 @pytest.mark.parametrize("rater", ["the long ones", "by length", "the middling ones"])
 @pytest.mark.parametrize("shape", [(25, 1), (25, 2)])
 def test_ratings_that_length_decides_never_pass(rater, shape):
-    assert share_of_runs(rater, shape, runs=20) == (0, 0)
+    assert share_of_runs(rater, shape, runs=20) == (0, 1)
 
 
 def test_many_ratings_do_not_bring_length_back():
-    assert max(share_of_runs("mostly the short ones", (256, 1), runs=40)) <= 0.05
+    assert share_of_runs("mostly the short ones", (256, 1), runs=40)[0] <= 0.05
 
 
 def test_a_clear_preference_is_found_in_25_ratings():
@@ -120,8 +122,7 @@ def test_length_alone_scores_chance_where_the_longer_answer_mostly_wins():
 def test_ratings_that_length_explains_show_nothing():
     pairs = rated([[1, 0]] * 20, [[9, 3]] * 20)
     assert astuple(pairs.agreement(placed([[1, 0]] * 20))) == (CHANCE, 0, 1)
-    assert pairs.ignoring_length().could_beat_chance()
-    assert not pairs.could_beat_chance()
+    assert pairs.ignoring_length().agreement(placed([[1, 0]] * 20)).low > CHANCE
 
 
 def test_many_answers_to_few_prompts_prove_nothing():
@@ -144,4 +145,5 @@ def test_the_later_checkpoint_is_kept_unless_it_is_clearly_worse():
 
     assert kept(pairs, [ratings, ratings, wrong_on(1)]) == 3
     assert kept(pairs, [ratings, wrong_on(2), wrong_on(4), wrong_on(6)]) == 2
-    assert kept(pairs, [wrong_on(17), wrong_on(16)]) == 0
+    assert kept(pairs, [wrong_on(17), wrong_on(22)]) == 2
+    assert kept(pairs, [wrong_on(30), wrong_on(32)]) == 0

@@ -40,7 +40,7 @@ _COMMON_FLAGS = """
   --out PATH          A new folder, for the model and its report.
   --reward REWARD     Scores new answers: FILE.py:FUNCTION, hf:MODEL, math...
   --method NAME       sft, dpo, kto, grpo, ppo... Default: chosen for the data.
-  --steps N           The number of updates. Default: up to 3 --epochs.
+  --steps N           The number of updates. Default: up to 5 --epochs.
   --batch-size N      Answers, pairs or prompts in an update.
   --lr NUMBER         The peak learning rate.
   --lora-rank N       Default: 16. 0 trains all weights.

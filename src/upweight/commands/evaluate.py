@@ -34,14 +34,14 @@ def evaluate(settings: EvaluateSettings) -> Run:
     run = Run.at(settings.out)
     with together(settings.device), closing_environments():
         require_unused(run.path)
-        examples, train = _examples(settings)
+        examples, logs = _examples(settings)
         with unfinished_work(run.path) as kept:
-            _publish(run, _examine(settings, examples, train, kept))
+            _publish(run, _examine(settings, examples, logs, kept))
     return run
 
 
-def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], Iterator[Example]]:
-    """The examples to evaluate on, and those that a tfidf reward is fitted on."""
+def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], list[Example]]:
+    """The examples to evaluate on, and all that were read."""
     check_rewards(settings.reward)
     require_metrics(settings.metrics)
     read: list[Example] = []
@@ -55,7 +55,7 @@ def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], Iterator[E
     require_columns(
         examples, settings.prompt_template, settings.knowledge_column, settings.breakdown
     )
-    return with_tools(examples, settings), _training_examples(settings, read)
+    return with_tools(examples, settings), read
 
 
 @first_only
@@ -68,7 +68,7 @@ def _publish(run: Run, results: Results) -> None:
 
 
 def _examine(
-    settings: EvaluateSettings, examples: Sequence[Example], train: Iterator[Example], kept: Cache
+    settings: EvaluateSettings, examples: Sequence[Example], logs: list[Example], kept: Cache
 ) -> Results:
     # These import torch, which is slow, so the data is checked first.
     from upweight.models.build import build_auxiliary, build_policy
@@ -84,7 +84,7 @@ def _examine(
 
     # The cache remembers scores, or an unchanged answer's could move by rounding between batches.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
-    rewards = rewards_for(settings, train, cache, settings.device)
+    rewards = rewards_for(settings, _training_examples(settings, logs), cache, settings.device)
     settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings, cache=cache)
     warn_of_cut_prompts(policy.codec, examples)
@@ -114,6 +114,7 @@ def _examine(
             earlier = evaluator.drafts(generator, examples)
     return conclude(
         **evaluator.compared(earlier, later, examples),
+        logs=() if rewards.trained else logs,
         measured_before=measure(Subject((), reference, examples), settings.metrics),
         measured_after=measure(Subject((), policy, examples), settings.metrics),
         model=settings.model,

@@ -62,7 +62,7 @@ def final_results(
     state, rewards, learner = loop.state, loop.rewards, loop.loader.learner
     splits, evaluator, rated = validator.splits, validator.evaluator, validator.rated
     split: HeldOut = "test" if splits.test else "val"
-    by_ratings = settings.definition.source.follows_ratings() and not rewards.trained
+    by_ratings = has_ratings(splits.train) and not rewards.trained
     shown = splits.held_out[split][: _JUDGED_ANSWERS if by_ratings else _SHOWN_ANSWERS]
     # Rewards are never measured on the prompts that chose the model.
     asked = splits.test if settings.scores_answers else shown
@@ -91,6 +91,8 @@ def final_results(
     measured_before, earlier = take(with_kl=bool(settings.reference))
     facts = evaluator.compared(earlier, later, asked) if evaluator else {}
     facts |= reward_facts(rewards)
+    if by_ratings and evaluator:
+        facts["logs"] = [*splits.train, *splits.val, *splits.test]
     if not evaluator:
         facts["gain_reason"] = "A reward model scores answers, and writes none of its own."
     elif rewards.trained and not splits.test:

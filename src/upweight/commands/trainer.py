@@ -66,7 +66,6 @@ class Trainer:
         name = method.name + "".join(f" ({alias})" for alias in method.aliases)
         updates = counted(state.max_steps, "update")
         log.info(f"{name}: {updates}, with batch size {plan.settings.batch_size}.")
-        self.validator.prepare()
         loop.run(resolved)
         if 0 < state.best_step < state.global_step:
             log.info(
@@ -79,7 +78,7 @@ class Trainer:
         if not is_first:
             self._save(state.best_step, plan.run.model)
         if results.summary.select == AGREEMENT and state.best_step == 0:
-            # Too few ratings can hide real learning, so the training is not thrown away.
+            # Agreement is only about logged answers, so the training is not thrown away.
             last = plan.run.path / "checkpoints" / f"model-{state.global_step}"
             self._save(state.global_step, last)
             results.summary.notes.append(f"To try the trained model anyway, use {last}.")

@@ -12,31 +12,19 @@ from statistics import fmean
 
 import numpy as np
 
-from upweight.data.records import Completion, Example
+from upweight.data.records import Completion, Example, Place
 from upweight.data.splits import prompt_id
-from upweight.evaluation.intervals import ENOUGH_PROMPTS, TAIL, Interval, wilson
+from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval, wilson
 
 AGREEMENT = "agreement"
 CHANCE = 0.5
-GOOD_MODEL = 0.9
-"""Ratings are too few to choose by if even this agreement with them could be chance."""
 NEIGHBOURS = 8
 """How many answers to different prompts are compared among themselves."""
 ANSWERS_PER_PROMPT = 64
 TIE_MARGIN = 1e-3
 """Batching moves an answer's log-prob by less than this."""
-_LUCKY_RUNS = 0.04
-"""The share of runs on meaningless ratings in which some checkpoint may pass for learning."""
 _CERTAIN = 1e-3
 """A pair is left out if length predicts its order with an error rate below this."""
-
-Place = tuple[int, int]
-"""An example's index, and that of one of its completions."""
-
-
-def tail_for(steps: int, eval_every: int) -> float:
-    """The significance level of one validation, with a Bonferroni correction for their number."""
-    return min(_LUCKY_RUNS / math.ceil(max(steps, 1) / max(eval_every, 1)), TAIL)
 
 
 class RatedPairs:
@@ -63,30 +51,26 @@ class RatedPairs:
         features = [np.sign(self._gaps(sizes)), self._gaps(sizes), self._gaps(sizes**2)]
         self._weights = plain * _overlap_weights(np.stack(features, axis=1), plain)
 
-    def agreement(self, scores: Mapping[Place, float], tail: float = TAIL) -> Interval:
+    def agreement(self, scores: Mapping[Place, float]) -> Interval:
         """The share of pairs in which the better answer has the higher score. A tie counts half.
 
         Scores that only rise or only fall with length get `CHANCE`.
         """
         gaps = self._gaps(np.array([scores.get(place, math.nan) for place in self.answers]))
         wins = (gaps > TIE_MARGIN).astype(float) - (gaps < -TIE_MARGIN)
-        return self._interval(wins, self._weights, tail)
+        return self._interval(wins, self._weights)
 
-    def checkpoint_scores(self, scores: Mapping[Place, float], tail: float) -> tuple[float, float]:
+    def checkpoint_scores(self, scores: Mapping[Place, float]) -> tuple[float, float]:
         """A checkpoint's score, and what a later one must score to take its place.
 
-        One that chance could explain never wins. A later one wins unless it is clearly worse,
-        since agreement reaches 100% long before the model's own answers change.
+        It beats the starting model, whose score is `CHANCE`, unless it is clearly below that. A
+        later one wins unless it is clearly worse, since agreement reaches 100% long before the
+        model's own answers change.
         """
-        if self.agreement(scores, tail).low <= CHANCE:
-            return -math.inf, -math.inf
         found = self.agreement(scores)
-        return found.mean, found.low
-
-    def could_beat_chance(self, tail: float = TAIL, right: float = 1.0) -> bool:
-        """Whether getting the share `right` of the pairs right would be significant."""
-        wins = np.full_like(self._weights, 2 * right - 1)
-        return self._interval(wins, self._weights, tail).low > CHANCE
+        if found.high < CHANCE:
+            return -math.inf, -math.inf
+        return max(found.mean, math.nextafter(CHANCE, 1)), found.low
 
     def ignoring_length(self) -> "RatedPairs":
         return RatedPairs(self._examples, [[1] * len(one.completions) for one in self._examples])
@@ -107,7 +91,7 @@ class RatedPairs:
     def _gaps(self, values: np.ndarray) -> np.ndarray:
         return values[self._better] - values[self._worse]
 
-    def _interval(self, wins: np.ndarray, weights: np.ndarray, tail: float) -> Interval:
+    def _interval(self, wins: np.ndarray, weights: np.ndarray) -> Interval:
         """Wilson's interval, for the effective number of independent pairs."""
         if not (total := weights.sum()):
             return Interval(CHANCE, 0.0, 1.0)
@@ -117,7 +101,7 @@ class RatedPairs:
         variance = max(self._shuffled_variance(weights * within), float(by_prompt @ by_prompt))
         variance += self._shuffled_variance(weights * ~within)
         share = min(max(round(float(CHANCE + weights @ wins / total / 2), 6), 0.0), 1.0)
-        found = wilson(share, float(total**2 / variance), tail)
+        found = wilson(share, float(total**2 / variance))
         counted = np.concatenate([self._better[weights > 0], self._worse[weights > 0]])
         if len({self.answers[number][0] for number in counted}) >= ENOUGH_PROMPTS:
             return found

@@ -27,8 +27,12 @@ _OF_UPDATES = {
 """What only training logs. Held-out metrics are described where they are measured."""
 
 
+_PREDICTED = {"predicted_rating": Metric("Predicted rating", "an estimate, from the logs' ratings")}
+
+
 def described(name: str) -> Metric:
-    return (known_metrics() | _OF_UPDATES).get(name) or Metric(name.replace("_", " ").capitalize())
+    known = known_metrics() | _OF_UPDATES | _PREDICTED
+    return known.get(name) or Metric(name.replace("_", " ").capitalize())
 
 
 def label(name: str) -> str:

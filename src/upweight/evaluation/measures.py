@@ -14,10 +14,10 @@ from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from upweight.data.reading.episodes import COLUMN
-from upweight.data.records import Example
+from upweight.data.records import Example, Place
 from upweight.errors import UserError
 from upweight.evaluation import words
-from upweight.evaluation.agreement import Place, RatedPairs
+from upweight.evaluation.agreement import RatedPairs
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.records import Output, Statistic, component_names, prompt_means
 from upweight.rewards.matching import chosen_letter

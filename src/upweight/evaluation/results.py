@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from upweight.data.records import Picture
+from upweight.data.records import Example, Picture
 from upweight.data.rows import jsonable
 from upweight.errors import UserError
 from upweight.evaluation.breakdown import break_down
@@ -19,6 +19,7 @@ from upweight.evaluation.intervals import (
 )
 from upweight.evaluation.lengths import length_findings, truncation_warnings
 from upweight.evaluation.measures import Measured, answer_metrics
+from upweight.evaluation.predicted_rating import predict_ratings
 from upweight.evaluation.records import (
     Output,
     Rows,
@@ -89,6 +90,7 @@ def conclude(
     after: Sequence[Output] = (),
     gold: Sequence[Output] = (),
     rows: Rows = (),
+    logs: Sequence[Example] = (),
     measured_before: Measured = _NOTHING,
     measured_after: Measured = _NOTHING,
     report_only: Sequence[str] = (),
@@ -102,6 +104,7 @@ def conclude(
     """Measure the outputs, and give the verdict on them.
 
     `measured_before` and `measured_after` come from the measures that need the model itself.
+    `logs` are the data from whose ratings, if it has any, the answers' ratings are predicted.
     `gain_reason` is used only if the outputs give no gain.
     `truncated` counts the cut-off answers that were scored, and those that were rewarded.
     """
@@ -122,9 +125,14 @@ def conclude(
     unseen = [output for output in after if not output.seen]
     seen = len(new) - len(prompt_scores(unseen))
     length_warnings, length_notes = length_findings(before, after)
+    earlier, later = predict_ratings(logs, before, after)
     summary = Summary(
-        before={**answer_metrics(before, text_metrics), **measured_before.metrics},
-        after={**answer_metrics(after, text_metrics), **measured_after.metrics},
+        before={
+            **earlier.metrics,
+            **answer_metrics(before, text_metrics),
+            **measured_before.metrics,
+        },
+        after={**later.metrics, **answer_metrics(after, text_metrics), **measured_after.metrics},
         gold={**answer_metrics(gold)},
         gain=gain,
         gain_reason=None if gain else gain_reason or _why_no_gain(before, after),
@@ -132,6 +140,8 @@ def conclude(
         seen_prompts=seen,
         unseen_gain=paired_gain(before, unseen, bounds=reward_bounds) if seen else None,
         agreement=measured_after.intervals.get("agreement"),
+        predicted_rating=later.rating,
+        predicted_rating_reason=later.reason,
         component_gains=_measured(gains),
         intervals=_measured(spreads | measured_after.intervals | changes),
         breakdown=break_down(before, after, text_metrics, reward_bounds),

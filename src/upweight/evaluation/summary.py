@@ -83,6 +83,16 @@ class Category(BaseModel):
     gain: Interval | None
 
 
+class PredictedRating(BaseModel):
+    """The mean rating that the logged answers got, and that the model's are expected to get."""
+
+    logged: float
+    after: float
+    low: float
+    high: float
+    """With `low`, the 95% interval of `after`."""
+
+
 class Summary(BaseModel):
     """The contents of summary.json: the verdict, the metrics and how they were measured."""
 
@@ -102,6 +112,9 @@ class Summary(BaseModel):
     """If some were, the gain on the others."""
     agreement: Interval | None = None
     """How often training favoured the better rated of two held-out answers. Chance is 0.5."""
+    predicted_rating: PredictedRating | None = None
+    predicted_rating_reason: str | None = None
+    """Why the data's ratings give none."""
     warnings: list[str] = []
     notes: list[str] = []
 

@@ -1,11 +1,11 @@
 """Whether the model got better, in plain words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import in_a_sentence, number, span
-from upweight.evaluation.summary import NO_REWARD, Outcome, Summary
+from upweight.evaluation.summary import NO_REWARD, Outcome, PredictedRating, Summary
 from upweight.runtime.terminal import counted
 
 _NO_GAIN = "No measurable gain"
@@ -32,8 +32,12 @@ def outcome_of(gain: Interval | None, chance: float = 0) -> Outcome:
 
 
 def verdict_of(summary: Summary) -> Verdict:
+    if summary.gain is None and summary.predicted_rating and summary.best_step != 0:
+        return _by_prediction(summary, summary.predicted_rating)
     if summary.gain is None:
-        return _by_ratings(summary, summary.agreement) if summary.agreement else _no_gain(summary)
+        found = _by_ratings(summary, summary.agreement) if summary.agreement else _no_gain(summary)
+        reason = summary.predicted_rating_reason
+        return replace(found, detail=f"{found.detail} {reason}") if reason else found
     if summary.best_step == 0:  # the same model twice: any difference is sampling noise
         reward = f"Its mean reward is {number(summary.before['reward'])} on {_prompts(summary)}."
         return Verdict("no_measurable_gain", _NO_GAIN, f"{_kept(summary)} {reward}")
@@ -67,31 +71,59 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
     return Verdict(outcome, headline, f"{facts} {meaning}")
 
 
+def _by_prediction(summary: Summary, rating: PredictedRating) -> Verdict:
+    """Nobody has rated the new answers, so this is never a gain."""
+    headline = {
+        "gain": "The new answers are likely to be rated higher than the logged ones",
+        "loss": "The new answers are likely to be rated lower than the logged ones",
+        "no_measurable_gain": "The new answers are likely to be rated about as the logged ones",
+    }[outcome_of(Interval(rating.after, rating.low, rating.high), rating.logged)]
+    before = summary.before.get("predicted_rating")
+    start = "" if before is None else f", and the starting model's {before:.2f}"
+    detail = (
+        f"The logged answers got a mean rating of {rating.logged:.2f}. The model's answers to "
+        f"{_prompts(summary)} are predicted to get {rating.after:.2f} (95% interval "
+        f"{rating.low:.2f} to {rating.high:.2f}){start}. That is an estimate from how answers with "
+        "like words were rated, and cannot see a mistake of a kind that the logs lack."
+    )
+    if summary.agreement and outcome_of(summary.agreement, CHANCE) != "no_measurable_gain":
+        detail += f" {_agreed(summary, summary.agreement)}"
+    return Verdict("not_measured", headline, detail)
+
+
 def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
     """Agreement is measured on logged answers and not the model's own, so it is never a gain."""
-    longer = ""
-    if (share := summary.after.get("longer_wins")) is not None:
-        longer = f" Always picking the longer answer would be right {share:.0%} of the time."
     if summary.best_step == 0:
-        return Verdict("not_measured", _NO_SIGN, _kept(summary) + longer)
-    headline, meaning = {
-        "gain": ("The model learned what the ratings prefer", "more than chance (50%)"),
-        "loss": ("The model moved against the ratings", "less than chance (50%)"),
-        "no_measurable_gain": (_NO_SIGN, "not measurably more than chance (50%)"),
+        return Verdict("not_measured", _NO_SIGN, _kept(summary) + _longer(summary))
+    headline = {
+        "gain": "The model learned what the ratings prefer",
+        "loss": "The model moved against the ratings",
+        "no_measurable_gain": _NO_SIGN,
     }[outcome_of(agreement, CHANCE)]
     if agreement.high - agreement.low == 1:
         headline = "The ratings cannot show what the model learned"
-        detail = "The held-out ratings are too few, or follow length too closely, to tell."
-    else:
-        detail = (
-            f"Of two held-out answers, training favoured the better rated one {agreement.mean:.0%} "
-            f"of the time (95% interval {agreement.low:.0%} to {agreement.high:.0%}), with the "
-            f"effect of length removed. That is {meaning}."
-        )
     reason = summary.gain_reason
     if reason in (None, NO_REWARD):
         reason = "This does not yet show that the model's own answers are better."
-    return Verdict("not_measured", headline, f"{detail}{longer} {_sentence(reason)}")
+    return Verdict("not_measured", headline, f"{_agreed(summary, agreement)} {_sentence(reason)}")
+
+
+def _agreed(summary: Summary, agreement: Interval) -> str:
+    if agreement.high - agreement.low == 1:
+        detail = "The held-out ratings are too few, or follow length too closely, to tell."
+        return detail + _longer(summary)
+    meaning = {"gain": "more", "loss": "less", "no_measurable_gain": "not measurably more"}
+    return (
+        f"Of two held-out answers, training favoured the better rated one {agreement.mean:.0%} "
+        f"of the time (95% interval {agreement.low:.0%} to {agreement.high:.0%}), with the effect "
+        f"of length removed. That is {meaning[outcome_of(agreement, CHANCE)]} than chance (50%)."
+    ) + _longer(summary)
+
+
+def _longer(summary: Summary) -> str:
+    if (share := summary.after.get("longer_wins")) is None:
+        return ""
+    return f" Always picking the longer answer would be right {share:.0%} of the time."
 
 
 def _no_gain(summary: Summary) -> Verdict:
@@ -153,9 +185,8 @@ def _fit(summary: Summary) -> str | None:
 def _kept(summary: Summary) -> str:
     if summary.select == "agreement":
         return (
-            "Training never favoured the better rated validation answers by more than chance or "
-            "length could explain, so the starting model was kept. More ratings, or more "
-            "consistent ones, may change that."
+            "No checkpoint agreed well enough with the validation ratings, "
+            "so the starting model was kept."
         )
     metric = f" {in_a_sentence(summary.select)}" if summary.select else ""
     return (

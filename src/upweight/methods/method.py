@@ -9,9 +9,12 @@ from upweight.losses.records import Loss
 from upweight.settings.base import Settings
 from upweight.sources.source import Source
 
-DataKind = Literal["demonstrations", "scores", "pairs", "unscored", "prompts", "judged", "rounds"]
-"""What `auto` finds: answers to imitate, scored or compared ones, ones that a reward can score,
-prompts alone, the same with a judge, whose calls are costly, or a wish for --rounds."""
+DataKind = Literal[
+    "demonstrations", "scores", "near_misses", "pairs", "unscored", "prompts", "judged", "rounds"
+]
+"""What `auto` finds: answers to imitate, scored ones, rated ones of which the bad are worded like
+the good, compared ones, ones that a reward can score, prompts alone, the same with a judge, whose
+calls are costly, or a wish for --rounds."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,12 @@
 docs/results.md has the study that these choices rest on.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
+from upweight.data.denoising import has_near_misses
 from upweight.data.reading.dataset import Dataset
+from upweight.data.records import Example
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.methods.method import DataKind, Method
@@ -18,12 +20,14 @@ from upweight.settings.rewards import NEEDS_GOLD
 from upweight.sources.online.source import Rollouts
 
 _ROUNDS = 4
+_RATING_LEVELS, _SINGLE_SHARE = 11, 0.5
 ENOUGH_UPDATES = 24
 """Fewer leave a new style or format half learnt."""
 _REASONS: dict[DataKind, str] = {
     "rounds": "--rounds scores the model's own answers",
     "pairs": "the data compares answers without scoring them",
     "scores": "the data holds scored answers",
+    "near_misses": "many badly rated answers are worded like good ones",
     "unscored": "--reward can score the data's answers",
     "prompts": "there are prompts and a reward to call",
     "judged": "there are prompts and a judge, whose calls are costly",
@@ -46,6 +50,7 @@ def with_method(request: Request, dataset: Dataset) -> tuple[TrainConfig, Choice
         return request.with_values(choice.settings), choice
     kind = _kind_of_data(given, dataset)
     methods, reason, obstacles = auto_choices(kind), _REASONS[kind], []
+    methods += auto_choices("scores") if kind == "near_misses" else []
     for method in methods:
         own = _batch_size(method, request, prompts)
         if not isinstance(method.source, Rollouts) and kind in ("prompts", "judged"):
@@ -88,6 +93,16 @@ def _obstacle(
     return None
 
 
+def _suits_imitation(examples: Sequence[Example], levels: Set[float]) -> bool:
+    """Pushing down a near miss also pushes down the good answer that it resembles.
+
+    Answers to one prompt show exactly where they differ, so they are better compared.
+    """
+    single = sum(len({one.text for one in example.completions}) == 1 for example in examples)
+    are_ratings = len(levels) <= _RATING_LEVELS and single >= _SINGLE_SHARE * len(examples)
+    return are_ratings and has_near_misses(examples)
+
+
 def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:
     levels = {one.reward for example in dataset.examples for one in example.completions}
     rewards = {reward for reward in levels if reward is not None}
@@ -100,7 +115,9 @@ def _kind_of_data(settings: TrainConfig, dataset: Dataset) -> DataKind:
     if settings.rounds:
         return "rounds"
     if len(rewards) > 1:
-        return "pairs" if dataset.reward_kind == "implied" else "scores"
+        if dataset.reward_kind == "implied":
+            return "pairs"
+        return "near_misses" if _suits_imitation(dataset.examples, rewards) else "scores"
     if can_score and not rewards:
         if levels and not is_key:
             return "unscored"

@@ -96,7 +96,8 @@ def _checked(settings: TrainConfig, splits: Splits) -> Splits:
     """The splits as the model will see them, with any tools listed."""
     train, val, test = map(len, splits.by_name.values())
     log.info(f"Prompts: {train:,} to train on, {val:,} to validate, {test:,} to test.")
-    source, splits = settings.definition.source, _with_tools(splits, settings)
+    source = settings.definition.source
+    splits = _with_tools(source.cleaned(splits), settings)
     for examples in splits.by_name.values():
         require_columns(examples, settings.prompt_template)
     require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)

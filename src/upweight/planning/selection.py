@@ -2,14 +2,13 @@
 
 import difflib
 import logging
-import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings
 from upweight.errors import UserError
-from upweight.evaluation.agreement import AGREEMENT, GOOD_MODEL, RatedPairs, tail_for
+from upweight.evaluation.agreement import AGREEMENT, RatedPairs
 from upweight.evaluation.measures import Need, possible
 from upweight.evaluation.trained_prompts import ids_of, is_among
 from upweight.methods.config import TrainConfig
@@ -34,17 +33,11 @@ def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) ->
         return without_ratings(settings)
     trained = earlier | ids_of(splits.train)
     unseen = [example for example in splits.val if not is_among(example, trained)]
-    if has_ratings(splits.train) and has_ratings(unseen):
-        updates = source.workload(settings, splits).updates
-        tail = tail_for(updates, settings.eval_every or math.ceil(updates / settings.validations))
-        pairs = RatedPairs(unseen, [[1] * len(example.completions) for example in unseen])
-        if pairs.answers and pairs.could_beat_chance(tail, GOOD_MODEL):
-            return [AGREEMENT]
-    log.warning(
-        "Too few validation answers differ in their ratings to tell learning from chance. "
-        "The loss on them chooses the model instead, which luck can sway."
-    )
-    return without_ratings(settings)
+    pairs = RatedPairs(unseen, [[1] * len(example.completions) for example in unseen])
+    if has_ratings(splits.train) and pairs.answers:
+        return [AGREEMENT]
+    log.info("No two validation answers differ in their ratings, so the last model is kept.")
+    return []
 
 
 def without_ratings(settings: TrainConfig) -> list[str]:

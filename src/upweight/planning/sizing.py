@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from upweight.data.splits import Splits
 from upweight.engine.hardware import Hardware, asks_for_shards
@@ -25,9 +25,9 @@ from upweight.runtime.processes import on_first
 from upweight.settings.base import flag
 from upweight.sources.logs.answers import all_rewards, is_scored
 from upweight.sources.logs.source import Logs
+from upweight.sources.source import Workload
 
-_STUDY_LR, _STUDY_UPDATES = 1e-3, 32
-_MOST_EPOCHS = 3
+_STUDY_LR = 1e-3
 _SMALL_MODEL = 5e8
 """Weights. The study says nothing of larger models, which keep the usual learning rate."""
 _ROUND_PROMPTS = {"cpu": 64, "accelerator": 512}
@@ -35,6 +35,21 @@ USABLE_MEMORY = 0.8
 """The rest is for what the estimate leaves out, such as a reward model."""
 
 log = logging.getLogger(__name__)
+
+
+class _Length(NamedTuple):
+    """How a run on little data is lengthened."""
+
+    enough_updates: int
+    most_epochs: int
+    updates_at_top_lr: int
+    batch_size: int | None = None
+    """For data on which even `most_epochs` give too few updates."""
+
+
+_USUAL = _Length(ENOUGH_UPDATES, 3, 32)
+_IMITATION = _Length(64, 5, 80, batch_size=8)
+"""Facts take longer to learn than a style does."""
 
 
 def with_sizes(
@@ -84,12 +99,21 @@ def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     if settings.rounds and not settings.rollout_size:
         most = _ROUND_PROMPTS["cpu" if hardware.device.type == "cpu" else "accelerator"]
         changes["rollout_size"] = min(most, len(splits.train))
-    workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
-    has_length = settings.steps or settings.epochs or settings.rounds
-    epochs = min(round(ENOUGH_UPDATES / workload.updates), _MOST_EPOCHS)
-    if not has_length and epochs > 1:
+    is_open = not (settings.steps or settings.epochs or settings.rounds)
+    length = _IMITATION if is_open and settings.definition.source.imitates() else _USUAL
+
+    def planned() -> Workload:
+        return settings.definition.source.workload(settings.model_copy(update=changes), splits)
+
+    workload = planned()
+    is_short = workload.updates * length.most_epochs < length.enough_updates
+    if is_short and length.batch_size and "batch_size" not in settings.model_fields_set:
+        changes["batch_size"] = length.batch_size
+        workload = planned()
+    epochs = min(round(length.enough_updates / workload.updates), length.most_epochs)
+    if is_open and epochs > 1:
         changes["epochs"] = epochs
-        workload = settings.definition.source.workload(settings.model_copy(update=changes), splits)
+        workload = planned()
 
     def estimated() -> Estimate:
         with quietly():
@@ -103,7 +127,7 @@ def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     grounds = f"a {workload.updates:,}-update run of {found.weights:,} weights on {hardware}"
     if settings.lr is None and settings.lora_rank != 0 and found.weights < _SMALL_MODEL:
         # A short run has to move as far as a long one, in fewer steps.
-        lr = _STUDY_LR * min(1, math.sqrt(_STUDY_UPDATES / workload.updates))
+        lr = _STUDY_LR * min(1, math.sqrt(length.updates_at_top_lr / workload.updates))
         changes["lr"] = float(f"{max(lr, settings.peak_lr):.2g}")
     if found.peak > room:
         grounds += f" with {hardware.memory / 1e9:,.0f} GB"

@@ -44,7 +44,7 @@ class BudgetSettings(Settings):
     steps: PositiveInt | None = None
     """The exact number of optimizer updates."""
     epochs: PositiveFloat | None = None
-    """Passes over the data, in place of --steps. Default: 1, or up to 3 on little data."""
+    """Passes over the data, in place of --steps. Default: 1, or up to 5 on little data."""
     batch_size: PositiveInt = 16
     """How many logged answers, pairs or (for online methods) prompts make one update."""
     eval_every: PositiveInt | None = None

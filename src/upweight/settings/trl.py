@@ -22,7 +22,7 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
     "config": (None, "Name a YAML file of settings first, as in `upweight train recipe.yaml`."),
     # Length of the run, and batches
     "max_steps": ("steps", ""),
-    "num_train_epochs": ("epochs", "The default is 1 to 3, by the size of the data."),
+    "num_train_epochs": ("epochs", "The default is 1 to 5, by the size of the data."),
     "per_device_train_batch_size": (
         "batch_size",
         "It counts a whole update, over all processes, and online it counts prompts, not answers.",

@@ -112,6 +112,14 @@ class Source(ABC):
         """If so, agreement with held-out ratings chooses the model where no reward can."""
         return self.compares_answers and not self.trains_scorer
 
+    def imitates(self) -> bool:
+        """Whether it only imitates answers, which on little data takes more passes."""
+        return False
+
+    def cleaned(self, splits: Splits) -> Splits:
+        """The data as it is trained on. The same splits must always give the same."""
+        return splits
+
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 

@@ -1,15 +1,14 @@
 """The log-ratios of held-out rated answers, from which agreement is measured."""
 
 from collections.abc import Container, Sequence
-from copy import copy
 from functools import cached_property
 
 import torch
 
-from upweight.data.records import Example, Group
+from upweight.data.records import Example, Group, Place
 from upweight.data.splits import HeldOut, Splits, has_ratings
 from upweight.data.tokenizing.codec import tokenize
-from upweight.evaluation.agreement import Place, RatedPairs
+from upweight.evaluation.agreement import RatedPairs
 from upweight.evaluation.trained_prompts import is_among
 from upweight.models.policy import Policy
 from upweight.models.reference import Reference
@@ -27,12 +26,6 @@ class RatedAnswers:
         self._all = [group.split() for group in tokenize(policy.codec, examples).groups]
         lengths = [[sum(one.loss_mask) for one in own] for own in self._all]
         self.pairs = RatedPairs(examples, lengths)
-
-    def ignoring_length(self) -> "RatedAnswers":
-        """The same answers, for an agreement that is not corrected for length."""
-        plain = copy(self)
-        plain.pairs = self.pairs.ignoring_length()
-        return plain
 
     @torch.no_grad()
     def log_ratios(self) -> dict[Place, float]:

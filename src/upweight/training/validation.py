@@ -8,7 +8,7 @@ from functools import cache
 
 from upweight.data.splits import HeldOut, Splits
 from upweight.errors import UserError
-from upweight.evaluation.agreement import AGREEMENT, CHANCE, GOOD_MODEL, tail_for
+from upweight.evaluation.agreement import AGREEMENT, CHANCE
 from upweight.evaluation.labels import described, in_a_sentence, number
 from upweight.evaluation.measures import Subject, measure
 from upweight.evaluation.records import Output
@@ -41,26 +41,7 @@ class Validator:
     """None for a reward model, which writes no answers."""
     rated: Mapping[HeldOut, RatedAnswers]
     """For the splits that hold answers of different ratings."""
-    _choosing: RatedAnswers | None = field(default=None, init=False)
     _at_start: list[Draft] = field(default_factory=list, init=False)
-
-    def prepare(self) -> None:
-        """Warn if agreement cannot choose well, once the number of validations is known."""
-        rated = self._choosing = self.rated.get("val")
-        if AGREEMENT not in self.select or not rated or rated.pairs.could_beat_chance(self._tail):
-            return
-        # Length may be the very thing to teach, as with concise answers.
-        if (plain := rated.ignoring_length()).pairs.could_beat_chance(self._tail, GOOD_MODEL):
-            self._choosing = plain
-            log.warning(
-                "Length alone explains the validation ratings, so the model is chosen without "
-                "correcting for it. It may learn nothing but to write longer or shorter answers."
-            )
-        else:
-            log.warning(
-                "The validation ratings are too few to tell learning from chance, so the starting "
-                "model will be kept. Give more of them, or another --select."
-            )
 
     def validate(self, step: int) -> Validation:
         subject, asked = self._subject(step), self.settings.metrics
@@ -80,10 +61,11 @@ class Validator:
         if name == AGREEMENT and subject.ratings:
             if step == 0:
                 return Validation(metrics, CHANCE, subject.answers)
-            score, to_beat = subject.ratings.checkpoint_scores(subject.log_ratios(), self._tail)
+            score, to_beat = subject.ratings.checkpoint_scores(subject.log_ratios())
+            doubt = "is more than chance" if to_beat > CHANCE else "does not yet show learning"
             log.info(
                 f"Update {step}: agrees with the validation ratings {metrics[name]:.0%} of the time"
-                f", which {'is more than chance' if score > CHANCE else 'chance could explain'}."
+                f", which {doubt}."
             )
             return Validation(metrics, score, subject.answers, to_beat)
         value, is_loss = metrics.get(name), self._lower_is_better(name)
@@ -97,7 +79,7 @@ class Validator:
         own, learner = self.loader.measure("val", self.loss), self.loader.learner
         if not (self.evaluator and isinstance(learner, PolicyLearner)):
             return Subject(method=own)
-        is_scored, rated = self.settings.scores_answers, self._choosing
+        is_scored, rated = self.settings.scores_answers, self.rated.get("val")
         answers = self._answers(self.evaluator, learner, step) if is_scored else []
         log_ratios = cache(rated.log_ratios) if rated and step else dict
         pairs = rated.pairs if rated else None
@@ -120,7 +102,3 @@ class Validator:
         if spec := by_unique_name(self.settings.reward).get(name.partition("reward/")[2]):
             return spec.weight < 0
         return name == self.loss_name or described(name).best == "low"
-
-    @property
-    def _tail(self) -> float:
-        return tail_for(self.loader.schedule.total_steps, self.loader.schedule.eval_every)
