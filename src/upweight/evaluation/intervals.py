@@ -19,6 +19,8 @@ from upweight.evaluation.records import (
 from upweight.rewards.base import Bounds
 
 TAIL = 0.025
+Z = NormalDist().inv_cdf(1 - TAIL)
+"""The half-width of a normal 95% interval, in standard errors."""
 RESAMPLES = 4000
 ENOUGH_PROMPTS = 6
 """Five prompts all move the same way by chance once in 16, which is more often than 5%."""
@@ -144,8 +146,8 @@ def _unseen_share(count: int) -> float:
     return wilson(0.0, count).high
 
 
-def wilson(share: float, count: float, tail: float = TAIL) -> Interval:
-    pull = NormalDist().inv_cdf(1 - tail) ** 2 / count
+def wilson(share: float, count: float) -> Interval:
+    pull = Z**2 / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     # The clamps only remove rounding error at a share of 0 or 1.

@@ -15,7 +15,7 @@ from upweight.data.rating_model import (
     rated_places,
 )
 from upweight.data.records import Example
-from upweight.evaluation.intervals import ENOUGH_PROMPTS
+from upweight.evaluation.intervals import ENOUGH_PROMPTS, Z
 from upweight.evaluation.records import Output
 from upweight.evaluation.summary import PredictedRating
 
@@ -23,7 +23,6 @@ _BAND_SIZE, _MOST_BANDS = 20, 20
 _UNLIKE_SHARE = 0.25
 _LIKENESS = 0.7
 """An answer must be this near a rated one, as a share of how near nine in ten rated ones are."""
-_Z = 1.96
 
 
 class Prediction(NamedTuple):
@@ -96,7 +95,7 @@ def _estimate(
     shares = np.bincount(band_of, minlength=count) / len(band_of)
     # The ratings' whole variance stands for each band's, which may be 0 by luck.
     variance = model.ratings.var() * (shares**2 / [len(band) for band in bands]).sum()
-    margin = _Z * np.sqrt(variance + by_prompt.var(ddof=1) / len(by_prompt))
+    margin = Z * np.sqrt(variance + by_prompt.var(ddof=1) / len(by_prompt))
     after, ends = by_prompt.mean(), (model.ratings.min(), model.ratings.max())
     low, high = np.clip([after - margin, after + margin], *ends)
     return PredictedRating(logged=model.ratings.mean(), after=after, low=low, high=high)
