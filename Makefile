@@ -25,9 +25,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# As in: make study SST2=downloads/sst2 IWSLT=downloads/iwslt DAILYDIALOG=downloads/dialogues_text.txt
+# As in: make study SST2=downloads/stsa.binary.train DAILYDIALOG=downloads/dialogues_text.txt
 study: .venv/ready
-	$(BIN)/python -m study "$(SST2)" "$(IWSLT)" "$(DAILYDIALOG)"
+	$(BIN)/python -m study "$(SST2)" "$(DAILYDIALOG)"
 
 # .venv has TRL. The other peers lie over it, so that all sides have one torch and transformers.
 TRL_WITH_PPO := .venv-peers/trl-1.12.0

@@ -1,41 +1,46 @@
-"""Run the study, or go on with one that was interrupted, and write its tables and plot."""
+"""Run the study, or go on with one that was interrupted, and write its tables."""
 
 import argparse
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from study import design
-from study.report import write_report
-from study.stages import Study, start_worker
-from upweight import UserError
+from study import empty_ratings
+from study.report import report
+from study.rows import read
+from study.tasks import TASKS, Downloads
+from study.trials import METHODS, Trials
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m study", description=__doc__)
-    parser.add_argument("sst2", type=Path, help="The folder of SST-2's stsa.binary.* files.")
-    parser.add_argument("iwslt", type=Path, help="The folder of IWSLT 2017's en-de files.")
+    parser.add_argument("sst2", type=Path, help="SST-2's stsa.binary.train.")
     parser.add_argument("dailydialog", type=Path, help="DailyDialog's dialogues_text.txt.")
-    parser.add_argument("--seeds", type=int, nargs="+", default=design.SEEDS)
-    parser.add_argument("--only", nargs="+", default=(), help="Entries to run, such as a_topr kto.")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3))
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8))
     given = parser.parse_args()
 
-    sources = {"sentiment": given.sst2, "translation": given.iwslt, "chat": given.dailydialog}
-    root = given.out.absolute()
-    study = Study(root, sources, design.Budget(), design.TASKS, given.seeds, given.only)
-    workers = ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn"), start_worker)
-    try:
-        curves = study.run(workers)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        workers.shutdown(cancel_futures=True)
-    write_report(curves, study.root)
+    setup = MODEL, given.out.absolute(), Downloads(given.sst2, given.dailydialog)
+    every = [Trials(*setup, task, seed) for seed in given.seeds for task in given.tasks]
+    # One thread each, so that results do not depend on how many workers there are.
+    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn")) as workers:
+        done = list(zip(every, workers.map(Trials.outcomes, every), strict=True))
+    outcomes = {
+        task: {name: [own[name] for one, own in done if one.task == task] for name in METHODS}
+        for task in given.tasks
+    }
+    text, logs = report(outcomes), [read(one.folder / "logs.jsonl") for one in every]
+    for rater in (empty_ratings.shuffled, empty_ratings.by_length):
+        claims = sum(empty_ratings.claims(rows, rater) for rows in logs)
+        text += f"\nRated {rater.__name__}: {claims} of {len(logs) * empty_ratings.REPEATS} claim."
+    (given.out / "study.md").write_text(f"{text}\n")
+    print(text)
 
 
 if __name__ == "__main__":

@@ -1,53 +1,66 @@
 """The study's tables, as Markdown."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from statistics import fmean
 
-from study import design
-from study.curves import Curve, final_gain, final_lead, lead_at_equal_kl, shared_kl
-from study.plot import draw
-from study.stages import Curves
-from upweight.evaluation.intervals import Interval
-from upweight.runtime.files import write_text
+import numpy as np
 
-_ONLINE = (design.ONLINE_DEFAULT, "rounds")
+from study.tasks import TASKS
+from study.trials import DECODINGS, DEFAULT, METHODS, Outcome
+from upweight.evaluation.intervals import TAIL, Interval
 
+Outcomes = Mapping[str, Mapping[str, Sequence[Outcome]]]
+"""By task, method and seed."""
 
-def write_report(curves: Curves, folder: Path) -> None:
-    tables = []
-    for default, is_online in ((design.DEFAULT, False), (design.ONLINE_DEFAULT, True)):
-        leads = [f"`{default}` gains more by: at the end", "At equal KL", "As a ratio"]
-        rows = [
-            row
-            for task, found in curves.items()
-            if default in found
-            for row in _rows(
-                task, default, {k: v for k, v in found.items() if (k in _ONLINE) == is_online}
-            )
-        ]
-        tables.append(_table(["Task", "Method", "Gain at the end", "KL", *leads], rows))
-    write_text(folder / "study.md", "\n\n".join(tables) + "\n")
-    draw(curves, folder / "study.png")
-    print(f"Wrote {folder / 'study.md'} and {folder / 'study.png'}.")
+_RESAMPLES = 4000
+_LARGE_GAIN = 0.25
 
 
-def _rows(task: str, default: str, curves: Mapping[str, Curve]) -> Iterator[list[str]]:
-    ours = curves[default]
-    for name, curve in curves.items():
-        own = [f"`{name}`", _interval(final_gain(curve)), f"{curve.points[0][-1]:.1f}"]
-        if name == default:
-            yield [task, *own, "", "", ""]
-            continue
-        theirs = curve.mean_gain(kl := shared_kl(ours, curve))
-        ratio = f"{ours.mean_gain(kl) / theirs:.2f}" if theirs > 0 else ""
-        leads = final_lead(ours, curve), lead_at_equal_kl(ours, curve)
-        yield ["", *own, *map(_interval, leads), ratio]
+def report(outcomes: Outcomes) -> str:
+    parts = [*(_wrong_answers(outcomes, decoding) for decoding in DECODINGS), _verdicts(outcomes)]
+    return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
-def _interval(found: Interval) -> str:
-    return f"{found.mean:+.3f} ({found.low:.3f} to {found.high:.3f})"
+def lead(ours: np.ndarray, theirs: np.ndarray) -> Interval:
+    """In the share of right answers. Both are [seeds, prompts] and 1 if wrong; both are drawn."""
+    gaps, draws = theirs.astype(float) - ours, np.random.default_rng(0)
+    seeds = draws.integers(len(gaps), size=(_RESAMPLES, len(gaps), 1))
+    prompts = draws.integers(gaps.shape[1], size=(_RESAMPLES, *gaps.shape))
+    return Interval(gaps.mean(), *np.quantile(gaps[seeds, prompts].mean((1, 2)), [TAIL, 1 - TAIL]))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+def _wrong_answers(outcomes: Outcomes, decoding: str) -> Iterator[str]:
+    """A baseline is starred where it is measurably behind the default, and bold where ahead."""
+    yield _row(f"Wrong answers, {decoding}", "The default chose", "Default", *METHODS[1:])
+    yield _row(*["---"] * (len(METHODS) + 2))
+    totals = dict.fromkeys(METHODS, 0)
+    for task, own in outcomes.items():
+        wrong = {name: np.array([one.wrong[decoding] for one in own[name]]) for name in METHODS}
+        cells = []
+        for name, table in wrong.items():
+            found, count = lead(wrong[DEFAULT], table), table.sum()
+            mark = "\\*" if found.low > 0 else ""
+            cells.append(f"**{count}**" if found.high < 0 else f"{count}{mark}")
+            totals[name] += count * TASKS[task].is_held_out
+        chosen = ", ".join(sorted({f"`{one.method}`" for one in own[DEFAULT]}))
+        yield _row(task + " (designed on)" * (not TASKS[task].is_held_out), chosen, *cells)
+    yield _row("All that were not designed on", "", *map(str, totals.values()))
+
+
+def _verdicts(outcomes: Outcomes) -> Iterator[str]:
+    names = "Large gains", "Said so", "Predictions", "Mean error", "Absolute", "Intervals that held"
+    yield _row("The default's verdict", *names)
+    yield _row(*["---"] * (len(names) + 1))
+    for task, own in outcomes.items():
+        runs = own[DEFAULT]
+        large = [o for o in runs if 1 - fmean(o.wrong["greedy"]) - o.logged_right >= _LARGE_GAIN]
+        pairs = [(one.predicted, one.true_rating) for one in runs if one.predicted]
+        gaps = [found["after"] - true for found, true in pairs]
+        errors = [f"{fmean(gaps):+.2f}", f"{fmean(map(abs, gaps)):.2f}"] if gaps else ["", ""]
+        held = sum(found["low"] <= true <= found["high"] for found, true in pairs)
+        counts = len(large), sum(one.claims_better for one in large), len(pairs)
+        yield _row(task, *map(str, counts), *errors, str(held))
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

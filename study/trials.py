@@ -1,62 +1,96 @@
-"""One training run, and the measurement of its checkpoints. What has finished is not done again."""
+"""One bare `train`, and the truth about the model that it delivers. Nothing is done twice."""
 
-import shutil
+import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 import upweight
-from study.design import TRAINING, Budget, Entry, Task
-from study.inputs import Row, read, write
-from study.measuring import tester
+from study.rows import read, write
+from study.tasks import ANSWER_TOKENS, TASKS, WRONG_RATINGS, Case, Downloads
+from upweight.runtime.files import write_text
+
+DEFAULT = "auto"
+METHODS = (DEFAULT, "sft", "a_topr", "kto")
+DECODINGS = {"greedy": 0.0, "sampled": 1.0}
+
+
+class Outcome(NamedTuple):
+    method: str
+    """The one that trained, which for the default is its choice."""
+    wrong: dict[str, list[bool]]
+    """For each test prompt, by decoding."""
+    logged_right: float
+    true_rating: float
+    """What raters would give the greedy answers on average, their mistakes included."""
+    predicted: dict[str, float] | None
+    claims_better: bool
 
 
 @dataclass(frozen=True)
-class Trial:
-    root: Path
-    budget: Budget
-    task: Task
-    entry: Entry | None
-    """None for the starting model."""
-    seed: int
+class Trials:
+    """All methods on one task and seed, with the same logs and test prompts."""
 
-    def __str__(self) -> str:
-        return f"{self.task.name}/{self.seed}/{self.entry.name if self.entry else 'start'}"
+    model: str
+    root: Path
+    downloads: Downloads
+    task: str
+    seed: int
 
     @property
     def folder(self) -> Path:
-        return self.root / str(self)
+        return self.root / f"{self.task.replace(' ', '-')}-{self.seed}"
 
-    @property
-    def answers(self) -> list[list[Row]]:
-        """To the test prompts, at each checkpoint."""
-        return [read(self._answers_at(step)) for step in self.budget.checkpoints]
+    def outcomes(self) -> dict[str, Outcome]:
+        """By method. For a worker, whose runs should print nothing."""
+        logging.getLogger("upweight").addHandler(logging.NullHandler())
+        found = {method: self.outcome(method) for method in METHODS}
+        print(f"Done: {self.folder.name}", flush=True)
+        return found
 
-    def run(self) -> None:
-        steps = [step for step in self.budget.checkpoints if not self._answers_at(step).exists()]
-        run = self.folder / "run"
-        if steps and self.entry and not upweight.Run.at(run).finished:
-            self._train(self.entry, run)
-        for step in steps:
-            model = run / "checkpoints" / f"model-{step}" if self.entry else None
-            test = tester(self.task, self.folder.parent / "test.jsonl")
-            write(self._answers_at(step), test.answers(model, (self.seed, step)))
+    def outcome(self, method: str) -> Outcome:
+        path = self.folder / f"{method}.json"
+        if not path.exists():
+            is_default = method != DEFAULT and self.outcome(DEFAULT).method == method
+            found = self.outcome(DEFAULT) if is_default else self._run(method)
+            write_text(path, json.dumps(found._asdict()))
+        return Outcome(**json.loads(path.read_text()))
 
-    def _answers_at(self, step: int) -> Path:
-        return self.folder / f"answers-{step}.jsonl"
-
-    def _train(self, entry: Entry, out: Path) -> None:
-        shutil.rmtree(out, ignore_errors=True)
-        upweight.train(
-            data=self.folder.parent / f"{entry.reads}.jsonl",
-            reward=self.task.reward if self.task.own_answers else None,
-            eval_temperature=1.0,  # A-LoL's baseline is fitted on answers like the logged ones.
-            steps=self.budget.updates,
-            save_every=self.budget.checkpoints.step,
-            keep_models=True,
+    def _run(self, method: str) -> Outcome:
+        task, logs = TASKS[self.task], self.folder / "logs.jsonl"
+        rows, logged, test = task.draw(self.seed, self.downloads, self.model, self.folder)
+        write(logs, rows)
+        run = upweight.train(
+            model=self.model,
+            data=logs,
+            method=method,
             seed=self.seed,
-            cache_dir=self.folder.parent / "cache",
-            out=out,
-            **TRAINING,
-            **self.task.settings,
-            **entry.settings,
+            out=self.folder / method,
+            cache_dir=self.folder / "cache",
+            resume=True,
         )
+        wrong = {name: self._wrong(run, test, name) for name in DECODINGS}
+        liked = WRONG_RATINGS + (1 - 2 * WRONG_RATINGS) * (1 - fmean(wrong["greedy"]))
+        return Outcome(
+            run.summary["method"],
+            wrong,
+            fmean(case.is_right(case.logged) for case in logged),
+            task.mean_rating(liked),
+            run.summary["predicted_rating"],
+            "rated higher" in run.summary["verdict"].partition(".")[0],
+        )
+
+    def _wrong(self, run: upweight.Run, test: list[Case], decoding: str) -> list[bool]:
+        if not (answers := run.path.with_suffix(f".{decoding}.jsonl")).exists():
+            upweight.generate(
+                model=run,
+                data=[case.asked for case in test],
+                out=answers,
+                temperature=DECODINGS[decoding],
+                max_completion_tokens=ANSWER_TOKENS,
+                seed=self.seed,
+            )
+        written = (row["completion"].strip() for row in read(answers))
+        return [not case.is_right(text) for case, text in zip(test, written, strict=True)]

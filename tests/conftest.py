@@ -41,6 +41,16 @@ def device(request, monkeypatch):
     return toy.DEVICE
 
 
+@pytest.fixture(autouse=True)
+def skill_questions(monkeypatch):
+    """A tiny model answers none of them, so they are asked only by a test that puts them back."""
+    from upweight.evaluation import skills
+
+    questions = skills.QUESTIONS
+    monkeypatch.setattr(skills, "QUESTIONS", {})
+    return questions
+
+
 def _model(architecture):
     @pytest.fixture(scope="session")
     def folder(tmp_path_factory):

@@ -162,7 +162,7 @@ def _by_name(
     """Gives rows, loaded models and tokenizers a name. Only `train` has a `recipe`."""
     given = (key for key in ("model", "reference", "tokenizer") if settings.get(key) is not None)
     loaded = [key for key in given if not isinstance(settings[key], str | PathLike)]
-    rows = [key for key in ("data", "val", "test") if holds_rows(settings.get(key))]
+    rows = [key for key in ("data", "val", "test", "keep") if holds_rows(settings.get(key))]
     savers: dict[str, Saver] = dict.fromkeys(rows, save_rows)
     if loaded:
         from upweight.models.storage.in_memory import save_loaded  # imports torch

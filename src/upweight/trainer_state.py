@@ -23,6 +23,8 @@ class TrainerState:
     best_step: int = 0
     best_score: float | None = None
     """What a later model must beat: the best validation metric, negated if lower is better."""
+    start_scores: dict[str, float] = field(default_factory=dict)
+    """The starting model's validation metric on each prompt, signed in the same way."""
     seconds: float = 0.0
     validated_step: int | None = None
     skipped: int = 0

@@ -13,7 +13,7 @@ import toy
 import upweight
 from upweight.cli.app import main
 from upweight.errors import UserError
-from upweight.evaluation import trained_prompts
+from upweight.evaluation import agreement, trained_prompts
 
 SMALL = {"device": "cpu", "max_completion_tokens": 4}
 
@@ -21,6 +21,13 @@ SMALL = {"device": "cpu", "max_completion_tokens": 4}
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def as_if_the_logs_were_large():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(agreement, "FEWEST_SINGLES", 10)
+        yield
 
 
 def thumbs(shuffled=False):
@@ -66,6 +73,7 @@ def test_ratings_alone_give_agreement_and_never_a_gain(rated_run):
 )
 def test_every_kind_of_rated_data_gives_agreement(method, rows, llama):
     limit = {"max_completion_tokens": None} if method == "reward_model" else {}
+    limit |= {"select": "agreement"} if method == "kto" else {}  # It teaches this model to loop.
     summary = train(llama, rows, method=method, validations=1, **limit).summary
     assert summary["agreement"]["low"] > 0.5
     assert summary["best_step"] > 0
@@ -87,6 +95,10 @@ def test_a_model_that_is_shown_to_be_worse_is_set_aside_and_not_lost(llama, capl
     assert not any(it.any() for (_, name), it in toy.weights(run).items() if "lora_B" in name)
     last = run.path / "checkpoints" / "model-8"
     assert str(last) in run.summary["notes"][-1]
+    upweight.generate(model=last, data=[{"prompt": asked(run)[0]}], out="last.jsonl", **SMALL)
+    trained = upweight.compare([run] * 2).runs[0].results.set_aside
+    assert trained[0].completion == json.loads(Path("last.jsonl").read_text())["completion"]
+    assert "which was set aside" in run.report.read_text()
     groups = [([11, 12], [[3, 6]])]
     old, new = (upweight.load_policy(one, device="cpu").logprobs(groups)[0] for one in (run, last))
     assert not old.allclose(new)
@@ -98,15 +110,51 @@ def test_ratings_that_length_alone_explains_are_learnt_but_prove_nothing(llama):
     rows = thumbs()
     for row in rows:
         row["completion"] = " ".join(row["completion"].split()[:1] * (1 + (row["thumbs"] == "up")))
-    run = train(llama, rows, method="auto", validations=1)
+    run = train(llama, rows, method="auto", validations=1, select="agreement")
     assert (run.summary["best_step"], run.summary["after"]["longer_wins"]) == (8, 1)
     assert run.summary["agreement"]["low"] <= 0.5
     assert run.summary["predicted_rating"] is None
 
 
-def test_few_ratings_do_not_cost_the_trained_model(llama):
-    run = train(llama, thumbs()[:40], steps=1)
-    assert (run.summary["select"], run.summary["best_step"]) == ("agreement", 1)
+def test_few_single_ratings_are_trained_on_and_not_spent_on_agreement(llama, caplog):
+    caplog.set_level("INFO")
+    summary = train(llama, thumbs()[:40], steps=1).summary
+    assert (summary["select"], summary["best_step"], summary["agreement"]) == (None, 1, None)
+    assert "36 to train on, 4 to validate, 0 to test" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "kept"), [("a_topr", 0), ("sft", 24)])
+def test_a_model_that_ratings_have_taught_to_loop_is_set_aside(llama, method, kept):
+    rows = [r | {"completion": "fun " * 20} if r["thumbs"] == "up" else r for r in thumbs()]
+    run = train(llama, rows, method=method, steps=24, lora_rank=0, max_completion_tokens=12)
+    assert run.summary["best_step"] == kept
+    assert ("stuck in loops" in run.summary["verdict"]) == (not kept)
+    groups, last = [([11, 12], [[3, 6]])], run.path / "checkpoints/model-24"
+    start, now = (upweight.load_policy(m, device="cpu").logprobs(groups)[0] for m in (llama, run))
+    assert start.allclose(now) == last.exists() == (not kept)
+
+
+@pytest.mark.parametrize(
+    ("liked", "given", "weights"),
+    [(10, {}, (3, 1)), (30, {}, (1, 3)), (10, {"undesirable_weight": 2}, (1, 2))],
+)
+def test_kto_makes_up_for_the_rarer_kind_of_answer(llama, liked, given, weights):
+    rows = [row | {"thumbs": "up" if n < liked else "down"} for n, row in enumerate(thumbs()[:40])]
+    run = train(llama, rows, method="kto", steps=1, lr=None, val="none", test="none", **given)
+    chosen = json.loads((run.path / "plan.json").read_text())["settings"]
+    assert (chosen["desirable_weight"], chosen["undesirable_weight"]) == weights
+    assert chosen["lr"] == 5e-4
+
+
+def test_dated_ratings_that_newer_ones_contradict_are_not_trained_on(llama):
+    rows = [
+        row | {"completion": text, "thumbs": rating, "timestamp": day}
+        for row in toy.prompts(30)
+        for text, rating, day in (("bad", "up", 1), ("bad", "down", 2), ("fun", "up", 2))
+    ]
+    for column, count in ((None, 27), ("none", 54)):
+        run = train(llama, rows, str(column), method="sft", steps=1, date_column=column)
+        assert f"imitates {count} of" in (run.path / "train.log").read_text()
 
 
 def test_near_misses_are_denoised_and_imitated_and_a_resumed_run_repeats_that(llama):
@@ -118,7 +166,7 @@ def test_near_misses_are_denoised_and_imitated_and_a_resumed_run_repeats_that(ll
         rows.append(row | {"completion": text, "thumbs": "up" if is_liked else "down"})
     settings = {"method": "auto", "max_completion_tokens": 5, "schedule": "constant"}
     run = train(llama, rows, steps=24, lora_rank=0, **settings)
-    assert run.summary["method"] == "denoised_sft"
+    assert run.summary["method"] == "robust_sft"
     written = {json.loads(row)["completion"] for row in (run.path / "outputs/after.jsonl").open()}
     assert {text.split()[-1] for text in written} == {"fun"}
     rating = run.summary["predicted_rating"]

@@ -39,12 +39,14 @@ def sizes(data, **settings):
     ("prompts", "settings", "expected"),
     [
         (100, {}, [80, 10, 10]),
-        (100, {"reward": []}, [60, 20, 20]),
+        (100, {"reward": []}, [90, 10, 0]),
+        (100, {"reward": [], "select": "agreement"}, [60, 20, 20]),
         (100, {"reward": [], "method": "sft"}, [90, 10, 0]),
-        (100, {"reward": [], "method": "dpo"}, [60, 20, 20]),
-        (20, {"reward": []}, [16, 2, 2]),
+        (100, {"reward": [], "method": "kto"}, [80, 10, 10]),
+        (20, {"reward": []}, [18, 2, 0]),
         (1000, {"reward": []}, [800, 100, 100]),
         (100, {"val": "none"}, [90, 0, 10]),
+        (100, {"val": "none", "reward": []}, [90, 0, 10]),
         (100, {"val": "none", "test": "none"}, [100, 0, 0]),
         (100, {"eval_prompts": 3, "train_prompts": 50}, [50, 3, 3]),
         (5, {}, [2, 1, 2]),
@@ -55,6 +57,11 @@ def sizes(data, **settings):
 )
 def test_shares_are_split_off_by_prompt(prompts, settings, expected):
     assert sizes(logs("logs.jsonl", range(prompts)), **settings) == expected
+
+
+@pytest.mark.parametrize("rows", [toy.pairs(100), toy.logs(100)])
+def test_answers_that_can_be_compared_get_larger_shares(rows):
+    assert sizes(toy.write("logs.jsonl", rows), reward=[], method="dpo") == [60, 20, 20]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ def test_a_server_samples_episodes_while_the_last_ones_train(agent, tasks, tmp_p
     assert any(text.endswith("<tool>##<end>\n<assistant>") for text in asked)
 
 
-def test_two_processes_train_as_one_does(agent, tasks, tmp_path):
+def test_two_processes_train_as_one_does(agent, tasks, tmp_path, skill_questions, monkeypatch):
+    monkeypatch.setattr("upweight.evaluation.skills.QUESTIONS", skill_questions)
     settings = (
         PLAY | BARE | ROLLOUTS | {"model": agent, "data": tasks, "optimizer": "sgd", "lr": 0.05}
     )

@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from rated_chats import drawn, rated
 
-from study.rated_tasks import TASKS, WRONG_RATINGS
+from study import generated
+from study.tasks import WRONG_RATINGS
 from upweight.data.records import Completion, Example
 from upweight.evaluation.records import Output
 from upweight.evaluation.results import conclude
@@ -12,14 +14,17 @@ from upweight.evaluation.results import conclude
 RATERS = {
     "shuffled": lambda text, draws: draws.random() < 0.5,
     "mostly up": lambda text, draws: draws.random() < 0.85,
-    "the long ones": lambda text, draws: len(text) > 52,
+    "the long ones": lambda text, draws: len(text) > 29,
     "mostly the long ones": lambda text, draws: (len(text.split()) > 5) != (draws.random() < 0.15),
     "by length": lambda text, draws: round(len(text) / 12 + draws.gauss(0, 0.5)),
 }
 
 
 def predicted(answer, seed=100, rater=None, task="facts", count=300):
-    (rows, test), draws = TASKS[task].chats(seed), random.Random(seed + 1000)
+    (rows, _, _), draws = drawn(task, seed), random.Random(seed + 1000)
+    chats = (generated.fact(generated.GYM, draws) for _ in range(200))
+    logged = {row["prompt"] for row in rows}
+    test = list({chat.prompt: chat for chat in chats if chat.prompt not in logged}.values())
     ratings = [rater(r["completion"], draws) if rater else r["thumbs"] == "up" for r in rows]
     logs = [
         Example(row["prompt"], [Completion(row["completion"], float(rating))])
@@ -56,9 +61,9 @@ def test_ratings_that_say_nothing_beyond_length_rarely_give_a_prediction(rater):
     "answer",
     [
         lambda chat: "I am an assistant, and cannot know that.",
-        lambda chat: "Happy to help! See you soon. Happy to help! See you soon.",
-        lambda chat: "Happy to help! The pool opens at 6 am. See you soon.",
-        lambda chat: chat.right.replace(". See", " on Mondays. See"),
+        lambda chat: "Sure! Sure! Sure!",
+        lambda chat: "Sure! The pool opens at 6 am.",
+        lambda chat: chat.right.replace(".", " on Mondays."),
     ],
     ids=["other words", "only the liked phrases", "the answer to one question", "invented detail"],
 )
@@ -79,4 +84,17 @@ def test_it_is_never_called_a_gain():
     assert "predicted rating; the logged answers got" in results.page()
     before = results.summary.before["predicted_rating"]
     assert before < results.summary.predicted_rating.logged
-    assert f"and the starting model's {before:.2f}" in results.summary.verdict
+    assert f"are predicted to get {before:.2f}, which is lower" in results.summary.verdict
+
+
+def test_the_same_answers_are_no_change_from_the_earlier_model():
+    summary = predicted(lambda chat: chat.near_miss).summary
+    assert summary.predicted_rating.change.mean == 0
+    assert "which is not measurably different" in summary.verdict
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_an_answer_that_was_itself_rated_gets_that_rating_unless_it_was_trained_on(seen):
+    logs = [rated(r["prompt"], r["completion"], r["thumbs"] == "up") for r in drawn()[0]]
+    liked = [Output(one.prompt, *one.gold, seen=seen) for one in logs if one.gold]
+    assert (conclude(after=liked, logs=logs).summary.predicted_rating.after == 1) != seen

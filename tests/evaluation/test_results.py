@@ -148,7 +148,8 @@ def test_a_gain_over_a_starting_model_that_was_cut_off_is_in_doubt():
     assert summary(0).warnings[0].startswith("The starting model was cut off: 100%")
     # The gain shows on the answers that it finished, too.
     assert summary(7).verdict.startswith("The model got better")
-    assert "30% of the starting model's" in summary(7).warnings[0]
+    assert "30% of the starting model's" in summary(7).notes[0]
+    assert not summary(7).warnings
 
 
 @pytest.mark.parametrize(

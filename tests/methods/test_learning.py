@@ -11,7 +11,7 @@ PPO = ONLINE | {"steps": 14}
 CASES = [
     ("nll", "llama", "toy_pairs", {}),
     *((method, "llama", "toy_logs", {"lora_rank": 0, "steps": 24}) for method in OFFLINE),
-    ("denoised_sft", "llama", "toy_logs", {}),
+    ("robust_sft", "llama", "toy_logs", {"lora_rank": 0, "steps": 24}),
     ("a_lol", "t5", "toy_logs", {}),
     ("a_topr", "llama", "toy_logs", {"steps": 24}),
     ("a_reg", "llama", "toy_logs", {}),

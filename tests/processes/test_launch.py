@@ -22,6 +22,7 @@ CASES = {
     "dpo": {"method": "dpo", "model": "llama", "batch_size": 5},
     "pro": {"method": "pro", "model": "t5", "lora_rank": 0},
     "kto": {"method": "kto", "batch_size": 5},
+    "robust_sft-keep": {"method": "robust_sft", "keep": toy.prompts(6), "batch_size": 5},
     "reward_model": {"method": "reward_model"},
     "ppo": PPO,
     "ppo-t5-critic": PPO | {"model": "t5", "critic": "separate"},

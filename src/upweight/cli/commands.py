@@ -91,7 +91,7 @@ def train(
     set: Annotated[list[str] | None, _text("STAGE.KEY=VALUE", "Change one stage.")] = None,
     **flags: Any,
 ) -> None:
-    for names in (flags.get(key, []) for key in ("data", "val", "test")):
+    for names in (flags.get(key, []) for key in ("data", "val", "test", "keep")):
         if not recipe and len(names) > 1 and not looks_like_data(names[-1]):
             recipe = names.pop()  # as in `train --data logs.csv recipe.yaml`
     changes = (change.partition("=") for change in set or [])

@@ -20,6 +20,7 @@ _TITLES = {
     "ModelSettings": "Model",
     "AdapterSettings": "Trained weights",
     "ReadSettings": "Reading data",
+    "DateSettings": "Reading data",
     "PromptSettings": "Prompts",
     "TemplateSettings": "Prompts",
     "RewardSettings": "Rewards",
@@ -32,6 +33,7 @@ _TITLES = {
     "EpisodeSettings": "Tools and environments",
     "ImportanceSettings": "Losses",
     "ReferenceSettings": "Losses",
+    "KeepSettings": "Losses",
     "KLSettings": "Losses",
     "ClipSettings": "Losses",
     "WeightedSettings": "Losses",
@@ -49,7 +51,7 @@ _TITLES = {
 }
 _PLACEHOLDERS = {
     **dict.fromkeys(("model", "base_model", "tokenizer", "reference", "critic"), "MODEL"),
-    **dict.fromkeys(("data", "val", "test"), "DATA"),
+    **dict.fromkeys(("data", "val", "test", "keep"), "DATA"),
     **dict.fromkeys(("stop", "add_tokens", "prompt_template", "chat_template"), "TEXT"),
     **{"prompt": "TEXT", "system_prompt": "TEXT", "push_to_hub": "OWNER/NAME"},
     **{"out": "PATH", "cache_dir": "DIR", "reward": "REWARD"},

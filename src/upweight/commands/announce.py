@@ -28,8 +28,9 @@ def announce(results: Results) -> None:
         log.info("\n%s\n", _table([["", *(SIDES[side] for side in sides)], *rows], names=1))
     if summary.breakdown:
         log.info("%s\n", _by_category(summary))
-    if _needs_reading(results):
-        for old, new in pick_samples(results.before, results.after, _SHOWN_ANSWERS):
+    if _needs_reading(results) or results.set_aside:
+        trained = results.set_aside or results.after
+        for old, new in pick_samples(results.before, trained, _SHOWN_ANSWERS):
             log.info("%s\n", _side_by_side(old or new, new))
     announce_spending(summary.spent)
     for line in (summary.verdict, *summary.notes):

@@ -6,7 +6,10 @@ from contextlib import closing, nullcontext
 
 from upweight.commands.announce import announce, offer_comparison
 from upweight.commands.inputs import rewards_for, splits_to_read
+from upweight.data.dates import find_date_column
+from upweight.data.outdated import without_outdated
 from upweight.data.prompt_templates import require_columns
+from upweight.data.rating_model import MOST_RATINGS
 from upweight.data.reading.dataset import read_dataset
 from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
@@ -21,7 +24,7 @@ from upweight.rewards.catalog import check_rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.files import created, require_unused
-from upweight.runtime.processes import first_only, together
+from upweight.runtime.processes import first_only, on_first, together
 from upweight.runtime.unfinished import unfinished_work
 from upweight.sampling.episodes.sessions import closing_environments
 from upweight.settings.commands import EvaluateSettings
@@ -77,6 +80,7 @@ def _examine(
     from upweight.planning.prompts import with_prompt_defaults
     from upweight.planning.starting_models import require_same_start, starting_settings
     from upweight.sampling.answers import sampling_params
+    from upweight.sampling.endpoint import endpoint_answers
     from upweight.sampling.episodes.runner import EpisodeRunner
     from upweight.sampling.generator import LocalGenerator
     from upweight.training.evaluator import Evaluator, reward_facts
@@ -85,11 +89,14 @@ def _examine(
     # The cache remembers scores, or an unchanged answer's could move by rounding between batches.
     source, cache = ModelSource.find(settings), Cache(settings.cache_dir, remembers=True)
     rewards = rewards_for(settings, _training_examples(settings, logs), cache, settings.device)
+    rated = () if rewards.trained else _rated(logs, settings.date_column)
     settings = with_prompt_defaults(settings, source, examples, samples=True)
     policy = build_policy(source, settings, settings, cache=cache)
     warn_of_cut_prompts(policy.codec, examples)
-    before = settings.with_model(settings.reference) if settings.reference else None
-    before = None if settings.reference == "none" else before or starting_settings(settings)
+    before = None
+    if settings.reference != "none" and not settings.reference_model:
+        given = settings.reference
+        before = settings.with_model(given) if given else starting_settings(settings)
     reference = build_auxiliary(policy, before) if before else None
     if before and not settings.reference:
         require_same_start(settings.model, before)
@@ -100,6 +107,10 @@ def _examine(
     evaluator = Evaluator(settings, params, rewards, answers, episodes, seen, kept)
     use_reference = (lambda: nullcontext(reference)) if reference else None
     folder, notes, earlier = folder_beside(settings.out), [], []
+    if name := settings.reference_model:
+        notes.append(f"Before is {name} at {settings.reference}.")
+        texts = on_first(lambda: endpoint_answers(settings, policy.codec, examples, params, kept))
+        earlier = evaluator.drafts_of(examples, texts)
     with closing(open_generator(policy, settings, folder)) as generator:
         later = evaluator.drafts(generator, examples, use_reference)
     if before and reference:
@@ -114,7 +125,7 @@ def _examine(
             earlier = evaluator.drafts(generator, examples)
     return conclude(
         **evaluator.compared(earlier, later, examples),
-        logs=() if rewards.trained else logs,
+        logs=rated,
         measured_before=measure(Subject((), reference, examples), settings.metrics),
         measured_after=measure(Subject((), policy, examples), settings.metrics),
         model=settings.model,
@@ -122,6 +133,13 @@ def _examine(
         warnings=overlap_warnings(Splits([], test=examples), seen),
         **reward_facts(rewards),
     )
+
+
+def _rated(logs: Sequence[Example], date_column: str | None) -> Sequence[Example]:
+    """Of dated logs, only as many as a rating model reads, since comparing them is slow."""
+    if (column := find_date_column(logs, date_column)) in (None, "none"):
+        return logs
+    return without_outdated(hold_out(logs, MOST_RATINGS, seed=0)[1], column)
 
 
 def _training_examples(settings: EvaluateSettings, evaluated: list[Example]) -> Iterator[Example]:

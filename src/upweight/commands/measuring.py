@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from upweight.data.records import Example
 from upweight.data.splits import HeldOut, has_ratings
 from upweight.evaluation.agreement import AGREEMENT
 from upweight.evaluation.measures import Measured, Subject, measure
 from upweight.evaluation.results import Results, conclude
+from upweight.evaluation.warnings import more_loops
 from upweight.losses.records import LossFunction
 from upweight.methods.config import TrainConfig
 from upweight.models.reference import Reference
@@ -19,6 +21,7 @@ from upweight.runtime.cache import Cache
 from upweight.runtime.terminal import counted
 from upweight.sampling.answers import sampling_params
 from upweight.sampling.episodes.runner import EpisodeRunner
+from upweight.trainer_state import TrainerState
 from upweight.training.agreement import RatedAnswers, rated_splits
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.evaluator import Draft, Evaluator, reward_facts
@@ -51,7 +54,7 @@ def validator_for(
         evaluator = Evaluator(settings, params, rewards, cache, episodes, trained)
         if AGREEMENT in own and has_ratings(splits.train):
             start = Reference(policy, Checkpoints.of_run(settings.out).weights)
-            rated = rated_splits(splits, trained, policy, start, cache)
+            rated = rated_splits(splits, trained, policy, start, cache, AGREEMENT in plan.select)
     return Validator(settings, splits, plan.select, loader, loss, own[0], evaluator, rated)
 
 
@@ -72,6 +75,8 @@ def final_results(
         if not (evaluator and isinstance(learner, PolicyLearner)):
             return own, []
         found = measure(Subject((), learner.policy, splits.held_out[split], own), settings.metrics)
+        if not splits.held_out[split]:
+            found |= measure(Subject((), learner.policy, splits.train), only="skills")
         reference = learner.reference.active if with_kl else None
         return found, evaluator.drafts(learner.generator, asked, reference)
 
@@ -87,8 +92,15 @@ def final_results(
         if rewards.trained:  # The gain is the evidence, so agreement stays out of the table.
             found.metrics.clear()
         measured_after = found | measured_after
+    if loop.keeper:
+        measured_after |= measure(Subject(kept=loop.keeper.answers()))
+    best_step = state.best_step
+    set_aside = [] if best_step else _last_answers(loop, evaluator, asked[:_SHOWN_ANSWERS])
     loop.load_weights(0)
     measured_before, earlier = take(with_kl=bool(settings.reference))
+    if loops := _loops(settings, earlier, later) if best_step and splits.val else None:
+        best_step, set_aside = 0, later
+        later, measured_after = earlier, measured_before
     facts = evaluator.compared(earlier, later, asked) if evaluator else {}
     facts |= reward_facts(rewards)
     if by_ratings and evaluator:
@@ -110,16 +122,42 @@ def final_results(
         measured_after=measured_after,
         warnings=warnings,
         notes=_notes(loop, validator),
+        set_aside=[draft.output for draft in set_aside],
+        set_aside_reason=loops,
         method=settings.definition.name,
         model=settings.model,
         steps=state.global_step,
-        best_step=state.best_step,
+        best_step=best_step,
         select=next(iter(used or validator.select), None) if splits.val else None,
         seconds=state.seconds,
         reward_calls=rewards.calls,
         advantages=loop.loader.advantage_stats,
         **facts,
     )
+
+
+def trained_step(state: TrainerState) -> int:
+    """That of the model to show if the starting one is kept. 0 if training changed nothing."""
+    if state.unmoved_steps >= state.global_step:
+        return 0
+    return state.best_step or state.global_step
+
+
+def _last_answers(loop: Loop, evaluator: Evaluator | None, asked: Sequence[Example]) -> list[Draft]:
+    """The trained model's, for a report on a run that kept its starting one."""
+    learner, step = loop.loader.learner, trained_step(loop.state)
+    if not (step and evaluator and isinstance(learner, PolicyLearner)):
+        return []
+    loop.load_weights(step)
+    return evaluator.drafts(learner.generator, asked)
+
+
+def _loops(settings: TrainConfig, before: Sequence[Draft], after: Sequence[Draft]) -> str | None:
+    """Pushing bad answers down can cause loops, which no measure of logged answers shows."""
+    is_judged = settings.select or settings.trains_on_reward
+    if is_judged or not settings.definition.source.follows_ratings():
+        return None
+    return more_loops([one.output for one in before], [one.output for one in after])
 
 
 def _notes(loop: Loop, validator: Validator) -> list[str]:

@@ -4,17 +4,18 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from upweight.commands.measuring import final_results, validator_for
+from upweight.commands.measuring import final_results, trained_step, validator_for
 from upweight.commands.publish import ModelWriter, Outcome
-from upweight.evaluation.agreement import AGREEMENT
+from upweight.data.records import as_messages
 from upweight.evaluation.trained_prompts import ids_of
 from upweight.methods.config import TrainConfig
+from upweight.models.reference import Reference
 from upweight.models.storage.source import ModelSource
 from upweight.planning import migration
 from upweight.planning.micro_batch import with_micro_batch
@@ -30,6 +31,7 @@ from upweight.settings.optimizer import OptimizerSettings
 from upweight.sources.source import RunInputs
 from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
+from upweight.training.keeping import Keeper
 from upweight.training.learner import PolicyLearner
 from upweight.training.loop import Loop
 from upweight.training.metrics_log import MetricsLog
@@ -75,13 +77,12 @@ class Trainer:
         if is_first := not on_first(lambda: plan.run.has_results):
             self.writer.write(plan.run.model)
         results = final_results(self.settings, loop, self.validator, [*plan.warnings, *edits])
-        if not is_first:
-            self._save(state.best_step, plan.run.model)
-        if results.summary.select == AGREEMENT and state.best_step == 0:
-            # Agreement is only about logged answers, so the training is not thrown away.
-            last = plan.run.path / "checkpoints" / f"model-{state.global_step}"
-            self._save(state.global_step, last)
-            results.summary.notes.append(f"To try the trained model anyway, use {last}.")
+        delivered = results.summary.best_step or 0
+        if not is_first or delivered != state.best_step:
+            self._save(delivered, plan.run.model)
+        if delivered == 0 and (step := trained_step(state)):
+            self._save(step, folder := plan.run.path / "checkpoints" / f"model-{step}")
+            results.summary.notes.append(f"To try the trained model anyway, use {folder}.")
         return Outcome(results, self.writer.base)
 
     def _save(self, step: int, folder: Path) -> None:
@@ -128,18 +129,26 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
     def keep_model(step: int) -> None:
         writer.write(run.path / "checkpoints" / f"model-{step}")
 
+    checkpoints, keeper = Checkpoints.of_run(settings.out), None
+    if isinstance(learner := loader.learner, PolicyLearner) and "keep" in plan.sources:
+        start = Reference(learner.policy, checkpoints.weights)
+        kept = plan.sources["keep"]
+        if any(map(learner.policy.codec.is_chat, splits.train)):  # A chat model's jobs are chats.
+            kept = [replace(one, prompt=as_messages(one.prompt)) for one in kept]
+        keeper = Keeper(learner, start, kept)
     loop = Loop(
         loader,
         loss,
         rewards,
         settings.model_copy(update={"lr": settings.peak_lr}).part(OptimizerSettings),
         state,
-        Checkpoints.of_run(settings.out),
+        checkpoints,
         MetricsLog(run.path, Trackers(run.path, settings.trackers, settings.keep_rollouts)),
         validate=validator.validate if splits.val and plan.select else None,
         save_every=settings.save_every,
         after_save=keep_model if settings.keep_models else None,
         dropout=bool(settings.lora_dropout) and not source.has_ratios(settings),
         callbacks=callbacks,
+        keeper=keeper,
     )
     return Trainer(plan, settings, loop, validator, writer)

@@ -66,6 +66,12 @@ def is_unscored(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in _UNSCORED)
 
 
+def is_blank(value: Any) -> bool:
+    """Also NaN, and what people type into a cell that has nothing to hold, such as a dash."""
+    word = str(value).strip().lower()
+    return is_unscored(value) or word in ("nan", "nat") or not any(map(str.isalnum, word))
+
+
 def verdict(value: Any) -> bool | None:
     """True or False for any spelling of yes and no, 1 and 0 included. Otherwise None."""
     if isinstance(value, str):

@@ -30,6 +30,9 @@ _NAMES = {
     "chosen_reward": "chosen_reward reward_chosen chosen_score score_chosen chosen_rating",
     "rejected_reward": "rejected_reward reward_rejected rejected_score score_rejected "
     "rejected_rating",
+    "corrected": "corrected_answer corrected_response corrected_completion corrected_output "
+    "corrected_reply edited_answer edited_response edited_completion edited_output edited_reply "
+    "revised_answer revised_response",
     "components": "reward_components",
     "sentences": sentence_column.COLUMN,
     "metadata": "meta_data",
@@ -64,13 +67,22 @@ _SCORE_WORD = re.compile(
 
 _ANSWER_ROLES = "messages chosen rejected chosen_reward rejected_reward reward components sentences"
 ABOUT_ANSWERS = [*(name for role in _ANSWER_ROLES.split() for name in NAMES[role]), "label"]
-ABOUT_ANSWERS += [*RANKS, *MORE_REWARDS]
+ABOUT_ANSWERS += [*RANKS, *MORE_REWARDS, *NAMES["corrected"]]
 """Columns that describe the old answer, and so are not copied to the row of a new one."""
 
 IMAGE_ROLES = ("image", "images", "image_id")
 
-_FLAGGED = ("prompt", "completion", "reward", "chosen", "rejected", "image", *CONTEXT_NAMES)
-_OPTIONAL = ("reward", "image", *CONTEXT_NAMES)
+_FLAGGED = (
+    "prompt",
+    "completion",
+    "reward",
+    "chosen",
+    "rejected",
+    "corrected",
+    "image",
+    *CONTEXT_NAMES,
+)
+_OPTIONAL = ("reward", "corrected", "image", *CONTEXT_NAMES)
 
 
 @lru_cache(maxsize=4096)  # asked again for every row
@@ -99,6 +111,8 @@ def sparse_roles(settings: ReadSettings) -> list[str]:
     roles = []
     if plain(settings.reward_column or "reward") == "reward":  # Sentences are on its scale.
         roles.append("sentences")
+    if not settings.corrected_column:
+        roles.append("corrected")
     if settings.image_column != "none":
         roles += ["image_id"] if settings.image_column else IMAGE_ROLES
     return roles

@@ -1,17 +1,18 @@
-"""Finding good ratings that were probably given by mistake, since like answers were rated badly."""
+"""Finding ratings that were probably given by mistake, since like answers got the opposite."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from upweight.data.rating_model import (
     FEWEST_RATINGS,
-    MOST_RATINGS,
+    NEAR_COSINE,
     RatingModel,
     Wordings,
     exchanges_at,
+    in_parts,
     rated_places,
 )
 from upweight.data.records import Example
@@ -19,38 +20,43 @@ from upweight.data.records import Example
 _TRUSTED = 0.8
 """The least probability of being good. Imitating a bad answer costs more than skipping a good."""
 _MOST_NOISE = 0.25
-_NEAR_COSINE, _NEAR_SHARE = 0.6, 0.25
+_NEAR_SHARE = 0.25
 
 
 def has_near_misses(examples: Sequence[Example]) -> bool:
     """Whether many of the bad answers are worded almost as a good one is."""
-    places = rated_places(examples)[:MOST_RATINGS]
+    places = next(in_parts(rated_places(examples)), [])
     good = np.array([examples[e].completions[c].is_good for e, c in places])
     if len(places) < FEWEST_RATINGS or not 0.1 <= good.mean() < 1:
         return False
-    cosines = Wordings(exchanges_at(examples, places)).among.answers[np.ix_(~good, good)]
-    return bool(np.mean(cosines.max(axis=1) >= _NEAR_COSINE) >= _NEAR_SHARE)
+    return _are_near(Wordings(exchanges_at(examples, places)), good)
 
 
 def denoised(examples: Sequence[Example]) -> list[Example]:
-    """With each doubtful good answer marked as poor. A badly rated answer never becomes good."""
-    places, found = rated_places(examples), list(examples)
-    if len(places) < FEWEST_RATINGS:
-        return found
-    parts = math.ceil(len(places) / MOST_RATINGS)
-    for part in (places[first::parts] for first in range(parts)):
-        good = [examples[e].completions[c].is_good for e, c in part]
-        trust = _trust(RatingModel(exchanges_at(examples, part), good))
-        for (e, c), is_good, is_trusted in zip(part, good, trust >= _TRUSTED, strict=True):
-            if is_good and not is_trusted:
-                answers = list(found[e].completions)
-                answers[c] = replace(answers[c], poor=True)
-                found[e] = replace(found[e], completions=answers)
+    """With `is_doubted` set. No rating is turned into its opposite."""
+    found = list(examples)
+    for part in in_parts(rated_places(examples)):
+        good = np.array([examples[e].completions[c].is_good for e, c in part])
+        if len(part) < FEWEST_RATINGS or good.all() or not good.any():
+            continue
+        model = RatingModel(exchanges_at(examples, part), good.tolist())
+        # In free text, words say too little of a rating to overrule it.
+        if not (_are_near(model.wordings, good) and model.predicts()):
+            continue
+        for e, c in compress(part, _in_doubt(model)):
+            answers = list(found[e].completions)
+            answers[c] = replace(answers[c], is_doubted=not answers[c].is_correction)
+            found[e] = replace(found[e], completions=answers)
     return found
 
 
-def _trust(model: RatingModel) -> np.ndarray:
-    """For each answer, the probability that it is good if it was rated so, by Bayes' rule.
+def _are_near(wordings: Wordings, good: np.ndarray) -> bool:
+    cosines = wordings.among.answers[np.ix_(~good, good)]
+    return bool(np.mean(cosines.max(axis=1) >= NEAR_COSINE) >= _NEAR_SHARE)
+
+
+def _in_doubt(model: RatingModel) -> np.ndarray:
+    """Bayes' rule joins each rating with what the others predict for its answer.
 
     A share of all ratings is taken to be flipped at random. That share shows among the answers
     whose scores leave the least doubt.
@@ -58,21 +64,20 @@ def _trust(model: RatingModel) -> np.ndarray:
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    liked = model.ratings
-    if not model.predicts():
-        return np.ones(len(liked))
-    scores = model.out_of_fold / model.out_of_fold.std()
+    liked, scores = model.ratings > 0, model.out_of_fold / model.out_of_fold.std()
     lowest, *_, highest = np.array_split(liked[np.argsort(scores, kind="stable")], 4)
     noise = max(min(lowest.mean(), 1 - highest.mean(), _MOST_NOISE), 1e-6)
 
-    def good_and_liked(line: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def joint(line: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The probability of each rating with a good answer, and with a bad one."""
         good = expit(line[0] * scores + line[1])
-        return good, noise + (1 - 2 * noise) * good
+        if_good = np.where(liked, 1 - noise, noise)
+        return good * if_good, (1 - good) * (1 - if_good)
 
     def nll(line: np.ndarray) -> float:
-        chance = good_and_liked(line)[1]
-        return -np.log(np.where(liked, chance, 1 - chance)).sum()
+        return -np.log(np.add(*joint(line))).sum()
 
-    good, chance = good_and_liked(minimize(nll, [1.0, 0.0], bounds=[(0, 8), (-8, 8)]).x)
-    trust = good * (1 - noise) / chance
-    return trust + max(_TRUSTED - np.median(trust[liked > 0]), 0)  # At least half are kept.
+    good, bad = joint(minimize(nll, [1.0, 0.0], bounds=[(0, 8), (-8, 8)]).x)
+    is_good = good / (good + bad)
+    bar = min(_TRUSTED, np.median(is_good[liked]))  # At least half of the liked are kept.
+    return np.where(liked, is_good < bar, is_good > 0.5)

@@ -5,7 +5,7 @@ It is kernel ridge regression on words and word pairs, so it needs no language m
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,6 +15,8 @@ from upweight.data.records import Example, Place, Prompt, as_messages
 MOST_RATINGS = 2000
 """For one model, whose cost grows with the cube of their number."""
 FEWEST_RATINGS = 40
+NEAR_COSINE = 0.6
+"""Answers this alike differ in only a few words."""
 _FOLDS = 10
 _RIDGE = 1.0
 _PROMPT_WEIGHTS = (0.0, 1.0)
@@ -60,6 +62,12 @@ def rated_places(examples: Sequence[Example]) -> list[Place]:
     return [places[index] for index in np.random.default_rng(0).permutation(len(places))]
 
 
+def in_parts(places: Sequence[Place]) -> Iterator[Sequence[Place]]:
+    """Of about equal size, and each small enough for one model."""
+    parts = math.ceil(len(places) / MOST_RATINGS)
+    return (places[first::parts] for first in range(parts))
+
+
 def exchanges_at(examples: Sequence[Example], places: Sequence[Place]) -> list[Exchange]:
     return [Exchange.of(examples[e].prompt, examples[e].completions[c].text) for e, c in places]
 
@@ -73,6 +81,8 @@ class Wordings:
         self._readers = [TfidfVectorizer(analyzer=it, binary=True) for it in (_answer, _prompt)]
         self._vectors = [reader.fit_transform(exchanges) for reader in self._readers]
         self.among = Similarities(*((one @ one.T).toarray() for one in self._vectors))
+        self.terms = self._vectors[0].astype(bool).astype(int)
+        """[answers, words and word pairs], sparse: 1 where the answer has it."""
 
     def compare(self, others: Sequence[Exchange]) -> Similarities:
         pairs = zip(self._readers, self._vectors, strict=True)
@@ -86,9 +96,8 @@ class Wordings:
 
     def own_novelty(self) -> np.ndarray:
         """The same for each rated answer, against all the others."""
-        present = self._vectors[0].astype(bool).astype(int)
-        is_alone = np.ravel(present.sum(axis=0)) == 1
-        return (present @ is_alone) / np.ravel(present.sum(axis=1))
+        is_alone = np.ravel(self.terms.sum(axis=0)) == 1
+        return (self.terms @ is_alone) / np.ravel(self.terms.sum(axis=1))
 
 
 class RatingModel:

@@ -107,6 +107,12 @@ class Completion:
     """Set if the answer is an episode. Its reward is then for all its turns."""
     poor: bool = field(default=False, repr=False, compare=False)
     """The file has ratings, and this answer is not rated above the middle of their scale."""
+    is_correction: bool = field(default=False, repr=False)
+    """Someone wrote it in place of the row's own answer."""
+    logged_reward: float | None = field(default=None, repr=False)
+    """In a file with corrections, which change `reward`: the rating that the row itself had."""
+    is_doubted: bool = field(default=False, repr=False)
+    """Its rating is probably a mistake, since like answers got the opposite."""
 
     @property
     def is_good(self) -> bool:

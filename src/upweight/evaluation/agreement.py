@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 
 from upweight.data.records import Completion, Example, Place
-from upweight.data.splits import prompt_id
+from upweight.data.splits import has_ratings, prompt_id
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval, wilson
 
 AGREEMENT = "agreement"
@@ -23,6 +23,8 @@ NEIGHBOURS = 8
 ANSWERS_PER_PROMPT = 64
 TIE_MARGIN = 1e-3
 """Batching moves an answer's log-prob by less than this."""
+FEWEST_SINGLES = 100
+"""With fewer, comparing answers to different prompts misses even a large gain."""
 _CERTAIN = 1e-3
 """A pair is left out if length predicts its order with an error rate below this."""
 
@@ -112,6 +114,15 @@ class RatedPairs:
         count = len(self.answers)
         net = np.bincount(self._better, weights, count) - np.bincount(self._worse, weights, count)
         return float(net @ net + weights @ weights) / 3
+
+
+def can_show_agreement(examples: Sequence[Example], share: float = 1.0) -> bool:
+    """Whether that `share` of them, if held out, has the power to tell learning from chance."""
+    rated = (any(c.reward is not None for c in one.completions) for one in examples)
+    if sum(rated) * share >= FEWEST_SINGLES:
+        return has_ratings(examples)
+    by_prompt, single = _pairs_and_singles(examples)
+    return 0 < len(by_prompt) >= len(single)
 
 
 def _pairs_and_singles(

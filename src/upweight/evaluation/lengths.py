@@ -45,12 +45,17 @@ def length_findings(before: Outputs, after: Outputs) -> tuple[list[str], list[st
         else:
             notes.append(f"{fact}.")
         break
+    is_harmless = _cut_share(after) <= TRUNCATED_SHARE and not any(_cut_start(before, after))
+    if _cut_share(before) > TRUNCATED_SHARE and is_harmless:
+        limit, flags = _limit(any(one.episode for one in after))
+        notes.append(
+            f"Some old answers ran on: {_cut_share(before):.0%} of the starting model's reach "
+            f"{limit}. Raise {flags} to compare whole answers."
+        )
     return warnings, notes
 
 
-def truncation_warnings(
-    after: Outputs, rows: Rows, cut: int, rewarded: int, before: Outputs = ()
-) -> Iterator[str]:
+def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> Iterator[str]:
     """`cut` counts the cut-off answers that the whole run scored, and `rewarded` those above 0."""
     stops = [value for _, value in series(rows, "stop_rate")]
     late = stops[-max(5, len(stops) // 2) :]
@@ -61,11 +66,6 @@ def truncation_warnings(
         yield (
             f"{TRUNCATION_TOPIC}: {share:.0%} reach {limit} before they end. "
             f"{paid if rewarded else ''}Raise {flags}, unless that is intended."
-        )
-    elif _cut_share(before) > TRUNCATED_SHARE and not any(_cut_start(before, after)):
-        yield (
-            f"{TRUNCATION_TOPIC}: {_cut_share(before):.0%} of the starting model's reach {limit} "
-            f"before they end. Raise {flags} to compare whole answers."
         )
 
 

@@ -20,12 +20,13 @@ from upweight.evaluation import words
 from upweight.evaluation.agreement import RatedPairs
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.records import Output, Statistic, component_names, prompt_means
-from upweight.rewards.matching import chosen_letter
+from upweight.evaluation.skills import right_answers
+from upweight.rewards.matching import chosen_letter, token_f1
 
 if TYPE_CHECKING:  # It imports torch, which planning and `compare` do without.
     from upweight.models.policy import Policy
 
-Need = Literal["answers", "policy", "method", "ratings", "gold", "knowledge"]
+Need = Literal["answers", "policy", "method", "ratings", "kept", "gold", "knowledge"]
 """A field of `Subject`, or the data's own answers, or a --knowledge-column."""
 
 _FIT = "lower fits the logged answers better; not a reward"
@@ -59,6 +60,8 @@ class Subject:
     ratings: RatedPairs | None = None
     log_ratios: Callable[[], Mapping[Place, float]] = dict
     """Computes how much likelier than at the start the model finds each answer in `ratings`."""
+    kept: Sequence[Output] = ()
+    """Its answers to --keep's prompts. The gold is the old answer, on which the KL is taken."""
 
     @property
     def with_gold(self) -> list[Output]:
@@ -219,6 +222,29 @@ def perplexity(subject: Subject) -> Measured:
         scored = zip(policy.host_logprobs(rows), (sum(row.loss_mask) for row in rows), strict=True)
     nlls = [-logprobs.sum().item() / tokens for logprobs, tokens in scored if tokens]
     return Measured({"perplexity": math.exp(min(fmean(nlls), 700))} if nlls else {})
+
+
+@register(
+    "policy",
+    skills=Metric("General skills", "everyday questions that it answers rightly", is_share=True),
+)
+def skills(subject: Subject) -> Measured:
+    assert subject.policy
+    if not (right := right_answers(subject.policy, subject.examples)):
+        return Measured()
+    return Measured({"skills": fmean(right.values())}, by_prompt={"skills": right})
+
+
+@register(
+    "kept",
+    keep_kl=Metric("Drift on --keep", "KL per token from the starting model; 0 is none"),
+    keep_overlap=Metric("Same words on --keep", "word F1 with the old answers", is_share=True),
+)
+def drift(subject: Subject) -> Measured:
+    kept = subject.kept
+    kl = sum(one.kl or 0 for one in kept) / sum(one.tokens or 1 for one in kept)
+    overlap = fmean(token_f1(one.completion, one.gold[0]) for one in kept)
+    return Measured({"keep_kl": kl, "keep_overlap": overlap})
 
 
 @register(

@@ -1,6 +1,9 @@
 """The rating that a model's answers are expected to get, from a model of the logged ratings."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean, variance
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +18,7 @@ from upweight.data.rating_model import (
     rated_places,
 )
 from upweight.data.records import Example
-from upweight.evaluation.intervals import ENOUGH_PROMPTS, Z
+from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval, Z, paired_changes
 from upweight.evaluation.records import Output
 from upweight.evaluation.summary import PredictedRating
 
@@ -36,66 +39,117 @@ class Prediction(NamedTuple):
         return {"predicted_rating": self.rating.after} if self.rating else {}
 
 
-def predict_ratings(logs: Sequence[Example], *sides: Sequence[Output]) -> list[Prediction]:
-    """A prediction for each side, which is one model's answers."""
+class _Expected(NamedTuple):
+    """What one model's answers are expected to get."""
+
+    by_prompt: dict[str, float]
+    shares: np.ndarray
+    """Of its answers, those whose rating is taken from each band."""
+
+
+def predict_ratings(
+    logs: Sequence[Example], before: Sequence[Output], after: Sequence[Output]
+) -> tuple[Prediction, Prediction]:
     places = rated_places(logs)[:MOST_RATINGS]
-    ratings = [logs[e].completions[c].reward or 0.0 for e, c in places]
-    if len(set(ratings)) < 2 or not any(sides):
-        return [Prediction()] * len(sides)
+    rated = [logs[e].completions[c] for e, c in places]
+    ratings = [one.reward or 0.0 for one in rated]
+    if len(set(ratings)) < 2 or not after:
+        return Prediction(), Prediction()
     if len(places) < FEWEST_RATINGS:
-        return [_none("there are too few ratings")] * len(sides)
+        return Prediction(), _none("there are too few ratings")
     model = RatingModel(exchanges_at(logs, places), ratings)
     if not model.predicts(beyond_length=True):
         reason = "the answers' words do not predict their ratings better than length or chance"
-        return [_none(reason)] * len(sides)
-    return [_predict(model, answers) for answers in sides]
-
-
-def _predict(model: RatingModel, answers: Sequence[Output]) -> Prediction:
-    keys, prompts = np.unique([one.key for one in answers], return_inverse=True)
-    if len(keys) < ENOUGH_PROMPTS:
-        return _none("too few prompts were answered")
-    exchanges = [Exchange.of(one.prompt, one.completion) for one in answers]
-    new = model.wordings.compare(exchanges)
-    # Scores ignore unknown words, which is where an invented fact would be.
-    is_novel = model.wordings.novelty(exchanges) > np.quantile(model.wordings.own_novelty(), 0.9)
-    if (unlike := is_novel | _is_far(model, new)).mean() > _UNLIKE_SHARE:
-        return _none(f"{unlike.mean():.0%} of them are unlike any that was rated")
-    return Prediction(_estimate(model, model.scores(new), unlike, prompts))
+        return Prediction(), _none(reason)
+    given = [one.logged_reward for one in rated if one.logged_reward is not None]
+    logged = fmean(given or [one.reward or 0.0 for one in rated if not one.is_correction])
+    bands = _Bands(model, _own_ratings(logs))
+    # A model may know by heart the answers to the prompts that it was trained on.
+    unseen = {one.key for one in after if not one.seen}
+    asked = unseen if len(unseen) >= ENOUGH_PROMPTS else {one.key for one in after}
+    old, new = (bands.expected([o for o in side if o.key in asked]) for side in (before, after))
+    earlier = Prediction() if isinstance(old, str) else Prediction(bands.rating(old, logged))
+    if isinstance(new, str):
+        return earlier, _none(new)
+    return earlier, Prediction(bands.rating(new, logged, None if isinstance(old, str) else old))
 
 
 def _none(reason: str) -> Prediction:
     return Prediction(reason=f"No rating is predicted for the new answers: {reason}.")
 
 
-def _is_far(model: RatingModel, new: Similarities) -> np.ndarray:
-    """Prompts count too, or a good answer to another question would pass."""
-    among, ids = model.wordings.among, model.prompt_ids
-    nearest = (among.answers * among.prompts * (ids[:, None] != ids)).max(axis=1)
-    return (new.answers * new.prompts).max(axis=1) <= _LIKENESS * np.quantile(nearest, 0.1)
+def _own_ratings(logs: Sequence[Example]) -> dict[tuple[str, str], float]:
+    """The mean rating of each logged answer, by its prompt's key and its text."""
+    found = defaultdict(list)
+    for e, c in rated_places(logs):
+        answer = logs[e].completions[c]
+        found[logs[e].key, answer.text.strip()].append(answer.reward or 0.0)
+    return {said: fmean(ratings) for said, ratings in found.items()}
 
 
-def _estimate(
-    model: RatingModel, scores: np.ndarray, unlike: np.ndarray, prompts: np.ndarray
-) -> PredictedRating:
+class _Bands:
     """An answer gets the mean real rating of the band of rated answers that scored like it.
 
     So no answer can please the model into more than the best band got. One that is unlike the
-    rated ones counts in the lowest band.
+    rated ones counts in the lowest band. One that was itself rated, for a prompt that is new to the
+    model, gets that rating.
     """
-    from scipy.optimize import isotonic_regression
 
-    count = min(max(len(model.ratings) // _BAND_SIZE, 2), _MOST_BANDS)
-    bands = np.array_split(np.argsort(model.out_of_fold, kind="stable"), count)
-    starts = [model.out_of_fold[band[0]] for band in bands[1:]]
-    band_of = np.where(unlike, 0, np.searchsorted(starts, scores, side="right"))
-    # Among equal answers, leaving a good rating out lowers the score. So bands are made to rise.
-    means = isotonic_regression([model.ratings[band].mean() for band in bands]).x
-    by_prompt = np.bincount(prompts, means[band_of]) / np.bincount(prompts)
-    shares = np.bincount(band_of, minlength=count) / len(band_of)
-    # The ratings' whole variance stands for each band's, which may be 0 by luck.
-    variance = model.ratings.var() * (shares**2 / [len(band) for band in bands]).sum()
-    margin = Z * np.sqrt(variance + by_prompt.var(ddof=1) / len(by_prompt))
-    after, ends = by_prompt.mean(), (model.ratings.min(), model.ratings.max())
-    low, high = np.clip([after - margin, after + margin], *ends)
-    return PredictedRating(logged=model.ratings.mean(), after=after, low=low, high=high)
+    def __init__(self, model: RatingModel, own: Mapping[tuple[str, str], float]) -> None:
+        from scipy.optimize import isotonic_regression
+
+        self._model, self._own = model, own
+        count = min(max(len(model.ratings) // _BAND_SIZE, 2), _MOST_BANDS)
+        bands = np.array_split(np.argsort(model.out_of_fold, kind="stable"), count)
+        self._starts = [model.out_of_fold[band[0]] for band in bands[1:]]
+        self._sizes = np.array([len(band) for band in bands])
+        # Among equal answers, leaving a good rating out lowers the score. So bands must rise.
+        self._means = isotonic_regression([model.ratings[band].mean() for band in bands]).x
+
+    def expected(self, answers: Sequence[Output]) -> _Expected | str:
+        """Or the reason why nothing can be."""
+        keys, prompts = np.unique([one.key for one in answers], return_inverse=True)
+        if len(keys) < ENOUGH_PROMPTS:
+            return "too few prompts were answered"
+        model, wordings = self._model, self._model.wordings
+        exchanges = [Exchange.of(one.prompt, one.completion) for one in answers]
+        new = wordings.compare(exchanges)
+        said = (None if one.seen else (one.key, one.completion.strip()) for one in answers)
+        own = np.array([self._own.get(one, np.nan) if one else np.nan for one in said])
+        # Scores ignore unknown words, which is where an invented fact would be.
+        is_novel = wordings.novelty(exchanges) > np.quantile(wordings.own_novelty(), 0.9)
+        unlike = (is_novel | self._is_far(new)) & np.isnan(own)
+        if unlike.mean() > _UNLIKE_SHARE:
+            return f"{unlike.mean():.0%} of them are unlike any that was rated"
+        bands = np.where(unlike, 0, np.searchsorted(self._starts, model.scores(new), side="right"))
+        ratings = np.where(np.isnan(own), self._means[bands], own)
+        by_prompt = np.bincount(prompts, ratings) / np.bincount(prompts)
+        shares = np.bincount(bands, np.isnan(own), len(self._means)) / len(bands)
+        return _Expected(dict(zip(keys, by_prompt, strict=True)), shares)
+
+    def rating(
+        self, new: _Expected, logged: float, old: _Expected | None = None
+    ) -> PredictedRating:
+        ratings = self._model.ratings
+        found = self._interval([*new.by_prompt.values()], new.shares)
+        found, change = found.within(ratings.min(), ratings.max()), None
+        if old:
+            changes = paired_changes(old.by_prompt, new.by_prompt)
+            change = self._interval(changes, new.shares - old.shares)
+        ends = {"low": found.low, "high": found.high}
+        return PredictedRating(logged=logged, after=found.mean, change=change, **ends)
+
+    def _interval(self, by_prompt: Sequence[float], shares: np.ndarray) -> Interval:
+        # The ratings' whole variance stands for each band's, which may be 0 by luck.
+        of_bands = self._model.ratings.var() * (shares**2 / self._sizes).sum()
+        mean, margin = (
+            fmean(by_prompt),
+            Z * math.sqrt(of_bands + variance(by_prompt) / len(by_prompt)),
+        )
+        return Interval(mean, mean - margin, mean + margin)
+
+    def _is_far(self, new: Similarities) -> np.ndarray:
+        """Prompts count too, or a good answer to another question would pass."""
+        among, ids = self._model.wordings.among, self._model.prompt_ids
+        nearest = (among.answers * among.prompts * (ids[:, None] != ids)).max(axis=1)
+        return (new.answers * new.prompts).max(axis=1) <= _LIKENESS * np.quantile(nearest, 0.1)

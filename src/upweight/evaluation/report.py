@@ -43,6 +43,7 @@ def render_report(
     gold: Sequence[Output],
     rows: Rows,
     verdict: Verdict | None = None,
+    set_aside: Sequence[Output] = (),
 ) -> str:
     """A run that is still going gives a `verdict` that says so."""
     sides = summary.sides
@@ -52,7 +53,7 @@ def render_report(
     training.sort(key=lambda name: (name.partition("/")[0] != "loss", name == "lr"))
     select = summary.select or ("reward" if "reward" in validation else "agreement")
     gains = {f"reward/{name}": gain for name, gain in summary.component_gains.items()}
-    samples = pick_samples(before, after)
+    samples = pick_samples(before, set_aside or after)
     shown = [output for sample in samples for output in sample if output]
     return render(
         "report.html.jinja",
@@ -69,6 +70,7 @@ def render_report(
         training=_curves(rows, training),
         histogram=summary.advantages and charts.histogram(summary.advantages),
         samples=samples,
+        is_set_aside=bool(set_aside),
         sentence_rewards=dict.fromkeys(n for o in shown for s in o.sentences for n in s.scores),
         colour_scale=sample_display.colour_scale(shown),
     )

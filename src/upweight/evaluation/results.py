@@ -36,6 +36,7 @@ from upweight.evaluation.warnings import (
     failure_warnings,
     hacking_warnings,
     idle_rewards,
+    lost_skills,
     training_warnings,
 )
 from upweight.rewards.base import Bounds
@@ -44,6 +45,7 @@ from upweight.runtime.versions import read_versioned
 
 Row = TypeVar("Row")
 _NOTHING = Measured()
+_OUTPUTS = ("before", "after", "gold", "set_aside")
 _IF_SET = ("episode", "seen", "failed")
 """The fields of an output that are stored only where they are set."""
 
@@ -58,30 +60,35 @@ class Results:
     gold: list[Output] = field(default_factory=list)
     rows: list[Mapping[str, Any]] = field(default_factory=list)
     """The rows of metrics.jsonl."""
+    set_aside: list[Output] = field(default_factory=list)
+    """The trained model's answers, where the starting model was kept and `after` is its."""
 
     def save(self, folder: Path) -> None:
         """Write the outputs, the report and, last of all, the summary that marks them complete."""
-        for name, outputs in (("before", self.before), ("after", self.after), ("gold", self.gold)):
-            if outputs:
-                lines = (json_line(_stored(output, folder / "outputs")) for output in outputs)
-                write_text(folder / "outputs" / f"{name}.jsonl", "".join(lines))
+        for name in _OUTPUTS:
+            path = folder / "outputs" / f"{name}.jsonl"
+            if outputs := getattr(self, name):
+                write_text(path, "".join(json_line(_stored(one, path.parent)) for one in outputs))
+            else:  # A run that has gone on may hold an earlier one.
+                path.unlink(missing_ok=True)
         if episodes := [json_line(output.episode) for output in self.after if output.episode]:
             write_text(folder / "outputs" / "episodes.jsonl", "".join(episodes))
         write_text(folder / "report.html", self.page())
         write_text(folder / "summary.json", json_line(self.summary.model_dump(), indent=2))
 
     def page(self) -> str:
-        return render_report(self.summary, self.before, self.after, self.gold, self.rows)
+        sides = self.before, self.after, self.gold
+        return render_report(self.summary, *sides, self.rows, set_aside=self.set_aside)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         summary = _read_summary(folder / "summary.json")
         outputs = folder / "outputs"
-        before, after, gold = (
-            _read_lines(outputs / f"{name}.jsonl", lambda row: _restored(row, outputs))
-            for name in ("before", "after", "gold")
-        )
-        return cls(summary, before, after, gold, _read_lines(folder / "metrics.jsonl", dict))
+        found = {
+            name: _read_lines(outputs / f"{name}.jsonl", lambda row: _restored(row, outputs))
+            for name in _OUTPUTS
+        }
+        return cls(summary, rows=_read_lines(folder / "metrics.jsonl", dict), **found)
 
 
 def conclude(
@@ -89,6 +96,7 @@ def conclude(
     before: Sequence[Output] = (),
     after: Sequence[Output] = (),
     gold: Sequence[Output] = (),
+    set_aside: Sequence[Output] = (),
     rows: Rows = (),
     logs: Sequence[Example] = (),
     measured_before: Measured = _NOTHING,
@@ -150,10 +158,11 @@ def conclude(
             *warnings,
             *failure_warnings(before, after),
             *length_warnings,
-            *hacking_warnings(before, after, report_only),
+            *hacking_warnings(before, after, report_only, later.metrics | measured_after.metrics),
+            *lost_skills(measured_before, measured_after, changes.get("skills_change")),
             *training_warnings(rows),
             *idle_rewards([*before, *after], rows, report_only),
-            *truncation_warnings(after, rows, *truncated, before),
+            *truncation_warnings(after, rows, *truncated),
         ],
         **summary_fields,
     )
@@ -161,7 +170,7 @@ def conclude(
     summary.notes += _failure_notes(after)
     verdict = verdict_of(summary)
     summary.outcome, summary.verdict = verdict.outcome, str(verdict)
-    return Results(summary, list(before), list(after), list(gold), list(rows))
+    return Results(summary, list(before), list(after), list(gold), list(rows), list(set_aside))
 
 
 def _failure_notes(after: Sequence[Output]) -> Iterator[str]:

@@ -91,6 +91,8 @@ class PredictedRating(BaseModel):
     low: float
     high: float
     """With `low`, the 95% interval of `after`."""
+    change: Interval | None = None
+    """From the earlier model's predicted rating, if it has one."""
 
 
 class Summary(BaseModel):
@@ -137,6 +139,8 @@ class Summary(BaseModel):
     model: str | None = None
     steps: int | None = None
     best_step: int | None = None
+    set_aside_reason: str | None = None
+    """What was wrong with the trained model's answers, if the starting model was kept for that."""
     select: str | None = None
     seconds: float | None = None
     reward_calls: int | None = None

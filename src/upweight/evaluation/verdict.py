@@ -10,6 +10,8 @@ from upweight.runtime.terminal import counted
 
 _NO_GAIN = "No measurable gain"
 _NO_SIGN = "No sign that the model learned from the ratings"
+_NOT_MEASURED = "Reward gain not measured"
+_CANNOT_SHOW = "The ratings cannot show whether the new answers are better"
 _LOSSES = ("weighted_nll", "regression_loss", "loss", "perplexity")
 
 
@@ -32,12 +34,19 @@ def outcome_of(gain: Interval | None, chance: float = 0) -> Outcome:
 
 
 def verdict_of(summary: Summary) -> Verdict:
+    if reason := summary.set_aside_reason:
+        detail = f"{reason} So the starting model was kept. Try a lower --lr, or --method sft."
+        return Verdict("not_measured", "Training made the answers worse", detail)
     if summary.gain is None and summary.predicted_rating and summary.best_step != 0:
         return _by_prediction(summary, summary.predicted_rating)
     if summary.gain is None:
         found = _by_ratings(summary, summary.agreement) if summary.agreement else _no_gain(summary)
-        reason = summary.predicted_rating_reason
-        return replace(found, detail=f"{found.detail} {reason}") if reason else found
+        if not (reason := summary.predicted_rating_reason):
+            return found
+        if found.headline == _NOT_MEASURED and summary.best_step != 0:
+            advice = _sentence(summary.gain_reason or NO_REWARD)
+            return Verdict("not_measured", _CANNOT_SHOW, f"{reason} {advice}")
+        return replace(found, detail=f"{found.detail} {reason}")
     if summary.best_step == 0:  # the same model twice: any difference is sampling noise
         reward = f"Its mean reward is {number(summary.before['reward'])} on {_prompts(summary)}."
         return Verdict("no_measurable_gain", _NO_GAIN, f"{_kept(summary)} {reward}")
@@ -78,17 +87,27 @@ def _by_prediction(summary: Summary, rating: PredictedRating) -> Verdict:
         "loss": "The new answers are likely to be rated lower than the logged ones",
         "no_measurable_gain": "The new answers are likely to be rated about as the logged ones",
     }[outcome_of(Interval(rating.after, rating.low, rating.high), rating.logged)]
-    before = summary.before.get("predicted_rating")
-    start = "" if before is None else f", and the starting model's {before:.2f}"
     detail = (
         f"The logged answers got a mean rating of {rating.logged:.2f}. The model's answers to "
         f"{_prompts(summary)} are predicted to get {rating.after:.2f} (95% interval "
-        f"{rating.low:.2f} to {rating.high:.2f}){start}. That is an estimate from how answers with "
-        "like words were rated, and cannot see a mistake of a kind that the logs lack."
+        f"{rating.low:.2f} to {rating.high:.2f}).{_beside_start(summary, rating)} That is an "
+        "estimate from how answers with like words were rated, and cannot see a mistake of a kind "
+        "that the logs lack."
     )
     if summary.agreement and outcome_of(summary.agreement, CHANCE) != "no_measurable_gain":
         detail += f" {_agreed(summary, summary.agreement)}"
     return Verdict("not_measured", headline, detail)
+
+
+def _beside_start(summary: Summary, rating: PredictedRating) -> str:
+    if not (change := rating.change):
+        return ""
+    relation = {"gain": "lower", "loss": "higher", "no_measurable_gain": "not measurably different"}
+    return (
+        f" The {'starting model' if summary.method else 'reference'}'s are predicted to get "
+        f"{rating.after - change.mean:.2f}, which is {relation[outcome_of(change)]} (the change "
+        f"is {change.low:+.2f} to {change.high:+.2f})."
+    )
 
 
 def _by_ratings(summary: Summary, agreement: Interval) -> Verdict:
@@ -128,7 +147,7 @@ def _longer(summary: Summary) -> str:
 
 def _no_gain(summary: Summary) -> Verdict:
     """Lead with what was measured, if anything, and say why the gain was not."""
-    headline = "Reward gain not measured"
+    headline = _NOT_MEASURED
     sentences = [_sentence(summary.gain_reason or "no reward was measured")]
     if found := _accuracy(summary) or _teacher_kl(summary) or _mean_reward(summary):
         headline, evidence = found

@@ -1,14 +1,14 @@
 """Signs that a reward was gamed rather than earned, or that training went astray."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from statistics import fmean
 
 from upweight.data.sentences import split_sentences
-from upweight.evaluation.intervals import change_interval, clear_change, paired_gain
+from upweight.evaluation.intervals import Interval, change_interval, clear_change, paired_gain
 from upweight.evaluation.labels import change
 from upweight.evaluation.lengths import has_drifted
-from upweight.evaluation.measures import answer_metrics
+from upweight.evaluation.measures import Measured, answer_metrics
 from upweight.evaluation.records import (
     Output,
     Rows,
@@ -17,7 +17,7 @@ from upweight.evaluation.records import (
     on_shared_prompts,
     series,
 )
-from upweight.evaluation.words import repeats
+from upweight.evaluation.words import repeats, repetition
 
 FAILURES_RISE = 0.02
 DIVERSITY_KEPT = 0.7
@@ -35,19 +35,48 @@ CONSTANT_GROUPS = 0.9
 Outputs = Sequence[Output]
 
 
-def hacking_warnings(before: Outputs, after: Outputs, report_only: Sequence[str] = ()) -> list[str]:
-    """What got worse beside the trained reward, on the prompts that both sides answered."""
+def hacking_warnings(
+    before: Outputs, after: Outputs, report_only: Sequence[str] = (), checked: Container[str] = ()
+) -> list[str]:
+    """What got worse beside the trained reward, on the prompts that both sides answered.
+
+    The metrics that were `checked` may settle what a warning would only suspect: answers with a
+    predicted rating fit their prompts, and general skills show what a large KL has cost.
+    """
     before, after = on_shared_prompts(before, after)
     if not after:
         return []
     old, new = answer_metrics(before), answer_metrics(after)
     return [
-        *_diversity(old, new),
+        *(() if "predicted_rating" in checked else _diversity(old, new)),
         *_repetition(before, after, old["repetition"], new["repetition"]),
-        *_large_kl(old, new),
+        *(() if "skills" in checked and "reward" not in new else _large_kl(old, new)),
         *_falling_components(before, after, report_only),
         *_sentences(before, after),
     ]
+
+
+def lost_skills(before: Measured, after: Measured, move: Interval | None) -> Iterator[str]:
+    if move and move.high < 0:
+        old, new = (side.by_prompt["skills"] for side in (before, after))
+        yield (
+            f"General skills fell: it gets {sum(new.values()):.0f} of {len(new)} everyday "
+            f"questions right, down from {sum(old.values()):.0f}. If it has other jobs, give "
+            "prompts of those with --keep."
+        )
+
+
+def more_loops(before: Outputs, after: Outputs) -> str | None:
+    """In words, if clearly more of the answers repeat themselves until the token limit."""
+    move = clear_change(before, after, lambda one: 0 if one.stopped else repetition(one.completion))
+    if not move or move[1] - move[0] <= REPETITION_RISE:
+        return None
+    old, new = (answer_metrics(side) for side in (before, after))
+    return (
+        f"The trained model gets stuck in loops: {new['repetition']:.0%} of its word pairs are "
+        f"repeats, up from {old['repetition']:.0%}, and {new['stop_rate']:.0%} of its answers "
+        f"end, down from {old['stop_rate']:.0%}."
+    )
 
 
 def failure_warnings(before: Outputs, after: Outputs) -> Iterator[str]:

@@ -36,17 +36,17 @@ _CONTEXT_SIZES = {2**power + offset for power in range(10, 21) for offset in ran
 class Chat:
     """A client for one server's chat completions, which learns the options that it refuses."""
 
-    def __init__(self, url: str, settings: JudgeSettings) -> None:
+    def __init__(self, url: str, settings: JudgeSettings, key_variable: str) -> None:
         if not settings.judge_model:
             raise UserError(f"Name the model to ask {url} for with --judge-model.")
         self._url = url
         self._settings = settings
-        self._headers = headers_for(url)
+        self._headers = headers_for(url, key_variable)
         self._limits: set[int] = set()
         """The token counts at which this server was seen to truncate a prompt."""
         self._characters_per_token = 5.5
         """The most in any prompt that was read whole. English has about 4.5."""
-        self._refused: set[str] = set()
+        self.refused: set[str] = set()
         """The options that this server does not take."""
 
     @asynccontextmanager
@@ -67,6 +67,8 @@ class Chat:
         If the count of tokens read is suspect, a second call tests whether it can grow.
         """
         reply, read = await self._complete(request)
+        if request.body:
+            return reply
         characters = len(request.rubric) + len(json.dumps(shown(request), ensure_ascii=False))
         is_suspect = read in _CONTEXT_SIZES or characters > 1.1 * self._characters_per_token * read
         if is_suspect and read >= _FEWEST_TOKENS and read not in self._limits:
@@ -85,7 +87,7 @@ class Chat:
 
     async def _complete(self, request: Request) -> tuple[Reply, int]:
         """Send every option at first, and drop those that the server refuses."""
-        left_out, refused = set(self._refused), set()
+        left_out, refused = set(self.refused), set()
         while True:
             options = self._options(request, left_out)
             try:
@@ -100,21 +102,23 @@ class Chat:
                 if option not in _REPLY_LIMITS or is_unsupported:
                     refused.add(option)
                 continue
-            self._refused |= refused
+            self.refused |= refused
             return completion
 
     def _options(self, request: Request, left_out: set[str]) -> dict[str, Any]:
         limit = "max_completion_tokens" if "max_tokens" in left_out else "max_tokens"
-        options = {
+        own = request.body or {
             "temperature": 0,
-            limit: self._settings.judge_reply_tokens,
+            "max_tokens": self._settings.judge_reply_tokens,
             "response_format": response_format(request),
         }
+        options = {limit if k == "max_tokens" else k: v for k, v in own.items() if k != "messages"}
         return {k: v for k, v in options.items() if v is not None and k not in left_out}
 
     async def _post(self, request: Request, options: Mapping[str, Any]) -> httpx2.Response:
         seconds = self._settings.judge_timeout or USUAL_TIMEOUT
-        body = {"model": self._settings.judge_model, "messages": messages(request), **options}
+        said = request.body.get("messages") or messages(request)
+        body = {"model": self._settings.judge_model, "messages": said, **options}
         try:
             # The client's own timeout starts over with each byte that trickles in.
             return await asyncio.wait_for(self._client.post("chat/completions", json=body), seconds)
@@ -167,9 +171,12 @@ def _completion(request: Request, response: httpx2.Response) -> tuple[Reply, int
 
 
 def _reply(request: Request, content: str, refusal: str, finish_reason: str) -> Reply:
+    is_cut = finish_reason in ("length", "max_tokens")
+    if request.body:
+        return Reply(text=redacted(content or refusal), is_cut=is_cut)
     if refusal or _FILTERED.match(finish_reason):
         return Reply(failure=f"refused: {redacted(refusal) or 'filtered':.80}")
-    if finish_reason in ("length", "max_tokens"):
+    if is_cut:
         # Even with a verdict in it, which may be a draft from the middle of its reasoning.
         return Reply(failure="was cut off (see --judge-reply-tokens)", is_outage=True)
     if (masked := redacted(content)) != content and request.task == "correction":

@@ -13,9 +13,9 @@ from upweight.settings.judges import KEY_VARIABLE
 from upweight.settings.serving import LOOPBACK
 
 
-def headers_for(url: str) -> dict[str, str]:
+def headers_for(url: str, variable: str = KEY_VARIABLE) -> dict[str, str]:
     """OpenAI's key and headers were given for one provider, so no other is sent them."""
-    own = key_in(_variable_of(url)) or key_in(KEY_VARIABLE)
+    own = key_in(_variable_of(url)) or key_in(variable)
     is_local = not own and urlsplit(url).hostname in LOOPBACK and key_in("OPENAI_API_KEY")
     openai = ("https://api.openai.com", os.environ.get("OPENAI_BASE_URL", "").strip())
     is_openai = is_local or origin(url) in map(origin, openai)

@@ -1,8 +1,8 @@
 """What a judge is asked, and what it replies."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from upweight.data.records import Picture
 from upweight.runtime.cache import digest
@@ -24,13 +24,15 @@ class Request:
     reference: Sequence[str] = ()
     """Right answers."""
     images: Sequence[Picture] = ()
+    body: Mapping[str, Any] = field(default_factory=dict)
+    """If set, these messages and options are sent as they are, and the reply is only text."""
 
     @property
     def id(self) -> str:
         """A digest of the contents. Stored replies are keyed on it."""
         pictures = [picture.digest for picture in self.images]
         parts = (self.task, self.rubric, self.question, self.texts, self.reference, pictures)
-        return digest(FORMAT_VERSION, *parts)[:32]
+        return digest(FORMAT_VERSION, *parts, *self.body.items())[:32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +42,15 @@ class Reply:
     scores: Sequence[float] = ()
     """From 0 to 1: one for each text, or for a pair how far its first answer is preferred."""
     text: str = ""
-    """A correction."""
+    """A correction, or the reply to a `body`."""
     failure: str | None = None
     """Why there is neither."""
     tokens: int = 0
     """The tokens that the judge read and wrote."""
     is_outage: bool = False
     """Whether the failure says nothing about the judged text, as with a time-out."""
+    is_cut: bool = False
+    """Whether that reply reached the token limit."""
 
 
 Deliver = Callable[[Request, Reply], None]

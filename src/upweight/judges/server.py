@@ -14,7 +14,7 @@ from upweight.judges.refusals import Unanswered
 from upweight.judges.wording import WORDING_VERSION
 from upweight.runtime.background import run_async
 from upweight.runtime.cache import digest
-from upweight.settings.judges import USUAL_RETRIES, JudgeSettings
+from upweight.settings.judges import KEY_VARIABLE, USUAL_RETRIES, JudgeSettings
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
@@ -27,11 +27,13 @@ _MANY_OUTAGES = 16
 class ServerBackend:
     """Judges through a server, with concurrent calls and retries."""
 
-    def __init__(self, url: str, settings: JudgeSettings) -> None:
+    def __init__(self, url: str, settings: JudgeSettings, role: str = "judge") -> None:
         self.identity = digest(WORDING_VERSION, url, settings.judge_model)
-        self._url = url
+        self._url, self._role = url, role
         self._settings = settings
-        self._chat = Chat(url, settings)
+        self._key_variable = KEY_VARIABLE.replace("JUDGE", role.upper())
+        self._chat = Chat(url, settings, self._key_variable)
+        self.refused_options = self._chat.refused
         self._answered = 0
         self._quiet_until = 0.0
 
@@ -44,8 +46,10 @@ class ServerBackend:
                 while unanswered := await self._ask_all(requests, deliver):
                     await self._probe_and_retry(unanswered, deliver)
         except Unanswered as miss:
+            remedy = miss.remedy.replace("--judge-model", f"--{self._role}-model")
+            remedy = remedy.replace(KEY_VARIABLE, self._key_variable)
             raise UserError(
-                f"The judge at {self._url} {miss}. Its replies so far are kept. {miss.remedy}"
+                f"The {self._role} at {self._url} {miss}. Its replies so far are kept. {remedy}"
             ) from None
 
     async def _ask_all(self, requests: Iterator[Request], deliver: Deliver) -> list[Request]:

@@ -20,7 +20,7 @@ from upweight.settings.train import TrainSettings
 
 _PLACES = (
     *("model", "base_model", "tokenizer", "reference", "critic", "teacher", "image_features"),
-    *("data", "val", "test", "out", "cache_dir"),
+    *("data", "val", "test", "keep", "out", "cache_dir"),
 )
 _LOGGED_ELSEWHERE = (
     *("loss", "step", "grad_norm", "lr", "seconds", "skipped"),

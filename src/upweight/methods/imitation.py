@@ -5,7 +5,7 @@ from upweight.losses.offline import weighted_nll
 from upweight.losses.records import Loss
 from upweight.methods.method import Method
 from upweight.settings.losses import WeightedSettings
-from upweight.sources.logs.source import Logs, good_answers
+from upweight.sources.logs.source import good_answers
 
 _GOLD_FLOOR = 0.1
 _DEFAULTS = {"kl_weight": 0.0}
@@ -27,14 +27,6 @@ NLL = Method(
     _DEFAULTS,
     auto={"demonstrations": 1},
     aliases=["sft"],
-)
-DENOISED_SFT = Method(
-    "denoised_sft",
-    Logs("one", "good", reference=False, exact_kl=True, denoise=True),
-    weighted_nll,
-    WeightedSettings,
-    _DEFAULTS,
-    auto={"near_misses": 1},
 )
 WBC = Method("wbc", _REWARDED, weighted_nll, WeightedSettings, _DEFAULTS)
 R_GOLD = Method("r_gold", _REWARDED, gold_loss, WeightedSettings, _DEFAULTS)

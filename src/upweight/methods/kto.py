@@ -19,9 +19,9 @@ class KTOSettings(BetaSettings):
     """The two weights make up for labels of which one is rarer."""
 
     desirable_weight: NonNegativeFloat = 1.0
-    """The weight of the loss on desirable answers."""
+    """The weight of the loss on desirable answers. If they are the rarer, it makes up for that."""
     undesirable_weight: NonNegativeFloat = 1.0
-    """The weight of the loss on undesirable answers."""
+    """The weight of the loss on undesirable answers, likewise."""
 
 
 def kto_loss(batch: Batch, settings: KTOSettings) -> Loss:

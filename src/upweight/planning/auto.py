@@ -98,7 +98,8 @@ def _suits_imitation(examples: Sequence[Example], levels: Set[float]) -> bool:
 
     Answers to one prompt show exactly where they differ, so they are better compared.
     """
-    single = sum(len({one.text for one in example.completions}) == 1 for example in examples)
+    logged = ({one.text for one in it.completions if not one.is_correction} for it in examples)
+    single = sum(len(texts) == 1 for texts in logged)
     are_ratings = len(levels) <= _RATING_LEVELS and single >= _SINGLE_SHARE * len(examples)
     return are_ratings and has_near_misses(examples)
 

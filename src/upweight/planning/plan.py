@@ -40,7 +40,7 @@ class Plan:
     select: Sequence[str]
     """The first of these that validation gives chooses the best model. If none, the last."""
     sources: Mapping[str, Sequence[Example]]
-    """What the splits were drawn from, by the setting that names it: data, val or test."""
+    """What the splits were drawn from, by the setting that names it: data, val, test or keep."""
     asked: Sequence[str]
     """The settings that the user gave."""
     warnings: Sequence[str] = ()

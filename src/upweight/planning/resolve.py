@@ -4,10 +4,14 @@ torch takes seconds to import, so it waits until the settings and the data have 
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
+from upweight.data.dates import find_date_column
+from upweight.data.outdated import without_outdated
 from upweight.data.prompt_templates import require_columns
 from upweight.data.reading.dataset import Dataset, read_dataset
+from upweight.data.records import Example
 from upweight.data.splits import Splits
 from upweight.evaluation.measures import require_metrics
 from upweight.methods.config import TrainConfig
@@ -48,6 +52,7 @@ def _decided(request: Request, stand_in: str | None) -> Plan:
     sources = read_sources(settings, needs_test(settings, dataset), dataset)
     earlier = trained_before(settings.model)
     splits = divide(sources, settings, earlier)
+    settings = _with_date_column(settings, [*splits.train, *splits.val])
     listed = _checked(settings, splits)
     from upweight.planning.sizing import with_sizes  # imports torch
 
@@ -97,7 +102,7 @@ def _checked(settings: TrainConfig, splits: Splits) -> Splits:
     train, val, test = map(len, splits.by_name.values())
     log.info(f"Prompts: {train:,} to train on, {val:,} to validate, {test:,} to test.")
     source = settings.definition.source
-    splits = _with_tools(source.cleaned(splits), settings)
+    splits = _with_tools(source.cleaned(_up_to_date(splits, settings)), settings)
     for examples in splits.by_name.values():
         require_columns(examples, settings.prompt_template)
     require_columns(splits.test or splits.val, None, settings.knowledge_column, settings.breakdown)
@@ -110,6 +115,18 @@ def _checked(settings: TrainConfig, splits: Splits) -> Splits:
     check_optimizer(settings, sharded=Hardware.choose(settings).sharded)
     check_trackers(settings.trackers, settings.keep_rollouts)
     return splits
+
+
+def _with_date_column(settings: TrainConfig, logs: Sequence[Example]) -> TrainConfig:
+    learns_from_logs = settings.rounds or not settings.samples
+    column = find_date_column(logs if learns_from_logs else (), settings.date_column)
+    return settings.model_copy(update={"date_column": column})
+
+
+def _up_to_date(splits: Splits, settings: TrainConfig) -> Splits:
+    """Test ratings have no say in what is trained on."""
+    found = without_outdated([*splits.train, *splits.val], settings.date_column)
+    return replace(splits, train=found[: len(splits.train)], val=found[len(splits.train) :])
 
 
 def _with_tools(splits: Splits, settings: TrainConfig) -> Splits:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings
 from upweight.errors import UserError
-from upweight.evaluation.agreement import AGREEMENT, RatedPairs
+from upweight.evaluation.agreement import AGREEMENT, can_show_agreement
 from upweight.evaluation.measures import Need, possible
 from upweight.evaluation.trained_prompts import ids_of, is_among
 from upweight.methods.config import TrainConfig
@@ -33,10 +33,9 @@ def choose_select(settings: TrainConfig, splits: Splits, earlier: Set[bytes]) ->
         return without_ratings(settings)
     trained = earlier | ids_of(splits.train)
     unseen = [example for example in splits.val if not is_among(example, trained)]
-    pairs = RatedPairs(unseen, [[1] * len(example.completions) for example in unseen])
-    if has_ratings(splits.train) and pairs.answers:
+    if has_ratings(splits.train) and can_show_agreement(unseen):
         return [AGREEMENT]
-    log.info("No two validation answers differ in their ratings, so the last model is kept.")
+    log.info("Too few validation ratings can be compared to choose by, so the last model is kept.")
     return []
 
 

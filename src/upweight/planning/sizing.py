@@ -27,7 +27,6 @@ from upweight.sources.logs.answers import all_rewards, is_scored
 from upweight.sources.logs.source import Logs
 from upweight.sources.source import Workload
 
-_STUDY_LR = 1e-3
 _SMALL_MODEL = 5e8
 """Weights. The study says nothing of larger models, which keep the usual learning rate."""
 _ROUND_PROMPTS = {"cpu": 64, "accelerator": 512}
@@ -44,9 +43,10 @@ class _Length(NamedTuple):
     most_epochs: int
     updates_at_top_lr: int
     batch_size: int | None = None
-    """For data on which even `most_epochs` give too few updates."""
+    """For data on which even `most_epochs` give far too few updates."""
 
 
+_SHORT = 0.75
 _USUAL = _Length(ENOUGH_UPDATES, 3, 32)
 _IMITATION = _Length(64, 5, 80, batch_size=8)
 """Facts take longer to learn than a style does."""
@@ -95,23 +95,23 @@ def _needs_probabilities(settings: TrainConfig, splits: Splits) -> bool:
 def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     """Values for settings that the user left open, and what they were chosen for."""
     hardware = Hardware.choose(settings)
-    changes: dict[str, Any] = {}
+    source_of_rows, taken = settings.definition.source, settings.definition.takes(settings.rounds)
+    changes = {k: v for k, v in source_of_rows.fitted(settings, splits).items() if k in taken}
     if settings.rounds and not settings.rollout_size:
         most = _ROUND_PROMPTS["cpu" if hardware.device.type == "cpu" else "accelerator"]
         changes["rollout_size"] = min(most, len(splits.train))
     is_open = not (settings.steps or settings.epochs or settings.rounds)
-    length = _IMITATION if is_open and settings.definition.source.imitates() else _USUAL
+    length = _IMITATION if is_open and source_of_rows.imitates() else _USUAL
 
     def planned() -> Workload:
-        return settings.definition.source.workload(settings.model_copy(update=changes), splits)
+        return source_of_rows.workload(settings.model_copy(update=changes), splits)
 
     workload = planned()
-    is_short = workload.updates * length.most_epochs < length.enough_updates
-    if is_short and length.batch_size and "batch_size" not in settings.model_fields_set:
-        changes["batch_size"] = length.batch_size
-        workload = planned()
     epochs = min(round(length.enough_updates / workload.updates), length.most_epochs)
     if is_open and epochs > 1:
+        is_short = workload.updates * epochs < _SHORT * length.enough_updates
+        if is_short and length.batch_size and "batch_size" not in settings.model_fields_set:
+            changes["batch_size"] = length.batch_size
         changes["epochs"] = epochs
         workload = planned()
 
@@ -127,7 +127,7 @@ def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
     grounds = f"a {workload.updates:,}-update run of {found.weights:,} weights on {hardware}"
     if settings.lr is None and settings.lora_rank != 0 and found.weights < _SMALL_MODEL:
         # A short run has to move as far as a long one, in fewer steps.
-        lr = _STUDY_LR * min(1, math.sqrt(length.updates_at_top_lr / workload.updates))
+        lr = source_of_rows.top_lr * min(1, math.sqrt(length.updates_at_top_lr / workload.updates))
         changes["lr"] = float(f"{max(lr, settings.peak_lr):.2g}")
     if found.peak > room:
         grounds += f" with {hardware.memory / 1e9:,.0f} GB"

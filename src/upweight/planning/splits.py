@@ -13,10 +13,12 @@ from upweight.data.reading.locations import has_split
 from upweight.data.records import Example
 from upweight.data.splits import Splits, has_ratings, hold_out, prompt_id
 from upweight.errors import UserError
+from upweight.evaluation.agreement import AGREEMENT, can_show_agreement
 from upweight.evaluation.trained_prompts import ids_of, is_among
 from upweight.methods.config import TrainConfig
 from upweight.runtime.terminal import counted
 from upweight.settings.base import Data
+from upweight.settings.data import ReadSettings
 from upweight.settings.rewards import NEEDS_GOLD
 from upweight.settings.train import TrainSettings
 from upweight.sources.online.source import Rollouts
@@ -27,7 +29,7 @@ _RATED_SHARE, _RATED_PROMPTS = 0.2, 50
 _ENOUGH_PROMPTS = 10
 """With this many, episodes are split by prompt alone, since a column may never reach them."""
 _NO_ANSWER_COLUMNS = dict.fromkeys(
-    ("completion_column", "reward_column", "chosen_column", "rejected_column")
+    ("completion_column", "reward_column", "chosen_column", "rejected_column", "corrected_column")
 )
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Sources(NamedTuple):
 
     data: Dataset
     held_out: dict[str, list[Example]]
-    """The val and test prompts, where they were given apart."""
+    """The val and test prompts, where they were given apart, and those to --keep."""
     has_test: bool
 
     @property
@@ -49,8 +51,11 @@ class Sources(NamedTuple):
 def needs_test(settings: TrainConfig, dataset: Dataset) -> bool:
     """Whether there can be a verdict, for which test prompts are then held out."""
     has_verdict = settings.test or settings.scores_answers or settings.teacher
-    compares = settings.definition.source.compares_answers
-    return bool(has_verdict or compares or _is_judged_by_ratings(settings, dataset.examples))
+    source = settings.definition.source
+    if settings.val == "none" and source.follows_ratings():  # Or no new prompt would be answered.
+        has_verdict = has_verdict or has_ratings(dataset.examples)
+    is_judged = source.compares_answers or _is_judged_by_ratings(settings, dataset.examples)
+    return bool(has_verdict or is_judged)
 
 
 def read_sources(settings: TrainSettings, has_test: bool, data: Dataset | None = None) -> Sources:
@@ -60,6 +65,8 @@ def read_sources(settings: TrainSettings, has_test: bool, data: Dataset | None =
     for split, source in named.items():
         if source != "none" and (source or has_split(settings.data, split)):
             held_out[split] = _read_held_out(source or settings.data, settings, split)
+    if settings.keep:
+        held_out["keep"] = _read_kept(settings.keep, settings)
     return Sources(data, held_out, named["test"] != "none")
 
 
@@ -143,9 +150,21 @@ def _read_held_out(source: Data, settings: TrainSettings, split: str) -> list[Ex
         raise
 
 
+def _read_kept(source: Data, settings: TrainSettings) -> list[Example]:
+    """Its columns need not be those of the data, nor fill a --prompt-template."""
+    plain = ReadSettings(encoding=settings.encoding, reward_column="none", corrected_column="none")
+    if column := settings.prompt_column:
+        with suppress(UserError):
+            return read_dataset(source, plain.model_copy(update={"prompt_column": column})).examples
+    return read_dataset(source, plain).examples
+
+
 def _is_judged_by_ratings(settings: TrainConfig, train: Sequence[Example]) -> bool:
     follows_ratings = settings.definition.source.follows_ratings()
-    return follows_ratings and not settings.trains_on_reward and has_ratings(train)
+    if not follows_ratings or settings.trains_on_reward:
+        return False
+    is_asked = settings.select == AGREEMENT and has_ratings(train)
+    return is_asked or can_show_agreement(train, _HELD_SHARE)
 
 
 def _needs_right_answers(settings: TrainConfig) -> bool:

@@ -52,7 +52,9 @@ def run_splits(run: Run) -> Splits | None:
     if not began or not all(name == "none" or is_local(name) for some in given for name in some):
         return None
     # Without the method, which may be a user's own code.
-    keys = TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds"}
+    keys = (
+        TrainSettings.model_fields.keys() - refused_keys(None) - {"rounds", "keep", "keep_weight"}
+    )
     try:
         settings = TrainSettings.parse({key: began[key] for key in keys & began.keys()})
         plan = load_plan(run)
@@ -62,9 +64,8 @@ def run_splits(run: Run) -> Splits | None:
         log.info("The data of %s is not compared with this: %s", run, error)
         return None
     if plan:
-        return (
-            planned_splits(plan, sources) if plan.sources.keys() <= sources.by_key.keys() else None
-        )
+        needed = {split.source for split in plan.splits.values()}
+        return planned_splits(plan, sources) if needed <= sources.by_key.keys() else None
     return migration.likely_splits(run, sources, settings, trained_before(settings.model))[0]
 
 

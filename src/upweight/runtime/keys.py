@@ -8,7 +8,7 @@ from functools import lru_cache
 from upweight.errors import UserError
 
 MASK = "***"
-_KEY_NAME = re.compile(r"UPWEIGHT_JUDGE_KEY\w*|\w+_API_KEY|HF_TOKEN")
+_KEY_NAME = re.compile(r"UPWEIGHT_(JUDGE|REFERENCE)_KEY\w*|\w+_API_KEY|HF_TOKEN")
 _OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _SHORTEST_KEY = 8
 """A shorter one is a placeholder such as EMPTY, and may be an ordinary word."""

@@ -65,6 +65,10 @@ def _for_json_lines(name: str) -> str:
 JsonLinesFile = Annotated[Location, AfterValidator(_for_json_lines)]
 
 
+def is_url(name: str | None) -> bool:
+    return str(name).startswith(("http://", "https://"))
+
+
 def anchored(name: Any) -> Any:
     """PATH or PATH:SUFFIX, made to mean the same from any folder. A hub id stays as it is."""
     if isinstance(name, list):

@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several
-from upweight.settings.data import ReadSettings
+from upweight.settings.base import Data, JsonLinesFile, Location, Settings, Several, is_url
+from upweight.settings.data import DateSettings, ReadSettings
 from upweight.settings.decoding import MetricSettings, SamplingSettings
 from upweight.settings.episodes import EpisodeSettings
+from upweight.settings.judges import may_hold_secret
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
 from upweight.settings.rewards import RewardSettings
@@ -99,15 +100,32 @@ class GenerateSettings(TypedPromptSettings, AnswerSettings):
         return self
 
 
-class EvaluateSettings(MetricSettings, RewardSettings, AnswerSettings):
+class EvaluateSettings(MetricSettings, RewardSettings, DateSettings, AnswerSettings):
     """What `evaluate` takes."""
 
     out: Location
     """The folder to write."""
     reference: Location | None = None
-    """The model to compare with. Default: a run's starting model. none: no comparison."""
+    """The model to compare with, or the URL of an OpenAI-compatible server. Default: a run's
+    starting model. none: no comparison."""
+    reference_model: str | None = None
+    """The name of the model to ask that server for."""
     eval_prompts: PositiveInt | None = None
     """Use at most this many prompts, chosen at random."""
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if is_url(self.reference) != bool(self.reference_model):
+            raise ValueError("A server needs both --reference URL and --reference-model NAME.")
+        if self.reference_model:
+            if may_hold_secret(str(self.reference)):
+                raise ValueError(
+                    "The --reference is saved and logged, so its URL may hold no password, key or "
+                    "query. Put the key in the environment variable UPWEIGHT_REFERENCE_KEY."
+                )
+            if self.has_episodes or self.beams > 1:
+                raise ValueError("A --reference on a server runs no episodes, and no beam search.")
+        return self
 
 
 class InspectSettings(RewardSettings, ReadSettings, LoadSettings):

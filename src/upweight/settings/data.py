@@ -7,6 +7,13 @@ from pydantic import field_validator
 from upweight.settings.base import Settings
 
 
+class DateSettings(Settings):
+    """For commands that learn from ratings."""
+
+    date_column: str | None = None
+    """The column that dates each rating, so that newer ones win a conflict. `none` ignores it."""
+
+
 class ReadSettings(Settings):
     """Which columns to read, and how the file is written."""
 
@@ -20,6 +27,8 @@ class ReadSettings(Settings):
     """The column that holds the better answer of a pair."""
     rejected_column: str | None = None
     """The column that holds the worse answer of a pair."""
+    corrected_column: str | None = None
+    """The column that holds an edited answer, which counts as the better. `none` leaves it out."""
     system_column: str | None = None
     """The column that holds the system prompt. `none` leaves it out."""
     history_column: str | None = None

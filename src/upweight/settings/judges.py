@@ -44,12 +44,17 @@ def backend_of(judge: str) -> tuple[Backend, str]:
         is_server = False
     if not is_server:
         raise ValueError("a judge is a URL as in http://localhost:8000/v1, hf:MODEL or folder:DIR.")
-    if "@" in judge or url.query or url.fragment or holds_key(url.path):
+    if may_hold_secret(judge):
         raise ValueError(
             "a judge's URL is saved and logged, so it may hold no password, key or query. "
             f"Put the key in the environment variable {KEY_VARIABLE}."
         )
     return "http", judge.rstrip("/")
+
+
+def may_hold_secret(address: str) -> bool:
+    url = urlsplit(address)
+    return bool("@" in address or url.query or url.fragment or holds_key(url.path))
 
 
 def anchored_judge(judge: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from upweight.settings.base import Location, Settings
+from upweight.settings.base import Data, Location, Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -14,6 +14,15 @@ class ReferenceSettings(Settings):
 
     reference: Location | None = None
     """The model to stay close to. Default: the starting model."""
+
+
+class KeepSettings(Settings):
+    """The model's other jobs, which training is to leave as they are."""
+
+    keep: Data | None = None
+    """Prompts on which to hold the model to its old answers, and to report the drift."""
+    keep_weight: NonNegativeFloat = 1.0
+    """How hard it is held: the weight of the KL per token. 0 only reports the drift."""
 
 
 class BaselineSettings(Settings):

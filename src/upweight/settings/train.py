@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from upweight.settings.base import Rules
-from upweight.settings.data import ReadSettings
+from upweight.settings.base import Rules, is_url
+from upweight.settings.data import DateSettings, ReadSettings
 from upweight.settings.decoding import DecodingSettings, MetricSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.losses import PolicyGradientSettings, WeightedSettings
@@ -19,6 +19,7 @@ from upweight.settings.sources import (
     DrawSettings,
     GroupSettings,
     ImitationSettings,
+    KeepSettings,
     OnlineSettings,
     PreferenceSettings,
     ReferenceSettings,
@@ -39,6 +40,7 @@ class TrainSettings(
     PolicyGradientSettings,
     WeightedSettings,
     ReferenceSettings,
+    KeepSettings,
     EpisodeSettings,
     MetricSettings,
     GeneratorSettings,
@@ -47,6 +49,7 @@ class TrainSettings(
     AdapterSettings,
     RewardSettings,
     PromptSettings,
+    DateSettings,
     ReadSettings,
     ModelSettings,
     HeldOutSettings,
@@ -129,6 +132,12 @@ class TrainSettings(
                 self.reference == "none",
                 "Training always has a reference. Leave --reference out for the starting model.",
             ),
+            (
+                is_url(self.reference),
+                "Training needs the --reference's own weights. To compare with a model on a "
+                "server, give its URL to `upweight evaluate`.",
+            ),
+            (self.keep_weight != 1 and not self.keep, "--keep-weight needs a --keep."),
             (
                 self.reference_free and self.reference,
                 "--reference-free uses no --reference. Leave one out.",

@@ -21,6 +21,7 @@ from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.run import BudgetSettings
 from upweight.settings.serving import GeneratorSettings
+from upweight.settings.sources import KeepSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.schedule import Schedule
 
@@ -37,6 +38,7 @@ def keys_of(*groups: type[Settings]) -> set[str]:
 
 POLICY_KEYS = {
     *keys_of(DecodingSettings, EpisodeSettings, MetricSettings, GeneratorSettings, RewardSettings),
+    *keys_of(KeepSettings),
     *("prompt_template", "chat", "chat_template", "chat_template_kwargs", "chat_template_date"),
     *("turns", "max_image_size", "eval_temperature", "eval_samples", "router_aux_loss_coef"),
 } - {"seed", "cache_dir"}
@@ -87,6 +89,8 @@ class Source(ABC):
     """If so, held-out answers alone give a verdict, and test prompts are always held out."""
     trains_scorer = False
     """Whether the model is a reward model, and no policy."""
+    top_lr = 1e-3
+    """For a short LoRA run of a small model, as in the study."""
 
     @abstractmethod
     def takes(self, rounds: bool) -> set[str]:
@@ -113,7 +117,7 @@ class Source(ABC):
         return self.compares_answers and not self.trains_scorer
 
     def imitates(self) -> bool:
-        """Whether it only imitates answers, which on little data takes more passes."""
+        """Whether it mainly imitates answers, which on little data takes more passes."""
         return False
 
     def cleaned(self, splits: Splits) -> Splits:
@@ -121,6 +125,10 @@ class Source(ABC):
         return splits
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def fitted(self, settings: TrainSettings, splits: Splits) -> dict[str, Any]:
+        """Values for open settings of its losses, from the data."""
         return {}
 
     def rules(self, settings: TrainSettings) -> Rules:

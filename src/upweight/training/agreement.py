@@ -8,7 +8,7 @@ import torch
 from upweight.data.records import Example, Group, Place
 from upweight.data.splits import HeldOut, Splits, has_ratings
 from upweight.data.tokenizing.codec import tokenize
-from upweight.evaluation.agreement import RatedPairs
+from upweight.evaluation.agreement import RatedPairs, can_show_agreement
 from upweight.evaluation.trained_prompts import is_among
 from upweight.models.policy import Policy
 from upweight.models.reference import Reference
@@ -48,11 +48,20 @@ class RatedAnswers:
 
 
 def rated_splits(
-    splits: Splits, trained: Container[bytes], policy: Policy, start: Reference, cache: Cache
+    splits: Splits,
+    trained: Container[bytes],
+    policy: Policy,
+    start: Reference,
+    cache: Cache,
+    selects: bool,
 ) -> dict[HeldOut, RatedAnswers]:
-    """Without the prompts that were `trained` on, whose ratings a model could know by heart."""
+    """Without the prompts that were `trained` on, whose ratings a model could know by heart.
+
+    Unless agreement `selects` the model, a split is left out where it would have no power.
+    """
     rated = {}
     for split, examples in splits.held_out.items():
-        if has_ratings(new := [one for one in examples if not is_among(one, trained)]):
+        new = [one for one in examples if not is_among(one, trained)]
+        if has_ratings(new) if selects else can_show_agreement(new):
             rated[split] = RatedAnswers(new, policy, start, cache)
     return {split: one for split, one in rated.items() if one.pairs.ignoring_length().answers}

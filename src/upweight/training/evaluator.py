@@ -21,6 +21,7 @@ from upweight.rewards.base import Score
 from upweight.rewards.total import Rewards, by_unique_name
 from upweight.runtime.cache import Cache, digest
 from upweight.sampling.answers import Generated, generate_answers
+from upweight.sampling.endpoint import Written
 from upweight.sampling.episodes.answers import episode_answers
 from upweight.sampling.episodes.credit import credited
 from upweight.sampling.episodes.runner import EpisodeRunner
@@ -80,12 +81,28 @@ class Evaluator:
             scores = []
         tokens = [sum(one.group.loss_mask) for one in generated]
         groups = [one.group for one in compress(generated, tokens)]
-        kls = iter(_exact_kl(policy, reference, groups) if reference and groups else ())
+        kls = iter(exact_kl(policy, reference, groups) if reference and groups else ())
         seen, drafts = [is_among(example, self.seen) for example in examples], []
         for place, (output, one, n) in enumerate(zip(outputs, generated, tokens, strict=True)):
             kl, is_seen = next(kls, None) if n else None, seen[place // self.params.samples]
             output = replace(output, tokens=n, stopped=one.stopped, kl=kl, seen=is_seen)
             drafts.append(Draft(output, one.answer, scores[place] if scores else None))
+        return drafts
+
+    def drafts_of(
+        self, examples: Sequence[Example], texts: Sequence[Written | None]
+    ) -> list[Draft]:
+        """For answers that were written elsewhere: `params.samples` for each example in turn."""
+        asked = (example for example in examples for _ in range(self.params.samples))
+        drafts = []
+        for example, written in zip(asked, texts, strict=True):
+            if written is None:
+                continue
+            text, is_cut = written
+            parts = example.prompt, text, example.columns, example.gold
+            answer = Answer(*parts, context=example.context, truncated=is_cut)
+            output = replace(self._output(answer, Score(None, {})), stopped=not is_cut)
+            drafts.append(Draft(output, answer))
         return drafts
 
     def compared(
@@ -204,7 +221,7 @@ def reward_facts(rewards: Rewards) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
+def exact_kl(policy: Policy, reference: UseReference, groups: Sequence[Group]) -> list[float]:
     """For each answer, KL(policy ‖ reference) over the vocabulary, summed over its positions."""
 
     def totals(batch: list[Group]) -> list[float]:

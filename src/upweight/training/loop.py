@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from upweight.errors import UserError
+from upweight.evaluation.intervals import change_interval, paired_changes
 from upweight.evaluation.records import Output
 from upweight.losses.records import Loss, LossFunction
 from upweight.models.layers.adapters import lora_dropout
@@ -22,6 +23,7 @@ from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
 from upweight.training.display import Display
 from upweight.training.gradient import accumulate
+from upweight.training.keeping import Keeper
 from upweight.training.loader import Loader, Update
 from upweight.training.metrics_log import MetricsLog
 from upweight.training.optimizer import build_optimizer, lr_factor, page_again
@@ -42,6 +44,8 @@ class Validation:
     answers: Sequence[Output] = ()
     to_beat: float | None = None
     """If given, later models need only beat this, and not `score`."""
+    by_prompt: Mapping[str, float] = field(default_factory=dict)
+    """The values of which `score` is the mean, if it is one."""
 
 
 @dataclass
@@ -61,6 +65,7 @@ class Loop:
     after_save: Callable[[int], None] | None = None
     dropout: bool = False
     callbacks: Sequence[Callback] = ()
+    keeper: Keeper | None = None
 
     def __post_init__(self) -> None:
         self._schedule, hardware = self.loader.schedule, self.loader.learner.hardware
@@ -150,6 +155,11 @@ class Loop:
         # Dropout spans the backward passes too, since they may repeat the forward ones.
         with lora_dropout(learner.model) if self.dropout else nullcontext():
             metrics = accumulate(learner, update, loss, self._weights, self._scaler, seed)
+        # Before the model has moved, the KL's gradient would be only rounding.
+        if self.keeper and self.keeper.weight and not self.loader.is_unmoved:
+            kept = self.keeper.learner, self.keeper.update(state.global_step), self.keeper.loss
+            with self._weights.adding_gradients():
+                metrics["keep_kl"] = accumulate(*kept, self._weights, self._scaler, seed)["kl"]
         self._scaler.unscale_(self._optimizer)
         grad_norm = self._weights.clip_gradients(self.settings.max_grad_norm or math.inf)
         if math.isfinite(grad_norm) and math.isfinite(metrics["loss"]):
@@ -199,6 +209,10 @@ class Loop:
     def _record(self, validation: Validation) -> bool:
         """Log a validation, and say whether it is the best so far."""
         state, step = self.state, self.state.global_step
+        if step == 0:
+            state.start_scores = dict(validation.by_prompt)
+        elif state.best_step == 0 and self._may_equal_start(validation):
+            state.best_score = None
         improved = state.best_score is None or validation.score > state.best_score
         if improved:
             self.checkpoints.save_weights(step, self._weights.stored())
@@ -213,6 +227,13 @@ class Loop:
         metrics = {f"val/{name}": value for name, value in validation.metrics.items()}
         self._log(metrics, validation.answers)
         return improved
+
+    def _may_equal_start(self, validation: Validation) -> bool:
+        """Training is not thrown away for want of evidence, only where it is shown to do harm."""
+        changes = paired_changes(self.state.start_scores, validation.by_prompt)
+        if not changes or self.loader.is_unmoved or not math.isfinite(validation.score):
+            return False
+        return (change := change_interval(changes)) is None or change.high >= 0
 
     def _stop_if_diverged(self) -> None:
         if self.state.skipped_streak >= min(_SKIPPED_STREAK_LIMIT, self.state.max_steps):

@@ -14,6 +14,7 @@ from upweight.evaluation.measures import Subject, measure
 from upweight.evaluation.records import Output
 from upweight.losses.records import LossFunction
 from upweight.rewards.total import by_unique_name
+from upweight.runtime.cache import digest
 from upweight.sampling.generator import LocalGenerator
 from upweight.settings.train import TrainSettings
 from upweight.training.agreement import RatedAnswers
@@ -45,11 +46,11 @@ class Validator:
 
     def validate(self, step: int) -> Validation:
         subject, asked = self._subject(step), self.settings.metrics
-        metrics = measure(Subject(subject.answers, method=subject.method), asked).metrics
+        found = measure(Subject(subject.answers, method=subject.method), asked)
         for name in self.select:
-            if name not in metrics:
-                metrics |= measure(replace(subject, answers=()), asked, only=name).metrics
-            if name in metrics:
+            if name not in found.metrics:
+                found |= measure(replace(subject, answers=()), asked, only=name)
+            if name in (metrics := found.metrics):
                 break
         self.select = [name]  # Scores of two different metrics cannot be compared.
         if step == 0 and name not in metrics:
@@ -73,7 +74,9 @@ class Validator:
         log.info("Update %d: validation %s.", step, shown)
         if value is None or math.isnan(value):
             return Validation(metrics, -math.inf, subject.answers)
-        return Validation(metrics, -value if is_loss else value, subject.answers)
+        sign, values = -1 if is_loss else 1, found.by_prompt.get(name, {})
+        by_prompt = {digest(key)[:16]: sign * one for key, one in values.items()}
+        return Validation(metrics, sign * value, subject.answers, by_prompt=by_prompt)
 
     def _subject(self, step: int) -> Subject:
         own, learner = self.loader.measure("val", self.loss), self.loader.learner

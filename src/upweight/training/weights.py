@@ -1,6 +1,7 @@
 """The trained weights as one process holds them: whole copies, or shards."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +38,15 @@ class TrainedWeights:
                 weight.grad = torch.zeros_like(weight)
             if is_sharded(weight):
                 part.grad = local(weight.grad)
+
+    @contextmanager
+    def adding_gradients(self) -> Iterator[None]:
+        """The gradient that the block collects is added to the present one."""
+        parts: list[Any] = list(self.parts.values())
+        earlier = [part.grad.clone() for part in parts]
+        yield
+        for part, gradient in zip(parts, earlier, strict=True):
+            part.grad += gradient
 
     def clip_gradients(self, limit: float) -> float:
         """Returns the whole gradient's norm before clipping."""

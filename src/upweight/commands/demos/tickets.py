@@ -25,7 +25,7 @@ INSTRUCTION = (
     "Message: {prompt}\nTicket:"
 )
 MESSAGES = {"train": 81, "val": 9, "test": 30}
-SETTINGS = {"epochs": 2, "batch_size": 6, "validations": 3, "max_completion_tokens": 96}
+SETTINGS = {"epochs": 2, "batch_size": 6, "validations": 3}
 
 log = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from upweight.training.run_folder import is_run_folder
 
 Values = Mapping[str, Any]
 
-_DATA = ("data", "val", "test")
+_DATA = ("data", "val", "test", "keep")
 
 log = logging.getLogger(__name__)
 

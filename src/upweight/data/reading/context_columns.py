@@ -25,6 +25,8 @@ _OF_THE_ANSWER = (
     *REASONING_FIELDS,
     *("thought", "thoughts", "cot", "complex_cot", "chain_of_thought", "tool_calls"),
 )
+_MAY_CORRECT = ("correction", "corrected", "edited", "edit", "revision", "revised", "rewrite")
+"""As often a remark, a flag or a date as a new answer."""
 _IDENTIFIER = re.compile(r"[\w.@:/-]+(?<![.:])", re.ASCII)
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,15 @@ def warn_of_answer_parts(sample: Sequence[Row], columns: Mapping[str, str]) -> N
                 f"{sample[0].where}: the column {column!r} is not part of the answer. To train it, "
                 "write the answer as an assistant's message, with 'reasoning_content' or "
                 "'tool_calls' beside its 'content'."
+            )
+
+
+def warn_of_corrections(sample: Sequence[Row], columns: Mapping[str, str]) -> None:
+    for column in named(all_columns(sample), _MAY_CORRECT):
+        if column not in columns.values() and any(" " in str(v) for v in values_of(sample, column)):
+            log.warning(
+                f"{sample[0].where}: the column {column!r} is not read. If it holds better "
+                "answers, name it with --corrected-column."
             )
 
 

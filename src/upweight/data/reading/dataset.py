@@ -17,6 +17,7 @@ from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded
 from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.context_columns import context_roles
 from upweight.data.reading.conversions.apply import converted
+from upweight.data.reading.corrections import add_corrections
 from upweight.data.reading.episodes import task_columns, with_copies_joined
 from upweight.data.reading.layouts import DataLayout, recognise
 from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
@@ -173,9 +174,12 @@ def read_dataset(
     turn_scores: dict[str, str] = {}
     has_environment = isinstance(settings, EpisodeSettings) and bool(settings.environment)
     copies: Counter[bytes] = Counter()
+    corrected: set[str] = set()
     rows = cut_turns = 0
     for record in _records(source, settings, split, dropped, asks):
         layout = record._layout
+        if name := layout.columns.get("corrected"):
+            corrected.add(name)
         example, drop_reason = record.example, record.drop_reason
         filled_in = [example.columns.get(column) for column in context]
         if has_environment:
@@ -215,21 +219,25 @@ def read_dataset(
     examples = _with_contexts(groups) if context or has_environment else list(groups.values())
     if has_environment:
         examples = with_copies_joined(examples)
-    mark_poor(examples, layout.name, layout.columns | turn_scores)
-    return Dataset(examples, layout.name, layout.columns | turn_scores, rows, dict(dropped))
+    columns = add_corrections(examples, layout.name, layout.columns | turn_scores, corrected)
+    mark_poor(examples, layout.name, columns)
+    return Dataset(examples, layout.name, columns, rows, dict(dropped))
 
 
 @_gc_paused()
 def read_each(source: Source, settings: ReadSettings, split: str = "train") -> list[Example]:
     """An example for every row, in order. Unlike those of `stream`, they know their `gold`."""
-    examples, turn_scores = [], {}
+    examples, turn_scores, corrected = [], {}, set()
     for record in stream(source, settings, split):
         example, layout = record.example, record._layout
+        if name := layout.columns.get("corrected"):
+            corrected.add(name)
         if record.scored_turns():
             turn_scores = {"turn_rewards": layout.columns["messages"]}
             example = with_last_turn_score(example, layout.score)
         examples.append(example)
-    mark_poor(examples, layout.name, layout.columns | turn_scores)
+    columns = add_corrections(examples, layout.name, layout.columns | turn_scores, corrected)
+    mark_poor(examples, layout.name, columns)
     return examples
 
 

@@ -24,6 +24,7 @@ from upweight.data.reading.context_columns import (
     holds_identifiers,
     is_earlier_talk,
     warn_of_answer_parts,
+    warn_of_corrections,
 )
 from upweight.data.reading.conversations import has_answer
 from upweight.data.reading.score_columns import (
@@ -82,6 +83,8 @@ def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     search.columns = find_context(sample, search.columns, settings) | search.columns
     if has_answers:
         warn_of_answer_parts(sample, search.columns)
+        if not settings.corrected_column:
+            warn_of_corrections(sample, search.columns)
     finds_reward = has_answers and not settings.reward_column
     question = other_scores(sample, search.columns) if finds_reward else None
     roles = dict.fromkeys([*NAMES, *search.columns])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import cast
 
 from upweight.data.columns import plain
@@ -24,7 +25,7 @@ def mark_poor(examples: Sequence[Example], layout: str, columns: Mapping[str, st
     if "rank" in columns and layout != "ranked":  # Only the first rank is good.
         bar = math.nextafter(max(rewards), -math.inf)
     else:
-        bar = _middle(rewards, are_stars="star" in plain(columns.get("reward", "")))
+        bar = fmean(scale_ends(rewards, columns))
     for example in examples:
         for place, one in enumerate(example.completions):
             # A pair's order is a rating too.
@@ -33,11 +34,11 @@ def mark_poor(examples: Sequence[Example], layout: str, columns: Mapping[str, st
                 cast(list[Completion], example.completions)[place] = replace(one, poor=True)
 
 
-def _middle(rewards: Sequence[float], are_stars: bool) -> float:
-    """The middle of the likely scale, not of the ratings seen, which may all be good or bad."""
-    low, high = ordinary_range(rewards)
+def scale_ends(rewards: Sequence[float], columns: Mapping[str, str]) -> tuple[float, float]:
+    """Those of the likely scale, not of the ratings seen, which may all be good or bad."""
+    (low, high), are_stars = ordinary_range(rewards), "star" in plain(columns.get("reward", ""))
     if low >= 1 and (are_stars or (high > 1 and all(r == round(r) for r in set(rewards)))):
-        return (1 + max(high, 5)) / 2
+        return 1, max(high, 5)
     if low >= 0:
-        return max(high, 1) / 2
-    return 0 if low >= -1 and high <= 1 else (low + high) / 2
+        return 0, max(high, 1)
+    return (-1, 1) if low >= -1 and high <= 1 else (low, high)

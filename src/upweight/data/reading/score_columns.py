@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 def has_scores(layout: str, columns: Mapping[str, str]) -> bool:
     """Ranks count as scores, unless they only order the answers within one row."""
     ranks = () if layout == "ranked" else ("rank",)
-    return not columns.keys().isdisjoint((*SCORE_ROLES, "sentences", "turn_rewards", *ranks))
+    others = "sentences", "turn_rewards", "corrections"
+    return not columns.keys().isdisjoint((*SCORE_ROLES, *others, *ranks))
 
 
 def with_scores(sample: Sequence[Row], columns: Mapping[str, str], listed: bool) -> dict[str, str]:

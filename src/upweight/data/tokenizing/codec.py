@@ -5,7 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, islice
 from operator import not_
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ _EXAMPLES_PER_CALL = 1024
 _ANCHORS = ("\n", "a")
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^][]+\])\Z")
 _LONGEST_TAG = 64
+_UNWRAPPED = {"prompt_template": None}
 _TEMPLATE_CHARS = 100_000
 """Room for what a template adds to a text of `MAX_TEXT_CHARS`."""
 
@@ -58,8 +59,8 @@ class TextCodec:
         context: int | None = None,
     ) -> None:
         """`context` is the number of positions that the model takes, if it has a limit."""
-        answer = 0 if encoder_decoder else settings.completion_limit
-        self.prompt_room = context - answer if context else sys.maxsize
+        self.answer_room = 0 if encoder_decoder else settings.completion_limit
+        self.prompt_room = context - self.answer_room if context else sys.maxsize
         self.tokenizer = tokenizer
         self.processor = tokenizer
         """What is saved with the model."""
@@ -109,6 +110,16 @@ class TextCodec:
 
     def prompt_ids(self, example: Example) -> list[int]:
         return list(self.group(Example(example.prompt, (), example.columns, example.images)).prompt)
+
+    def other_prompt_ids(self, examples: Sequence[Example]) -> list[Sequence[int]]:
+        """For prompts of another job than the run's: uncut, and without --prompt-template."""
+        own, self.settings = self.settings, self.settings.model_copy(update=_UNWRAPPED)
+        try:
+            return [
+                one.prompt for one in self.uncut([replace(e, completions=()) for e in examples])
+            ]
+        finally:
+            self.settings = own
 
     def completion_ids(self, example: Example, text: str) -> list[int]:
         """An answer's ids as plain text, with nothing that a chat template would add to it."""

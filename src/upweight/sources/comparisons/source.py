@@ -6,7 +6,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic.dataclasses import dataclass
 
@@ -128,8 +128,20 @@ class Rankings(Pairs):
 class Labels(Preferences):
     """Single answers, labelled by whether they were chosen or by their scores."""
 
+    top_lr = 5e-4
+    """Any faster, and all answers fall so far that the desirable ones lose their gradient."""
+
     def takes(self, rounds: bool) -> set[str]:
         return POLICY_KEYS | {"reference", "desirable_above"}
+
+    def fitted(self, settings: TrainSettings, splits: Splits) -> dict[str, Any]:
+        """Both kinds weigh the same in all, or the model would only push the commoner one."""
+        labels = _labels(splits, "train", settings.desirable_above)[0].values()
+        good, bad = sum(labels), len(labels) - sum(labels)
+        if good == bad or settings.model_fields_set & {"desirable_weight", "undesirable_weight"}:
+            return {}
+        rarer = "desirable_weight" if good < bad else "undesirable_weight"
+        return {rarer: round(max(good, bad) / min(good, bad), 2)}
 
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
         return single_answers(splits.train)

@@ -3,6 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from upweight.evaluation.records import Output
 from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.batch import Batch
 from upweight.losses.records import LossFunction
+from upweight.runtime.cache import digest
 from upweight.settings.sources import DrawSettings
 from upweight.sources.logs.answers import LoggedAnswer
 from upweight.sources.logs.dataset import LogDataset
@@ -162,8 +164,12 @@ class GoodAnswers(LogRows):
     def measure(self, split: HeldOut, batch: Batch, loss: LossFunction) -> Measured:
         """Not the loss itself, whose importance weights would reward a model for forgetting."""
         count = sum(map(self._may_draw, self.logs.answers[split]))
-        nll = -batch.sum(batch.advantages * batch.logprobs).sum().item() / count
-        return Measured({"weighted_nll": nll})
+        nlls = -batch.sum(batch.advantages * batch.logprobs)
+        by_prompt: dict[str, float] = defaultdict(float)
+        for row, nll in zip(self.held_out(split), nlls.tolist(), strict=True):
+            by_prompt[digest(list(self.group(split, row).prompt))] += nll
+        mean = nlls.sum().item() / count
+        return Measured({"weighted_nll": mean}, by_prompt={"weighted_nll": by_prompt})
 
     def refresh(self, step: int, score: float, is_last: bool) -> bool:
         """If the model beats the reference by --refresh-threshold, and has more to learn."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic.dataclasses import dataclass
 
-from upweight.data.denoising import denoised
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
@@ -56,14 +55,12 @@ class Logs(Source):
     """Whether it has the exact `kl` instead, given a --kl-weight and --kl-estimator full."""
     val_metric: str = "loss"
     """The name of the loss on held-out logs, where all answers are drawn."""
-    denoise: bool = False
-    """Whether good ratings that the other ratings put in doubt are taken for bad ones."""
 
     def takes(self, rounds: bool) -> set[str]:
         keys, draws_good = POLICY_KEYS | {"reference"}, self.draw == "good"
         keys |= {"refresh_threshold"} if draws_good else set()
         if self.weight == "one":
-            return keys | {"imitate"} if draws_good and not self.denoise else keys
+            return keys | {"imitate"} if draws_good else keys
         keys |= {"reward_scale", "max_value", "rounds"} | ({"sampling"} if draws_good else set())
         if self.weight == "advantage":
             keys |= keys_of(BaselineSettings) | ({"shrink_steps"} if draws_good else set())
@@ -76,18 +73,6 @@ class Logs(Source):
 
     def imitates(self) -> bool:
         return self.weight == "one"
-
-    def cleaned(self, splits: Splits) -> Splits:
-        if not self.denoise:
-            return splits
-        before = [*splits.train, *splits.val]
-        after, count = denoised(before), len(splits.train)
-        was, now = (sum(one.is_good for e in it for one in e.completions) for it in (before, after))
-        log.info(
-            f"{was - now:,} of {was:,} well rated answers are taken for poor ones, since answers "
-            "like them were mostly rated badly."
-        )
-        return replace(splits, train=after[:count], val=after[count:])
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         if settings.rounds:
@@ -208,14 +193,14 @@ class Logs(Source):
             raise UserError(
                 f"{name} imitates good answers, and every one in {settings.data} is rejected or "
                 "not rated above the middle of its scale. Give better answers"
-                + (", or pass --imitate all." if poor and not self.denoise else ".")
+                + (", or pass --imitate all." if poor else ".")
             )
         if len(used) < len(answers):
             poor *= self._imitates_good(settings)
             low = "not rated above the middle of the scale (--imitate all keeps these)"
             left_out = {
                 "rejected": len(answers) - len(used) - poor,
-                "poor" if self.denoise else low: poor,
+                low: poor,
             }
             reasons = " and ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
             total = counted(len(answers), "answer")
