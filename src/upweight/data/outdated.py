@@ -72,7 +72,7 @@ def _before_a_change(wordings: Wordings, liked: np.ndarray, times: np.ndarray) -
         all_likes = np.array([[(side & liked).sum()] for side in sides])
         for rated, hits in ((liked, likes), (~liked, uses - likes)):
             has_turned = terms @ (_fell(hits, uses) & (3 * hits[0] >= 2 * uses[0])) > 0
-            for row in np.flatnonzero(has_turned & older & rated & ~found):
+            for row in np.flatnonzero(has_turned & older & rated & ~found).tolist():
                 found[row] = _is_overruled(wordings, row, rated, newer)
         for term in np.flatnonzero(_fell(likes, all_likes)):
             has = terms[:, [term]].toarray().ravel() > 0

@@ -50,12 +50,12 @@ class Sources(NamedTuple):
 
 def needs_test(settings: TrainConfig, dataset: Dataset) -> bool:
     """Whether there can be a verdict, for which test prompts are then held out."""
-    has_verdict = settings.test or settings.scores_answers or settings.teacher
+    has_verdict = bool(settings.test or settings.scores_answers or settings.teacher)
     source = settings.definition.source
     if settings.val == "none" and source.follows_ratings():  # Or no new prompt would be answered.
         has_verdict = has_verdict or has_ratings(dataset.examples)
     is_judged = source.compares_answers or _is_judged_by_ratings(settings, dataset.examples)
-    return bool(has_verdict or is_judged)
+    return has_verdict or is_judged
 
 
 def read_sources(settings: TrainSettings, has_test: bool, data: Dataset | None = None) -> Sources:
