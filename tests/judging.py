@@ -39,7 +39,9 @@ class Call:
     @property
     def record(self):
         content = self.body["messages"][-1]["content"]
-        return json.loads(content if isinstance(content, str) else content[-1]["text"])
+        text = content if isinstance(content, str) else content[-1]["text"]
+        # A reference is sent a plain chat, and no judge's record.
+        return json.loads(text) if text.startswith("{") else {"answer": text}
 
 
 class Handler(BaseHTTPRequestHandler):

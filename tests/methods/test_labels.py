@@ -49,6 +49,7 @@ def train(gpt2, tmp_path):
     ],
 )
 def test_labels(rows, settings, desirable, others, train, spy):
+    settings = settings | {"desirable_weight": 1}  # or the rarer kind would be weighed up
     updates = spy(OfflineLoader, "update")
     run = train(rows, **settings)
     found = {WORD[i.group.completions[0][0]]: i.labels.item() for i in updates[0].result.items}
