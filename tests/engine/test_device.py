@@ -17,7 +17,7 @@ GROUPS = tiny.groups((9, 7, 1, 3), (1, 6), (5, 1))
 @pytest.mark.parametrize("lora_rank", [4, 0])
 def test_half_precision_falls_back_nowhere(tmp_path, device, spy, caplog, lora_rank):
     caplog.set_level(logging.INFO, "upweight.engine")
-    folder, flash_calls = tiny.save(tmp_path, "qwen2"), spy(varlen, "varlen_attn")
+    folder, flash_calls = tiny.save(tmp_path, "qwen2"), spy(varlen, "flash_attention")
     outcomes = []
     for engine in ("plain", "auto"):
         policy = tiny.policy(folder, {"lora_rank": lora_rank}, engine=engine, dtype="float16")

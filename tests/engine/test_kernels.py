@@ -83,16 +83,14 @@ def test_prepacked_weights_draw_as_plain_ones_and_are_let_go(
     assert forwards == [vars(module).get("forward") for module in fast.model.modules()]
 
 
-def as_documented(query, key, value, starts_q, starts_k, *_, scale, window_size, enable_gqa):
+def as_documented(query, key, value, starts_q, starts_k, _, __, layer):
     """What torch's kernel computes. It has no CPU form."""
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     outputs = []
     for (a, b), (c, d) in zip(pairwise(starts_q), pairwise(starts_k), strict=True):
         behind = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
-        left = window_size[0] if window_size[0] >= 0 else d - c
-        hidden = (behind < -window_size[1]) | (behind > left)
-        scores = torch.einsum("qhs,khs->hqk", query[a:b], key[c:d]) * scale
+        hidden = (behind < 0) | (behind >= (layer.window or d - c))
+        scores = torch.einsum("qhs,khs->hqk", query[a:b], key[c:d]) * layer.scale
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,khs->qhs", weights, value[c:d]))
     return torch.cat(outputs)
@@ -107,10 +105,10 @@ def test_the_variable_length_kernel_is_used_only_if_it_is_right(
     tmp_path, monkeypatch, caplog, spy, kernel
 ):
     monkeypatch.setattr(varlen, "has_kernel", lambda *_: True)
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(varlen, "flash_attention", kernel)
     packing._kernel_agrees.cache_clear()
     fast, plain = twins(tiny.save(tmp_path, "qwen2"), {"lora_rank": 4})  # one layer has a window
-    calls = spy(varlen, "varlen_attn")
+    calls = spy(varlen, "flash_attention")
     with caplog.at_level(logging.INFO, "upweight"):
         tiny.assert_close(outcome(fast), outcome(plain))
     packing._kernel_agrees.cache_clear()

@@ -305,14 +305,14 @@ def test_a_faulty_graph_is_left_out_with_one_notice(llama, caplog, capture, reas
     assert notice.endswith(reason)
 
 
-def flash(query, key, value, query_starts, key_starts, *_, scale, window_size, seqused_k, **__):
-    """What torch documents of `varlen_attn`, for sequences of one query."""
+def flash(query, key, value, query_starts, key_starts, _, __, layer, used_keys):
+    """What torch documents of its kernel, for sequences of one query."""
     assert query_starts.tolist() == list(range(len(query) + 1))
     outputs = []
-    for one, start, used in zip(query, key_starts.tolist(), seqused_k.tolist(), strict=False):
-        first = 0 if window_size[0] < 0 else max(0, used - 1 - window_size[0])
+    for one, start, used in zip(query, key_starts.tolist(), used_keys.tolist(), strict=False):
+        first = max(0, used - (layer.window or used))
         seen = slice(start + first, start + used)
-        outputs.append((one @ key[seen, 0].T * scale).softmax(-1) @ value[seen, 0])
+        outputs.append((one @ key[seen, 0].T * layer.scale).softmax(-1) @ value[seen, 0])
     return torch.stack(outputs)
 
 
@@ -321,8 +321,8 @@ def test_the_flash_kernel_is_used_only_if_it_agrees(tmp_path, monkeypatch, spy, 
     policy = static(tiny.save(tmp_path, "qwen2"))
     monkeypatch.setattr(static_cache, "has_kernel", lambda *_: True)
     monkeypatch.setattr(static_cache, "_kernel_agrees", static_cache._kernel_agrees.__wrapped__)
-    monkeypatch.setattr(static_cache, "varlen_attn", lambda *a, **k: flash(*a, **k) * is_right)
-    calls = spy(static_cache, "varlen_attn")
+    monkeypatch.setattr(static_cache, "flash_attention", lambda *a, **k: flash(*a, **k) * is_right)
+    calls = spy(static_cache, "flash_attention")
     assert_as_usual(policy, replace(WARM, max_tokens=8, samples=1))
     assert len(calls) == 2 + is_right * 2 * 8
 

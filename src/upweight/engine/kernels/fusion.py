@@ -74,9 +74,9 @@ class Fusion:
             return self._fused(*args)
         backend = kernels_for(args[0].device).compiler
         if backend not in self._compiled:
-            self._compiled[backend] = torch.compile(  # type: ignore[call-overload]
-                self._fused, backend=backend, fullgraph=True, recompile_limit=_RECOMPILE_LIMIT
-            )
+            self._compiled[backend] = torch.compile(self._fused, backend=backend, fullgraph=True)
+        config = torch._dynamo.config  # Each thread may have its own.
+        config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
         return self._compiled[backend](*_detached(args))
 
     def _agrees(self, args: Sequence[Any]) -> bool:

@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import AttentionParams
 from upweight.engine.kernels.devices import kernels_for
@@ -23,6 +22,33 @@ def has_kernel(layer: AttentionParams, query: Tensor) -> bool:
         and size <= 256
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    longest_query: int,
+    longest_key: int,
+    layer: AttentionParams,
+    used_keys: Tensor | None = None,
+) -> Tensor:
+    """Causal attention on [tokens, heads, size]. A sequence's last query is at its last key.
+
+    This is the operator behind torch's `varlen_attn`, which in 2.11 does not pass `used_keys` on.
+    """
+    return torch.ops.aten._flash_attention_forward(
+        *(query, key, value, query_starts, key_starts, longest_query, longest_key),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=layer.scale,
+        window_size_left=layer.window - 1 if layer.window else -1,
+        window_size_right=0,
+        seqused_k=used_keys,
+    )[0]
 
 
 def agrees(kernel: Callable[[], Tensor], expected: Tensor) -> bool:
@@ -53,18 +79,14 @@ class VarlenAttention:
         self._cu_seqlens = cu_queries, cu_keys
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # The kernel aligns a sequence's last query with its last key.
-        output = varlen_attn(
+        output = flash_attention(
             query.transpose(0, 1).contiguous(),
             key.transpose(0, 1)[self._key_indices],
             value.transpose(0, 1)[self._key_indices],
             *self._cu_seqlens,
             *self._max_seqlens,
-            scale=layer.scale,
-            window_size=(layer.window - 1 if layer.window else -1, 0),
-            enable_gqa=len(query) != len(key),
+            layer,
         )
-        assert isinstance(output, Tensor)
         return output.transpose(0, 1)
 
 

@@ -6,7 +6,6 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from upweight.engine.kernels.attention import (
     AttentionParams,
@@ -14,7 +13,7 @@ from upweight.engine.kernels.attention import (
     additive_mask,
     attend,
 )
-from upweight.engine.kernels.varlen import agrees, has_kernel
+from upweight.engine.kernels.varlen import agrees, flash_attention, has_kernel
 
 _ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned.
 
@@ -102,7 +101,7 @@ class StepAttention:
             used = (self._positions + 1).int()[:, None].repeat(1, heads).flatten()
             self._spans[heads] = starts, starts * width, used
         query_starts, key_starts, used = self._spans[heads]
-        output = varlen_attn(
+        output = flash_attention(
             query.flatten(0, 1).contiguous(),
             key.view(-1, 1, size),
             value.view(-1, 1, size),
@@ -110,12 +109,9 @@ class StepAttention:
             key_starts,
             1,
             width,
-            scale=layer.scale,
-            window_size=(layer.window - 1, 0) if layer.window else (-1, -1),
-            enable_gqa=query.shape[2] > 1,
-            seqused_k=used,
+            layer,
+            used,
         )
-        assert isinstance(output, Tensor)
         return output.unflatten(0, (slots, heads))
 
 
