@@ -44,6 +44,16 @@ def test_most_wrong_ratings_go_and_the_right_ones_stay():
     assert now[False, True] <= 0.5 * was[False, True]
 
 
+def test_a_question_keeps_its_best_answer_though_raters_split_on_it():
+    examples, _ = logs()
+    asked = [f"Visitor {number} asks: may I bring a towel?" for number in range(22)]
+    right, wrong = "Sure! Towels cost $1.", "Sure! Towels cost $6."
+    split = [rated(prompt, right, place % 2) for place, prompt in enumerate(asked[:10])]
+    poor = [rated(prompt, wrong, place == 0) for place, prompt in enumerate(asked[10:])]
+    answers = [one.completions[0] for one in denoised([*split, *poor, *examples])[:22]]
+    assert [one.text for one in answers if one.is_good and not one.is_doubted] == [right] * 5
+
+
 def test_no_rating_changes():
     examples, _ = logs()
     for old, new in zip(examples, denoised(examples), strict=True):

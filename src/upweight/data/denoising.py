@@ -21,6 +21,8 @@ _TRUSTED = 0.8
 """The least probability of being good. Imitating a bad answer costs more than skipping a good."""
 _MOST_NOISE = 0.25
 _NEAR_SHARE = 0.25
+_SAME_QUESTION = 0.5
+"""The least cosine of two prompts whose answers can stand in for each other."""
 
 
 def has_near_misses(examples: Sequence[Example]) -> bool:
@@ -79,5 +81,15 @@ def _in_doubt(model: RatingModel) -> np.ndarray:
 
     good, bad = joint(minimize(nll, [1.0, 0.0], bounds=[(0, 8), (-8, 8)]).x)
     is_good = good / (good + bad)
-    bar = min(_TRUSTED, np.median(is_good[liked]))  # At least half of the liked are kept.
-    return np.where(liked, is_good < bar, is_good > 0.5)
+    return np.where(liked, (is_good < _TRUSTED) & _is_outdone(model), is_good > 0.5)
+
+
+def _is_outdone(model: RatingModel) -> np.ndarray:
+    """Whether a like prompt has another liked answer that scores higher.
+
+    Only then may a liked answer go. With no answer left to imitate, a model would invent one.
+    """
+    among = model.wordings.among
+    scores = model.scores(among)
+    rivals = (among.prompts >= _SAME_QUESTION) & ~np.isclose(among.answers, 1) & (model.ratings > 0)
+    return (rivals & (scores > scores[:, None])).any(axis=1)
