@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from upweight.data.records import Example, Group
-from upweight.data.splits import HeldOut
+from upweight.data.splits import HeldOut, Splits
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.evaluation.measures import Measured
 from upweight.evaluation.records import Output
@@ -21,6 +21,7 @@ from upweight.losses.records import LossFunction
 from upweight.models.layers.written_tokens import tokenize_once
 from upweight.runtime.cache import Cache
 from upweight.runtime.terminal import counted
+from upweight.sources.source import Selection
 from upweight.training.collector import Metrics
 from upweight.training.experience import UNKNOWN, Experience
 from upweight.training.learner import PolicyLearner
@@ -92,6 +93,26 @@ class Rows(ABC):
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         return
+
+
+class SelectedRows(Rows):
+    """Each row is some of an example's answers. All are trained on, in shuffled passes."""
+
+    _selections: Mapping[str, Sequence[Selection]]
+    """By split."""
+
+    def __init__(self, codec: TextCodec, splits: Splits) -> None:
+        self._examples, self._groups = splits.by_name, tokenized(codec, splits.by_name)
+
+    def pool(self) -> Pool:
+        return Pool(range(count := len(self._selections["train"])), count)
+
+    def held_out(self, split: HeldOut) -> range:
+        return range(len(self._selections[split]))
+
+    def group(self, split: str, row: int) -> Group:
+        example, places = self._selections[split][row]
+        return self._groups[split][example].select(*places)
 
 
 def tokenized(

@@ -12,31 +12,19 @@ from upweight.losses.records import LossFunction
 from upweight.models.policy import Policy
 from upweight.sources.comparisons.accuracy import accuracy
 from upweight.sources.comparisons.rankings import distinct, rankings_of
-from upweight.sources.offline import Pool, Rows, tokenized
+from upweight.sources.offline import SelectedRows
 from upweight.sources.source import Selection
 from upweight.training.experience import Experience
 from upweight.training.loader import mean_loss
 from upweight.training.rounding import answer_errors
 
 
-class _SelectedRows(Rows):
-    """Each row is some of an example's answers. All are trained on, in shuffled passes."""
-
-    _selections: Mapping[str, Sequence[Selection]]
+class _AccuracyRows(SelectedRows):
+    """Rows that are measured by how often the model orders held-out answers as the data does."""
 
     def __init__(self, policy: Policy, splits: Splits, per_token: bool = False) -> None:
-        self._examples, self._groups = splits.by_name, tokenized(policy.codec, splits.by_name)
+        super().__init__(policy.codec, splits)
         self._dtype, self._per_token = policy.hardware.dtype, per_token
-
-    def pool(self) -> Pool:
-        return Pool(range(count := len(self._selections["train"])), count)
-
-    def held_out(self, split: HeldOut) -> range:
-        return range(len(self._selections[split]))
-
-    def group(self, split: str, row: int) -> Group:
-        example, places = self._selections[split][row]
-        return self._groups[split][example].select(*places)
 
     def measure(self, split: HeldOut, batch: Batch, loss: LossFunction) -> Measured:
         scores = batch.sum(batch.logprobs if batch.reference_logprobs is None else batch.log_ratios)
@@ -52,7 +40,7 @@ class _SelectedRows(Rows):
         return self._selections[split]
 
 
-class ComparedRows(_SelectedRows):
+class ComparedRows(_AccuracyRows):
     """A row is a pair or a ranking, best first."""
 
     def __init__(
@@ -82,7 +70,7 @@ class ComparedRows(_SelectedRows):
         return Experience(self.group(split, row), rewards=rewards.float(), labels=labels)
 
 
-class LabelledRows(_SelectedRows):
+class LabelledRows(_AccuracyRows):
     """A row is one answer, which is desirable or not."""
 
     def __init__(
