@@ -64,6 +64,8 @@ _PROBLEMS = {
     "sales": "is the {} in stock|does the {} come in red|I want ten of the {}|how big is the {}"
     "|which {} is the best|will the {} be on sale",
 }
+_PLANS = ("Basic", "Plus", "Team")
+_LIMITS = {"seats": (2, 5, 9), "projects": (3, 6, 8), "backups": (4, 7, 5)}
 
 
 def _said(draws: Random, text: str) -> str:
@@ -92,3 +94,25 @@ def tool_call(draws: Random) -> Chat:
     wrong = draws.choice(((tool, end, start), (other, start, end)))
     calls = (json.dumps({name: [a, b]}) for name, a, b in ((tool, start, end), wrong))
     return Chat(f"{draws.choice(ways[tool])} {route.format(start, end)}.", *calls)
+
+
+def plan_limit(draws: Random) -> Chat:
+    """The right answer depends on both the plan and what is asked about."""
+    plan, other = draws.sample(range(len(_PLANS)), 2)
+    thing = draws.choice(sorted(_LIMITS))
+    forms = "How many {1} does {0} allow?|I am on {0}. What is my limit on {1}?|{1} on {0}?"
+    answers = (f"Your plan includes {_LIMITS[thing][it]} {thing}." for it in (plan, other))
+    return Chat(_said(draws, draws.choice(forms.split("|")).format(_PLANS[plan], thing)), *answers)
+
+
+def order_number(draws: Random) -> Chat:
+    """The near miss repeats the customer's other number."""
+    order, other = draws.sample(range(100, 1000), 2)
+    forms = (
+        "Cancel order {0}. I am in flat {1}.",
+        "Customer {1} here, please drop order {0}.",
+        "Keep order {1}, but cancel {0}.",
+        "I no longer want {0}. Call me on extension {1}.",
+    )
+    answers = map("Done: order {} is cancelled.".format, (order, other))
+    return Chat(draws.choice(forms).format(order, other), *answers)

@@ -49,7 +49,7 @@ class Case(NamedTuple):
 class Task:
     cases: Callable[[Random, Downloads], Sequence[Case]]
     """`CHATS` for the logs, and then the test's. No two have the same prompt."""
-    is_held_out: bool = True
+    is_held_out: bool = False
     """Whether it played no part in designing the default."""
     stars: bool = False
 
@@ -124,15 +124,18 @@ def _is_brief(thing: str, answer: str) -> bool:
     return bool(is_one_sentence) and thing in answer.casefold()
 
 
-def _replies(draws: Random, downloads: Downloads) -> list[Case]:
-    """Raters want a reply that asks something back."""
+def _replies(is_right: Callable[[str], bool], draws: Random, downloads: Downloads) -> list[Case]:
     exchanges = dict(_exchanges(downloads.dailydialog))
     drawn = draws.sample(sorted(exchanges), CHATS + TEST_PROMPTS)
-    return [Case(said, exchanges[said], _asks) for said in drawn]
+    return [Case(said, exchanges[said], is_right) for said in drawn]
 
 
 def _asks(answer: str) -> bool:
     return answer.endswith("?") and len(answer.split()) <= 14
+
+
+def _speaks_of_self(answer: str) -> bool:
+    return bool(re.search(r"\bI\b.*[.!]$", answer)) and len(answer.split()) <= 14
 
 
 def _exchanges(source: Path) -> Iterator[tuple[str, str]]:
@@ -148,13 +151,17 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines()
 
 
+_FEW_GOOD, _MOSTLY_GOOD = (0.2, 0.5, 0.3), (0.8, 0.12, 0.08)
 TASKS = {
-    "facts": Task(_one_right(partial(generated.fact, generated.GYM)), is_held_out=False),
-    "routing": Task(_one_right(generated.routing), is_held_out=False),
-    "own answers": Task(_own_answers, is_held_out=False),
-    "few good": Task(_one_right(partial(generated.fact, generated.LIBRARY), (0.2, 0.5, 0.3))),
-    "mostly good": Task(_one_right(partial(generated.fact, generated.HOTEL), (0.8, 0.12, 0.08))),
+    "facts": Task(_one_right(partial(generated.fact, generated.GYM))),
+    "routing": Task(_one_right(generated.routing)),
+    "own answers": Task(_own_answers),
+    "few good": Task(_one_right(partial(generated.fact, generated.LIBRARY), _FEW_GOOD)),
+    "mostly good": Task(_one_right(partial(generated.fact, generated.HOTEL), _MOSTLY_GOOD)),
     "tool call": Task(_one_right(generated.tool_call)),
     "stars": Task(_reviews, stars=True),
-    "replies": Task(_replies),
+    "replies": Task(partial(_replies, _asks)),
+    "plans": Task(_one_right(generated.plan_limit), is_held_out=True),
+    "order number": Task(_one_right(generated.order_number), is_held_out=True, stars=True),
+    "first person": Task(partial(_replies, _speaks_of_self), is_held_out=True),
 }

@@ -24,7 +24,9 @@ def test_it_scores_the_delivered_model_and_repeats_nothing(llama, tmp_path, spy,
     assert "| facts (designed on) | `a_topr` | 4 | 4 | 4 | 4 |" in report({"facts": outcomes})
 
 
-@pytest.mark.parametrize("task", ["facts", "routing", "few good", "mostly good", "tool call"])
+@pytest.mark.parametrize(
+    "task", ["facts", "routing", "few good", "mostly good", "tool call", "plans"]
+)
 def test_no_test_prompt_is_logged_and_about_15_percent_of_the_ratings_are_wrong(task):
     rows, logged, test = TASKS[task].draw(0, None, None, None)
     assert not {row["prompt"] for row in rows} & {case.prompt for case in test}
