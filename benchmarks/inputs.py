@@ -83,6 +83,18 @@ def choose_pairs(model: str, data: str | None, count: int, longest: int | None) 
     return pairs
 
 
+def opened(model: str, pairs: Sequence[Pair], lengths: Lengths) -> list[Pair]:
+    """With the same made-up opening before every prompt."""
+    if not lengths.opening:
+        return list(pairs)
+    opening = " ".join(random.Random(1).choices(_WORDS, k=lengths.opening - 1))
+    examples = [
+        Example(f"{opening}\n{one.prompt}", [Completion(one.chosen), Completion(one.rejected)])
+        for one in pairs
+    ]
+    return _pairs(model, examples, lengths)
+
+
 @cache
 def full_pairs(model: str, count: int, lengths: Lengths) -> list[Pair]:
     """Made-up text, of between half and all of the lengths."""
@@ -92,10 +104,10 @@ def full_pairs(model: str, count: int, lengths: Lengths) -> list[Pair]:
         return " ".join(draw.choices(_WORDS, k=draw.randint(most // 2, most)))
 
     examples = [
-        Example(words(lengths.prompt), [Completion(words(lengths.answer)) for _ in range(2)])
-        for _ in range(count)
+        Example(words(own), [Completion(words(lengths.answer)) for _ in range(2)])
+        for own in [lengths.prompt - lengths.opening] * count
     ]
-    return _pairs(model, examples, lengths)
+    return opened(model, _pairs(model, examples, lengths), lengths)
 
 
 @cache

@@ -68,6 +68,7 @@ class Row:
 _SFT = Row("Supervised", "sft", "trl", 8)
 _VARIANT = replace(_SFT, batch=4, settings_of="sft")
 _GRPO = Row("GRPO, long prompts", "grpo", "trl", 4, 1, samples=8)
+_OPENED = replace(_VARIANT, updates=1, lengths=Lengths(1640, opening=1000))
 _ALONE = replace(_SFT, peer=None, updates=1, batch=4, model="shallow")
 ROWS = {
     "sft": _SFT,
@@ -75,6 +76,13 @@ ROWS = {
     "dpo": Row("DPO, reference included", "dpo", "trl", 4),
     "grpo": _GRPO,
     "grpo_short": replace(_GRPO, title="GRPO, short prompts", batch=2, longest_prompt=64),
+    "opening_1k": replace(_OPENED, title="Supervised, after a shared opening", batch=16),
+    "opening_2k": replace(
+        _OPENED, title="The same, longer", batch=32, lengths=Lengths(2640, opening=2000)
+    ),
+    "opening_grpo": replace(
+        _GRPO, title="GRPO, after a shared opening", lengths=_OPENED.lengths, settings_of="grpo"
+    ),
     "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 8),
     "sample": Row("Sampling", "sample", "generate", 4, 0, samples=8),
     "t5": Row("PPO, encoder-decoder", "ppo", "plain", 4, samples=4, model="seq2seq"),
@@ -87,6 +95,7 @@ ROWS = {
 }
 
 _LONG = {"completions": Lengths(256, 2048, 1024), "prompts": Lengths(4096, 256, 256)}
+_LONG["opening"] = Lengths(2256, 128, 128, opening=2000)
 _ON_A_GPU = [
     *(Row("Supervised", "sft", peer, 16, 4) for peer in ("liger", "unsloth")),
     Row("DPO", "dpo", "liger", 8, 4),

@@ -19,6 +19,8 @@ class Lengths(NamedTuple):
     prompt: int = 640
     answer: int = 128
     sampled: int = 64
+    opening: int = 0
+    """Tokens before every prompt, as of a system prompt with its tools. They count in `prompt`."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from upweight.data.records import Completion, Example, Group
 from upweight.data.tokenizing.codec import TextCodec, tokenize
 from upweight.data.tokenizing.compact import GroupStore
 from upweight.engine.packing import PackedRow
+from upweight.engine.tree import inputs_of
 from upweight.settings.prompts import PromptSettings
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -72,15 +73,10 @@ def test_stored_masks_and_restarts_come_back_too(masks):
 
 @seeded
 @given(groups_of(st.integers(0, 99)))
-def test_each_packed_answer_token_is_predicted_from_the_one_before_it(groups):
-    row = PackedRow(groups, torch.device("cpu"))
-    expected = [
-        ([*prompt, *answer][position], position)
-        for prompt, answers, *_ in groups
-        for answer in answers
-        for position in range(len(prompt) - 1, len(prompt) + len(answer) - 1)
-    ]
-    ids, positions = row.ids[0, row.logit_indices], row.positions[0, row.logit_indices]
-    assert list(zip(ids.tolist(), positions.tolist(), strict=True)) == expected
-    fed = sum(len(prompt) + sum(len(a) - 1 for a in answers) for prompt, answers, *_ in groups)
-    assert row.ids.shape == (1, fed)
+def test_a_packed_row_holds_each_sequence_and_each_distinct_prefix_once(groups):
+    row = PackedRow(inputs_of(groups), torch.device("cpu"))
+    read = [(*prompt, *answer[:-1]) for prompt, answers, *_ in groups for answer in answers or [()]]
+    for ids, places in zip(read, row.places, strict=True):
+        assert row.ids[0, places].tolist() == list(ids)
+        assert row.positions[0, places].tolist() == list(range(len(ids)))
+    assert row.ids.shape == (1, len({ids[:n] for ids in read for n in range(1, len(ids) + 1)}))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from upweight.data.records import Group
 from upweight.engine.batching import micro_batches, share_prompts
 from upweight.engine.packing import PackedRow
+from upweight.engine.tree import inputs_of
 
 # Few distinct prompts, so that they repeat. 0 is both the pad id and EOS.
 PROMPTS = st.sampled_from([[0], [3, 0], [0, 3], [4, 5, 6, 7, 8, 9, 0]])
@@ -18,11 +19,11 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8
 
 
 def test_a_packed_row_by_hand():
-    groups = [Group([1, 2], [[3, 4, 5], [6], [7, 8]]), Group([9], [[10, 11]])]
-    row = PackedRow(groups, torch.device("cpu"))
+    groups = [Group([9], [[10, 11]]), Group([1, 2], [[3, 4, 5], [6], [3, 7, 8]])]
+    row = PackedRow(inputs_of(groups), torch.device("cpu"))
     assert row.ids.tolist() == [[1, 2, 3, 4, 7, 9, 10]]
-    assert row.positions.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
-    assert row.logit_indices.tolist() == [1, 2, 3, 1, 1, 4, 5, 6]
+    assert row.positions.tolist() == [[0, 1, 2, 3, 3, 0, 1]]
+    assert [own.tolist() for own in row.places] == [[5, 6], [0, 1, 2, 3], [0, 1], [0, 1, 2, 4]]
 
 
 def test_only_neighbours_share_a_prompt():

@@ -7,7 +7,8 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from upweight.engine import head, packing
+from upweight.engine import head
+from upweight.engine.kernels import looped
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL, FAST_SEQ2SEQ
 from upweight.engine.kernels.devices import KERNELS
@@ -113,7 +114,7 @@ def test_what_the_fast_engine_cannot_serve_gets_a_notice(tmp_path, caplog, optio
 
 def test_rows_longer_than_the_query_block_and_the_product_limit(tmp_path):
     folder = tiny.save(tmp_path, "qwen2", max_position_embeddings=2048)  # one layer has a window
-    lengths = KERNELS["cpu"].matmul_attention_keys + 6, packing._QUERY_BLOCK + 9
+    lengths = KERNELS["cpu"].matmul_attention_keys + 6, looped._QUERY_BLOCK + 9
     assert_parity(folder, LORA, tiny.groups(lengths))
 
 
@@ -124,7 +125,7 @@ def test_both_attention_kernels_in_small_blocks(
 ):
     """Without products, a CPU takes every branch that an accelerator does."""
     kernels(matmul_attention_keys=product_keys)
-    monkeypatch.setattr(packing, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(looped, "_QUERY_BLOCK", 4)
     assert_parity(tiny.save(tmp_path, architecture), LORA)
 
 

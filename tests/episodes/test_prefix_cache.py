@@ -5,7 +5,6 @@ import tiny
 import torch
 
 from upweight.engine.causal import CausalEngine
-from upweight.engine.kernels import varlen
 from upweight.engine.packing import PackedRow
 from upweight.engine.prefix_cache import PrefixCache
 from upweight.engine.sampler import SamplingParams
@@ -30,8 +29,8 @@ def test_only_new_tokens_are_computed(architecture, engine, tmp_path, spy):
     policy = tiny.policy(tiny.save(tmp_path, architecture), engine=engine)
     prefills = spy(CausalEngine, "prefill")
     assert_unchanged(policy, policy.decoder.prefix_cache())
-    computed = [sum(call.args[1].counts) for call in prefills]
-    assert computed[::2] == [9 + 5, 4 + 3 + 3 + 4, 3 + 3 + 5]
+    computed = [call.args[1].size for call in prefills]
+    assert computed[::2] == [9 + 5, 4 + 3 + 3 + 4, 3 + 1 + 5]
 
 
 def test_what_does_not_fit_is_computed_again(llama):
@@ -39,20 +38,14 @@ def test_what_does_not_fit_is_computed_again(llama):
     assert cache.tokens == 14
 
 
-def test_a_kernel_gets_a_query_for_each_key(llama, monkeypatch):
-    monkeypatch.setattr(varlen, "has_kernel", lambda layer, query: True)
-    monkeypatch.setattr(PackedRow, "__call__", PackedRow.looped_attention)
-    assert_unchanged(tiny.policy(llama), PrefixCache(100))
-
-
 def test_the_cache_is_the_first_to_go_when_memory_runs_out(llama, monkeypatch):
-    policy, extended, calls = tiny.policy(llama), PrefixCache.extended, iter(range(100))
+    policy, attend, calls = tiny.policy(llama), PackedRow.__call__, iter(range(100))
 
     def failing(*arguments):
-        if next(calls) == 3:  # in the middle of the second turn
+        if next(calls) == 5:  # in the middle of the second turn
             raise torch.OutOfMemoryError
-        return extended(*arguments)
+        return attend(*arguments)
 
-    monkeypatch.setattr(PrefixCache, "extended", failing)
+    monkeypatch.setattr(PackedRow, "__call__", failing)
     assert_unchanged(policy, cache := PrefixCache(100))
     assert cache.tokens == 0

@@ -94,8 +94,8 @@ def test_the_local_generator_reads_no_prompt_twice(agent, tasks, tmp_path, spy):
     prefills = spy(CausalEngine, "prefill")
     toy.train(tmp_path, model=agent, data=tasks, **PLAY | BARE | ROLLOUTS | {"steps": 1})
     first, *later = (call.args[1] for call in prefills)
-    assert first.counts == [10, 10] and len(later) > 1
-    assert all(sum(row.counts) <= row.ids.shape[1] - 10 * len(row.counts) for row in later)
+    assert list(map(len, first.places)) == [10, 10] and len(later) > 1
+    assert all(row.size <= sum(len(places) - 10 for places in row.places) for row in later)
 
 
 def test_ppo_gets_each_turns_reward_on_its_last_token(agent, tasks, tmp_path, spy):

@@ -19,4 +19,11 @@ def test_shares_are_balanced_by_tokens_and_keep_a_prompts_answers_together(monke
             p: distinct_tokens([g for g in groups if prompt_of(g) == p]) for h in held for p in h
         }
         loads = [sum(cost[prompt] for prompt in own) for own in held]
-        assert max(loads) - min(loads) <= max(cost.values())
+        assert max(loads) <= sum(loads) / 3 + max(cost.values()) * 2 / 3
+
+
+def test_prompts_that_open_alike_go_to_one_process(monkeypatch):
+    monkeypatch.setattr(processes, "world", lambda: processes.World(count=3))
+    groups = [Group([n % 3] * 100 + [n] * 5, [[0] * 5]) for n in range(12)]
+    shares = processes.divide(groups, prompt_of, distinct_tokens)
+    assert shares == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]

@@ -49,7 +49,7 @@ def test_an_update_reads_the_device_at_most_six_times(
         else:
             reads.__exit__(None, None, None)
 
-    given |= {"engine": "static", "micro_batch_tokens": 24, "callbacks": [around_the_second_update]}
+    given |= {"engine": "static", "micro_batch_tokens": 16, "callbacks": [around_the_second_update]}
     toy.train(tmp_path / "run", **given)
     assert len(passes) > 6
     assert 0 < reads.counts.total() <= 6, reads.counts

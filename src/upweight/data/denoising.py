@@ -92,4 +92,4 @@ def _is_outdone(model: RatingModel) -> np.ndarray:
     among = model.wordings.among
     scores = model.scores(among)
     rivals = (among.prompts >= _SAME_QUESTION) & ~np.isclose(among.answers, 1) & (model.ratings > 0)
-    return (rivals & (scores > scores[:, None])).any(axis=1)
+    return (rivals & (scores > scores[:, None])).sum(axis=1) > 0

@@ -1,19 +1,20 @@
 """Cutting groups into forward passes of a bounded size."""
 
+from bisect import insort
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from upweight.data.records import Group
+from upweight.engine.tree import Tokens, inputs_of, length, nearest, tree_size
 
 
 def prompt_of(group: Group) -> tuple[int, ...]:
     return tuple(group.prompt)
 
 
-def distinct_tokens(same_prompt: Sequence[Group]) -> int:
-    """The tokens in groups that share one prompt, counting that prompt once."""
-    completions = (completion for group in same_prompt for completion in group.completions)
-    return len(same_prompt[0].prompt) + sum(map(len, completions))
+def distinct_tokens(groups: Sequence[Group]) -> int:
+    """The tokens that a model reads of these groups, counting each shared prefix once."""
+    return tree_size(inputs_of(groups))
 
 
 def share_prompts(groups: Sequence[Group]) -> list[Group]:
@@ -47,4 +48,25 @@ def micro_batches(
                 batches[-1] += piece
             else:
                 batches.append(piece)
+    return batches
+
+
+def tree_batches(groups: Sequence[Group], budget: int) -> list[list[int]]:
+    """The same for packed rows. Neighbours in the prefix tree go together.
+
+    What a batch shares with earlier ones is not counted, since it is borrowed from a trunk.
+    """
+    inputs, seen = [inputs_of([group]) for group in groups], list[Tokens]()
+    batches: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(groups)), key=inputs.__getitem__):
+        added = 0
+        for tokens in inputs[index]:
+            added += max(length(tokens) - nearest(seen, tokens)[0], 1)
+            insort(seen, tokens)
+        if added > room:
+            batches.append([])
+            room = budget
+        batches[-1].append(index)
+        room -= added
     return batches

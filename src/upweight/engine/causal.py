@@ -1,27 +1,31 @@
 """The fast engine for causal models."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.base import CompletionStates, Ids
+from upweight.engine.batching import distinct_tokens
 from upweight.engine.collator import Collator, pad
 from upweight.engine.head import LMHead
 from upweight.engine.joined import prepacked_linears
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
-from upweight.engine.packing import PackedRow
-from upweight.engine.prefix_cache import PromptRow
+from upweight.engine.kernels.transfer import upload
+from upweight.engine.packing import PackedRow, Watcher
+from upweight.engine.prefix_cache import PrefixCache, Segment
 from upweight.engine.sampler import Sampler
 from upweight.engine.shared_cache import SharedCache
+from upweight.engine.tree import Tokens, as_tokens, inputs_of
+from upweight.engine.trunks import shared_segments
 from upweight.losses.routing import load_balancing_loss
 
 
 class CausalEngine:
-    """Runs a causal model on packed rows, so that no padding and no prompt is computed twice."""
+    """Runs a causal model on packed rows, so that no padding and no prefix is computed twice."""
 
     def __init__(self, collator: Collator, dtype: torch.dtype, router_loss: bool = False) -> None:
         """With `router_loss`, passes with gradients also give the load-balancing loss."""
@@ -30,57 +34,79 @@ class CausalEngine:
         self._router_loss = router_loss
 
     def cost(self, groups: Sequence[Group]) -> int:
-        return sum(len(group.prompt) + sum(map(len, group.completions)) for group in groups)
+        return distinct_tokens(groups)
 
     def completion_states(self, groups: Sequence[Group]) -> CompletionStates:
-        row = PackedRow(groups, self.collator.model.device)
-        if self._router_loss and torch.is_grad_enabled():
-            hidden, router_loss = self._with_router_loss(row)
-        else:
-            hidden, router_loss = self._forward(row.ids, row.positions, row), None
-        head = LMHead.of(self.collator, self._dtype)
-        return CompletionStates(hidden[row.logit_indices], head, router_loss)
-
-    def _with_router_loss(self, row: PackedRow) -> tuple[Tensor, Tensor]:
-        """The hidden states, and at each completion token its sequence's load-balancing loss."""
-        inputs = {**self.collator.packed(row.ids), "output_router_logits": True}
-        output = self.run(inputs, row.positions, row)
-        places, mask = pad([[*prompt, *own] for prompt, own in row.sequences], row.ids.device)
-        by_sequence = [logits[places.flatten()] for logits in output.router_logits]
-        top_k = self.collator.backbone.config.num_experts_per_tok
-        losses = load_balancing_loss(by_sequence, mask, top_k)
-        of_token = [n for n, (_, own) in enumerate(row.sequences) for _ in range(len(own) + 1)]
-        return output.last_hidden_state[0], losses[of_token]
+        places, (hidden, *router_logits) = self._outputs(inputs_of(groups))
+        starts = [len(group.prompt) - 1 for group in groups for _ in group.completions]
+        predicting = [own[start:] for own, start in zip(places, starts, strict=True)]
+        [indices] = upload([torch.from_numpy(np.concatenate(predicting))], hidden.device)
+        router_loss = None
+        if router_logits:
+            of_token = np.repeat(range(len(places)), list(map(len, predicting))).tolist()
+            router_loss = self._load_balancing(router_logits, places)[of_token]
+        return CompletionStates(hidden[indices], LMHead.of(self.collator, self._dtype), router_loss)
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
-        row = PromptRow(prompts, self.collator.model.device, None)
-        return list(self._forward(row.ids, row.positions, row).split(list(map(len, prompts))))
+        places, (hidden, *_) = self._outputs(list(map(as_tokens, prompts)))
+        return [hidden[own] for own in upload([*map(torch.from_numpy, places)], hidden.device)]
 
     def decode(self, sampler: Sampler) -> None:
-        lengths = list(map(len, sampler.prompts))
-        samples = sampler.params.samples
-        head = LMHead.of(self.collator, self._dtype)
-        row = PromptRow(sampler.prompts, self.collator.model.device, sampler.prefixes)
-        cache = SharedCache(row, lengths, samples, sampler.params.max_tokens - 1)
-        hidden = self.prefill(row, cache.prefill, [samples] * len(lengths))
+        samples, head = sampler.params.samples, LMHead.of(self.collator, self._dtype)
+        row = self.prompt_row(sampler.prompts, sampler.prefixes)
+        cache = SharedCache(row, samples, sampler.params.max_tokens - 1)
+        hidden = self.prefill(row, cache.fill, [samples] * len(sampler.prompts), sampler.prefixes)
         with prepacked_linears(self.collator.backbone, self._dtype, len(hidden)):
             while True:
                 tokens, unfinished = sampler.step(head(hidden), hidden)
                 if not sampler.active:
                     return
-                hidden = self._forward(
-                    tokens[unfinished][None], cache.advance(unfinished)[None], cache
-                )
+                inputs = self.collator.packed(tokens[unfinished][None])
+                output = self.run(inputs, cache.advance(unfinished)[None], cache)
+                hidden = output.last_hidden_state[0]
 
-    def prefill(self, row: PromptRow, attention: PackedAttention, copies: Sequence[int]) -> Tensor:
+    def prompt_row(self, prompts: Sequence[Ids], prefixes: PrefixCache | None) -> PackedRow:
+        # A cached prompt must not borrow from a trunk, which it would outlast.
+        past = prefixes.segments if prefixes else shared_segments(self, self._trunk)
+        sequences = list(map(as_tokens, prompts))
+        return PackedRow(sequences, self.collator.model.device, past, computes_ends=True)
+
+    def prefill(
+        self, row: PackedRow, fill: Watcher, copies: Sequence[int], prefixes: PrefixCache | None
+    ) -> Tensor:
         """Runs the prompts, and returns each one's last hidden state, repeated `copies` times."""
-        with row.resumed(attention) as (ids, positions, attention):
-            hidden = self._forward(ids, positions, attention)
-        ends = zip(accumulate(row.counts), copies, strict=True)
-        return hidden[[end - 1 for end, count in ends for _ in range(count)]]
+        row.watcher = fill
+        if is_kept := prefixes and prefixes.has_room(row.size):
+            row.keep()
+        hidden, *_ = self._forward(row)
+        if prefixes and is_kept:
+            prefixes.segments.append(row.segment())
+        ends = np.repeat([places[-1] for places in row.places], copies)
+        return hidden[row.own(ends.tolist())]
 
-    def _forward(self, ids: Tensor, positions: Tensor, attention: PackedAttention) -> Tensor:
-        return self.run(self.collator.packed(ids), positions, attention).last_hidden_state[0]
+    def _outputs(self, sequences: Sequence[Tokens]) -> tuple[list[np.ndarray], Sequence[Tensor]]:
+        """Each sequence's places, and the model's outputs by place."""
+        row = PackedRow(sequences, self.collator.model.device, shared_segments(self, self._trunk))
+        return row.places, row.by_place(self._forward(row) if row.size else ())
+
+    def _trunk(self, opening: Tokens, past: Sequence[Segment]) -> Segment:
+        row = PackedRow([opening], self.collator.model.device, past)
+        row.keep()
+        return row.segment(self._forward(row))
+
+    def _forward(self, row: PackedRow) -> list[Tensor]:
+        """For the row's own tokens: the last hidden states, and any router logits."""
+        inputs: dict[str, Any] = self.collator.packed(row.ids)
+        if routes := self._router_loss and torch.is_grad_enabled():
+            inputs["output_router_logits"] = True
+        output = self.run(inputs, row.positions, row)
+        return [output.last_hidden_state[0], *(output.router_logits if routes else ())]
+
+    def _load_balancing(self, logits: Sequence[Tensor], places: Sequence[np.ndarray]) -> Tensor:
+        """The loss of each sequence, from each layer's router logits."""
+        padded, mask = pad([own.tolist() for own in places], logits[0].device)
+        top_k = self.collator.backbone.config.num_experts_per_tok
+        return load_balancing_loss([layer[padded.flatten()] for layer in logits], mask, top_k)
 
     def run(self, inputs: Mapping[str, Any], positions: Tensor, attention: PackedAttention) -> Any:
         """The backbone's output for a packed row."""

@@ -1,58 +1,103 @@
-"""Groups laid out in one row without padding, each prompt once."""
+"""A batch as one row without padding, in which each distinct prefix is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from upweight.data.records import Group
+from upweight.engine import tree
 from upweight.engine.kernels import varlen
-from upweight.engine.kernels.attention import AttentionParams, additive_mask, attend, prefers_matmul
+from upweight.engine.kernels.attention import AttentionParams, Span
+from upweight.engine.kernels.looped import LoopedAttention
 from upweight.engine.kernels.transfer import upload
+from upweight.engine.prefix_cache import Segment
+from upweight.engine.tree import Tokens
 
-_QUERY_BLOCK = 192
+Watcher = Callable[[AttentionParams, Tensor, Tensor, Tensor], None]
+
+_NOWHERE = np.zeros(0, dtype=np.int64)
+_first_addresses = count(step=2**32)
 
 
 class PackedRow:
-    """A batch as one sequence, prompt, completion, completion, prompt, ..., and its attention.
+    """The tokens of some sequences that no earlier segment holds, and their attention.
 
-    A completion's last token predicts nothing, so it is left out. Each completion continues its
-    prompt's positions, and attends to that prompt and to itself.
+    The row's *places* number the tokens that it borrows from those segments, and then its own.
     """
 
-    def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        logit_indices: list[int] = []
-        # Per group: the length of its prompt, then of each completion.
-        self._spans: list[list[int]] = []
-        self.sequences: list[tuple[range, range]] = []
-        """For each completion, where its prompt lies in the row, and where it does."""
-        for prompt, completions, *_ in groups:
-            ids += prompt
-            positions += range(len(prompt))
-            prompt_end = len(ids) - 1
-            prompt_span = range(len(ids) - len(prompt), len(ids))
-            inputs = [completion[:-1] for completion in completions]
-            for completion in inputs:
-                span = range(len(ids), len(ids) + len(completion))
-                logit_indices += [prompt_end, *span]
-                self.sequences.append((prompt_span, span))
-                ids += completion
-                positions += range(len(prompt), len(prompt) + len(completion))
-            self._spans.append(
-                [len(prompt), *(len(completion) for completion in inputs if completion)]
-            )
-        lists = [ids], [positions], logit_indices
-        on_host = [torch.tensor(values, dtype=torch.long) for values in lists]
-        # For each completion token, `logit_indices` has the position whose state predicts it.
-        self.ids, self.positions, self.logit_indices = upload(on_host, device)
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+    def __init__(
+        self,
+        sequences: Sequence[Tokens],
+        device: torch.device,
+        past: Sequence[Segment] = (),
+        computes_ends: bool = False,
+    ) -> None:
+        """With `computes_ends`, no sequence's last token is borrowed."""
+        ordered = sorted(set(sequences))
+        shared = list(map(tree.common_length, [b"", *ordered], ordered))
+        cached = [
+            path[n:] for path, n in zip(_known(ordered, past, computes_ends), shared, strict=True)
+        ]
+        self._borrowed = np.sort(np.concatenate(cached))
+        self._paths: dict[Tokens, np.ndarray] = {}
+        self._spans: list[Span] = []
+        ids, positions, path, end = [], [], _NOWHERE, len(self._borrowed)
+        for tokens, common, addresses in zip(ordered, shared, cached, strict=True):
+            own = np.arange(common + len(addresses), tree.length(tokens))
+            parts = path[:common], self._borrowed.searchsorted(addresses), end + np.arange(len(own))
+            self._paths[tokens] = path = np.concatenate(parts)
+            if len(own):
+                self._spans.append(Span(len(own), path))
+            ids.append(tree.ids_of(tokens)[own])
+            positions.append(own)
+            end += len(own)
+        self.places = [self._paths[tokens] for tokens in sequences]
+        """For each sequence as it was given, the place of each of its tokens."""
+        self.size = end - len(self._borrowed)
+        lent = _lent(past, self._borrowed)
+        arrays = np.concatenate(ids)[None], np.concatenate(positions)[None], *lent.values()
+        on_host = [torch.from_numpy(one).long() for one in arrays]
+        self.ids, self.positions, *indices = upload(on_host, device)
+        self._lenders = dict(zip(lent, indices, strict=True))
+        self.watcher: Watcher | None = None
+        """Is shown each layer's queries, and its keys and values by place."""
+        self._kept: dict[int, Tensor] | None = None
+
+    def keep(self) -> None:
+        """Have the next pass keep its keys and values, for `segment`."""
+        self._kept = {}
+
+    def segment(self, outputs: Sequence[Tensor] = ()) -> Segment:
+        assert self._kept is not None
+        keys, self._kept = self._kept, None
+        own = range(first := next(_first_addresses), first + self.size)
+        addresses = np.concatenate([self._borrowed, np.arange(own.start, own.stop)])
+        paths = {tokens: addresses[path] for tokens, path in self._paths.items()}
+        return Segment(own, paths, keys, outputs)
+
+    def by_place(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The outputs of the borrowed tokens, each followed by the row's own, if it has any."""
+        lent = [[one[at] for one in segment.outputs] for segment, at in self._lenders.items()]
+        if not lent:
+            return outputs
+        return [torch.cat(parts) for parts in zip(*lent, *[outputs] * bool(outputs), strict=True)]
+
+    def own(self, places: Sequence[int]) -> list[int]:
+        """Where the row's own tokens at these places lie in `ids`."""
+        return [place - len(self._borrowed) for place in places]
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._kept is not None:
+            self._kept[layer.index] = torch.stack([key, value])
+        if self._lenders:
+            lent = [s.keys[layer.index].index_select(2, at) for s, at in self._lenders.items()]
+            keys, values = zip(*(part.to(key.dtype) for part in lent), strict=True)
+            key, value = torch.cat([*keys, key], dim=1), torch.cat([*values, value], dim=1)
+        if self.watcher:
+            self.watcher(layer, query, key, value)
         if varlen.has_kernel(layer, query):
             heads = len(query), len(key), query.shape[2]
             if _kernel_agrees(query.device, query.dtype, heads, layer.window is not None):
@@ -63,57 +108,31 @@ class PackedRow:
     def varlen_attention(self) -> varlen.VarlenAttention:
         return varlen.VarlenAttention(self._spans, self.ids.device)
 
-    def looped_attention(
-        self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        lengths = [length for spans in self._spans for length in spans]
-        queries, keys, values = (part.split(lengths, dim=1) for part in (query, key, value))
-        prompts = accumulate(map(len, self._spans), initial=0)
-        outputs = []
-        for prompt, spans in zip(prompts, self._spans, strict=False):
-            outputs += self._causal(layer, queries[prompt], keys[prompt], values[prompt])
-            for completion in range(prompt + 1, prompt + len(spans)):
-                seen = (
-                    torch.cat([part[prompt], part[completion]], dim=1) for part in (keys, values)
-                )
-                outputs += self._causal(layer, queries[completion], *seen)
-        # Joined token by token, which is the order that the output projection reads.
-        return torch.cat([output.transpose(0, 1) for output in outputs]).transpose(0, 1)
+    @cached_property
+    def looped_attention(self) -> LoopedAttention:
+        return LoopedAttention(self._spans)
 
-    def _causal(
-        self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor
-    ) -> list[Tensor]:
-        """Causal attention for queries that are the last tokens of the keys' sequence."""
-        whole = query.shape[1] == key.shape[1] and layer.window is None and layer.is_plain_softmax
-        if whole and not prefers_matmul(key):
-            inputs = query[None], key[None], value[None]
-            output = scaled_dot_product_attention(
-                *inputs, is_causal=True, scale=layer.scale, enable_gqa=len(query) != len(key)
-            )
-            return [output[0]]
-        outputs = []
-        end = key.shape[1] - query.shape[1]
-        # Blocks of queries skip most of the masked half of the score matrix, and keys
-        # that lie before their window.
-        for block in query.split(_QUERY_BLOCK, dim=1):
-            end += block.shape[1]
-            stacked = block.reshape(len(key), -1, block.shape[2])
-            start = max(0, end - block.shape[1] - layer.window + 1) if layer.window else 0
-            mask = self._mask(block, end - start, layer.window, len(query) // len(key))
-            is_whole = end - start == key.shape[1]
-            seen = (key, value) if is_whole else (key[:, start:end], value[:, start:end])
-            outputs.append(attend(layer, stacked, *seen, mask).reshape(block.shape))
-        return outputs
 
-    def _mask(self, block: Tensor, keys: int, window: int | None, repeats: int) -> Tensor:
-        queries = block.shape[1]
-        if (queries, keys, window) not in self._masks:
-            indices = torch.arange(keys, device=block.device)
-            distance = indices[-queries:, None] - indices
-            visible = (distance >= 0) & (distance < (window or keys))
-            mask = additive_mask(visible, block.dtype)
-            self._masks[queries, keys, window] = mask.repeat(repeats, 1)
-        return self._masks[queries, keys, window]
+def _known(
+    sequences: Sequence[Tokens], past: Sequence[Segment], without_ends: bool
+) -> list[np.ndarray]:
+    """For each sequence, the addresses of its longest prefix that is already computed."""
+    paths = {tokens: path for segment in past for tokens, path in segment.paths.items()}
+    ordered, found = sorted(paths), []
+    for tokens in sequences:
+        common, other = tree.nearest(ordered, tokens)
+        found.append(paths.get(other, _NOWHERE)[: min(common, tree.length(tokens) - without_ends)])
+    return found
+
+
+def _lent(past: Sequence[Segment], addresses: np.ndarray) -> dict[Segment, np.ndarray]:
+    """Sorted addresses as indices into the segments that hold them."""
+    found = {}
+    for segment in sorted(past, key=lambda one: one.addresses.start):
+        start, end = addresses.searchsorted([segment.addresses.start, segment.addresses.stop])
+        if start < end:
+            found[segment] = addresses[start:end] - segment.addresses.start
+    return found
 
 
 @cache
@@ -122,9 +141,10 @@ def _kernel_agrees(
     device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int], has_window: bool
 ) -> bool:
     """Builds of torch differ in their flash kernels, so first compare it with the plain loop."""
-    row = PackedRow([Group([0] * 5, [[0] * 4, [0] * 3]), Group([0] * 2, [[0] * 7])], device)
+    sequences = [0] * 5 + [1] * 3, [0] * 5 + [2] * 2, [3] * 8
+    row = PackedRow(list(map(tree.as_tokens, sequences)), device)
     (queries, keys, size), generator = heads, torch.Generator().manual_seed(0)
-    shapes = ((count, row.ids.shape[1], size) for count in (queries, keys, keys))
+    shapes = ((number, row.size, size) for number in (queries, keys, keys))
     inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
     layer = AttentionParams(0, size**-0.5, 4 if has_window else None, None)
     expected = row.looped_attention(layer, *inputs)

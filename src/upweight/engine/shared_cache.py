@@ -1,7 +1,8 @@
 """A decoding cache that holds each prompt's keys and values once for all its samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,14 +23,16 @@ class SharedCache:
     the prompt's keys once.
     """
 
-    def __init__(self, row: PackedRow, lengths: Sequence[int], samples: int, steps: int) -> None:
-        device = row.ids.device
-        self._row = row
+    def __init__(self, row: PackedRow, samples: int, steps: int) -> None:
+        device, lengths = row.ids.device, list(map(len, row.places))
         self._samples = samples
         self._prompt_width = max(lengths)
         self._full_width = self._prompt_width + samples * steps
         self._width = self._grown(self._prompt_width)
         self._lengths = torch.tensor(lengths, device=device)
+        # Padding reads the first place, and is masked.
+        padded = [np.pad(own, (max(lengths) - len(own), 0)) for own in row.places]
+        self._sources = torch.from_numpy(np.stack(padded)).to(device)
         self._keys: dict[int, Tensor] = {}  # by layer: [prompts, heads, width, size]
         self._values: dict[int, Tensor] = {}
         self._masks: dict[int | None, Tensor] = {}
@@ -38,15 +41,12 @@ class SharedCache:
         rows = torch.arange(len(lengths) * samples, device=device)
         self._prompt_of_row, self._sample_of_row = rows // samples, rows % samples
 
-    def prefill(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attention for the pass over the prompts, which also caches their keys and values."""
-        prompts = torch.repeat_interleave(self._lengths)
-        slots = self._row.positions[0] + self._prompt_width - self._lengths[prompts]
+    def fill(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Cache the prompts' keys and values, during the pass over them."""
         for store, new in ((self._keys, key), (self._values, value)):
             cached = new.new_zeros(len(self._lengths), len(new), self._width, new.shape[2])
-            cached[prompts, :, slots] = new.transpose(0, 1)
+            cached[:, :, : self._prompt_width] = new[:, self._sources].transpose(0, 1)
             store[layer.index] = cached
-        return self._row(layer, query, key, value)
 
     def advance(self, unfinished: Tensor) -> Tensor:
         """Move to the next step with only these rows, and return their position ids."""

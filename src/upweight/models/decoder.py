@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upweight.data.records import Group
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.base import Engine, Ids
 from upweight.engine.hardware import Hardware
@@ -74,11 +75,11 @@ class Decoder:
             return in_batches(
                 self._hardware,
                 range(len(prompts)),
+                lambda index: Group(prompts[index], ()),
                 decode,
                 plan=lambda own: self.batches([prompts[index] for index in own], params),
-                key=int,
-                cost=lambda one: len(prompts[one[0]]) + size * params.max_tokens,
                 shrink=shrink,
+                sampled_tokens=size * params.max_tokens,
             )
 
     @torch.no_grad()

@@ -2,14 +2,17 @@
 
 import gc
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
 from torch import nn
 
+from upweight.data.records import Group
+from upweight.engine.batching import distinct_tokens, prompt_of
 from upweight.engine.hardware import Hardware
+from upweight.engine.trunks import Trunks
 from upweight.errors import OutOfStep, UserError
 from upweight.runtime import processes
 from upweight.runtime.shards import kept_gathered, taking_turns
@@ -26,16 +29,17 @@ log = logging.getLogger(__name__)
 def in_batches(
     hardware: Hardware,
     items: Sequence[Item],
+    group_of: Callable[[Item], Group],
     compute: Callable[[list[Item]], Sequence[Result]],
     plan: Callable[[list[Item]], Batches],
-    key: Callable[[Item], Hashable],
-    cost: Callable[[list[Item]], float],
     in_step: bool = False,
     shrink: Callable[[], bool] = lambda: False,
+    sampled_tokens: int = 0,
 ) -> list[Result]:
     """A result for each item. Each process computes its share, cut into batches by `plan`.
 
     With `in_step`, sharded processes make each call together, so that it may swap their weights.
+    `sampled_tokens` is what an item costs beyond its group.
     """
     peers = processes.world()
 
@@ -43,9 +47,11 @@ def in_batches(
         found: dict[int, Result] = {}
 
         def compute_missing(batches: Batches) -> None:
-            for batch in batches:
-                if missing := [index for index in batch if index not in found]:
-                    found.update(zip(missing, compute([own[i] for i in missing]), strict=True))
+            missing = [left for batch in batches if (left := [i for i in batch if i not in found])]
+            with Trunks(hardware, [[group_of(own[i]) for i in it] for it in missing]) as trunks:
+                for batch in missing:
+                    found.update(zip(batch, compute([own[i] for i in batch]), strict=True))
+                    trunks.advance()
 
         within_memory(hardware, lambda: plan(own), compute_missing, shrink)
         return [found[index] for index in range(len(own))]
@@ -56,10 +62,13 @@ def in_batches(
             compute([items[0]])
         return compute_share(own)
 
+    def cost(some: list[Item]) -> int:
+        return distinct_tokens(list(map(group_of, some))) + sampled_tokens * len(some)
+
     work: Callable[[list[Item]], list[Result]] = compute_share
     if hardware.sharded:
         work = compute_in_step if in_step else taking_turns(compute_share)
-    return processes.spread(items, work, key, cost)
+    return processes.spread(items, work, lambda item: prompt_of(group_of(item)), cost)
 
 
 def gathered_once(model: nn.Module, hardware: Hardware) -> AbstractContextManager[None]:

@@ -12,7 +12,9 @@ from upweight.data.records import Group
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.alignment import Alignment
 from upweight.engine.base import CompletionStates, Engine, Ids
-from upweight.engine.batching import distinct_tokens, micro_batches, prompt_of, share_prompts
+from upweight.engine.batching import micro_batches, share_prompts, tree_batches
+from upweight.engine.causal import CausalEngine
+from upweight.engine.choice import engine_for
 from upweight.engine.hardware import Hardware
 from upweight.engine.logprobs import token_scores
 from upweight.engine.sampler import Rollout, require_finite
@@ -105,11 +107,14 @@ class Policy:
         Tensors among the results must be on the CPU.
         """
         return in_batches(
-            self.hardware, groups, compute, self.micro_batches, prompt_of, distinct_tokens, in_step
+            self.hardware, groups, lambda it: it, compute, self.micro_batches, in_step
         )
 
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
-        return micro_batches(groups, self.engine.cost, self.hardware.micro_batch_tokens)
+        budget = self.hardware.micro_batch_tokens
+        if isinstance(engine_for(self.engine, (group.prompt for group in groups)), CausalEngine):
+            return tree_batches(groups, budget)
+        return micro_batches(groups, self.engine.cost, budget)
 
     def states(self, groups: Sequence[Group]) -> CompletionStates:
         """The hidden state that predicts each token of the loss masks."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from upweight.data.records import Group
 from upweight.engine.kernels.lora import is_idle, skipping
+from upweight.engine.trunks import with_other_weights
 from upweight.models.fingerprint import fingerprint
 from upweight.models.layers.adapters import trainable
 from upweight.models.policy import Policy
@@ -73,7 +74,7 @@ class Reference:
                 if is_new:
                     layers = self._policy.model.modules()
                     self._idle = [m for m in layers if isinstance(m, LoraLayer) and is_idle(m)]
-                with skipping(self._idle):
+                with skipping(self._idle), with_other_weights(self):
                     yield self._policy
             finally:
                 self._swap(parameters)

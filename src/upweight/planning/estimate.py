@@ -4,18 +4,20 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from statistics import fmean
 
 from upweight.data.records import Group
 from upweight.data.splits import Splits
-from upweight.engine.batching import distinct_tokens, micro_batches
+from upweight.engine.batching import micro_batches
 from upweight.engine.choice import choose_engine
 from upweight.engine.collator import Collator
 from upweight.engine.hardware import Hardware, asks_for_shards
 from upweight.errors import UserError
 from upweight.methods.config import TrainConfig
 from upweight.models.build import build_codec
+from upweight.models.passes import Batches
 from upweight.models.policy import Policy
 from upweight.models.storage.source import ModelSource
 from upweight.models.storage.weights import unwrapped
@@ -106,7 +108,8 @@ class _Sizer:
         def cost(groups: Sequence[Group]) -> int:
             return math.prod(shape(groups))
 
-        largest = Pass.of_scorer(model, *shape(self._largest_batch(items, cost)))
+        plan = partial(micro_batches, cost=cost, budget=self._hardware.micro_batch_tokens)
+        largest = Pass.of_scorer(model, *shape(self._largest_batch(items, plan, cost)))
         training = {TRAINING: self._training(model, largest)}
         weights, held = model.model.num_parameters(), self._own_parts(model)
         activations = largest.activations(model)
@@ -120,7 +123,8 @@ class _Sizer:
         if settings.image_features:  # Features take no tokens.
             sample = [replace(example, images=()) for example in sample]
         items = policy_items(sample, policy.codec, self._workload.samples, settings)
-        largest = Pass.of_policy(model, policy, self._largest_batch(items, engine.cost))
+        batch = self._largest_batch(items, policy.micro_batches, engine.cost)
+        largest = Pass.of_policy(model, policy, batch)
         held = self._own_parts(model) | {"reference": self._reference(model)}
         training, activations = self._training(model, largest), largest.activations(model)
         if teacher := settings.local_teacher:
@@ -184,17 +188,25 @@ class _Sizer:
             source = ModelSource.find(self._settings)
         return self.skeleton(source, trains)
 
-    def _largest_batch(self, items: Items, cost: Callable[[Sequence[Group]], int]) -> list[Group]:
+    def _largest_batch(
+        self,
+        items: Items,
+        plan: Callable[[Sequence[Group]], Batches],
+        cost: Callable[[Sequence[Group]], int],
+    ) -> list[Group]:
         """The costliest micro-batch in one process's share of a few updates."""
         size, batches = math.ceil(self._workload.batch_size / self._processes), []
         for start in range(0, len(items), size):
             groups = [group for item in islice(cycle(items), start, start + size) for group in item]
-            planned = micro_batches(groups, cost, self._hardware.micro_batch_tokens)
-            batches += [[groups[index] for index in batch] for batch in planned]
+            batches += [[groups[index] for index in batch] for batch in plan(groups)]
         return max(batches, key=cost)
 
     def _tokens(self, items: Items) -> float:
-        return self._workload.batch_size * fmean(map(distinct_tokens, items))
+        """Of an update, with each item's prompt once."""
+        answers = (sum(len(ids) for group in item for ids in group.completions) for item in items)
+        return self._workload.batch_size * (
+            fmean(len(it[0].prompt) for it in items) + fmean(answers)
+        )
 
 
 def _process_count(settings: TrainConfig) -> int:

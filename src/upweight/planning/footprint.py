@@ -44,7 +44,7 @@ class Pass:
         groups = share_prompts(groups)
         engine = engine_for(policy.engine, (group.prompt for group in groups))
         tokens = engine.cost(groups)
-        text_alone = [group._replace(prompt=[0] * len(group.prompt)) for group in groups]
+        text_alone = [group._replace(prompt=list(map(abs, group.prompt))) for group in groups]
         has_flash = kernels_for(policy.hardware.device).flash_attention
         with _FlashAttention() if has_flash and skeleton.dtype.itemsize == 2 else nullcontext():
             saved = skeleton.saved_bytes(partial(engine.completion_states, text_alone), tokens)

@@ -38,8 +38,9 @@ def policy_items(
     """Each item's groups. Answers that are yet to be sampled count as the longest allowed."""
     groups = [one.group for one in codec.encode(sample)]
     limit = codec.settings.completion_limit
-    answer = [0] * (episodes.episode_limit(limit) if episodes.has_episodes else limit)
-    return [[g] if g.completions else [Group(g.prompt, [answer])] * samples for g in groups]
+    limit = episodes.episode_limit(limit) if episodes.has_episodes else limit
+    answers = [[number] * limit for number in range(samples)]  # Equal ones would be shared.
+    return [[g] if g.completions else [Group(g.prompt, [one]) for one in answers] for g in groups]
 
 
 def scorer_items(sample: Sequence[Example], tokenizer: Any, max_tokens: int) -> list[list[Group]]:

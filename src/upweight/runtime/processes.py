@@ -9,12 +9,13 @@ import atexit
 import heapq
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache, partial, wraps
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -163,7 +164,7 @@ def entered_by_first(context: AbstractContextManager[Result]) -> Iterator[Result
 def spread(
     items: Sequence[Item],
     compute: Callable[[list[Item]], Sequence[Result]],
-    key: Callable[[Item], Hashable],
+    key: Callable[[Item], Any],
     cost: Callable[[list[Item]], float],
 ) -> list[Result]:
     """`compute(items)`, with each process computing its share, which may be empty."""
@@ -178,20 +179,40 @@ def spread(
 
 
 def divide(
-    items: Sequence[Item], key: Callable[[Item], Hashable], cost: Callable[[list[Item]], float]
+    items: Sequence[Item], key: Callable[[Item], Any], cost: Callable[[list[Item]], float]
 ) -> list[list[int]]:
-    """Indices of `items` for each process, at about equal cost. Equal keys stay together."""
-    bundles: dict[Hashable, list[int]] = {}
-    for index, item in enumerate(items):
-        bundles.setdefault(key(item), []).append(index)
-    priced = [(cost([items[index] for index in bundle]), bundle) for bundle in bundles.values()]
+    """Indices of `items` for each process, at about equal cost. Equal keys stay together.
+
+    So do neighbouring keys where that is cheaper, as it is for prompts that open alike.
+    """
+
+    def cost_of(indices: list[int]) -> float:
+        return cost([items[index] for index in indices])
+
+    order = sorted(range(len(items)), key=lambda index: key(items[index]))
+    bundles = [list(same) for _, same in groupby(order, lambda index: key(items[index]))]
+    priced = [(cost_of(bundle), bundle) for bundle in bundles]
+    shares = min(_balanced(priced), _in_order(priced), key=lambda own: max(map(cost_of, own)))
+    return [sorted(share) for share in shares]
+
+
+def _balanced(priced: Sequence[tuple[float, list[int]]]) -> list[list[int]]:
     loads = [(0.0, process) for process in range(count())]
     shares: list[list[int]] = [[] for _ in loads]
     for price, bundle in sorted(priced, key=lambda pair: -pair[0]):
         load, process = loads[0]
         heapq.heapreplace(loads, (load + price, process))
         shares[process] += bundle
-    return [sorted(share) for share in shares]
+    return shares
+
+
+def _in_order(priced: Sequence[tuple[float, list[int]]]) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(count())]
+    before, total = 0.0, sum(price for price, _ in priced) + 1
+    for price, bundle in priced:
+        shares[int(count() * (before + price / 2) / total)] += bundle
+        before += price
+    return shares
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from upweight.engine.batching import distinct_tokens, prompt_of
+from upweight.engine.hardware import Hardware
+from upweight.engine.trunks import Trunks
 from upweight.losses.records import Loss, LossFunction, Mean
 from upweight.models.passes import Batches, within_memory
 from upweight.runtime import processes
@@ -33,14 +35,17 @@ def accumulate(
         torch.manual_seed(hash((seed, processes.rank())))  # for dropout
         weights.release_gradients()
         summed = Loss(torch.zeros((), device=hardware.device))
-        for batch in batches:
-            loss = learner.loss([items[index] for index in batch], update, loss_function)
-            share = loss.total / (update.tokens if loss.per == "token" else update.examples)
-            # Not under FSDP, whose collectives could interleave with DDP's in any order.
-            if gradient_sum and batch is batches[-1] and not hardware.sharded:
-                gradient_sum.begin()
-            scaler.scale(share).backward()
-            summed += Loss(share.detach(), loss.metrics)
+        with _trunks(hardware, items, batches) as trunks:
+            for batch in batches:
+                loss = learner.loss([items[index] for index in batch], update, loss_function)
+                share = loss.total / (update.tokens if loss.per == "token" else update.examples)
+                is_last = batch is batches[-1] and not trunks.awaits_backward
+                # Not under FSDP, whose collectives could interleave with DDP's in any order.
+                if gradient_sum and is_last and not hardware.sharded:
+                    gradient_sum.begin()
+                scaler.scale(share).backward()
+                trunks.advance()
+                summed += Loss(share.detach(), loss.metrics)
         for _ in range(fillers):
             (learner.loss(update.items[:1], update, loss_function).total * 0).backward()
         return _read(summed)
@@ -71,6 +76,11 @@ def accumulate(
     return _pooled([*filter(None, by_process), *_skipped_metrics(learner, update, loss_function)])
 
 
+def _trunks(hardware: Hardware, items: Sequence[Any], batches: Batches) -> Trunks:
+    groups = [[items[index].group for index in batch] for batch in batches]
+    return Trunks(hardware, groups, backward=True)
+
+
 def _own_items(items: Sequence[Any]) -> Sequence[Any]:
     if processes.count() == 1:
         return items
@@ -88,9 +98,12 @@ def _skipped_metrics(
     items, hardware = _own_items(update.skipped), learner.hardware
 
     def passes(batches: Batches) -> dict[str, Mean]:
-        chosen = ([items[index] for index in batch] for batch in batches)
-        losses = (learner.loss(batch, update, loss_function) for batch in chosen)
-        return _read(sum(losses, Loss(torch.zeros((), device=hardware.device))))
+        summed = Loss(torch.zeros((), device=hardware.device))
+        with _trunks(hardware, items, batches) as trunks:
+            for batch in batches:
+                summed += learner.loss([items[index] for index in batch], update, loss_function)
+                trunks.advance()
+        return _read(summed)
 
     plan = partial(learner.micro_batches, [item.group for item in items])
     return processes.each(lambda: within_memory(hardware, plan, passes))

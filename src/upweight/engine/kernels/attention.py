@@ -1,18 +1,23 @@
 """Attention over packed rows, plugged into transformers' `AttentionInterface`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from upweight.engine.kernels.devices import kernels_for
 
 PACKED = "upweight"
+_MOST_KEY_COPIES = 12
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,26 @@ class PackedAttention(Protocol):
         """[heads, tokens, size] in, with fewer key and value heads; the same shape out."""
 
 
+class Span(NamedTuple):
+    """Consecutive queries of a packed row, which are the last tokens of one sequence."""
+
+    queries: int
+    places: np.ndarray
+    """Where that whole sequence lies among the keys."""
+
+
+def rereads_much(spans: Sequence[Span]) -> bool:
+    """Whether their copies of shared keys would take about as much memory as their activations."""
+    return sum(len(span.places) - _MOST_KEY_COPIES * span.queries for span in spans) > 0
+
+
+def recomputed(attention: Callable[[], Result], like: Tensor) -> Result:
+    """Saves nothing for the backward pass, which runs it again under the autocast of `like`."""
+    if not torch.is_grad_enabled():
+        return attention()
+    return checkpoint(lambda _: attention(), like, use_reentrant=False, preserve_rng_state=False)
+
+
 def attend(
     layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:
@@ -55,7 +80,7 @@ def attend(
         scores = (query * layer.scale @ key.mT).add_(mask)
     elif query.dim() == 4:
         return scaled_dot_product_attention(query, key, value, mask.to(query), scale=layer.scale)
-    elif prefers_matmul(key):
+    elif matmul_keys:
         scores = torch.baddbmm(mask, query, key.mT, alpha=layer.scale)
     else:
         inputs = query[None], key[None], value[None]
@@ -71,10 +96,6 @@ def _with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
     by_row = sinks.repeat(1, tokens) if scores.dim() == 4 else sinks.repeat_interleave(tokens, 1)
     column = by_row.expand(scores.shape[:-1])[..., None]
     return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
-
-
-def prefers_matmul(key: Tensor) -> bool:
-    return key.shape[1] <= kernels_for(key.device).matmul_attention_keys
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

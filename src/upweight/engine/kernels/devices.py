@@ -17,7 +17,7 @@ class Kernels:
     """Whether its tensors are in the host's memory, so that reading them costs nothing."""
     onednn: bool = False
     matmul_attention_keys: int = 0
-    """Up to this many keys, batched matmuls beat the flash kernel."""
+    """Up to this many keys, batched matmuls beat the flash kernel. Under a mask, always."""
     flash_attention: bool = False
     """Whether packed rows may attend in one call of the variable-length kernel."""
     compiler: str | None = None

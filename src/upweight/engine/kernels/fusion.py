@@ -56,7 +56,7 @@ class Fusion:
     ) -> None:
         self._name, self._unfused, self._fused = name, unfused, fused or unfused
         self._compiles = compiles
-        self._compiled: dict[str | None, Callable[..., Any]] = {}
+        self._compiled: dict[str, Callable[..., Any]] = {}
         self._checked: set[Hashable] = set()
         self._has_failed = False
 
@@ -73,6 +73,7 @@ class Fusion:
         if not self._compiles:
             return self._fused(*args)
         backend = kernels_for(args[0].device).compiler
+        assert backend
         if backend not in self._compiled:
             self._compiled[backend] = torch.compile(self._fused, backend=backend, fullgraph=True)
         config = torch._dynamo.config  # Each thread may have its own.

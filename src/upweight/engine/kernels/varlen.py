@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from upweight.engine.kernels.attention import AttentionParams
+from upweight.engine.kernels.attention import AttentionParams, Span, recomputed, rereads_much
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.fusion import attempt
 from upweight.engine.kernels.transfer import upload
@@ -58,36 +59,24 @@ def agrees(kernel: Callable[[], Tensor], expected: Tensor) -> bool:
 
 
 class VarlenAttention:
-    """Treats each prompt and completion as a sequence. A completion's keys include its prompt's."""
+    """Treats each span as a sequence, with a copy of the keys that it shares with others."""
 
-    def __init__(self, spans: Sequence[Sequence[int]], device: torch.device) -> None:
-        """`spans` holds, for each group, the length of its prompt and then of each completion."""
-        queries: list[int] = []
-        keys: list[list[int]] = []
-        start = 0
-        for lengths in spans:
-            prompt: list[int] = []
-            for length in lengths:
-                queries.append(length)
-                keys.append([*prompt, *range(start, start + length)])
-                prompt, start = prompt or keys[-1], start + length
-        indices = torch.tensor([index for seen in keys for index in seen])
-        key_lengths = list(map(len, keys))
-        self._max_seqlens = max(queries), max(key_lengths)
-        on_host = indices, _offsets(queries), _offsets(key_lengths)
-        self._key_indices, cu_queries, cu_keys = upload(on_host, device)
-        self._cu_seqlens = cu_queries, cu_keys
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        queries, keys = [span.queries for span in spans], [len(span.places) for span in spans]
+        places = torch.from_numpy(np.concatenate([span.places for span in spans]))
+        self._places, *self._starts = upload([places, _offsets(queries), _offsets(keys)], device)
+        self._longest = max(queries), max(keys)
+        self._is_recomputed = rereads_much(spans)
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = flash_attention(
-            query.transpose(0, 1).contiguous(),
-            key.transpose(0, 1)[self._key_indices],
-            value.transpose(0, 1)[self._key_indices],
-            *self._cu_seqlens,
-            *self._max_seqlens,
-            layer,
-        )
-        return output.transpose(0, 1)
+        def run() -> Tensor:
+            keys, values = (part.transpose(0, 1)[self._places] for part in (key, value))
+            queries, (query_starts, key_starts) = query.transpose(0, 1).contiguous(), self._starts
+            return flash_attention(
+                queries, keys, values, query_starts, key_starts, *self._longest, layer
+            )
+
+        return (recomputed(run, query) if self._is_recomputed else run()).transpose(0, 1)
 
 
 def _offsets(lengths: Sequence[int]) -> Tensor:

@@ -15,7 +15,6 @@ from upweight.engine.head import LMHead
 from upweight.engine.joined import fixed_weights
 from upweight.engine.kernels.attention import PackedAttention
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.prefix_cache import PromptRow
 from upweight.engine.sampler import Rollout, Sampler, SamplingParams, require_finite
 from upweight.engine.static.graphs import CheckedCapture, Step, capture_on_cuda
 from upweight.engine.static.step import STEPS_PER_SYNC, DecodeStep
@@ -170,11 +169,10 @@ class _Slots:
         """Prefill some prompts. For each, `starting` maps its rows to their slots."""
         engine, step = self._engine, self._step
         prompts = [self._prompt(min(rows)) for rows in starting]
-        lengths = list(map(len, prompts))
-        packed = PromptRow(prompts, engine.collator.model.device, self._sampler.prefixes)
-        slots = [list(rows.values()) for rows in starting]
-        attention = step.cache.filling(packed, lengths, slots, packed.ids.device)
-        hidden = engine.prefill(packed, attention, list(map(len, slots)))
+        prefixes, slots = self._sampler.prefixes, [list(rows.values()) for rows in starting]
+        packed = engine.prompt_row(prompts, prefixes)
+        fill = step.cache.filling(packed, slots)
+        hidden = engine.prefill(packed, fill, list(map(len, slots)), prefixes)
         slot_of = {row: slot for rows in starting for row, slot in rows.items()}
         step.state.start(slot_of, self._sampler, hidden)
         self._rollouts |= {slot: self._sampler.rollouts[row] for row, slot in slot_of.items()}

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from upweight.engine.kernels.attention import (
     AttentionParams,
-    PackedAttention,
     additive_mask,
     attend,
 )
 from upweight.engine.kernels.varlen import agrees, flash_attention, has_kernel
+from upweight.engine.packing import PackedRow, Watcher
 
 _ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned.
 
@@ -28,23 +28,17 @@ class StaticCache:
         self.uses_kernel: dict[int, bool] = {}
         self._slots = slots
 
-    def filling(
-        self,
-        attention: PackedAttention,
-        lengths: Sequence[int],
-        slots: Sequence[Sequence[int]],
-        device: torch.device,
-    ) -> PackedAttention:
-        """`attention` over packed prompts of these `lengths`, each copied into all its `slots`."""
-        starts = accumulate(lengths[:-1], initial=0)
+    def filling(self, row: PackedRow, slots: Sequence[Sequence[int]]) -> Watcher:
+        """Copies each of the row's prompts into all its `slots`, during the pass over them."""
         copies = [
-            torch.stack([torch.full_like(positions, slot), positions, positions + start])
-            for positions, start, own in zip(map(torch.arange, lengths), starts, slots, strict=True)
+            np.stack([np.full_like(places, slot), np.arange(len(places)), places])
+            for places, own in zip(row.places, slots, strict=True)
             for slot in own
         ]
-        slot, position, source = torch.cat(copies, dim=1).to(device)
+        device = row.ids.device
+        slot, position, source = torch.from_numpy(np.concatenate(copies, axis=1)).to(device)
 
-        def fill(layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def fill(layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> None:
             for store, new in ((self.keys, key), (self.values, value)):
                 if layer.index not in store:
                     shape = self._slots, len(new), self.width, new.shape[2]
@@ -54,7 +48,6 @@ class StaticCache:
             self.uses_kernel[layer.index] = has_kernel(layer, query) and _kernel_agrees(
                 device, query.dtype, heads, layer.window is not None
             )
-            return attention(layer, query, key, value)
 
         return fill
 

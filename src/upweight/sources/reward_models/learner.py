@@ -59,10 +59,9 @@ class ScorerLearner:
         rows = in_batches(
             self.hardware,
             items,
+            lambda item: item.group,
             lambda own: self._scores(own).cpu().split([len(item.texts) for item in own]),
             lambda own: self.micro_batches([item.group for item in own]),
-            key=id,
-            cost=lambda same: _padded_size([item.group for item in same]),
         )
         return _batch(items, torch.cat(rows))
 
