@@ -8,7 +8,7 @@ import pytest
 from rated_chats import drawn, rated
 
 from upweight.data import rating_model
-from upweight.data.denoising import denoised, has_near_misses
+from upweight.data.denoising import are_clear, denoised, has_near_misses
 
 
 def logs(seed=100, rater=None):
@@ -99,6 +99,16 @@ def test_near_misses_are_told_from_answers_in_other_words():
     assert has_near_misses(examples)
     assert not has_near_misses(examples[:20])
     assert not has_near_misses(in_free_words(examples))
+
+
+def test_ratings_are_clear_if_words_or_length_tell_them_and_nothing_is_a_near_miss():
+    near, draws = logs()[0], random.Random(0)
+    free = in_free_words(near)
+    texts = [" ".join(draws.sample(one.completions[0].text.split(), 8)) for one in free]
+    by_chance = [rated(str(n), text, draws.random() < 0.5) for n, text in enumerate(texts)]
+    by_length = [rated(str(n), f"word{n}" + "o" * 20 * (n % 2), n % 2) for n in range(60)]
+    found = map(are_clear, (free, by_length, by_chance, near, free[:30]))
+    assert list(found) == [True, True, False, False, False]
 
 
 def test_blank_answers_are_no_error():

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from upweight.engine import head
-from upweight.engine.kernels import looped
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL, FAST_SEQ2SEQ
+from upweight.engine.kernels import looped
 from upweight.engine.kernels.devices import KERNELS
 from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine

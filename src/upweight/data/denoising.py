@@ -1,5 +1,6 @@
-"""Finding ratings that were probably given by mistake, since like answers got the opposite."""
+"""How far ratings can be trusted, and which were probably given by mistake."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -9,6 +10,8 @@ import numpy as np
 from upweight.data.rating_model import (
     FEWEST_RATINGS,
     NEAR_COSINE,
+    RATING_LEVELS,
+    SURE,
     RatingModel,
     Wordings,
     exchanges_at,
@@ -21,6 +24,7 @@ _TRUSTED = 0.8
 """The least probability of being good. Imitating a bad answer costs more than skipping a good."""
 _MOST_NOISE = 0.25
 _NEAR_SHARE = 0.25
+_CLEAR_CORRELATION = 0.3
 _SAME_QUESTION = 0.5
 """The least cosine of two prompts whose answers can stand in for each other."""
 
@@ -32,6 +36,20 @@ def has_near_misses(examples: Sequence[Example]) -> bool:
     if len(places) < FEWEST_RATINGS or not 0.1 <= good.mean() < 1:
         return False
     return _are_near(Wordings(exchanges_at(examples, places)), good)
+
+
+def are_clear(examples: Sequence[Example]) -> bool:
+    """Whether ratings follow their answers' words or length closely, and with few near misses."""
+    places = next(in_parts(rated_places(examples)), [])
+    answers = [examples[e].completions[c] for e, c in places]
+    good, levels = np.array([one.is_good for one in answers]), {one.reward for one in answers}
+    if len(places) < FEWEST_RATINGS or len(levels) > RATING_LEVELS or len(set(good)) < 2:
+        return False
+    model = RatingModel(exchanges_at(examples, places), good.tolist())
+    lengths = np.log1p([len(one.text) for one in answers])
+    closest = max(_correlation(model.out_of_fold, good), abs(_correlation(lengths, good)))
+    is_close = closest >= max(_CLEAR_CORRELATION, SURE / math.sqrt(len(good)))
+    return is_close and not _are_near(model.wordings, good)
 
 
 def denoised(examples: Sequence[Example]) -> list[Example]:
@@ -50,6 +68,10 @@ def denoised(examples: Sequence[Example]) -> list[Example]:
             answers[c] = replace(answers[c], is_doubted=not answers[c].is_correction)
             found[e] = replace(found[e], completions=answers)
     return found
+
+
+def _correlation(values: np.ndarray, good: np.ndarray) -> float:
+    return float(np.corrcoef(values, good)[0, 1]) if np.ptp(values) else 0.0
 
 
 def _are_near(wordings: Wordings, good: np.ndarray) -> bool:

@@ -15,6 +15,8 @@ from upweight.data.records import Example, Place, Prompt, as_messages
 MOST_RATINGS = 2000
 """For one model, whose cost grows with the cube of their number."""
 FEWEST_RATINGS = 40
+RATING_LEVELS = 11
+"""With more, rewards are scores and no ratings."""
 NEAR_COSINE = 0.6
 """Answers this alike differ in only a few words."""
 _FOLDS = 10
@@ -23,7 +25,7 @@ _PROMPT_WEIGHTS = (0.0, 1.0)
 """A wording may be good everywhere, or only for some prompts. The better guess is kept."""
 _CHARACTERS = 2000
 """It reads this much of an answer's start, and of a prompt's end."""
-_SURE = 3.0
+SURE = 3.0
 """A z-score. Out-of-fold scores vary more by chance than independent ones would."""
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+|[^\w\s]")
 
@@ -125,7 +127,7 @@ class RatingModel:
             for values in (self.out_of_fold, self.ratings)
         )
         by_prompt = np.bincount(self.prompt_ids, scores * ratings).round(12)
-        return bool(by_prompt.sum() > _SURE * math.sqrt(by_prompt @ by_prompt))
+        return bool(by_prompt.sum() > SURE * math.sqrt(by_prompt @ by_prompt))
 
     def _fit(self, prompt_weight: float) -> tuple[np.ndarray, np.ndarray]:
         """The weights, and the out-of-fold scores. One inverse gives every fold's residuals."""

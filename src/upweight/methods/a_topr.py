@@ -3,14 +3,14 @@
 With D an answer's log(π / π_ref), and F the nats that its falling tokens have lost together:
 
     A > 0:  -A · D
-    A < 0:  w · [max(0, |A| - F / 20)] · D,  with no gradient through the bracket
+    A < 0:  w · [max(0, |A| - F / T)] · D,  with no gradient through the bracket
 
 So a good answer is imitated, and a bad one is pushed down by a bounded amount. Tokens that rose
 do not count against F, or learning a format would keep the push on the rest going for ever. With
 w below 1, what good and bad answers share is imitated too, where it would otherwise cancel.
 """
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from upweight.losses.batch import Batch
 from upweight.losses.numerics import masked
@@ -19,22 +19,21 @@ from upweight.methods.method import Method
 from upweight.settings.base import Settings
 from upweight.sources.logs.source import Logs
 
-_TAPER_NATS = 20
-"""As far as a_reg lowers an answer whose advantage is -1."""
-
 
 class TOPRSettings(Settings):
-    """w in the loss."""
+    """w and T in the loss."""
 
     negative_weight: NonNegativeFloat = 0.8
     """How hard bad answers are pushed down, where good ones are raised with a weight of 1."""
+    taper_nats: PositiveFloat = 20.0
+    """How far an answer with an advantage of -1 is pushed down. Clear ratings make it 120."""
 
 
 def topr_loss(batch: Batch, settings: TOPRSettings) -> Loss:
     """Summed over completions. It is 0 for the reference itself."""
     log_ratios, advantages = batch.log_ratios, masked(batch.advantages, batch.mask)
     fallen = -log_ratios.detach().clamp(max=0).sum(-1, keepdim=True)
-    push = (-advantages - fallen / _TAPER_NATS).clamp(min=0)
+    push = (-advantages - fallen / settings.taper_nats).clamp(min=0)
     good = -batch.sum(advantages.clamp(min=0) * log_ratios)
     bad = settings.negative_weight * batch.sum(push * log_ratios)
     metrics = {

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from upweight.data.denoising import has_near_misses
+from upweight.data.rating_model import RATING_LEVELS
 from upweight.data.reading.dataset import Dataset
 from upweight.data.records import Example
 from upweight.errors import UserError
@@ -20,7 +21,7 @@ from upweight.settings.rewards import NEEDS_GOLD
 from upweight.sources.online.source import Rollouts
 
 _ROUNDS = 4
-_RATING_LEVELS, _SINGLE_SHARE = 11, 0.5
+_SINGLE_SHARE = 0.5
 ENOUGH_UPDATES = 24
 """Fewer leave a new style or format half learnt."""
 _REASONS: dict[DataKind, str] = {
@@ -100,7 +101,7 @@ def _suits_imitation(examples: Sequence[Example], levels: Set[float]) -> bool:
     """
     logged = ({one.text for one in it.completions if not one.is_correction} for it in examples)
     single = sum(len(texts) == 1 for texts in logged)
-    are_ratings = len(levels) <= _RATING_LEVELS and single >= _SINGLE_SHARE * len(examples)
+    are_ratings = len(levels) <= RATING_LEVELS and single >= _SINGLE_SHARE * len(examples)
     return are_ratings and has_near_misses(examples)
 
 

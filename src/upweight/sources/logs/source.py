@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic.dataclasses import dataclass
 
+from upweight.data.denoising import are_clear
 from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
@@ -73,6 +74,12 @@ class Logs(Source):
 
     def imitates(self) -> bool:
         return self.weight == "one"
+
+    def fitted(self, settings: TrainSettings, splits: Splits) -> dict[str, Any]:
+        """A long push teaches clear ratings well. With noisy ones, it ends in loops."""
+        is_open = "taper_nats" not in settings.model_fields_set and not settings.rounds
+        is_used = (self.weight, self.draw) == ("advantage", "all")
+        return {"taper_nats": 120} if is_open and is_used and are_clear(splits.train) else {}
 
     def check(self, settings: TrainSettings, splits: Splits) -> None:
         if settings.rounds:
