@@ -1,5 +1,6 @@
 """Fine-tune language models on rewards. Only what is exported here is public."""
 
+import logging
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# On import it complains of a missing inference kernel, which upweight never uses.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 _LAZY = {
     **dict.fromkeys(

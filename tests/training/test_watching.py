@@ -120,6 +120,20 @@ def test_a_tracker_that_logs_through_accelerate_starts_in_a_lone_process(tmp_pat
     assert started == ["upweight"]
 
 
+def test_wandb_gets_the_users_project_and_one_id_for_each_run(tmp_path, monkeypatch):
+    from accelerate.tracking import WandBTracker
+
+    started = []
+    monkeypatch.setenv("WANDB_PROJECT", "shop")
+    monkeypatch.setattr(WandBTracker, "start", lambda self: started.append(self))
+    monkeypatch.setattr(WandBTracker, "store_init_configuration", lambda *_: None)
+    for name in ("one", "one", "other"):
+        Trackers(tmp_path / name, ["wandb"]).start({})
+    first, resumed, other = (tracker.init_kwargs["id"] for tracker in started)
+    assert first == resumed != other
+    assert {tracker.run_name for tracker in started} == {"shop"}
+
+
 @pytest.mark.parametrize("settings", [GRPO, GRPO | {"method": "a_reg", "rounds": 2}])
 def test_kept_rollouts_are_logs_that_match_the_metrics(settings, gpt2, tmp_path, spy):
     def unless_first(completions):

@@ -104,4 +104,7 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
     """Emulated bf16 is slower than fp32, so only real instructions count."""
     if device.type == "cpu":
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    module = {"cuda": torch.cuda, "xpu": torch.xpu}.get(device.type)
+    return module is not None and module.is_bf16_supported(including_emulation=False)

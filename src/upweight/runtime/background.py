@@ -27,6 +27,7 @@ class Worker:
         def run() -> None:
             wait(earlier)
             try:
+                processes.use_own_device()
                 with processes.acting_in(self._world):
                     future.set_result(job())
             except BaseException as error:

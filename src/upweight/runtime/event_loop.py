@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from upweight.runtime.processes import use_own_device
+
 _MOST_THREADS = 1024
 """For `asyncio.to_thread`. A few calls that hang would fill the default pool permanently."""
 _BRIEFLY, _PATIENTLY = 0.2, 5.0
@@ -52,9 +54,10 @@ def raise_exit_in(thread: threading.Thread) -> None:
 @functools.cache
 def _started() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
+    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS, initializer=use_own_device))
 
     def run() -> None:
+        use_own_device()
         while True:
             with suppress(SystemExit):  # A task's SystemExit would end the loop.
                 loop.run_forever()

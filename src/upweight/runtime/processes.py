@@ -43,6 +43,8 @@ class World:
 _ALONE = World()
 _world = ContextVar("world", default=_ALONE)
 """Per thread. A new thread starts as a single process."""
+_own_device: list[int] = []
+"""The index of this process's accelerator, once it has joined a launch."""
 
 
 def world() -> World:
@@ -76,8 +78,20 @@ def together(device: str) -> Iterator[None]:
     try:
         with acting_in(joined):
             yield
+    except BaseException:
+        if _own_device:  # NCCL would wait for ever for a process that has already failed.
+            atexit.unregister(_leave)
+        raise
     finally:
         logger.setLevel(level)
+
+
+def use_own_device() -> None:
+    """For a new thread, which would otherwise compute on the first GPU in every process."""
+    if _own_device:
+        import torch
+
+        torch.accelerator.set_device_index(_own_device[0])
 
 
 def gather(value: Result, among: World | None = None) -> list[Result]:
@@ -233,6 +247,13 @@ def with_own_channel() -> World:
     return replace(world(), channel=distributed.new_group(backend="gloo", timeout=_PATIENCE))
 
 
+def _leave() -> None:
+    from torch import distributed
+
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 @cache
 def _join(on_cpu: bool) -> World:
     from accelerate import PartialState
@@ -241,6 +262,8 @@ def _join(on_cpu: bool) -> World:
     # With this on, transformers would leave the weights of all but the first process empty.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     state = PartialState(cpu=on_cpu or not accelerator.is_available())
-    atexit.register(state.destroy_process_group)
+    if state.device.type != "cpu":
+        _own_device.append(accelerator.current_device_index())
+    atexit.register(_leave)
     channel = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     return World(state.process_index, state.num_processes, channel)

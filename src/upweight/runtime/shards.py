@@ -3,6 +3,8 @@
 Embeddings, heads and vision towers stay whole in every process: the engines read them directly,
 and how often a tower runs depends on the data. So do norms and biases, which are small, and which
 autocast leaves in fp32.
+
+Some builds of torch lack `torch.distributed`, so it is imported only where something is sharded.
 """
 
 import logging
@@ -15,10 +17,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import group
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from upweight.errors import OutOfStep, UserError
 from upweight.runtime import processes
@@ -38,6 +36,14 @@ def shard(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 
     Nothing is exchanged yet, so the processes need not call this at the same time.
     """
+    from torch.distributed import group
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import FSDPModule, fully_shard, share_comm_ctx
+
+    # Experts that get no token in one process would leave its exchange of gradients short.
+    fills_gaps = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+    if not fills_gaps and any("expert" in name for name, _ in model.named_parameters()):
+        raise UserError("Sharding a mixture of experts needs torch 2.13. Or use --parallel ddp.")
     assert group.WORLD
     mesh = DeviceMesh.from_group(group.WORLD, device.type)
     stacks = stacks_of(model)
@@ -54,7 +60,8 @@ def shard(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
             )
             block.set_gradient_divide_factor(1.0)
             block.set_force_sum_reduction_for_comms(True)
-            block.set_reduce_scatter_unused_params(True)
+            if fills_gaps:
+                block.set_reduce_scatter_unused_params(True)
         for earlier, block in zip([stack[0], *stack], stack, strict=False):
             # The default follows the order of earlier passes, which differs between processes.
             block.set_modules_to_backward_prefetch([earlier])
@@ -69,40 +76,44 @@ def divided_weights(block: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in block.parameters() if weight.ndim > 1]
 
 
-def _precision(block: nn.Module, dtype: torch.dtype) -> MixedPrecisionPolicy:
+def _precision(block: nn.Module, dtype: torch.dtype) -> Any:
     """Autocast would round the matrices anyway, so gathering them rounded changes no product."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
     if any(not w.requires_grad and w.dtype != dtype for w in divided_weights(block)):
         return MixedPrecisionPolicy()  # The model keeps these in fp32 on purpose.
     return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor)
+    return hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This process's part, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Any) -> Tensor:
     """The unsharded tensor. All processes must call this together."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def part_of(full: Stored, like: Tensor) -> Tensor:
+def part_of(full: Stored, like: Any) -> Tensor:
     """This process's shard of a whole tensor, sharded as the weight `like` is."""
     if isinstance(full, StoredShards):
         return local(full.read_like(like))
-    if not isinstance(like, DTensor):
+    if not is_sharded(like):
         return full.to(like.device)
+    from torch.distributed.tensor import distribute_tensor
+
     divided = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)
     return divided.to_local().clone()
 
 
-def as_shard_of(part: Tensor, like: DTensor) -> DTensor:
+def as_shard_of(part: Tensor, like: Any) -> Tensor:
     """Wrap this process's shard in a DTensor that is sharded as the weight `like` is."""
-    return DTensor.from_local(
+    return type(like).from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
 

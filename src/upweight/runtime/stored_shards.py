@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
-from torch.distributed import checkpoint
 
 from upweight.errors import OutOfStep
 from upweight.runtime import processes
@@ -31,6 +30,8 @@ class StoredShards:
 
     def read_like(self, like: Tensor) -> Tensor:
         """Whole or sharded, as `like` is, however many processes wrote it."""
+        from torch.distributed import checkpoint
+
         target = torch.empty_like(like.detach())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*load in a single process")
@@ -40,6 +41,8 @@ class StoredShards:
 
 def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """All processes must call this together. Returns each file's checksum."""
+    from torch.distributed import checkpoint
+
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     channel = processes.world().channel
     with writing(folder):
@@ -61,6 +64,8 @@ def verify_shards(folder: Path, checksums: Mapping[str, str]) -> None:
 
 
 def open_shards(folder: Path) -> dict[str, StoredShards]:
+    from torch.distributed import checkpoint
+
     reader: Any = checkpoint.HuggingFaceStorageReader(str(folder))
     reader.read_metadata = cache(reader.read_metadata)  # or each tensor would open every file
     return {name: StoredShards(reader, name) for name in reader.read_metadata().state_dict_metadata}

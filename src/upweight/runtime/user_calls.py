@@ -21,6 +21,7 @@ import psutil
 
 from upweight.runtime.event_loop import event_loop, raise_exit_in, unblock
 from upweight.runtime.interrupts import interruptible, is_main_thread
+from upweight.runtime.processes import use_own_device
 from upweight.runtime.user_code import process_state_kept
 
 _TICK = 0.005
@@ -257,6 +258,7 @@ def subprocesses_per_core() -> float:
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    use_own_device()
     with suppress(SystemExit):  # An interrupt may come just before or after the call it is for.
         while job := jobs.get():
             job()

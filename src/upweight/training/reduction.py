@@ -61,7 +61,7 @@ def _arrived(awaited: set[int], index: int, *_: Any) -> None:
     awaited.discard(index)
 
 
-def _sum(_: None, bucket: distributed.GradBucket) -> Future[Tensor]:
+def _sum(_: None, bucket: "distributed.GradBucket") -> Future[Tensor]:
     """DDP would average, but each loss is already divided by the whole update's size."""
     summed = distributed.all_reduce(bucket.buffer(), async_op=True).get_future()
     return summed.then(lambda done: done.value()[0])

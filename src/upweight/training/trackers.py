@@ -2,9 +2,11 @@
 
 import html
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
@@ -12,6 +14,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from upweight.errors import UserError
 from upweight.evaluation.records import Output, component_names
 from upweight.evaluation.sample_text import answer_text, prompt_text
+from upweight.runtime.files import write_text
 from upweight.runtime.terminal import printable
 
 _TAKE_TABLES = ("tensorboard", "wandb", "mlflow", "clearml")
@@ -45,9 +48,16 @@ class Trackers:
             PartialState()  # Some trackers, such as wandb's, fail unless one has been made.
             kind = LOGGER_TYPE_TO_CLASS[name]
             place = (name, self._folder) if kind.requires_logging_directory else ("upweight",)
-            self._started[name] = tracker = kind(*place)
+            self._started[name] = tracker = self._wandb(kind) if name == "wandb" else kind(*place)
             tracker.start()
             tracker.store_init_configuration(scalars)
+
+    def _wandb(self, kind: Any) -> Any:
+        """The run's folder keeps its id there, so that a resumed run goes on in the same charts."""
+        if not (file := self._folder / "wandb_id.txt").exists():
+            write_text(file, os.environ.get("WANDB_RUN_ID") or uuid4().hex)
+        project = os.environ.get("WANDB_PROJECT") or "upweight"
+        return kind(project, id=file.read_text(encoding="utf-8"), resume="allow")
 
     def log(self, row: Mapping[str, Any], samples: Sequence[Output] = ()) -> None:
         numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}

@@ -1,5 +1,6 @@
 """A step captured as a CUDA graph, so that all its operators start with one launch."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,14 +65,23 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _refusing_syncs() -> Iterator[None]:
-    """Makes a host sync raise a Python error, before it can break a capture inside CUDA."""
-    previous = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)
+    """Turns a host sync into a Python error, before it can break a capture inside CUDA.
+
+    The mode holds for the whole process, so it only warns, and other threads' syncs are let pass.
+    """
+    previous, thread = torch.cuda.get_sync_debug_mode(), threading.get_ident()
+
+    def refuse(message: Warning | str, *_: object) -> None:
+        if threading.get_ident() == thread and "called a synchronizing" in str(message):
+            raise RuntimeError(str(message))
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = refuse  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
 
 
 def _trial(step: Step, state: Sequence[Tensor]) -> list[Tensor]:
