@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 
-from upweight.data.records import Group
-from upweight.engine.batching import distinct_tokens
+from upweight.data.records import Completion, Example, Group
+from upweight.engine.batching import distinct_tokens, tree_batches
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
 from upweight.engine.kernels import attention, looped
@@ -85,17 +85,16 @@ def test_many_trees_in_any_micro_batches(tmp_path, train):
     assert_parity(tiny.policy(tiny.save(tmp_path, "qwen2"), train), range(5), (1, 12, 40, 999))
 
 
-@pytest.mark.parametrize("flash_from", [3, 1024])
+@pytest.mark.parametrize("flash_from", [3, 8])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_long_rows(tmp_path, monkeypatch, kernels, spy, flash_from, checkpointing):
     kernels(matmul_attention_keys=flash_from)
-    monkeypatch.setattr(looped, "_MOST_SAVED_KEYS", 6)
     monkeypatch.setattr(looped, "_QUERY_BLOCK", 4)
     recomputed, by_flash = spy(attention, "checkpoint"), spy(looped, "_by_flash")
     train = LORA | {"activation_checkpointing": checkpointing}
     assert_parity(tiny.policy(tiny.save(tmp_path, "qwen2"), train), budgets=(12, 999))
     assert recomputed
-    assert bool(by_flash) == (flash_from == 3)
+    assert by_flash
 
 
 def test_a_reference_has_trunks_of_its_own(llama):
@@ -156,9 +155,67 @@ def test_a_pass_computes_little_more_than_its_distinct_tokens(llama, spy, groups
     assert distinct <= sum(call.args[1].size for call in passes) <= 1.1 * distinct
 
 
+def test_trunks_stay_bounded_where_batches_interleave_many_openings():
+    batches = [[as_tokens([n] * 50 + [turn]) for n in range(20)] for turn in (98, 99)]
+    assert len(shared_openings(batches, shortest=8, spare=100)) == 4
+
+
+def test_a_fork_below_an_opening_does_not_repeat_it():
+    a, b = [1] * 20, [2] * 20
+    batch = [[*a, *b], [*a, 3, 3], [*a, 4, 4]]
+    batches = [[as_tokens([*ids, last]) for ids in batch] for last in (8, 9)]
+    assert [ids_of(one.tokens).tolist() for one in shared_openings(batches, 8, 999)] == [a + b]
+
+
+def test_a_batch_is_bounded_by_what_it_scores_and_reads_too():
+    same, short = [Group([1], [[2] * 50])] * 8, [Group([1] * 640 + [n], [[2]]) for n in range(9)]
+    assert list(map(len, tree_batches(same, 100, borrows=True))) == [2] * 4
+    assert list(map(len, tree_batches(short, 80, borrows=True))) == [1, 4, 4]
+    assert list(map(len, tree_batches(short, 690, borrows=False))) == [3, 3, 3]
+
+
+@pytest.mark.any_device
+def test_many_rows_after_one_opening_lose_no_gradient_in_half_precision(llama):
+    draws = Random(0)
+    groups = [Group([5] * 20 + draws.choices(range(20), k=3), [[4, 0]]) for _ in range(400)]
+    found = []
+    for dtype in ("float32", "bfloat16"):
+        policy = with_budget(tiny.policy(llama, LORA, dtype=dtype), 9999)
+        tiny.nudge(policy.model)
+        torch.cat(policy.logprobs(groups)).sum().backward()
+        found.append(torch.cat([w.grad.flatten() for w in trainable(policy.model).values()]))
+    assert (found[1] - found[0]).norm() < 0.03 * found[0].norm()
+
+
+@pytest.mark.parametrize("architecture", ["llava", "gemma3"])
+def test_prompts_with_images_in_any_micro_batches(tmp_path, architecture):
+    folder = tiny.save_vlm(tmp_path / "model", architecture)
+    fast, plain = (tiny.policy(folder, LORA, engine=engine) for engine in ("auto", "plain"))
+    red, blue = (tiny.picture(tmp_path / f"{name}.png", name) for name in ("red", "blue"))
+    asked = [("good film", [red]), ("a dull plot", []), ("good", [red]), ("good film", [blue])]
+    examples = [Example(text, [Completion("very long")], images=own) for text, own in asked]
+    groups = [one.group for one in fast.codec.encode(examples)]
+    plain.codec.meet(examples)
+    for policy in (fast, plain):
+        tiny.nudge(policy.model)
+    expected = accumulated(plain, groups)
+    for budget in (1, 999):
+        tiny.assert_close(accumulated(with_budget(fast, budget), groups), expected)
+
+
+def test_the_router_loss_counts_a_trunks_tokens(tmp_path):
+    policy, groups = tiny.policy(tiny.save(tmp_path, "mixtral"), LORA), grown(0)
+    policy.engine._router_loss = True
+    alone = [policy.score([group]).router_loss for group in groups]
+    with Trunks(with_budget(policy, 1).hardware, [[group] for group in groups]) as trunks:
+        for group, expected in zip(groups, alone, strict=True):
+            tiny.assert_close(policy.score([group]).router_loss, expected)
+            trunks.advance()
+
+
 def test_openings_by_hand():
     a, b, c = [1] * 4, [2] * 4, [3] * 4
     batches = [[[*a, *b, 7], [*a, 5, 5]], [[*a, *b, 8], [*c, 1], [*c, 2]], [[*a, 5, 6]]]
-    found = shared_openings([list(map(as_tokens, batch)) for batch in batches], shortest=3)
+    found = shared_openings([list(map(as_tokens, batch)) for batch in batches], shortest=3, spare=0)
     listed = [(ids_of(tokens).tolist(), first, last) for tokens, first, last in found]
     assert listed == [(a, 0, 2), (a + b, 0, 1)]

@@ -7,6 +7,9 @@ from itertools import groupby
 from upweight.data.records import Group
 from upweight.engine.tree import Tokens, inputs_of, length, nearest, tree_size
 
+_READS_PER_TOKEN = 32
+"""A sequence's attention copies the keys that it shares, so this many count as a new token."""
+
 
 def prompt_of(group: Group) -> tuple[int, ...]:
     return tuple(group.prompt)
@@ -51,22 +54,30 @@ def micro_batches(
     return batches
 
 
-def tree_batches(groups: Sequence[Group], budget: int) -> list[list[int]]:
-    """The same for packed rows. Neighbours in the prefix tree go together.
+def tree_batches(groups: Sequence[Group], budget: int, borrows: bool) -> list[list[int]]:
+    """Batches for packed rows, in which neighbours in the prefix tree go together.
 
-    What a batch shares with earlier ones is not counted, since it is borrowed from a trunk.
+    If a batch `borrows` what it shares with earlier ones from their trunks, that is not counted.
     """
     inputs, seen = [inputs_of([group]) for group in groups], list[Tokens]()
+
+    def add(index: int) -> int:
+        new = 0
+        for tokens in inputs[index]:
+            new += length(tokens) - nearest(seen, tokens)[0]
+            insort(seen, tokens)
+        read = sum(map(length, inputs[index]))
+        return max(new, sum(groups[index].loss_mask), read // _READS_PER_TOKEN, 1)
+
     batches: list[list[int]] = []
     room = 0
     for index in sorted(range(len(groups)), key=inputs.__getitem__):
-        added = 0
-        for tokens in inputs[index]:
-            added += max(length(tokens) - nearest(seen, tokens)[0], 1)
-            insort(seen, tokens)
-        if added > room:
+        if (cost := add(index)) > room:
             batches.append([])
             room = budget
+            if not borrows:
+                seen.clear()
+                cost = add(index)
         batches[-1].append(index)
-        room -= added
+        room -= cost
     return batches

@@ -45,7 +45,9 @@ class CausalEngine:
         if router_logits:
             of_token = np.repeat(range(len(places)), list(map(len, predicting))).tolist()
             router_loss = self._load_balancing(router_logits, places)[of_token]
-        return CompletionStates(hidden[indices], LMHead.of(self.collator, self._dtype), router_loss)
+        # A state that predicts many tokens adds up their gradients in fp32.
+        hidden = hidden.float()[indices].to(hidden.dtype)
+        return CompletionStates(hidden, LMHead.of(self.collator, self._dtype), router_loss)
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         places, (hidden, *_) = self._outputs(list(map(as_tokens, prompts)))
@@ -66,9 +68,9 @@ class CausalEngine:
                 hidden = output.last_hidden_state[0]
 
     def prompt_row(self, prompts: Sequence[Ids], prefixes: PrefixCache | None) -> PackedRow:
-        # A cached prompt must not borrow from a trunk, which it would outlast.
-        past = prefixes.segments if prefixes else shared_segments(self, self._trunk)
         sequences = list(map(as_tokens, prompts))
+        # A cached prompt must not borrow from a trunk, which it would outlast.
+        past = prefixes.segments if prefixes else shared_segments(self, sequences, self._trunk)
         return PackedRow(sequences, self.collator.model.device, past, computes_ends=True)
 
     def prefill(
@@ -86,7 +88,8 @@ class CausalEngine:
 
     def _outputs(self, sequences: Sequence[Tokens]) -> tuple[list[np.ndarray], Sequence[Tensor]]:
         """Each sequence's places, and the model's outputs by place."""
-        row = PackedRow(sequences, self.collator.model.device, shared_segments(self, self._trunk))
+        past = shared_segments(self, sequences, self._trunk)
+        row = PackedRow(sequences, self.collator.model.device, past)
         return row.places, row.by_place(self._forward(row) if row.size else ())
 
     def _trunk(self, opening: Tokens, past: Sequence[Segment]) -> Segment:

@@ -121,7 +121,10 @@ def _known(
     ordered, found = sorted(paths), []
     for tokens in sequences:
         common, other = tree.nearest(ordered, tokens)
-        found.append(paths.get(other, _NOWHERE)[: min(common, tree.length(tokens) - without_ends)])
+        if without_ends and common == len(ids := tree.ids_of(tokens)):
+            # An image, whose id is negative, is embedded whole.
+            common = int(np.argmax(ids == ids[-1])) if ids[-1] < 0 else common - 1
+        found.append(paths.get(other, _NOWHERE)[:common])
     return found
 
 

@@ -63,24 +63,32 @@ class Opening(NamedTuple):
     last: int
 
 
-def shared_openings(batches: Sequence[Sequence[Tokens]], shortest: int) -> list[Opening]:
-    """Each comes after those that it extends, and adds at least `shortest` tokens to them."""
+def shared_openings(
+    batches: Sequence[Sequence[Tokens]], shortest: int, spare: int
+) -> list[Opening]:
+    """Each comes after those that it extends, and adds at least `shortest` tokens to them.
+
+    Those of one batch together hold at most two of the longest sequence, and `spare` tokens more.
+    """
     rows = sorted((tokens, number) for number, batch in enumerate(batches) for tokens in batch)
     ordered, numbers = [tokens for tokens, _ in rows], np.array([number for _, number in rows])
     forks = {a[: common_length(a, b) * _ID.itemsize] for a, b in pairwise(ordered)}
-    found: list[Opening] = []
+    room = np.full(len(batches), 2 * max(map(length, ordered)) + spare)
+    children: dict[Opening, list[Opening]] = {}
     path: list[Opening] = []
     for fork in sorted(forks):
         while path and not fork.startswith(path[-1].tokens):
             path.pop()
-        if length(fork) - (length(path[-1].tokens) if path else 0) < shortest:
+        if (added := length(fork) - (length(path[-1].tokens) if path else 0)) < shortest:
             continue
         start = bisect_left(ordered, fork)
         end = bisect_left(ordered, True, start, key=lambda it: not it.startswith(fork))
-        opening = Opening(fork, int(numbers[start:end].min()), int(numbers[start:end].max()))
-        if opening.first < opening.last:
-            if path and path[-1] == found[-1] and path[-1][1:] == opening[1:]:
-                del path[-1], found[-1]  # One pass serves both, since they last equally long.
+        first, last = int(numbers[start:end].min()), int(numbers[start:end].max())
+        if first < last and room[first : last + 1].min() >= added:
+            room[first : last + 1] -= added
+            children[opening := Opening(fork, first, last)] = []
+            if path:
+                children[path[-1]].append(opening)
             path.append(opening)
-            found.append(opening)
-    return found
+    # One pass serves both an opening and its only extension, if they last equally long.
+    return [one for one, own in children.items() if [it[1:] for it in own] != [one[1:]]]

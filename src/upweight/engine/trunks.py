@@ -69,7 +69,7 @@ class Trunks:
     ) -> None:
         # Sharded processes must make equally many passes, so they share only within a batch.
         self._batches = () if hardware.sharded else batches
-        self._shortest = max(1, int(_PASS_OVERHEAD * hardware.micro_batch_tokens))
+        self._budget = hardware.micro_batch_tokens
         self._backward, self._number = backward, 0
         self._by_model: dict[Hashable, dict[Opening, _Trunk]] = {}
 
@@ -92,26 +92,36 @@ class Trunks:
                 trunks.pop(opening).backward()
         self._number += 1
 
-    def segments(self, model: Hashable, compute: Compute) -> list[Segment]:
+    def segments(
+        self, model: Hashable, sequences: Sequence[Tokens], compute: Compute
+    ) -> list[Segment]:
         trunks = self._by_model.setdefault(model, {})
-        for opening in self._openings:
-            if opening.first <= self._number <= opening.last and opening not in trunks:
+        for opening in self._openings.get(self._number, ()):
+            if opening not in trunks and any(it.startswith(opening.tokens) for it in sequences):
                 below = [trunks[one] for one in trunks if opening.tokens.startswith(one.tokens)]
                 segment = compute(opening.tokens, [trunk.segment for trunk in below])
                 trunks[opening] = _Trunk.cut_off(segment) if self._backward else _Trunk(segment)
         return [trunk.segment for trunk in trunks.values()]
 
     @cached_property
-    def _openings(self) -> list[Opening]:
-        if len(self._batches) < 2:
-            return []
-        return shared_openings(list(map(inputs_of, self._batches)), self._shortest)
+    def _openings(self) -> dict[int, list[Opening]]:
+        """For each batch, those that last through it."""
+        found: dict[int, list[Opening]] = {}
+        if len(self._batches) > 1:
+            shortest = max(1, int(_PASS_OVERHEAD * self._budget))
+            inputs = list(map(inputs_of, self._batches))
+            for opening in shared_openings(inputs, shortest, spare=self._budget):
+                for number in range(opening.first, opening.last + 1):
+                    found.setdefault(number, []).append(opening)
+        return found
 
 
-def shared_segments(engine: Hashable, compute: Compute) -> list[Segment]:
-    """What the engine's present batch may borrow."""
+def shared_segments(
+    engine: Hashable, sequences: Sequence[Tokens], compute: Compute
+) -> list[Segment]:
+    """What the sequences of the engine's present batch may borrow."""
     trunks, model = _current.get(), (engine, _weights.get(), torch.is_grad_enabled())
-    return trunks.segments(model, compute) if trunks else []
+    return trunks.segments(model, sequences, compute) if trunks else []
 
 
 @contextmanager

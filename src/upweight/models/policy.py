@@ -113,7 +113,7 @@ class Policy:
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
         budget = self.hardware.micro_batch_tokens
         if isinstance(engine_for(self.engine, (group.prompt for group in groups)), CausalEngine):
-            return tree_batches(groups, budget)
+            return tree_batches(groups, budget, borrows=not self.hardware.sharded)
         return micro_batches(groups, self.engine.cost, budget)
 
     def states(self, groups: Sequence[Group]) -> CompletionStates:

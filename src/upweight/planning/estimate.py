@@ -127,6 +127,8 @@ class _Sizer:
         largest = Pass.of_policy(model, policy, batch)
         held = self._own_parts(model) | {"reference": self._reference(model)}
         training, activations = self._training(model, largest), largest.activations(model)
+        if settings.keep:  # The starting weights, and a second gradient.
+            held["--keep"] = 2 * FP32 * model.trained_weights
         if teacher := settings.local_teacher:
             held["teacher"] = self._auxiliary(teacher, trains=False).frozen_bytes
         if settings.critic != "shared":

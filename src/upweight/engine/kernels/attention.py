@@ -16,6 +16,7 @@ from upweight.engine.kernels.devices import kernels_for
 
 PACKED = "upweight"
 _MOST_KEY_COPIES = 12
+_MOST_HALF_SUMS = 48
 
 Result = TypeVar("Result")
 
@@ -57,11 +58,16 @@ def rereads_much(spans: Sequence[Span]) -> bool:
     return sum(len(span.places) - _MOST_KEY_COPIES * span.queries for span in spans) > 0
 
 
-def recomputed(attention: Callable[[], Result], like: Tensor) -> Result:
-    """Saves nothing for the backward pass, which runs it again under the autocast of `like`."""
+def recomputed(attention: Callable[..., Result], *inputs: Tensor) -> Result:
+    """Saves only its inputs for the backward pass, which runs it again."""
     if not torch.is_grad_enabled():
-        return attention()
-    return checkpoint(lambda _: attention(), like, use_reentrant=False, preserve_rng_state=False)
+        return attention(*inputs)
+    return checkpoint(attention, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def to_share(keys: Tensor, spans: Sequence[Span]) -> Tensor:
+    """In fp32 if many spans add to their gradient, since half precision would lose the last."""
+    return keys.float() if keys.requires_grad and len(spans) > _MOST_HALF_SUMS else keys
 
 
 def attend(

@@ -16,12 +16,11 @@ from upweight.engine.kernels.attention import (
     attend,
     recomputed,
     rereads_much,
+    to_share,
 )
 from upweight.engine.kernels.devices import kernels_for
 
 _QUERY_BLOCK = 192
-_MOST_SAVED_KEYS = 1024
-"""With more, a span's attention weights would take more memory than the rest of its layer."""
 
 
 class LoopedAttention:
@@ -42,24 +41,24 @@ class LoopedAttention:
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries = query.split([span.queries for span in self._spans], dim=1)
-        keys, values = key.split(self._sizes, dim=1), value.split(self._sizes, dim=1)
-        outputs = []
+        keys, values = (to_share(x, self._spans).split(self._sizes, dim=1) for x in (key, value))
+        matmul_keys, outputs = kernels_for(key.device).matmul_attention_keys, []
         for span, own, pieces in zip(self._spans, queries, self._pieces, strict=True):
-            seen = [keys[piece] for piece in pieces], [values[piece] for piece in pieces]
-            if _suits_flash(layer, span, key.device):
+            seen = [part[piece] for part in (keys, values) for piece in pieces]
+            # Past this many keys, saved weights would take more memory than the rest of the layer.
+            is_long = len(span.places) > matmul_keys
+            if is_long and _suits_flash(layer, span):
                 outputs.append(_by_flash(layer, own, *seen))
-                continue
-            run = partial(self._by_blocks, layer, own, *seen)
-            is_large = len(span.places) > _MOST_SAVED_KEYS or rereads_much([span])
-            outputs += recomputed(run, own) if is_large else run()
+            elif (is_long and matmul_keys) or rereads_much([span]):
+                outputs += recomputed(partial(self._by_blocks, layer), own, *seen)
+            else:
+                outputs += self._by_blocks(layer, own, *seen)
         # Joined token by token, which is the order that the output projection reads.
         return torch.cat([output.transpose(0, 1) for output in outputs]).transpose(0, 1)
 
-    def _by_blocks(
-        self, layer: AttentionParams, query: Tensor, keys: list[Tensor], values: list[Tensor]
-    ) -> list[Tensor]:
+    def _by_blocks(self, layer: AttentionParams, query: Tensor, *pieces: Tensor) -> list[Tensor]:
         """Blocks of queries skip most of the masked half of the scores, and of a window's past."""
-        key, value, outputs = _joined(keys), _joined(values), []
+        (key, value), outputs = _joined(pieces, query.dtype), []
         end = key.shape[1] - query.shape[1]
         for block in query.split(_QUERY_BLOCK, dim=1):
             end += block.shape[1]
@@ -80,17 +79,14 @@ class LoopedAttention:
         return self._masks[kind]
 
 
-def _suits_flash(layer: AttentionParams, span: Span, device: torch.device) -> bool:
+def _suits_flash(layer: AttentionParams, span: Span) -> bool:
     """That kernel needs a query for each key, and a few empty ones cost little."""
-    is_long = len(span.places) > kernels_for(device).matmul_attention_keys
     is_nearly_whole = 4 * span.queries >= 3 * len(span.places)
-    return is_long and is_nearly_whole and layer.window is None and layer.is_plain_softmax
+    return is_nearly_whole and layer.window is None and layer.is_plain_softmax
 
 
-def _by_flash(
-    layer: AttentionParams, query: Tensor, keys: list[Tensor], values: list[Tensor]
-) -> Tensor:
-    key, value = _joined(keys), _joined(values)
+def _by_flash(layer: AttentionParams, query: Tensor, *pieces: Tensor) -> Tensor:
+    key, value = _joined(pieces, query.dtype)
     missing = key.shape[1] - query.shape[1]
     inputs = pad(query, (0, 0, missing, 0))[None], key[None], value[None]
     output = scaled_dot_product_attention(
@@ -99,5 +95,7 @@ def _by_flash(
     return output[0, :, missing:]
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+def _joined(pieces: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The keys, from the first half of the pieces, and the values."""
+    halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+    return [(half[0] if len(half) == 1 else torch.cat(half, dim=1)).to(dtype) for half in halves]

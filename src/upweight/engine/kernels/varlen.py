@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upweight.engine.kernels.attention import AttentionParams, Span, recomputed, rereads_much
+from upweight.engine.kernels.attention import (
+    AttentionParams,
+    Span,
+    recomputed,
+    rereads_much,
+    to_share,
+)
 from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.kernels.fusion import attempt
 from upweight.engine.kernels.transfer import upload
@@ -66,17 +72,19 @@ class VarlenAttention:
         places = torch.from_numpy(np.concatenate([span.places for span in spans]))
         self._places, *self._starts = upload([places, _offsets(queries), _offsets(keys)], device)
         self._longest = max(queries), max(keys)
-        self._is_recomputed = rereads_much(spans)
+        self._spans, self._is_recomputed = spans, rereads_much(spans)
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        def run() -> Tensor:
-            keys, values = (part.transpose(0, 1)[self._places] for part in (key, value))
+        def run(query: Tensor, *shared: Tensor) -> Tensor:
+            by_token = (to_share(part.transpose(0, 1), self._spans) for part in shared)
+            keys, values = (part[self._places].to(query.dtype) for part in by_token)
             queries, (query_starts, key_starts) = query.transpose(0, 1).contiguous(), self._starts
             return flash_attention(
                 queries, keys, values, query_starts, key_starts, *self._longest, layer
             )
 
-        return (recomputed(run, query) if self._is_recomputed else run()).transpose(0, 1)
+        inputs = query, key, value
+        return (recomputed(run, *inputs) if self._is_recomputed else run(*inputs)).transpose(0, 1)
 
 
 def _offsets(lengths: Sequence[int]) -> Tensor:

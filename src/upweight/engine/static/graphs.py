@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,11 +72,16 @@ def _refusing_syncs() -> Iterator[None]:
     """
     previous, thread = torch.cuda.get_sync_debug_mode(), threading.get_ident()
 
-    def refuse(message: Warning | str, *_: object) -> None:
-        if threading.get_ident() == thread and "called a synchronizing" in str(message):
+    def refuse(message: Warning | str, *details: Any) -> None:
+        if "called a synchronizing" not in str(message):
+            show(message, *details)
+        elif threading.get_ident() == thread:
             raise RuntimeError(str(message))
 
-    with warnings.catch_warnings(action="always"):
+    show = warnings.showwarning
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", "called a synchronizing")
         warnings.showwarning = refuse  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
         try:
