@@ -7,6 +7,7 @@ import math
 import re
 import runpy
 import shlex
+import zipfile
 from pathlib import Path
 
 import chatting
@@ -293,3 +294,13 @@ def test_examples_run(page, folder, shell, mock, monkeypatch):  # noqa: F811
             make_inputs(shell, words)
             line = shortened(line, page).replace("http://localhost:8000/v1", mock.url)
             CHECKS[words[0]](shlex.split(line), shell(line))
+
+
+def test_the_notebook_runs(folder, capsys):
+    cells = json.loads((ROOT / "examples" / "colab.ipynb").read_bytes())["cells"]
+    install, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert install.startswith("%pip install")
+    exec("\n".join(code), {})
+    assert_trained(upweight.Run.at("runs/first"))
+    assert "After: " in capsys.readouterr().out
+    assert "summary.json" in zipfile.ZipFile("first.zip").namelist()

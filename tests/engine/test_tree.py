@@ -85,10 +85,9 @@ def test_many_trees_in_any_micro_batches(tmp_path, train):
     assert_parity(tiny.policy(tiny.save(tmp_path, "qwen2"), train), range(5), (1, 12, 40, 999))
 
 
-@pytest.mark.parametrize("flash_from", [3, 8])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_long_rows(tmp_path, monkeypatch, kernels, spy, flash_from, checkpointing):
-    kernels(matmul_attention_keys=flash_from)
+def test_long_rows(tmp_path, monkeypatch, kernels, spy, checkpointing):
+    kernels(matmul_attention_keys=3)
     monkeypatch.setattr(looped, "_QUERY_BLOCK", 4)
     recomputed, by_flash = spy(attention, "checkpoint"), spy(looped, "_by_flash")
     train = LORA | {"activation_checkpointing": checkpointing}

@@ -23,7 +23,6 @@ from upweight.sampling.answers import sampling_params
 from upweight.sampling.episodes.runner import EpisodeRunner
 from upweight.trainer_state import TrainerState
 from upweight.training.agreement import RatedAnswers, rated_splits
-from upweight.training.checkpoints import Checkpoints
 from upweight.training.evaluator import Draft, Evaluator, reward_facts
 from upweight.training.learner import PolicyLearner
 from upweight.training.loader import Loader
@@ -42,6 +41,7 @@ def validator_for(
     rewards: Rewards,
     cache: Cache,
     trained: set[bytes],
+    start: Reference | None,
 ) -> Validator:
     """`trained` holds the ids of the prompts that the model has been or will be trained on."""
     settings, splits, evaluator = plan.settings, plan.splits, None
@@ -52,8 +52,7 @@ def validator_for(
         params = sampling_params(policy, settings, settings.eval_temperature, settings.eval_samples)
         episodes = EpisodeRunner.of(settings, policy.codec)
         evaluator = Evaluator(settings, params, rewards, cache, episodes, trained)
-        if AGREEMENT in own and has_ratings(splits.train):
-            start = Reference(policy, Checkpoints.of_run(settings.out).weights)
+        if start and AGREEMENT in own and has_ratings(splits.train):
             rated = rated_splits(splits, trained, policy, start, cache, AGREEMENT in plan.select)
     return Validator(settings, splits, plan.select, loader, loss, own[0], evaluator, rated)
 

@@ -123,15 +123,17 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
     if settings.lora_dropout and source.has_ratios(settings):
         log.info("--lora-dropout is ignored: it would disturb %s's ratios.", settings.method)
     trained = trained_before(settings.model) | ids_of(splits.train)
-    validator = validator_for(plan, loader, loss, rewards, cache, trained)
+    checkpoints, learner = Checkpoints.of_run(settings.out), loader.learner
+    start, keeper = None, None
+    if isinstance(learner, PolicyLearner):
+        start = Reference(learner.policy, checkpoints.weights)
+    validator = validator_for(plan, loader, loss, rewards, cache, trained, start)
     writer = ModelWriter(loader.learner, settings, splits.train, model.base, trained)
 
     def keep_model(step: int) -> None:
         writer.write(run.path / "checkpoints" / f"model-{step}")
 
-    checkpoints, keeper = Checkpoints.of_run(settings.out), None
-    if isinstance(learner := loader.learner, PolicyLearner) and "keep" in plan.sources:
-        start = Reference(learner.policy, checkpoints.weights)
+    if isinstance(learner, PolicyLearner) and start and "keep" in plan.sources:
         kept = plan.sources["keep"]
         if any(map(learner.policy.codec.is_chat, splits.train)):  # A chat model's jobs are chats.
             kept = [replace(one, prompt=as_messages(one.prompt)) for one in kept]

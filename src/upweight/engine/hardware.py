@@ -15,6 +15,8 @@ from upweight.runtime import processes
 from upweight.settings.model import ModelSettings
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_FLOAT16_FAMILIES = frozenset({"gpt2", "gpt_neox", "llama", "mistral", "phi3", "smollm3"})
+"""Their activations stay within float16's range. Gemma's, T5's and Qwen2's do not."""
 
 
 @dataclass
@@ -29,12 +31,11 @@ class Hardware:
     sharded: bool = False
 
     @classmethod
-    def choose(cls, settings: ModelSettings) -> "Hardware":
+    def choose(cls, settings: ModelSettings, config: Any = None) -> "Hardware":
+        """`config` is the model's, without which float16 is never chosen."""
         device = choose_device(settings.device)
-        if settings.dtype == "auto":
-            dtype = torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
-        else:
-            dtype = getattr(torch, settings.dtype)
+        is_open = settings.dtype == "auto"
+        dtype = fastest_dtype(device, config) if is_open else getattr(torch, settings.dtype)
         budget = 1024 if device.type == "cpu" else 4096
         sharded = asks_for_shards(settings) and processes.count() > 1
         return cls(device, dtype, settings.micro_batch_tokens or budget, sharded)
@@ -80,6 +81,15 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"--device {name} is not available here. Try auto or cpu.") from error
 
 
+def fastest_dtype(device: torch.device, config: Any) -> torch.dtype:
+    """Of those that are safe. Older GPUs, such as a T4, are fast only in float16."""
+    if _has_fast_bfloat16(device):
+        return torch.bfloat16
+    is_stored_so = getattr(config, "dtype", None) == torch.float16
+    is_safe = is_stored_so or getattr(config, "model_type", None) in _FLOAT16_FAMILIES
+    return torch.float16 if is_safe and _has_fast_float16(device) else torch.float32
+
+
 def free_bytes(device: torch.device) -> int | None:
     """What CUDA has free, with what torch holds unused. None for any other device."""
     if device.type != "cuda":
@@ -98,6 +108,10 @@ def asks_for_shards(settings: ModelSettings) -> bool:
 
 def _local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def _has_fast_float16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

@@ -135,7 +135,7 @@ def _build(blueprint: _Blueprint, prompts: PromptSettings) -> Policy:
         )
     if training and blueprint.resumed is None:  # One that resumes has shown that it trains.
         require_trainable(source)
-    hardware = Hardware.choose(blueprint.settings)
+    hardware = Hardware.choose(blueprint.settings, source.config)
     new_ids = add_tokens(source, training.add_tokens if training else ())
     is_fusion = bool(fusion_options(source, features.width if features else None))
     codec, written = _codec(source, prompts, is_fusion, features), None

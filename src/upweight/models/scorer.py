@@ -35,7 +35,7 @@ class ScorerSettings(PromptSettings, AdapterSettings, ModelSettings):
 
 def build_scorer(source: ModelSource, settings: ScorerSettings, regression: bool) -> Scorer:
     require_trainable(source)
-    hardware = Hardware.choose(settings)
+    hardware = Hardware.choose(settings, source.config)
     load = partial(_load, source, settings, hardware, regression)
     return in_turn(load) if hardware.sharded else load()
 

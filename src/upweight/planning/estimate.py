@@ -67,7 +67,8 @@ def describe_estimate(settings: TrainConfig, splits: Splits, stand_in: str | Non
     except UserError as error:
         lines.append(f"Tokens and memory are not estimated. {error}")
     else:
-        lines += _lines(estimate(settings, splits, workload, source), workload, settings)
+        found = estimate(settings, splits, workload, source)
+        lines += _lines(found, workload, settings, Hardware.choose(settings, source.config))
         if trains_on_logs(settings, splits):
             codec = build_codec(None, source, settings)
             lines += (f"Warning: {line}" for line in cut_answer_warnings(codec, splits.train))
@@ -77,7 +78,7 @@ def describe_estimate(settings: TrainConfig, splits: Splits, stand_in: str | Non
 def estimate(
     settings: TrainConfig, splits: Splits, workload: Workload, source: ModelSource
 ) -> Estimate:
-    sizer = _Sizer(settings, splits, workload)
+    sizer = _Sizer(settings, splits, workload, Hardware.choose(settings, source.config))
     model = sizer.skeleton(source, trains=True)
     if settings.definition.source.trains_scorer:
         return sizer.scorer(model, source)
@@ -87,9 +88,11 @@ def estimate(
 class _Sizer:
     """Works out one run's estimate, from models on the meta device."""
 
-    def __init__(self, settings: TrainConfig, splits: Splits, workload: Workload) -> None:
+    def __init__(
+        self, settings: TrainConfig, splits: Splits, workload: Workload, hardware: Hardware
+    ) -> None:
         self._settings, self._splits, self._workload = settings, splits, workload
-        self._hardware = replace(Hardware.choose(settings), sharded=False)
+        self._hardware = replace(hardware, sharded=False)
         self._sample = sample_of(workload, splits.train, settings.seed)
         self._processes = _process_count(settings)
 
@@ -215,13 +218,15 @@ def _process_count(settings: TrainConfig) -> int:
     return settings.processes or int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def _lines(found: Estimate, workload: Workload, settings: TrainConfig) -> Iterator[str]:
+def _lines(
+    found: Estimate, workload: Workload, settings: TrainConfig, hardware: Hardware
+) -> Iterator[str]:
     about = "at most" if settings.samples or workload.may_shrink else "about"
     total = found.tokens * workload.updates
     yield f"Tokens: {about} {total:,.0f}, or {found.tokens:,.0f} an update"
     count, how = _process_count(settings), "fsdp" if asks_for_shards(settings) else "ddp"
     each = f" in each of {count} processes ({how})" if count > 1 else ""
-    yield f"Memory: about {_size(found.peak)}{each} on {Hardware.choose(settings)}"
+    yield f"Memory: about {_size(found.peak)}{each} on {hardware}"
     yield from (f"  {name:<28}{_size(size):>10}" for name, size in found.held.items() if size)
     yield "  and the largest of:"
     yield from (f"    {name:<26}{_size(size):>10}" for name, size in found.passing.items() if size)

@@ -121,6 +121,7 @@ def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
 
     try:
         source = ModelSource.find(settings)
+        hardware = Hardware.choose(settings, source.config)
         found, room = estimated(), USABLE_MEMORY * hardware.memory
     except UserError:  # Whatever is wrong with the model, loading it will say.
         return changes, str(hardware)

@@ -139,9 +139,12 @@ def _require_servable(policy: Policy) -> None:
         raise UserError("vLLM is for causal models here. Use --generator local with this one.")
     if isinstance(model, PeftModel):
         config = model.active_peft_config
-        if not isinstance(config, LoraConfig) or config.trainable_token_indices:
+        is_plain = isinstance(config, LoraConfig) and not (
+            config.trainable_token_indices or config.modules_to_save or config.use_dora
+        )
+        if not is_plain:
             raise UserError(
-                "vLLM takes only plain LoRA, and this adapter holds more, such as the embedding "
-                "of an added or untrained token. Merge it first (upweight export --merge), train "
-                "with --lora-rank 0, or use --generator local."
+                "vLLM takes only plain LoRA, and this adapter holds more, such as DoRA, whole "
+                "layers, or the embedding of an added or untrained token. Merge it first "
+                "(upweight export --merge), train with --lora-rank 0, or use --generator local."
             )
