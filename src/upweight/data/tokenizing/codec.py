@@ -5,6 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from operator import not_
@@ -26,7 +27,6 @@ _EXAMPLES_PER_CALL = 1024
 _ANCHORS = ("\n", "a")
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^][]+\])\Z")
 _LONGEST_TAG = 64
-_UNWRAPPED = {"prompt_template": None}
 _TEMPLATE_CHARS = 100_000
 """Room for what a template adds to a text of `MAX_TEXT_CHARS`."""
 
@@ -113,13 +113,9 @@ class TextCodec:
 
     def other_prompt_ids(self, examples: Sequence[Example]) -> list[Sequence[int]]:
         """For prompts of another job than the run's: uncut, and without --prompt-template."""
-        own, self.settings = self.settings, self.settings.model_copy(update=_UNWRAPPED)
-        try:
-            return [
-                one.prompt for one in self.uncut([replace(e, completions=()) for e in examples])
-            ]
-        finally:
-            self.settings = own
+        plain = copy(self)  # Another thread may be encoding the run's own prompts.
+        plain.settings = self.settings.model_copy(update={"prompt_template": None})
+        return [one.prompt for one in plain.uncut([replace(e, completions=()) for e in examples])]
 
     def completion_ids(self, example: Example, text: str) -> list[int]:
         """An answer's ids as plain text, with nothing that a chat template would add to it."""
