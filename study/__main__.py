@@ -4,13 +4,15 @@ import argparse
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 from study import empty_ratings
 from study.report import report
 from study.rows import read
 from study.tasks import TASKS, Downloads
-from study.trials import METHODS, Trials
+from study.trials import DEFAULT, METHODS, Trials
+from upweight.evaluation.results import Results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,8 +38,9 @@ def main() -> None:
         for task in given.tasks
     }
     text, logs = report(outcomes), [read(one.folder / "logs.jsonl") for one in every]
+    answers = [Results.load(one.folder / DEFAULT).after for one in every]
     for rater in (empty_ratings.shuffled, empty_ratings.by_length):
-        claims = sum(empty_ratings.claims(rows, rater) for rows in logs)
+        claims = sum(map(empty_ratings.claims, logs, repeat(rater), answers))
         text += f"\nRated {rater.__name__}: {claims} of {len(logs) * empty_ratings.REPEATS} claim."
     (given.out / "study.md").write_text(f"{text}\n")
     print(text)

@@ -5,6 +5,9 @@ from random import Random
 
 from study.rows import Row
 from upweight.data.rating_model import Exchange, RatingModel
+from upweight.data.records import as_messages
+from upweight.evaluation.records import Output
+from upweight.evaluation.replay import replay_of
 
 REPEATS = 20
 
@@ -19,8 +22,19 @@ def by_length(answers: Sequence[str], draws: Random) -> list[float]:
     return [float((len(answer) >= bar) != (draws.random() < 0.15)) for answer in answers]
 
 
-def claims(rows: Sequence[Row], rater: Callable[[Sequence[str], Random], list[float]]) -> int:
-    """Of `REPEATS`. No claim is made without a prediction, whatever a model writes."""
+def claims(
+    rows: Sequence[Row],
+    rater: Callable[[Sequence[str], Random], list[float]],
+    answers: Sequence[Output],
+) -> int:
+    """Of `REPEATS`: any prediction at all, or a replay of `answers` that is rated higher."""
     exchanges, draws = [Exchange(row["prompt"], row["completion"]) for row in rows], Random(0)
-    ratings = (rater([one.answer for one in exchanges], draws) for _ in range(REPEATS))
-    return sum(RatingModel(exchanges, own).predicts(beyond_length=True) for own in ratings)
+    keys = {as_messages(one.prompt)[-1]["content"]: one.key for one in answers}
+    said, count = [(keys.get(prompt, ""), answer) for prompt, answer in exchanges], 0
+    for _ in range(REPEATS):
+        model = RatingModel(exchanges, rater([one.answer for one in exchanges], draws))
+        replay = replay_of(model, said, answers)
+        count += model.predicts(beyond_length=True) or bool(
+            replay and replay.low > replay.by_length
+        )
+    return count

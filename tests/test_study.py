@@ -46,5 +46,5 @@ def test_a_lead_on_one_seed_alone_could_be_chance():
 def test_real_ratings_would_count_as_claims(monkeypatch):
     monkeypatch.setattr(empty_ratings, "REPEATS", 2)
     rows, _, _ = TASKS["facts"].draw(0, None, None, None)
-    assert empty_ratings.claims(rows, lambda *_: [row["thumbs"] == "up" for row in rows]) == 2
-    assert empty_ratings.claims(rows, empty_ratings.shuffled) == 0
+    assert empty_ratings.claims(rows, lambda *_: [row["thumbs"] == "up" for row in rows], []) == 2
+    assert empty_ratings.claims(rows, empty_ratings.shuffled, []) == 0

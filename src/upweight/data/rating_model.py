@@ -120,7 +120,7 @@ class RatingModel:
 
     def predicts(self, beyond_length: bool = False) -> bool:
         """Whether scores follow ratings by more than chance, or than length, could explain."""
-        groups = self._by_length() if beyond_length else np.zeros(len(self.ratings), dtype=int)
+        groups = self.by_length() if beyond_length else np.zeros(len(self.ratings), dtype=int)
         sizes = np.maximum(np.bincount(groups), 1)
         scores, ratings = (
             values - (np.bincount(groups, values) / sizes)[groups]
@@ -140,7 +140,7 @@ class RatingModel:
             scores[own] -= np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
         return weights, scores
 
-    def _by_length(self) -> np.ndarray:
+    def by_length(self) -> np.ndarray:
         """Groups of answers within which length says little more about the rating."""
         from sklearn.tree import DecisionTreeRegressor
 

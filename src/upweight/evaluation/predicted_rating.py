@@ -20,7 +20,8 @@ from upweight.data.rating_model import (
 from upweight.data.records import Example
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval, Z, paired_changes
 from upweight.evaluation.records import Output
-from upweight.evaluation.summary import PredictedRating
+from upweight.evaluation.replay import replay_of
+from upweight.evaluation.summary import PredictedRating, Replay
 
 _BAND_SIZE, _MOST_BANDS = 20, 20
 _UNLIKE_SHARE = 0.25
@@ -33,6 +34,7 @@ class Prediction(NamedTuple):
 
     rating: PredictedRating | None = None
     reason: str | None = None
+    replay: Replay | None = None
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -60,7 +62,8 @@ def predict_ratings(
     model = RatingModel(exchanges_at(logs, places), ratings)
     if not model.predicts(beyond_length=True):
         reason = "the answers' words do not predict their ratings better than length or chance"
-        return Prediction(), _none(reason)
+        said = [(logs[e].key, one.text.strip()) for (e, _), one in zip(places, rated, strict=True)]
+        return Prediction(), _none(reason)._replace(replay=replay_of(model, said, after))
     given = [one.logged_reward for one in rated if one.logged_reward is not None]
     logged = fmean(given or [one.reward or 0.0 for one in rated if not one.is_correction])
     bands = _Bands(model, _own_ratings(logs))

@@ -150,6 +150,7 @@ def conclude(
         agreement=measured_after.intervals.get("agreement"),
         predicted_rating=later.rating,
         predicted_rating_reason=later.reason,
+        replay=later.replay,
         component_gains=_measured(gains),
         intervals=_measured(spreads | measured_after.intervals | changes),
         breakdown=break_down(before, after, text_metrics, reward_bounds),

@@ -95,6 +95,18 @@ class PredictedRating(BaseModel):
     """From the earlier model's predicted rating, if it has one."""
 
 
+class Replay(BaseModel):
+    """The logged answers to held-out prompts that the model wrote again, word for word."""
+
+    prompts: int
+    rating: float
+    low: float
+    high: float
+    """With `low`, the 95% interval of their mean `rating`."""
+    by_length: float
+    """The mean rating of logged answers of their lengths."""
+
+
 class Summary(BaseModel):
     """The contents of summary.json: the verdict, the metrics and how they were measured."""
 
@@ -117,6 +129,8 @@ class Summary(BaseModel):
     predicted_rating: PredictedRating | None = None
     predicted_rating_reason: str | None = None
     """Why the data's ratings give none."""
+    replay: Replay | None = None
+    """Only where the answers' words cannot predict their ratings."""
     warnings: list[str] = []
     notes: list[str] = []
 

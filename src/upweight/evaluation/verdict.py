@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import in_a_sentence, number, span
-from upweight.evaluation.summary import NO_REWARD, Outcome, PredictedRating, Summary
+from upweight.evaluation.summary import NO_REWARD, Outcome, PredictedRating, Replay, Summary
 from upweight.runtime.terminal import counted
 
 _NO_GAIN = "No measurable gain"
@@ -44,6 +44,8 @@ def verdict_of(summary: Summary) -> Verdict:
         if not (reason := summary.predicted_rating_reason):
             return found
         if found.headline == _NOT_MEASURED and summary.best_step != 0:
+            if summary.replay and (replayed := _by_replay(summary, summary.replay)):
+                return replace(replayed, detail=f"{replayed.detail} {reason}")
             advice = _sentence(summary.gain_reason or NO_REWARD)
             return Verdict("not_measured", _CANNOT_SHOW, f"{reason} {advice}")
         return replace(found, detail=f"{found.detail} {reason}")
@@ -97,6 +99,19 @@ def _by_prediction(summary: Summary, rating: PredictedRating) -> Verdict:
     if summary.agreement and outcome_of(summary.agreement, CHANCE) != "no_measurable_gain":
         detail += f" {_agreed(summary, summary.agreement)}"
     return Verdict("not_measured", headline, detail)
+
+
+def _by_replay(summary: Summary, replay: Replay) -> Verdict | None:
+    outcome = outcome_of(Interval(replay.rating, replay.low, replay.high), replay.by_length)
+    if outcome == "no_measurable_gain":
+        return None
+    side = "higher" if outcome == "gain" else "lower"
+    detail = (
+        f"For {replay.prompts} of {_prompts(summary)}, it wrote the logged answer word for word. "
+        f"Those got a mean rating of {replay.rating:.2f}, where others of their length got "
+        f"{replay.by_length:.2f}, which is beyond chance. That says nothing of its other answers."
+    )
+    return Verdict("not_measured", f"The model writes answers that were rated {side}", detail)
 
 
 def _beside_start(summary: Summary, rating: PredictedRating) -> str:
