@@ -11,9 +11,9 @@ from upweight.data import rating_model
 from upweight.data.denoising import are_clear, denoised, has_near_misses
 
 
-def logs(seed=100, rater=None):
+def logs(seed=100, rater=None, task="facts"):
     """The examples, and whether each one's answer is right."""
-    rows, cases, _ = drawn(seed=seed)
+    rows, cases, _ = drawn(task, seed)
     right = [case.is_right(case.logged) for case in cases]
     rater = rater or (lambda row, is_right: row["thumbs"] == "up")
     pairs = zip(rows, right, strict=True)
@@ -52,6 +52,13 @@ def test_a_question_keeps_its_best_answer_though_raters_split_on_it():
     poor = [rated(prompt, wrong, place == 0) for place, prompt in enumerate(asked[10:])]
     answers = [one.completions[0] for one in denoised([*split, *poor, *examples])[:22]]
     assert [one.text for one in answers if one.is_good and not one.is_doubted] == [right] * 5
+
+
+@pytest.mark.parametrize("seed", [1, 3, 100])
+def test_good_answers_stay_where_words_only_half_tell_which_prompts_they_suit(seed):
+    examples, right = logs(seed, task="plans")
+    was, now = believed(examples, right), believed(denoised(examples), right)
+    assert now[True, True] >= 0.85 * was[True, True]
 
 
 def test_no_rating_changes():

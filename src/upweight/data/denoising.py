@@ -22,7 +22,7 @@ from upweight.data.records import Example
 
 _TRUSTED = 0.8
 """The least probability of being good. Imitating a bad answer costs more than skipping a good."""
-_MOST_NOISE = 0.25
+_USUAL_NOISE, _MOST_NOISE = 0.2, 0.25
 _NEAR_SHARE = 0.25
 _CLEAR_CORRELATION = 0.3
 _SAME_QUESTION = 0.5
@@ -103,7 +103,19 @@ def _in_doubt(model: RatingModel) -> np.ndarray:
 
     good, bad = joint(minimize(nll, [1.0, 0.0], bounds=[(0, 8), (-8, 8)]).x)
     is_good = good / (good + bad)
-    return np.where(liked, (is_good < _TRUSTED) & _is_outdone(model), is_good > 0.5)
+    may_go = _rarely_liked(model, among=_is_outdone(model))
+    return np.where(liked, (is_good < _TRUSTED) & may_go, is_good > 0.5)
+
+
+def _rarely_liked(model: RatingModel, among: np.ndarray) -> np.ndarray:
+    """The lowest scored, as far up as mistakes could explain all their likes.
+
+    With more likes than that, the model has missed what makes some of them good.
+    """
+    order = np.flatnonzero(among)[np.argsort(model.out_of_fold[among], kind="stable")]
+    shares = np.cumsum(model.ratings[order] > 0) / np.arange(1, len(order) + 1)
+    count = np.flatnonzero(shares <= _USUAL_NOISE).max(initial=-1) + 1
+    return np.isin(np.arange(len(among)), order[:count])
 
 
 def _is_outdone(model: RatingModel) -> np.ndarray:
