@@ -33,7 +33,7 @@ def _wrong_answers(outcomes: Outcomes, decoding: str) -> Iterator[str]:
     """A baseline is starred where it is measurably behind the default, and bold where ahead."""
     yield _row(f"Wrong answers, {decoding}", "The default chose", "Default", *METHODS[1:])
     yield _row(*["---"] * (len(METHODS) + 2))
-    totals = dict.fromkeys(METHODS, 0)
+    totals, unseen = dict.fromkeys(METHODS, 0), dict.fromkeys(METHODS, 0)
     for task, own in outcomes.items():
         wrong = {name: np.array([one.wrong[decoding] for one in own[name]]) for name in METHODS}
         cells = []
@@ -41,10 +41,12 @@ def _wrong_answers(outcomes: Outcomes, decoding: str) -> Iterator[str]:
             found, count = lead(wrong[DEFAULT], table), table.sum()
             mark = "\\*" if found.low > 0 else ""
             cells.append(f"**{count}**" if found.high < 0 else f"{count}{mark}")
-            totals[name] += count * TASKS[task].is_held_out
+            totals[name] += count
+            unseen[name] += count * TASKS[task].is_held_out
         chosen = ", ".join(sorted({f"`{one.method}`" for one in own[DEFAULT]}))
         yield _row(task + " (designed on)" * (not TASKS[task].is_held_out), chosen, *cells)
-    yield _row("All that were not designed on", "", *map(str, totals.values()))
+    yield _row("All", "", *map(str, totals.values()))
+    yield _row("All that were not designed on", "", *map(str, unseen.values()))
 
 
 def _verdicts(outcomes: Outcomes) -> Iterator[str]:

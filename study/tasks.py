@@ -163,5 +163,5 @@ TASKS = {
     "replies": Task(partial(_replies, _asks)),
     "plans": Task(_one_right(generated.plan_limit)),
     "order number": Task(_one_right(generated.order_number), is_held_out=True, stars=True),
-    "first person": Task(partial(_replies, _speaks_of_self), is_held_out=True),
+    "first person": Task(partial(_replies, _speaks_of_self)),
 }

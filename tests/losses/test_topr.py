@@ -30,8 +30,8 @@ def test_the_push_on_a_bad_answer_fades_as_tokens_fall_whatever_others_gain(weig
     assert gradient == approx([weight * push] * 2)
 
 
-def test_a_longer_taper_keeps_pushing():
-    assert run([-0.5, -62.0], [-1.0, -1.0], taper_nats=120)[1] == approx([0.8 * 0.5] * 2)
+def test_a_longer_taper_keeps_pushing_all_but_the_last_token():
+    assert run([-0.5, -62.0], [-1.0, -1.0], taper_nats=120)[1] == approx([0.8 * 0.5, 0])
 
 
 def test_what_good_and_bad_answers_share_is_raised_from_the_start():

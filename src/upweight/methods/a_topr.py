@@ -19,13 +19,16 @@ from upweight.methods.method import Method
 from upweight.settings.base import Settings
 from upweight.sources.logs.source import Logs
 
+_USUAL_NATS = 20.0
+"""As far as a_reg lowers an answer whose advantage is -1."""
+
 
 class TOPRSettings(Settings):
     """w and T in the loss."""
 
     negative_weight: NonNegativeFloat = 0.8
     """How hard bad answers are pushed down, where good ones are raised with a weight of 1."""
-    taper_nats: PositiveFloat = 20.0
+    taper_nats: PositiveFloat = _USUAL_NATS
     """How far an answer with an advantage of -1 is pushed down. Clear ratings make it 120."""
 
 
@@ -33,7 +36,11 @@ def topr_loss(batch: Batch, settings: TOPRSettings) -> Loss:
     """Summed over completions. It is 0 for the reference itself."""
     log_ratios, advantages = batch.log_ratios, masked(batch.advantages, batch.mask)
     fallen = -log_ratios.detach().clamp(max=0).sum(-1, keepdim=True)
-    push = (-advantages - fallen / settings.taper_nats).clamp(min=0)
+    # Pushed as far as the rest, an answer's last token would teach the model never to stop.
+    is_end = batch.mask.cumsum(-1) == batch.mask.sum(-1, keepdim=True)
+    end_nats = min(settings.taper_nats, _USUAL_NATS)
+    faded = (fallen / end_nats).where(is_end, fallen / settings.taper_nats)
+    push = (-advantages - faded).clamp(min=0)
     good = -batch.sum(advantages.clamp(min=0) * log_ratios)
     bad = settings.negative_weight * batch.sum(push * log_ratios)
     metrics = {
