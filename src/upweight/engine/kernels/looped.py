@@ -98,4 +98,4 @@ def _by_flash(layer: AttentionParams, query: Tensor, *pieces: Tensor) -> Tensor:
 def _joined(pieces: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The keys, from the first half of the pieces, and the values."""
     halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-    return [(half[0] if len(half) == 1 else torch.cat(half, dim=1)).to(dtype) for half in halves]
+    return [(half[0] if len(half) == 1 else torch.cat([*half], 1)).to(dtype) for half in halves]
