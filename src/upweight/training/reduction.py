@@ -22,7 +22,14 @@ class GradientSum:
         self._ddp = DistributedDataParallel(
             _Weights(weights), init_sync=False, gradient_as_bucket_view=True
         )
-        self._ddp.register_comm_hook(None, _sum)
+
+        # DDP checks these annotations, which a torch without `distributed` could not evaluate.
+        def add_up(_: None, bucket: distributed.GradBucket) -> Future[Tensor]:
+            """DDP would average, but each loss is already divided by the whole update's size."""
+            summed = distributed.all_reduce(bucket.buffer(), async_op=True).get_future()
+            return summed.then(lambda done: done.value()[0])
+
+        self._ddp.register_comm_hook(None, add_up)
         self._awaited: set[int] = set()
         self.has_begun = False
         for index, weight in enumerate(weights):
@@ -59,9 +66,3 @@ class _Weights(nn.Module):
 
 def _arrived(awaited: set[int], index: int, *_: Any) -> None:
     awaited.discard(index)
-
-
-def _sum(_: None, bucket: "distributed.GradBucket") -> Future[Tensor]:
-    """DDP would average, but each loss is already divided by the whole update's size."""
-    summed = distributed.all_reduce(bucket.buffer(), async_op=True).get_future()
-    return summed.then(lambda done: done.value()[0])

@@ -115,6 +115,7 @@ class TextCodec:
         """For prompts of another job than the run's: uncut, and without --prompt-template."""
         plain = copy(self)  # Another thread may be encoding the run's own prompts.
         plain.settings = self.settings.model_copy(update={"prompt_template": None})
+        plain._chats = ChatEncoder(plain, self.template, self.turn_writer)
         return [one.prompt for one in plain.uncut([replace(e, completions=()) for e in examples])]
 
     def completion_ids(self, example: Example, text: str) -> list[int]:
