@@ -56,20 +56,22 @@ def test_ppo(tmp_path):
     folder = tiny.save(tmp_path / "model", "llama")
     trainer, answers = trl_training(folder, tmp_path / "trl")
 
-    step = Sampler.step
+    begin, draw, wanted = Sampler.begin, Sampler.draw, []
 
-    def with_same_tokens(sampler, *args):
-        rows = (
-            (tuple(sampler.prompts[row]), len(sampler.rollouts[row].ids)) for row in sampler.active
-        )
-        tokens = torch.tensor([answers[prompt][place] for prompt, place in rows])
+    def noting_answers(sampler, rows, vocabulary):
+        wanted.extend(answers[tuple(sampler.prompts[row])] for row in rows)
+        return begin(sampler, rows, vocabulary)
+
+    def with_same_tokens(sampler, draws, *args):
+        tokens = torch.tensor(wanted)[:, int(draws.counts[0]) + 1]
         with patch("upweight.engine.sampler.draw_in_blocks", return_value=tokens):
-            return step(sampler, *args)
+            draw(sampler, draws, *args)
 
     data = tmp_path / "prompts.csv"
     data.write_text("\n".join(["prompt", *PROMPTS]))
     with (
-        patch.object(Sampler, "step", with_same_tokens),
+        patch.object(Sampler, "begin", noting_answers),
+        patch.object(Sampler, "draw", with_same_tokens),
         patch.object(Decoder, "has_ended", return_value=False),
     ):
         run = upweight.train(

@@ -18,7 +18,6 @@ from upweight.engine.sampler import SamplingParams
 from upweight.errors import UserError
 from upweight.models import build
 from upweight.runtime import processes
-from upweight.training import reduction
 from upweight.training.learner import PolicyLearner
 
 
@@ -29,11 +28,11 @@ def faults_while_summing(out, settings):
     """
     faults = [UserError("A bad row."), None, None, torch.OutOfMemoryError()]
     faults *= int(os.environ["RANK"])
-    sent, send, loss = [], reduction._sum, PolicyLearner.loss
+    sent, send, loss = [], torch.distributed.all_reduce, PolicyLearner.loss
 
-    def sending(state, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        sent.append(bucket.index())
-        return send(state, bucket)
+    def sending(*arguments, **keywords):
+        sent.append(arguments)
+        return send(*arguments, **keywords)
 
     def strike(_):
         if sent and faults and (fault := faults.pop()):
@@ -46,7 +45,10 @@ def faults_while_summing(out, settings):
         ):
             return loss(learner, *arguments)
 
-    with patch.object(reduction, "_sum", sending), patch.object(PolicyLearner, "loss", hooked):
+    with (
+        patch.object(torch.distributed, "all_reduce", sending),
+        patch.object(PolicyLearner, "loss", hooked),
+    ):
         try:
             return scenes.train(out, settings), faults
         except UserError as error:

@@ -7,7 +7,8 @@ import pytest
 import tiny
 import torch
 
-from upweight.engine import joined, packing, shared_cache
+from upweight.engine import joined, packing
+from upweight.engine.decode import cache
 from upweight.engine.kernels import matmul, varlen
 from upweight.engine.sampler import SamplingParams
 
@@ -31,7 +32,8 @@ def outcome(policy):
 def any_size(monkeypatch, kernels):
     monkeypatch.setattr(matmul, "_MIN_WEIGHTS", 0)
     kernels(softmax_logits=3 * len(tiny.VOCABULARY))
-    monkeypatch.setattr(shared_cache, "_MIN_GROWTH", 4)
+    monkeypatch.setattr(cache, "_LEAST_GROWTH", 4)
+    monkeypatch.setattr(cache, "_ALIGNMENT", 1)
 
 
 @needs_onednn
@@ -93,11 +95,11 @@ def as_documented(query, key, value, starts_q, starts_k, _, __, layer):
         scores = torch.einsum("qhs,khs->hqk", query[a:b], key[c:d]) * layer.scale
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,khs->qhs", weights, value[c:d]))
-    return torch.cat(outputs)
+    return torch.cat(outputs), None
 
 
 def misaligned(*args, **options):
-    return as_documented(*args, **options).flip(0)
+    return as_documented(*args, **options)[0].flip(0), None
 
 
 @pytest.mark.parametrize("kernel", [as_documented, misaligned])

@@ -77,9 +77,8 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
 
 
 def first_tokens(count, **options):
-    sampler = Sampler(
-        [[1]], [(0,)], SamplingParams(1, samples=count, **options), lambda _: False, True
-    )
+    params = SamplingParams(1, samples=count, **options)
+    sampler = Sampler([[1]], [(0,)], params, lambda *_: False, True, torch.device("cpu"))
     return sampler.step(PROBABILITIES.log().repeat(count, 1) + 7)[0], sampler.rollouts
 
 
@@ -159,7 +158,7 @@ def test_a_stop_string_ends_an_answer_and_is_cut_from_its_text(tmp_path, engine)
 
 def test_prompts_run_once_and_finished_rows_leave_the_batch(tmp_path):
     policy = tiny.policy(stopping_often(tmp_path, "llama"))
-    policy.decoder.static, fed = None, []  # The static decoder keeps its shapes.
+    policy.decoder.static, fed = None, []  # The static mode keeps its shapes.
     policy.model.base_model.register_forward_hook(lambda _, __, out: fed.append(out[0].shape[1]))
     lengths = [len(a) for answers in ids(policy.sample(PROMPTS, KEYS, WARM)) for a in answers]
     going_on = [sum(length > step for length in lengths) for step in range(1, max(lengths))]

@@ -1,7 +1,9 @@
-"""The static decoder gives the other engines' samples, by a step that a GPU could replay."""
+"""The decoder's static mode gives the other engines' samples, by a step that a GPU could replay."""
 
 import logging
 from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -14,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 from upweight.data.records import Example
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
+from upweight.engine.decode import attention
+from upweight.engine.decode.graphs import CheckedCapture
+from upweight.engine.decode.step import DecodeStep
 from upweight.engine.joined import fixed_bytes
 from upweight.engine.sampler import SamplingParams, draw_in_blocks, first_above
-from upweight.engine.static import static_cache
-from upweight.engine.static.graphs import CheckedCapture
-from upweight.engine.static.step import DecodeStep
 from upweight.models import build
 from upweight.models import decoding_budget as decoding
 from upweight.models.fingerprint import fingerprint
@@ -28,7 +30,7 @@ PROMPTS = [group.prompt for group in tiny.groups((7,), (1,), (3,), (12,), (5,), 
 KEYS = [(1, place) for place in range(len(PROMPTS))]
 WARM = SamplingParams(max_tokens=21, temperature=1.5, samples=3)
 LORA = {"lora_rank": 2}
-SEVEN_SLOTS = {"micro_batch_tokens": 30}
+SIX_SLOTS = {"micro_batch_tokens": 10}
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +46,14 @@ def static(folder, train=LORA, **settings):
 
 
 def samples(policy, params=WARM, value_head=None, prompts=PROMPTS):
-    groups = policy.sample(prompts, KEYS[: len(prompts)], params, value_head)
+    groups = policy.sample(
+        prompts, [(1, place) for place in range(len(prompts))], params, value_head
+    )
     return [one for group in groups for one in group]
 
 
 def assert_as_usual(policy, *asked, **named):
-    """Compares with the engine's own decoder, which other tests hold to transformers."""
+    """Compares with the decoder's other mode, which other tests hold to transformers."""
     ours, decoder = samples(policy, *asked, **named), policy.decoder.static
     policy.decoder.static = None
     theirs = samples(policy, *asked, **named)
@@ -103,7 +107,7 @@ def record(step, _):
 def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(
     tmp_path, device, architecture
 ):
-    policy = static(tiny.save(tmp_path, architecture), **SEVEN_SLOTS)
+    policy = static(tiny.save(tmp_path, architecture), **SIX_SLOTS)
     hot, direction = replace(WARM, temperature=3), torch.linspace(-1, 1, 32, device=device)
     drawn = assert_as_usual(policy, hot, lambda hidden: hidden @ direction, PROMPTS[:4])
     assert {one.stopped for one in drawn} == {True, False}
@@ -119,11 +123,10 @@ def test_samples_equal_the_usual_ones_on_rows_longer_than_any_window(
         {"top_p": 0.6, "repetition_penalty": 1.7},
         {"stop": ["good", "a f", "no ."]},
         {"max_tokens": 1},
-        {"max_tokens": 5, "samples": 17},  # More than the slots.
     ],
 )
 def test_every_option_draws_as_usual(llama, options):
-    assert_as_usual(static(llama, **SEVEN_SLOTS), replace(WARM, **options), prompts=PROMPTS[:4])
+    assert_as_usual(static(llama, **SIX_SLOTS), replace(WARM, **options), prompts=PROMPTS[:4])
 
 
 @pytest.mark.parametrize("share", [1, 0.7], ids=["all", "some"])
@@ -135,7 +138,7 @@ def test_adapted_experts_are_folded_once_where_their_copies_fit(tmp_path, monkey
     monkeypatch.setattr(decoding, "fixed_bytes", lambda *given: fixed_bytes(*given) - lacking)
     folds, short = spy(ParamWrapper, "get_delta_factors"), replace(WARM, max_tokens=5)
     samples(policy, short)
-    assert len(folds) == (4 if share == 1 else 3 + 6)  # The fourth stack, in each of 6 passes.
+    assert len(folds) == (4 if share == 1 else 3 + 5)  # The fourth stack, in each of 5 passes.
     assert_as_usual(policy, short)
     tiny.assert_close(dict(policy.model.named_parameters()), weights, 0)
 
@@ -151,6 +154,16 @@ def test_any_trained_weights_are_read_anew_and_the_model_is_left_as_it_was(llama
         tiny.nudge(policy.model, seed)
         assert_as_usual(policy, replace(WARM, samples=1))
     assert [vars(module) for module in policy.model.modules()] == attributes
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("engine", ["auto", "static"])
+def test_a_prompt_with_more_samples_than_slots_is_answered_in_parts(llama, spy, engine):
+    policy, params = tiny.policy(llama, engine=engine), replace(WARM, max_tokens=5, samples=17)
+    expected = samples(tiny.policy(llama, engine="plain"), params)
+    policy.decoder.budget._halvings, steps = 6, spy(DecodeStep, "__call__")
+    assert [one.ids for one in samples(policy, params)] == [one.ids for one in expected]
+    assert 1 < max(len(call.args[0].state.going) for call in steps) < 17
 
 
 @pytest.mark.any_device
@@ -180,13 +193,13 @@ def test_a_finished_row_stays_within_the_models_positions(tmp_path):
 
 
 def test_waiting_prompts_take_free_slots_and_each_runs_once(llama, spy):
-    policy = static(llama, **SEVEN_SLOTS)
+    policy = static(llama, **SIX_SLOTS)
     policy.codec.stop_ids = frozenset({0, 5})
     passes = spy(CausalEngine, "run")
     samples(policy)
-    is_step = [isinstance(call.args[3], static_cache.StepAttention) for call in passes]
+    is_step = [isinstance(call.args[3], attention.StepAttention) for call in passes]
     tokens = [len(call.result.last_hidden_state[0]) for call in passes]
-    assert {n for n, step in zip(tokens, is_step, strict=True) if step} == {7}
+    assert {n for n, step in zip(tokens, is_step, strict=True) if step} == {6}
     prefills = [n for n, step in zip(tokens, is_step, strict=True) if not step]
     assert len(prefills) > 2
     assert sum(prefills) == sum(map(len, PROMPTS))
@@ -194,6 +207,7 @@ def test_waiting_prompts_take_free_slots_and_each_runs_once(llama, spy):
 
 def test_shapes_change_only_at_looks_and_graphs_draw_alike(llama, caplog):
     policy, rows = static(llama), []
+    params = replace(WARM, max_tokens=60, samples=2, temperature=9, stop=["a f"])
 
     def capture(step, device):
         rows.append(len(step.state.going))
@@ -201,15 +215,14 @@ def test_shapes_change_only_at_looks_and_graphs_draw_alike(llama, caplog):
 
     policy.decoder.static.capture = CheckedCapture(capture)
     with caplog.at_level(logging.INFO):
-        assert_as_usual(
-            policy, replace(WARM, max_tokens=40, samples=6, temperature=9, stop=["a f"])
-        )
+        assert_as_usual(policy, params, prompts=PROMPTS * 4)
     assert "CUDA graph" not in caplog.text
-    assert rows in ([36, 18], [36, 9])
+    assert rows[0] == 48 and len(rows) > 1
+    assert all(fewer <= more / 2 for more, fewer in pairwise(rows))
 
 
 def test_every_step_runs_the_same_operators_on_the_same_shapes(tmp_path):
-    policy, traces = static(tiny.save(tmp_path, "gpt2"), **SEVEN_SLOTS), []
+    policy, traces = static(tiny.save(tmp_path, "gpt2"), **SIX_SLOTS), []
 
     def trace(step):
         calls = Operators.of(step)
@@ -267,7 +280,7 @@ def test_a_step_touches_no_tensor_of_the_host(tmp_path, architecture):
 
 
 def test_the_step_compiles_once_as_one_graph(tmp_path):
-    policy, graphs = static(tiny.save(tmp_path, "qwen2"), **SEVEN_SLOTS), []
+    policy, graphs = static(tiny.save(tmp_path, "qwen2"), **SIX_SLOTS), []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -308,23 +321,34 @@ def test_a_faulty_graph_is_left_out_with_one_notice(llama, caplog, capture, reas
 def flash(query, key, value, query_starts, key_starts, _, __, layer, used_keys):
     """What torch documents of its kernel, for sequences of one query."""
     assert query_starts.tolist() == list(range(len(query) + 1))
-    outputs = []
+    outputs, totals = [], []
     for one, start, used in zip(query, key_starts.tolist(), used_keys.tolist(), strict=False):
         first = max(0, used - (layer.window or used))
         seen = slice(start + first, start + used)
-        outputs.append((one @ key[seen, 0].T * layer.scale).softmax(-1) @ value[seen, 0])
-    return torch.stack(outputs)
+        scores = one @ key[seen, 0].T * layer.scale
+        outputs.append(scores.softmax(-1) @ value[seen, 0])
+        totals.append(scores.logsumexp(-1))
+    return torch.stack(outputs), torch.stack(totals).T
 
 
-@pytest.mark.parametrize("is_right", [True, False])
-def test_the_flash_kernel_is_used_only_if_it_agrees(tmp_path, monkeypatch, spy, is_right):
-    policy = static(tiny.save(tmp_path, "qwen2"))
-    monkeypatch.setattr(static_cache, "has_kernel", lambda *_: True)
-    monkeypatch.setattr(static_cache, "_kernel_agrees", static_cache._kernel_agrees.__wrapped__)
-    monkeypatch.setattr(static_cache, "flash_attention", lambda *a, **k: flash(*a, **k) * is_right)
-    calls = spy(static_cache, "flash_attention")
-    assert_as_usual(policy, replace(WARM, max_tokens=8, samples=1))
-    assert len(calls) == 2 + is_right * 2 * 8
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("factors", [(1, 1), (0, 1), (1, 0)], ids=["right", "output", "total"])
+def test_the_flash_kernel_is_used_only_if_it_agrees(tmp_path, monkeypatch, spy, factors, count):
+    def kernel(*given):
+        return [part * factor for part, factor in zip(flash(*given), factors, strict=True)]
+
+    policy, params = (
+        static(tiny.save(tmp_path, "qwen2")),
+        replace(WARM, max_tokens=8, samples=count),
+    )
+    expected = samples(policy, params)
+    monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(attention, "_kernel_agrees", cache(attention._kernel_agrees.__wrapped__))
+    monkeypatch.setattr(attention, "flash_attention", kernel)
+    calls = spy(attention, "flash_attention")
+    found = samples(policy, params)
+    tiny.assert_close([one.logprobs for one in found], [one.logprobs for one in expected])
+    assert len(calls) == 2 + all(factors) * 2 * 7  # Two layers, of which one has a window.
 
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 1000])
@@ -355,8 +379,8 @@ def test_it_is_chosen_on_cuda_or_when_asked_but_never_for_shards(llama):
     assert not usual.decoder.static
     assert fingerprint(asked) == fingerprint(usual)
     cuda, auto = replace(usual.hardware, device=torch.device("cuda")), ModelSettings(model=llama)
-    assert build._static_decoder(usual.engine, cuda, auto)
-    assert not build._static_decoder(usual.engine, replace(cuda, sharded=True), auto)
+    assert build._static_mode(usual.engine, cuda, auto)
+    assert not build._static_mode(usual.engine, replace(cuda, sharded=True), auto)
 
 
 @pytest.mark.parametrize("engine", ["auto", "static", "plain"])
@@ -373,13 +397,13 @@ def test_a_gpus_batches_follow_its_free_memory_and_not_the_micro_batch(llama, mo
 
 
 def test_running_out_of_memory_halves_the_slots_and_not_the_micro_batch(llama, monkeypatch):
-    policy, step = static(llama, **SEVEN_SLOTS), DecodeStep.__call__
+    policy, step = static(llama, **SIX_SLOTS), DecodeStep.__call__
 
-    def limited(self):
+    def limited(self, *active):
         if len(self.state.going) > 3:
             raise torch.OutOfMemoryError
-        step(self)
+        step(self, *active)
 
     monkeypatch.setattr(DecodeStep, "__call__", limited)
     assert_as_usual(policy, replace(WARM, max_tokens=6))
-    assert policy.hardware.micro_batch_tokens == 30
+    assert policy.hardware.micro_batch_tokens == 10

@@ -11,6 +11,7 @@ from upweight.data.records import Completion, Example, Group
 from upweight.engine.batching import distinct_tokens, tree_batches
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import FAST_CAUSAL
+from upweight.engine.decode.cache import PagedCache
 from upweight.engine.kernels import attention, looped
 from upweight.engine.sampler import SamplingParams
 from upweight.engine.tree import as_tokens, ids_of, shared_openings
@@ -36,7 +37,7 @@ def grown(seed, count=9):
 
 def with_budget(policy, tokens):
     policy.hardware = replace(policy.hardware, micro_batch_tokens=tokens)
-    policy.decoder._hardware = policy.decoder._budget._hardware = policy.hardware
+    policy.decoder._hardware = policy.decoder.budget._hardware = policy.hardware
     return policy
 
 
@@ -121,6 +122,27 @@ def test_samples_equal_the_plain_engines(tmp_path, architecture, engine):
         assert [[one.ids for one in own] for own in found] == [
             [one.ids for one in own] for own in expected
         ]
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("engine", ["auto", "static"])
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss"])
+def test_prompts_that_open_alike_read_one_page(tmp_path, spy, architecture, samples, engine):
+    folder, params = tiny.save(tmp_path, architecture), SamplingParams(9, 2.0, samples=samples)
+    opening = Random(0).choices(range(20), k=30)
+    prompts = [opening + [n] * n for n in range(8)] + [[*opening[:9], 21, 3], [21, 4]]
+    keys = [[number] for number in range(len(prompts))]
+    expected = tiny.policy(folder, engine="plain").sample(prompts, keys, params)
+    for budget in (9, 999):
+        fills, policy = spy(PagedCache, "filling"), tiny.policy(folder, engine=engine)
+        found = with_budget(policy, budget).sample(prompts, keys, params)
+        tiny.assert_close(
+            *([one.logprobs for own in it for one in own] for it in (found, expected))
+        )
+    shared, *others = fills[0].args[0].pages[0]
+    assert shared.shape[2:4] == (1, 30)
+    assert sum(level.shape[3] for level in others) <= 7 + 16
 
 
 def logs(draws, openings, opening=1000, rows=24):

@@ -34,10 +34,10 @@ def limit_memory(monkeypatch, name, is_too_much):
     """Make the allocator itself refuse."""
     original = getattr(CausalEngine, name)
 
-    def greedy(engine, work):
-        if is_too_much(engine, work):
+    def greedy(engine, *work):
+        if is_too_much(engine, *work):
             torch.empty(2**60, dtype=torch.uint8)
-        return original(engine, work)
+        return original(engine, *work)
 
     monkeypatch.setattr(CausalEngine, name, greedy)
 
@@ -46,7 +46,7 @@ def limit_memory(monkeypatch, name, is_too_much):
 def test_running_out_of_memory_halves_the_pass_and_changes_nothing(settings, train, monkeypatch):
     whole = train("whole", **settings)
     limit_memory(monkeypatch, "completion_states", lambda engine, groups: engine.cost(groups) > 30)
-    limit_memory(monkeypatch, "decode", lambda _, sampler: len(sampler.rollouts) > 20)
+    limit_memory(monkeypatch, "prefill", lambda _, row, copies: sum(copies) > 20)
     run = train(**settings)
     assert "Out of memory. Going on" in (run.path / "train.log").read_text()
     assert_close(run, whole)

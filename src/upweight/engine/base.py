@@ -10,7 +10,6 @@ from upweight.data.records import Group
 from upweight.engine.alignment import Alignment
 from upweight.engine.collator import Collator
 from upweight.engine.head import LMHead
-from upweight.engine.sampler import Sampler
 
 Ids = Sequence[int]
 
@@ -36,7 +35,7 @@ class CompletionStates:
 
 
 class Engine(Protocol):
-    """Runs a model's forward passes, for scoring and for generation."""
+    """Runs a model's forward passes, for scoring."""
 
     collator: Collator
 
@@ -47,6 +46,3 @@ class Engine(Protocol):
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         """Each prompt's last-layer states, from the encoder if there is one."""
-
-    def decode(self, sampler: Sampler) -> None:
-        """Feed `sampler` logits until all its rows have ended."""

@@ -12,13 +12,10 @@ from upweight.engine.base import CompletionStates, Ids
 from upweight.engine.batching import distinct_tokens
 from upweight.engine.collator import Collator, pad
 from upweight.engine.head import LMHead
-from upweight.engine.joined import prepacked_linears
 from upweight.engine.kernels.attention import PACKED, PackedAttention, attention_as
 from upweight.engine.kernels.transfer import upload
-from upweight.engine.packing import PackedRow, Watcher
+from upweight.engine.packing import PackedRow
 from upweight.engine.prefix_cache import PrefixCache, Segment
-from upweight.engine.sampler import Sampler
-from upweight.engine.shared_cache import SharedCache
 from upweight.engine.tree import Tokens, as_tokens, inputs_of
 from upweight.engine.trunks import shared_segments
 from upweight.losses.routing import load_balancing_loss
@@ -30,7 +27,7 @@ class CausalEngine:
     def __init__(self, collator: Collator, dtype: torch.dtype, router_loss: bool = False) -> None:
         """With `router_loss`, passes with gradients also give the load-balancing loss."""
         self.collator = collator
-        self._dtype = dtype
+        self.dtype = dtype
         self._router_loss = router_loss
 
     def cost(self, groups: Sequence[Group]) -> int:
@@ -47,42 +44,23 @@ class CausalEngine:
             router_loss = self._load_balancing(router_logits, places)[of_token]
         # A state that predicts many tokens adds up their gradients in fp32.
         hidden = hidden.float()[indices].to(hidden.dtype)
-        return CompletionStates(hidden, LMHead.of(self.collator, self._dtype), router_loss)
+        return CompletionStates(hidden, LMHead.of(self.collator, self.dtype), router_loss)
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         places, (hidden, *_) = self._outputs(list(map(as_tokens, prompts)))
         return [hidden[own] for own in upload([*map(torch.from_numpy, places)], hidden.device)]
 
-    def decode(self, sampler: Sampler) -> None:
-        samples, head = sampler.params.samples, LMHead.of(self.collator, self._dtype)
-        row = self.prompt_row(sampler.prompts, sampler.prefixes)
-        cache = SharedCache(row, samples, sampler.params.max_tokens - 1)
-        hidden = self.prefill(row, cache.fill, [samples] * len(sampler.prompts), sampler.prefixes)
-        with prepacked_linears(self.collator.backbone, self._dtype, len(hidden)):
-            while True:
-                tokens, unfinished = sampler.step(head(hidden), hidden)
-                if not sampler.active:
-                    return
-                inputs = self.collator.packed(tokens[unfinished][None])
-                output = self.run(inputs, cache.advance(unfinished)[None], cache)
-                hidden = output.last_hidden_state[0]
-
-    def prompt_row(self, prompts: Sequence[Ids], prefixes: PrefixCache | None) -> PackedRow:
-        sequences = list(map(as_tokens, prompts))
+    def prompt_row(
+        self, prompts: Sequence[Tokens], prefixes: PrefixCache | None, last: Segment | None
+    ) -> PackedRow:
         # A cached prompt must not borrow from a trunk, which it would outlast.
-        past = prefixes.segments if prefixes else shared_segments(self, sequences, self._trunk)
-        return PackedRow(sequences, self.collator.model.device, past, computes_ends=True)
+        past = prefixes.segments if prefixes else shared_segments(self, prompts, self._trunk)
+        device = self.collator.model.device
+        return PackedRow(prompts, device, [*past, last] if last else past, computes_ends=True)
 
-    def prefill(
-        self, row: PackedRow, fill: Watcher, copies: Sequence[int], prefixes: PrefixCache | None
-    ) -> Tensor:
+    def prefill(self, row: PackedRow, copies: Sequence[int]) -> Tensor:
         """Runs the prompts, and returns each one's last hidden state, repeated `copies` times."""
-        row.watcher = fill
-        if is_kept := prefixes and prefixes.has_room(row.size):
-            row.keep()
         hidden, *_ = self._forward(row)
-        if prefixes and is_kept:
-            prefixes.segments.append(row.segment())
         ends = np.repeat([places[-1] for places in row.places], copies)
         return hidden[row.own(ends.tolist())]
 

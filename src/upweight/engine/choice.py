@@ -20,7 +20,6 @@ from upweight.engine.kernels.rotary import fuse_rotary
 from upweight.engine.padded import padded_engine
 from upweight.engine.plain import PlainEngine, text_decoder
 from upweight.engine.rope_scaling import scale_rope_by_row, switch_length
-from upweight.engine.sampler import Sampler
 from upweight.engine.seq2seq import Seq2SeqEngine
 from upweight.errors import UserError
 
@@ -58,9 +57,6 @@ class MultimodalEngine:
 
     def prompt_states(self, prompts: Sequence[Ids]) -> list[Tensor]:
         return self.part_for(prompts).prompt_states(prompts)
-
-    def decode(self, sampler: Sampler) -> None:
-        self.part_for(sampler.prompts).decode(sampler)
 
     def part_for(self, prompts: Iterable[Ids]) -> Engine:
         return self._padded if any(min(prompt) < 0 for prompt in prompts) else self._packed

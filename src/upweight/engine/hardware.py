@@ -57,11 +57,13 @@ class Hardware:
         available = psutil.virtual_memory().available // _local_processes()
         return min(available, self.memory - psutil.Process().memory_info().rss)
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self, cached: bool = True) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()
         # Under FSDP, autocast's cache would keep a full copy of every gathered weight.
-        return torch.autocast(self.device.type, self.dtype, cache_enabled=not self.sharded)
+        return torch.autocast(
+            self.device.type, self.dtype, cache_enabled=cached and not self.sharded
+        )
 
     def __str__(self) -> str:
         kind = f"{self.device}, {str(self.dtype).removeprefix('torch.')}"

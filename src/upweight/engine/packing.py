@@ -65,16 +65,26 @@ class PackedRow:
         self.watcher: Watcher | None = None
         """Is shown each layer's queries, and its keys and values by place."""
         self._kept: dict[int, Tensor] | None = None
+        self._only: Tokens | None = None
 
-    def keep(self) -> None:
-        """Have the next pass keep its keys and values, for `segment`."""
-        self._kept = {}
+    def keep(self, only: Tokens | None = None) -> None:
+        """Have the next pass keep its keys and values, for `segment`.
+
+        With `only`, it keeps that whole sequence, in a segment that needs no other.
+        """
+        self._kept, self._only = {}, only
+        if only:
+            [self._only_places] = upload([torch.from_numpy(self._paths[only])], self.ids.device)
 
     def segment(self, outputs: Sequence[Tensor] = ()) -> Segment:
         assert self._kept is not None
         keys, self._kept = self._kept, None
-        own = range(first := next(_first_addresses), first + self.size)
-        addresses = np.concatenate([self._borrowed, np.arange(own.start, own.stop)])
+        size = tree.length(self._only) if self._only else self.size
+        own = range(first := next(_first_addresses), first + size)
+        addresses = np.arange(own.start, own.stop)
+        if self._only:
+            return Segment(own, {self._only: addresses}, keys)
+        addresses = np.concatenate([self._borrowed, addresses])
         paths = {tokens: addresses[path] for tokens, path in self._paths.items()}
         return Segment(own, paths, keys, outputs)
 
@@ -90,12 +100,14 @@ class PackedRow:
         return [place - len(self._borrowed) for place in places]
 
     def __call__(self, layer: AttentionParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._kept is not None:
+        if self._kept is not None and not self._only:
             self._kept[layer.index] = torch.stack([key, value])
         if self._lenders:
             lent = [s.keys[layer.index].index_select(2, at) for s, at in self._lenders.items()]
             keys, values = zip(*(part.to(key.dtype) for part in lent), strict=True)
             key, value = torch.cat([*keys, key], dim=1), torch.cat([*values, value], dim=1)
+        if self._kept is not None and self._only:
+            self._kept[layer.index] = torch.stack([key, value])[:, :, self._only_places]
         if self.watcher:
             self.watcher(layer, query, key, value)
         if varlen.has_kernel(layer, query):

@@ -166,9 +166,12 @@ def _unpadded(states: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
 
 def beam_search(collator: Collator, sampler: Sampler) -> list[Rollout]:
     """The best completion for each of the sampler's prompts, without log-probs."""
-    prompts, params, has_ended = sampler.prompts, sampler.params, sampler.has_ended
+    prompts, params = sampler.prompts, sampler.params
     start = max(map(len, prompts)) if sampler.is_causal else 1
     probe = torch.zeros(1, device=collator.model.device)  # Collects NaNs without a host sync.
+
+    def has_ended(ids: Ids) -> bool:
+        return sampler.has_ended(ids, 1)
 
     def process(sequences: Tensor, logprobs: Tensor) -> Tensor:
         probe.add_(logprobs[:, 0].sum())
@@ -186,5 +189,6 @@ def beam_search(collator: Collator, sampler: Sampler) -> list[Rollout]:
     for ids in generate(collator, prompts, has_ended, process, num_beams=params.beams, **options):
         end = next((end for end in range(1, len(ids) + 1) if has_ended(ids[:end])), None)
         rollouts.append(Rollout(ids[:end], stopped=end is not None))
+        sampler.on_end()
     require_finite(probe.tolist())
     return rollouts

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from upweight.data.records import Episode
 from upweight.engine.prefix_cache import PrefixCache
 from upweight.errors import UserError
 
+STEPS_PER_READ = 16
+"""The most steps that run on the device before the host reads their tokens."""
 _BLOCK = 256
 
 
@@ -50,6 +53,34 @@ class Rollout:
     """Identifies an episode, and so its environment."""
 
 
+@dataclass(frozen=True)
+class Draws:
+    """What drawing knows of some rows. It stays on the device, and is indexed like a tensor."""
+
+    tokens: Tensor
+    """The latest of each row."""
+    counts: Tensor
+    """The tokens before that one."""
+    going: Tensor
+    """False once a row has drawn a stop token or its last token."""
+    uniforms: Tensor  # [rows, max_tokens]
+    seen: Tensor
+    """[rows, vocabulary] for the repetition penalty. Without one it has no columns."""
+    records: Tensor
+    """[rows, steps, 4]: the latest steps' token, log-prob, entropy and value, oldest first."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [getattr(self, one.name) for one in fields(self)]
+
+    def __getitem__(self, rows: Tensor) -> "Draws":
+        return Draws(*(tensor[rows] for tensor in self.tensors))
+
+    def __setitem__(self, rows: Tensor, other: "Draws") -> None:
+        for tensor, new in zip(self.tensors, other.tensors, strict=True):
+            tensor[rows] = new
+
+
 @dataclass
 class Sampler:
     """Picks each step's tokens, for `params.samples` consecutive rows for each prompt.
@@ -61,44 +92,100 @@ class Sampler:
     prompts: Sequence[Sequence[int]]
     keys: Sequence[Sequence[int]]
     params: SamplingParams
-    has_ended: Callable[..., bool]
+    has_ended: Callable[[Sequence[int], int], bool]
+    """Whether an answer has stopped within so many of its last tokens."""
     is_causal: bool
+    device: torch.device
     value_head: Callable[[Tensor], Tensor] | None = None
     prefixes: PrefixCache | None = None
     spare_ids: Tensor | None = None
     stop_ids: Sequence[int] = ()
-    """The tokens at which `has_ended` is true, for decoders that cannot call it at each step."""
+    on_end: Callable[[], None] = lambda: None
+    """Is called as each row ends."""
 
     def __post_init__(self) -> None:
-        seeds = [[*key, sample] for key in self.keys for sample in range(self.params.samples)]
-        self.rollouts = [Rollout() for _ in seeds]
-        self.active = list(range(len(seeds)))
-        draws = (np.random.default_rng(s).random(self.params.max_tokens, np.float32) for s in seeds)
-        self.uniforms = np.stack(list(draws))
+        self.rollouts = [Rollout() for _ in range(len(self.keys) * self.params.samples)]
+        self.active = list(range(len(self.rollouts)))
+        """The rows that `step` still extends."""
+        self._stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=self.device)
+        self._draws: Draws | None = None
+
+    def empty(self, rows: int, vocabulary: int) -> Draws:
+        zeros = partial(torch.zeros, rows, device=self.device)
+        return Draws(
+            tokens=zeros(dtype=torch.long),
+            counts=zeros(dtype=torch.long),
+            going=zeros(dtype=torch.bool),
+            uniforms=zeros(self.params.max_tokens, dtype=torch.float32),
+            seen=zeros(vocabulary * (self.params.repetition_penalty != 1), dtype=torch.bool),
+            records=zeros(STEPS_PER_READ + 1, 4, dtype=torch.float32),  # Exact for ids to 2**24.
+        )
+
+    def begin(self, rows: Sequence[int], vocabulary: int) -> Draws:
+        """These rows before their first token."""
+        draws, numbers = (
+            self.empty(len(rows), vocabulary),
+            [divmod(r, self.params.samples) for r in rows],
+        )
+        generators = (np.random.default_rng([*self.keys[prompt], own]) for prompt, own in numbers)
+        uniforms = [one.random(self.params.max_tokens, np.float32) for one in generators]
+        draws.uniforms.copy_(torch.from_numpy(np.stack(uniforms)))
+        draws.counts.fill_(-1)
+        draws.going.fill_(True)
+        seen = self.seen((prompt for prompt, _ in numbers), [()] * len(rows), draws.seen)
+        return draws if seen is None else replace(draws, seen=seen)
+
+    def draw(self, draws: Draws, logits: Tensor, hidden: Tensor | None) -> None:
+        """A token for each row, in place. This reads no value on the host."""
+        draws.counts.add_(draws.going)
+        uniforms = draws.uniforms.gather(1, draws.counts[:, None])
+        seen = draws.seen if draws.seen.numel() else None
+        tokens, logprobs, entropies = choose(logits, self.params, uniforms, seen, self.spare_ids)
+        if seen is not None:
+            seen.scatter_(1, tokens[:, None], True)
+        values = torch.zeros_like(logprobs)
+        if self.value_head and hidden is not None:
+            values = self.value_head(hidden).float()
+        record = torch.stack([tokens.float(), logprobs, entropies, values], dim=1)
+        draws.records.copy_(torch.cat([draws.records[:, 1:], record[:, None]], dim=1))
+        draws.tokens.copy_(tokens)
+        goes_on = (tokens[:, None] != self._stop_ids).all(1)
+        draws.going.logical_and_(goes_on & (draws.counts < self.params.max_tokens - 1))
+
+    def extend(self, row: int, records: Sequence[Sequence[float]]) -> bool:
+        """Add a row's new tokens, up to its end. Returns whether it has ended."""
+        rollout = self.rollouts[row]
+        records = records[: self.params.max_tokens - len(rollout.ids)]
+        tokens = [int(record[0]) for record in records]
+        # Stop strings need the tokenizer, so many tokens are first searched at once.
+        may_stop = (
+            len(tokens) < 2
+            or any(token in self.stop_ids for token in tokens)
+            or self.has_ended(rollout.ids + tokens, len(tokens))
+        )
+        for token, (_, logprob, entropy, value) in zip(tokens, records, strict=True):
+            require_finite([logprob])
+            rollout.ids.append(token)
+            rollout.logprobs.append(logprob)
+            rollout.entropies.append(entropy)
+            rollout.values += [value] if self.value_head else []
+            if may_stop and self.has_ended(rollout.ids, 1):
+                rollout.stopped = True
+                break
+        if has_ended := rollout.stopped or len(rollout.ids) == self.params.max_tokens:
+            self.on_end()
+        return has_ended
 
     def step(self, logits: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Extend each active row. Returns the new tokens, and the indices of unfinished rows."""
-        position = len(self.rollouts[self.active[0]].ids)
-        uniforms = torch.from_numpy(self.uniforms[self.active, position, None]).to(logits.device)
-        prompts = (row // self.params.samples for row in self.active)
-        seen = self.seen(prompts, (self.rollouts[row].ids for row in self.active), logits)
-        tokens, *scores = choose(logits, self.params, uniforms, seen, self.spare_ids)
-        logprobs, entropies = (score.tolist() for score in scores)
-        require_finite(logprobs)
-        values = self.value_head(hidden).tolist() if self.value_head and hidden is not None else []
-
-        unfinished = []
-        for index, token in enumerate(tokens.tolist()):
-            row = self.rollouts[self.active[index]]
-            row.ids.append(token)
-            row.logprobs.append(logprobs[index])
-            row.entropies.append(entropies[index])
-            row.values += values[index : index + 1]
-            row.stopped = self.has_ended(row.ids)
-            if not row.stopped and len(row.ids) < self.params.max_tokens:
-                unfinished.append(index)
-        self.active = [self.active[index] for index in unfinished]
-        return tokens, torch.tensor(unfinished, dtype=torch.long, device=tokens.device)
+        draws = self._draws or self.begin(self.active, logits.shape[1])
+        self.draw(draws, logits, hidden)
+        new = enumerate(zip(self.active, draws.records[:, -1:].tolist(), strict=True))
+        going = [index for index, (row, records) in new if not self.extend(row, records)]
+        self.active = [self.active[index] for index in going]
+        unfinished = torch.tensor(going, dtype=torch.long, device=self.device)
+        self._draws = draws[unfinished]
+        return draws.tokens, unfinished
 
     def seen(
         self, prompts: Iterable[int], completions: Iterable[Sequence[int]], like: Tensor

@@ -55,6 +55,17 @@ def tree_size(sequences: Iterable[Tokens]) -> int:
     return sum(length(tokens) - common_length(before, tokens) for before, tokens in pairs)
 
 
+def best_opening(sequences: Iterable[Tokens]) -> Tokens:
+    """The prefix whose sharing saves the most tokens, or at least half as many."""
+    ordered, best, run = sorted(sequences), (0, b""), 1
+    common = np.array([common_length(*pair) for pair in pairwise(ordered)])
+    while len(common):  # It holds what each sequence shares with the `run` after it.
+        at = int(common.argmax())
+        best = max(best, (run * int(common[at]), ordered[at][: common[at] * _ID.itemsize]))
+        common, run = np.minimum(common[:-run], common[run:]), 2 * run
+    return best[1]
+
+
 class Opening(NamedTuple):
     """A prefix that several batches share, with the first and the last of them."""
 

@@ -17,9 +17,10 @@ from upweight.engine.base import Engine
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import choose_engine, engine_for
 from upweight.engine.collator import Collator
+from upweight.engine.decode.graphs import CheckedCapture, capture_on_cuda
+from upweight.engine.decode.scheduler import Static
 from upweight.engine.hardware import Hardware
 from upweight.engine.kernels.devices import kernels_for
-from upweight.engine.static.decoder import StaticDecoder
 from upweight.errors import UserError
 from upweight.models.layers.adapters import make_trainable, trainable
 from upweight.models.layers.fusion_t5 import T5ForMultimodalGeneration
@@ -164,16 +165,15 @@ def _load(blueprint: _Blueprint, hardware: Hardware, codec: TextCodec, tokens: T
         collator = FusionCollator(inner, codec, features)
     router_loss = bool(blueprint.examples and training and training.router_aux_loss_coef)
     engine = choose_engine(collator, hardware.dtype, settings.engine == "plain", router_loss)
-    return Policy(model, codec, engine, hardware, _static_decoder(engine, hardware, settings))
+    return Policy(model, codec, engine, hardware, _static_mode(engine, hardware, settings))
 
 
-def _static_decoder(
-    engine: Engine, hardware: Hardware, settings: ModelSettings
-) -> StaticDecoder | None:
+def _static_mode(engine: Engine, hardware: Hardware, settings: ModelSettings) -> Static | None:
     is_asked, engine = settings.engine == "static", engine_for(engine)
     if isinstance(engine, CausalEngine) and not hardware.sharded:
-        is_chosen = is_asked or kernels_for(hardware.device).graphs
-        return StaticDecoder(engine, hardware.dtype) if is_chosen else None
+        if kernels_for(hardware.device).graphs:
+            return Static(CheckedCapture(capture_on_cuda))
+        return Static() if is_asked else None
     if is_asked:
         log.info(
             "--engine static is ignored: it needs an unsharded causal model on the fast engine."

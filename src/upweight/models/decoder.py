@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -10,12 +11,17 @@ from torch import Tensor
 from upweight.data.records import Group
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.base import Engine, Ids
+from upweight.engine.causal import CausalEngine
+from upweight.engine.choice import engine_for
+from upweight.engine.decode.cache import Layout
+from upweight.engine.decode.scheduler import Scheduler, Static
 from upweight.engine.hardware import Hardware
-from upweight.engine.plain import beam_search
+from upweight.engine.plain import PlainEngine, beam_search
 from upweight.engine.prefix_cache import PrefixCache
 from upweight.engine.sampler import Rollout, Sampler, SamplingParams
-from upweight.engine.static.decoder import StaticDecoder
-from upweight.models.decoding_budget import DecodingBudget
+from upweight.engine.seq2seq import Seq2SeqEngine
+from upweight.engine.tree import as_tokens
+from upweight.models.decoding_budget import DecodingBudget, is_paged
 from upweight.models.passes import gathered_once, in_batches
 from upweight.runtime import processes
 
@@ -24,7 +30,7 @@ _GARBLED = "\N{REPLACEMENT CHARACTER}"
 
 
 class Decoder:
-    """Samples by beam search, by the static decoder or by the engine's own loop."""
+    """Samples by beam search, from the paged cache, or by a padded engine's own loop."""
 
     def __init__(
         self,
@@ -32,11 +38,11 @@ class Decoder:
         codec: TextCodec,
         engine: Engine,
         hardware: Hardware,
-        static: StaticDecoder | None,
+        static: Static | None,
     ) -> None:
         self._model, self._engine, self._hardware = model, engine, hardware
         self.codec, self.static = codec, static
-        self._budget = DecodingBudget(engine, hardware)
+        self.budget = DecodingBudget(engine, hardware)
 
     @cached_property
     def spare_ids(self) -> Tensor | None:
@@ -61,15 +67,20 @@ class Decoder:
         """`params.samples` completions for each prompt. A prompt's key seeds its draws."""
         size, has_ended = params.samples, partial(self.has_ended, params.stop)
 
+        ended = count(1)
+
+        def on_end() -> None:
+            if next(ended) % size == 0:
+                advance(processes.count())
+
         def decode(batch: list[int]) -> list[list[Rollout]]:
             chosen, own_keys = [prompts[i] for i in batch], [keys[i] for i in batch]
-            rows = self._decode(chosen, own_keys, params, has_ended, value_head, prefixes)
-            advance(len(batch) * processes.count())
+            rows = self._decode(chosen, own_keys, params, has_ended, prefixes, value_head, on_end)
             return [rows[start : start + size] for start in range(0, len(rows), size)]
 
         def shrink() -> bool:
             has_freed = prefixes is not None and prefixes.drop()
-            return has_freed or self._budget.halve(self._is_static(prompts, params))
+            return has_freed or self.budget.halve(is_paged(self._engine, prompts, params))
 
         with gathered_once(self._model, self._hardware):
             return in_batches(
@@ -97,15 +108,15 @@ class Decoder:
             watch(ids)
             return self.has_ended(params.stop, ids, new)
 
-        return self._decode([prompt], [key], params, has_ended, None, prefixes)[0]
+        return self._decode([prompt], [key], params, has_ended, prefixes)[0]
 
     def batches(self, prompts: Sequence[Ids], params: SamplingParams) -> list[list[int]]:
         """The indices of the prompts that are decoded together."""
-        return self._budget.batches(prompts, params, self._is_static(prompts, params))
+        return self.budget.batches(prompts, params, bool(self.static))
 
     def prefix_cache(self) -> PrefixCache:
         """For several calls of `sample`, between which the weights must not change."""
-        return PrefixCache(self._budget.prefix_tokens())
+        return PrefixCache(self.budget.prefix_tokens())
 
     def text(self, ids: Ids, stop: Sequence[str]) -> str:
         """A completion's text, up to its first stop string."""
@@ -124,8 +135,9 @@ class Decoder:
         keys: Sequence[Sequence[int]],
         params: SamplingParams,
         has_ended: Callable[..., bool],
-        value_head: Callable[[Tensor], Tensor] | None,
         prefixes: PrefixCache | None,
+        value_head: Callable[[Tensor], Tensor] | None = None,
+        on_end: Callable[[], None] = lambda: None,
     ) -> list[Rollout]:
         sampler = Sampler(
             prompts,
@@ -133,23 +145,29 @@ class Decoder:
             params,
             has_ended,
             is_causal=not self.codec.encoder_decoder,
+            device=self._model.device,
             value_head=value_head,
             prefixes=prefixes,
             spare_ids=self.spare_ids,
             stop_ids=sorted(self.codec.stop_ids),
+            on_end=on_end,
         )
-        with self._hardware.autocast():
+        engine = engine_for(self._engine, prompts)
+        # A graph must not point into autocast's cache.
+        with self._hardware.autocast(cached=not self.static):
             if params.beams > 1:
-                return beam_search(self._engine.collator, sampler)
-            if self.static and self._is_static(prompts, params):
-                limits = self._budget.static_limits(max(map(len, prompts)), params)
-                self.static.decode(sampler, limits)
+                return beam_search(engine.collator, sampler)
+            if isinstance(engine, CausalEngine):
+                tokens = list(map(as_tokens, prompts))
+                layout = Layout.of(tokens, params.samples)
+                limits = self.budget.limits(
+                    layout.opening, max(layout.rests), params, bool(self.static)
+                )
+                Scheduler(engine, sampler, tokens, layout, limits, self.static).decode()
             else:
-                self._engine.decode(sampler)
+                assert isinstance(engine, PlainEngine | Seq2SeqEngine)
+                engine.decode(sampler)
         return sampler.rollouts
-
-    def _is_static(self, prompts: Sequence[Ids], params: SamplingParams) -> bool:
-        return self.static is not None and self.static.serves(prompts, params)
 
 
 def has_stop_string(decode: Callable[[Ids], str], stop: Sequence[str], ids: Ids, new: int) -> bool:

@@ -4,21 +4,26 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from upweight.engine.base import Engine, Ids
+from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import engine_for
+from upweight.engine.decode.cache import Layout
+from upweight.engine.decode.scheduler import Limits
 from upweight.engine.hardware import Hardware, free_bytes
 from upweight.engine.joined import fixed_bytes
 from upweight.engine.plain import PlainEngine, breaks_with_left_padding
 from upweight.engine.rope_scaling import switch_length
 from upweight.engine.sampler import SamplingParams
-from upweight.engine.static.decoder import StaticLimits
+from upweight.engine.tree import as_tokens
 
 # Decoding keeps only keys and values, so far more tokens fit than in a training pass.
 _TOKENS_FACTOR = 8
+_PAGED_TOKENS_FACTOR = 16
+"""Its prompts are read a micro-batch at a time, and its pages grow only as answers do."""
 _MAX_ROWS = 256
 
 _SHARE_OF_FREE_MEMORY = 0.8
@@ -29,15 +34,25 @@ _PREFIX_BYTES = 2**30
 _LOGIT_BYTES = 6 * 4
 """What sampling a row takes for each token of the vocabulary: six fp32 tensors."""
 _SORTED_LOGIT_BYTES = 3 * _LOGIT_BYTES
+_SCORE_BYTES = 12
+"""What a step's attention takes for each key, query head and row."""
 _PREFILL_WIDTHS = 24
 """A running layer's activations for one prompt token, in multiples of the hidden width."""
 _MAX_ROWS_BY_MEMORY = 1024
 """Beyond this a step is bound by arithmetic, so more rows would only take memory."""
-_WAITING_FACTOR = 8
-"""A call of the static decoder takes this many times its slots, so that few stand empty."""
+_WAITING_FACTOR = 4
+"""A call of the paged decoder takes this many times its slots, so that few stand empty."""
 _MAX_HALVINGS = 10
 
 log = logging.getLogger(__name__)
+
+
+class Load(NamedTuple):
+    """What is in memory at once."""
+
+    rows: int
+    cached_tokens: int
+    prefill_tokens: int
 
 
 class DecodingBudget:
@@ -52,9 +67,12 @@ class DecodingBudget:
         self, prompts: Sequence[Ids], params: SamplingParams, static: bool
     ) -> list[list[int]]:
         """The prompts' indices in batches, longest first."""
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        unpadded = not static and breaks_with_left_padding(self._model)
-        copies = prompt_copies(self._engine, prompts, params)
+        paged = bool(prompts) and is_paged(self._engine, prompts, params)
+        layout = Layout.of([*map(as_tokens, prompts)], params.samples) if paged else None
+        lengths = layout.rests if layout else list(map(len, prompts))
+        order = sorted(range(len(prompts)), key=lambda index: -lengths[index])
+        unpadded = not paged and breaks_with_left_padding(self._model)
+        copies = _prompt_copies(self._engine, prompts, params)
         switch = switch_length(self._model.config.get_text_config(decoder=True)) or 0
 
         def kind(index: int) -> int | None:
@@ -64,29 +82,51 @@ class DecodingBudget:
 
         batches = []
         while order:
-            longest = len(prompts[order[0]])
-            if static:
-                slots = self.static_limits(longest, params).slots
-                size = max(1, _WAITING_FACTOR * slots // params.samples)
+            longest = lengths[order[0]]
+            if layout:
+                slots = self.limits(layout.opening, longest, params, static).slots
+                size = _WAITING_FACTOR * slots // params.samples
             else:
-                size = max(1, self._prompts_at_once(longest, params, copies))
-            _, alike = next(groupby(order[:size], kind))
+                size = self._prompts_at_once(longest, params, copies)
+            _, alike = next(groupby(order[: max(1, size)], kind))
             batches.append(list(alike))
             del order[: len(batches[-1])]
         return batches
 
-    def static_limits(self, longest: int, params: SamplingParams) -> StaticLimits:
-        tokens, prefill = longest + params.max_tokens, self._hardware.micro_batch_tokens
-        copies = fixed_bytes(self._engine.collator.backbone, self._hardware.dtype)
-        free = self._free_bytes()
-        if free is None:
-            slots = self._by_micro_batch(tokens, rows=1) >> self._halvings
-            return StaticLimits(max(1, slots), prefill, min(copies, 2**30) >> self._halvings)
+    def limits(self, opening: int, longest: int, params: SamplingParams, static: bool) -> Limits:
+        """For prompts that have at most `longest` tokens after an `opening` that they share."""
+        samples, prefill = params.samples, self._hardware.micro_batch_tokens
+        copies = static * fixed_bytes(self._engine.collator.backbone, self._hardware.dtype)
+        if (free := self._free_bytes()) is None:
+            prompts = self._by_micro_batch(
+                longest + samples * params.max_tokens, samples, paged=True
+            )
+            slots = max(1, prompts) * samples >> self._halvings
+            return Limits(max(1, slots), prefill, min(copies, 2**30) >> self._halvings)
         copies = min(copies, int(_SHARE_FOR_WEIGHTS * free))
-        free -= copies + max(prefill, longest) * self._prefill_bytes
-        slots = free // (tokens * self._cache_bytes + self._draw_bytes(params))
-        most = _MAX_ROWS_BY_MEMORY >> self._halvings
-        return StaticLimits(max(1, min(slots, most)), prefill, copies)
+        free -= copies + max(prefill, opening + longest) * self._prefill_bytes
+        free -= (2 * opening + longest) * self._cache_bytes  # The last prompt is kept for the next.
+        heads = self._model.config.get_text_config(decoder=True).num_attention_heads
+        row = params.max_tokens * self._cache_bytes + self._draw_bytes(params)
+        row += (opening + longest + params.max_tokens) * heads * _SCORE_BYTES
+        page = longest * self._cache_bytes
+        slots = max(0, free) // (page + samples * row) * samples or (free - page) // row
+        return Limits(max(1, min(slots, _MAX_ROWS_BY_MEMORY >> self._halvings)), prefill, copies)
+
+    def load(self, prompts: Sequence[Ids], params: SamplingParams, static: bool) -> Load:
+        """What one batch takes at its peak."""
+        rows, lengths = params.samples * params.beams, list(map(len, prompts))
+        if not is_paged(self._engine, prompts, params):
+            is_seq2seq = self._model.config.is_encoder_decoder
+            copies = rows if is_seq2seq else _prompt_copies(self._engine, prompts, params)
+            tokens = copies * max(lengths) + rows * params.max_tokens
+            return Load(len(prompts) * rows, len(prompts) * tokens, sum(lengths))
+        layout = Layout.of([*map(as_tokens, prompts)], rows)
+        limits = self.limits(layout.opening, max(layout.rests), params, static)
+        slots = min(limits.slots, len(prompts) * rows)
+        tokens = max(1, slots // rows) * max(layout.rests) + slots * params.max_tokens
+        prefill = min(sum(lengths), max(limits.prefill_tokens, *lengths))
+        return Load(slots, layout.opening + tokens, prefill)
 
     def prefix_tokens(self) -> int:
         """How many tokens' keys and values may be kept from one turn to the next."""
@@ -94,9 +134,9 @@ class DecodingBudget:
         room = _PREFIX_BYTES if free is None else int(_SHARE_FOR_PREFIXES * free)
         return room // self._cache_bytes
 
-    def halve(self, static: bool) -> bool:
+    def halve(self, paged: bool) -> bool:
         """Halves the batches after running out of memory. False if the micro-batch sizes them."""
-        is_own = static or self._free_bytes() is not None
+        is_own = paged or self._free_bytes() is not None
         if not is_own or self._halvings == _MAX_HALVINGS:
             return False
         self._halvings += 1
@@ -113,9 +153,12 @@ class DecodingBudget:
         size += prompt_tokens * self._prefill_bytes
         return min(free // size, (_MAX_ROWS_BY_MEMORY >> self._halvings) // rows)
 
-    def _by_micro_batch(self, tokens: int, rows: int) -> int:
+    def _by_micro_batch(self, tokens: int, rows: int, paged: bool = False) -> int:
         """How many prompts fit, if each takes so many `tokens` of cache and so many `rows`."""
-        return min(_TOKENS_FACTOR * self._hardware.micro_batch_tokens // tokens, _MAX_ROWS // rows)
+        room = (
+            _PAGED_TOKENS_FACTOR if paged else _TOKENS_FACTOR
+        ) * self._hardware.micro_batch_tokens
+        return min(room // tokens, _MAX_ROWS // rows)
 
     def _free_bytes(self) -> int | None:
         """None off CUDA, and in a sharded run, which could not retry a batch that is too large."""
@@ -136,7 +179,11 @@ class DecodingBudget:
         return vocabulary * (_SORTED_LOGIT_BYTES if sorts else _LOGIT_BYTES)
 
 
-def prompt_copies(engine: Engine, prompts: Sequence[Ids], params: SamplingParams) -> int:
+def is_paged(engine: Engine, prompts: Sequence[Ids], params: SamplingParams) -> bool:
+    return params.beams == 1 and isinstance(engine_for(engine, prompts), CausalEngine)
+
+
+def _prompt_copies(engine: Engine, prompts: Sequence[Ids], params: SamplingParams) -> int:
     """Copies of a prompt in the KV cache: one, or in a padded batch one a sample and beam."""
     is_padded = params.beams > 1 or isinstance(engine_for(engine, prompts), PlainEngine)
     return params.samples * params.beams if is_padded else 1

@@ -15,10 +15,10 @@ from upweight.engine.base import CompletionStates, Engine, Ids
 from upweight.engine.batching import micro_batches, share_prompts, tree_batches
 from upweight.engine.causal import CausalEngine
 from upweight.engine.choice import engine_for
+from upweight.engine.decode.scheduler import Static
 from upweight.engine.hardware import Hardware
 from upweight.engine.logprobs import token_scores
 from upweight.engine.sampler import Rollout, require_finite
-from upweight.engine.static.decoder import StaticDecoder
 from upweight.engine.trained_tokens import TokenLayout, trained_places
 from upweight.errors import UserError
 from upweight.models.decoder import Decoder
@@ -51,7 +51,7 @@ class Policy:
         codec: TextCodec,
         engine: Engine,
         hardware: Hardware,
-        static: StaticDecoder | None = None,
+        static: Static | None = None,
     ) -> None:
         self.model = model
         self.codec = codec

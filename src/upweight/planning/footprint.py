@@ -19,7 +19,7 @@ from upweight.engine.kernels.devices import kernels_for
 from upweight.engine.padded import PaddedEngine
 from upweight.engine.plain import PlainEngine
 from upweight.engine.sampler import SamplingParams
-from upweight.models.decoding_budget import cache_bytes, hidden_width, prompt_copies
+from upweight.models.decoding_budget import cache_bytes, hidden_width
 from upweight.models.policy import Policy
 from upweight.models.storage.weights import unwrapped
 from upweight.planning.skeleton import FP32, Skeleton
@@ -107,16 +107,12 @@ def decoding_bytes(
     blocks = max(len(skeleton.blocks), 1)
     per_token = cache_bytes(policy.model, skeleton.dtype)
     in_a_block = _ALIVE_WITHOUT_GRADIENTS * prefill.saved / prefill.tokens / blocks
-    rows = decoding.samples * decoding.beams
-    copies = (
-        rows if policy.codec.encoder_decoder else prompt_copies(policy.engine, prompts, decoding)
-    )
 
     def size(batch: Sequence[int]) -> float:
-        lengths = [len(prompts[index]) for index in batch]
-        positions = copies * max(lengths) + rows * decoding.max_tokens
-        logits = _LOGIT_COPIES * len(batch) * rows * config.vocab_size * FP32
-        return len(batch) * positions * per_token + max(sum(lengths) * in_a_block, logits)
+        own, decoder = [prompts[index] for index in batch], policy.decoder
+        rows, cached, prefilled = decoder.budget.load(own, decoding, bool(decoder.static))
+        logits = _LOGIT_COPIES * rows * config.vocab_size * FP32
+        return cached * per_token + max(prefilled * in_a_block, logits)
 
     return max(map(size, policy.decoder.batches(prompts, decoding)), default=0)
 

@@ -41,9 +41,10 @@ def flash_attention(
     longest_key: int,
     layer: AttentionParams,
     used_keys: Tensor | None = None,
-) -> Tensor:
-    """Causal attention on [tokens, heads, size]. A sequence's last query is at its last key.
+) -> tuple[Tensor, Tensor]:
+    """Causal attention on [tokens, heads, size], and its log-sum-exp as [heads, tokens].
 
+    A sequence's last query is at its last key.
     This is the operator behind torch's `varlen_attn`, which in 2.11 does not pass `used_keys` on.
     """
     return torch.ops.aten._flash_attention_forward(
@@ -55,7 +56,7 @@ def flash_attention(
         window_size_left=layer.window - 1 if layer.window else -1,
         window_size_right=0,
         seqused_k=used_keys,
-    )[0]
+    )[:2]
 
 
 def agrees(kernel: Callable[[], Tensor], expected: Tensor) -> bool:
@@ -81,7 +82,7 @@ class VarlenAttention:
             queries, (query_starts, key_starts) = query.transpose(0, 1).contiguous(), self._starts
             return flash_attention(
                 queries, keys, values, query_starts, key_starts, *self._longest, layer
-            )
+            )[0]
 
         inputs = query, key, value
         return (recomputed(run, *inputs) if self._is_recomputed else run(*inputs)).transpose(0, 1)

@@ -1,0 +1,1 @@
+"""The decoder of packed causal models, on every device."""

@@ -1,1 +1,0 @@
-"""The decoder with fixed shapes, whose step a CUDA graph can replay."""
