@@ -79,7 +79,7 @@ class Bench:
             model = inputs.shaped(model, SHAPES[row.model], self.out / "models")
         else:
             pairs = inputs.choose_pairs(model, self.data, batch * row.batches, row.longest_prompt)
-            pairs = inputs.opened(model, pairs, row.lengths)
+            pairs = inputs.as_turns(model, inputs.opened(model, pairs, row.lengths), row.lengths)
         if row.model == "shallow":
             model = inputs.shallow(model, row.vocabulary, self.out / "models")
         work = row.updates, row.samples, row.lora, row.nf4, row.lengths, row.warmup

@@ -95,6 +95,21 @@ def opened(model: str, pairs: Sequence[Pair], lengths: Lengths) -> list[Pair]:
     return _pairs(model, examples, lengths)
 
 
+def as_turns(model: str, pairs: Sequence[Pair], lengths: Lengths) -> list[Pair]:
+    """Each prompt follows the earlier turns, less the first half of their answers.
+
+    That is what a template does which drops the reasoning of earlier turns.
+    """
+    if lengths.turns == 1:
+        return list(pairs)
+    examples, history = [], ""
+    for number, one in enumerate(pairs):
+        prompt = (history if number % lengths.turns else "") + one.prompt
+        examples.append(Example(prompt, [Completion(one.chosen), Completion(one.rejected)]))
+        history = f"{prompt}{one.chosen[len(one.chosen) // 2 :]}\n"
+    return _pairs(model, examples, lengths)
+
+
 @cache
 def full_pairs(model: str, count: int, lengths: Lengths) -> list[Pair]:
     """Made-up text, of between half and all of the lengths."""

@@ -83,6 +83,9 @@ ROWS = {
     "opening_grpo": replace(
         _GRPO, title="GRPO, after a shared opening", lengths=_OPENED.lengths, settings_of="grpo"
     ),
+    "turns": replace(
+        _OPENED, title="Supervised, rewritten turns", batch=12, lengths=Lengths(4096, turns=6)
+    ),
     "ppo": Row("PPO, sampling and updates", "ppo", "trl_ppo", 8),
     "sample": Row("Sampling", "sample", "generate", 4, 0, samples=8),
     "t5": Row("PPO, encoder-decoder", "ppo", "plain", 4, samples=4, model="seq2seq"),

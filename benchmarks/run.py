@@ -47,8 +47,8 @@ def main(
     """Run what is not yet stored in --out, and print the tables.
 
     Args:
-        rows: Any of sft, a_lol, dpo, grpo, grpo_short, opening, ppo, sample, t5, full, nf4, fp32,
-            startup, vocabulary and tokens; and gpu, or a part of it such as gpu_1.5b or
+        rows: Any of sft, a_lol, dpo, grpo, grpo_short, opening, turns, ppo, sample, t5, full, nf4,
+            fp32, startup, vocabulary and tokens; and gpu, or a part of it such as gpu_1.5b or
             gpu_8b_grpo. Default: all that can run here.
         model: A causal language model: a hub id or a folder.
         seq2seq_model: The model of the t5 row.

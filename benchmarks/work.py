@@ -21,6 +21,8 @@ class Lengths(NamedTuple):
     sampled: int = 64
     opening: int = 0
     """Tokens before every prompt, as of a system prompt with its tools. They count in `prompt`."""
+    turns: int = 1
+    """Examples that follow each other as the turns of one conversation."""
 
 
 @dataclass(frozen=True)

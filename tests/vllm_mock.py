@@ -117,6 +117,7 @@ class MockVLLM(ThreadingHTTPServer):
 
     def complete(self, model, body):
         prompt, count = body["prompt"], body.get("n", 1)
+        assert len(body.get("stop", ())) <= 4
         if body["max_tokens"] > MAX_LENGTH:
             return reply("too long")
         if "prompt_logprobs" in body:

@@ -13,6 +13,7 @@ from pytest import approx
 
 from upweight.commands.export import export
 from upweight.data.records import Answer
+from upweight.engine.causal import CausalEngine
 from upweight.errors import UserError
 from upweight.settings.commands import ExportSettings
 
@@ -68,6 +69,19 @@ def test_it_learns_a_ranking(train):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.model)
     ids = tiny.tokenizer().encode(f"{unseen[0]['prompt']} {unseen[0]['chosen']}")
     assert model(torch.tensor([ids])).logits.item() == approx(chosen[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_packed_rows_with_trunks_train_as_padded_ones(llama, tmp_path, spy, lora_rank):
+    rows = [row | {"prompt": "the film was a " * 4 + row["prompt"]} for row in toy.pairs()]
+    settings = {"method": "reward_model", "model": llama, "val": "none", "lora_rank": lora_rank}
+    settings |= {"data": toy.write(tmp_path / "data.jsonl", rows), "micro_batch_tokens": 24}
+    settings |= {"steps": 2, "optimizer": "sgd", "lr": 0.05}
+    trunks = spy(CausalEngine, "_trunk")
+    padded = toy.train(tmp_path / "padded", engine="plain", **settings)
+    assert not trunks
+    tiny.assert_close(toy.weights(toy.train(tmp_path / "packed", **settings)), toy.weights(padded))
+    assert trunks
 
 
 def test_it_learns_scores(train):

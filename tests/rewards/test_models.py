@@ -15,9 +15,11 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 import upweight
 from upweight.data.records import Answer
+from upweight.engine.causal import CausalEngine
 from upweight.errors import UserError
 from upweight.rewards import runner
 from upweight.rewards.encoding import classifier_logits, encode_answer, encode_pair, encode_text
+from upweight.runtime.cache import Cache
 
 
 def ids(text):
@@ -103,6 +105,18 @@ def test_a_causal_classifier_is_read_at_its_last_real_token(tmp_path, architectu
     torch.testing.assert_close(batched, torch.stack(alone))
     assert batched.requires_grad
     assert model.config.pad_token_id == pad_id
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
+def test_a_causal_classifier_reads_a_shared_opening_once(tmp_path, monkeypatch, spy, architecture):
+    model = Classifier.from_pretrained(classifier(tmp_path, architecture))
+    texts = [{"input_ids": [5, 6, 7] * 8 + [n] * n} for n in range(7)] + [{"input_ids": [3]}]
+    monkeypatch.setattr(runner, "CPU_BATCH_TOKENS", 8)
+    passes = spy(CausalEngine, "_forward")
+    found = runner.Runner(model, classifier_logits, "logits", Cache(None), "cpu")(texts)
+    tiny.assert_close(torch.tensor(found), classifier_logits(model, texts))
+    assert len(passes) > 3
+    assert sum(call.args[1].size for call in passes) == 24 + 21 + 1
 
 
 @pytest.mark.parametrize("architecture", ["bert", "bart"])

@@ -196,7 +196,7 @@ def test_generate_and_evaluate_answer_as_they_do_locally(vllm, train, tmp_path, 
 
 def test_a_stop_string_ends_the_ids_where_it_does_locally(vllm, train, spy):
     updates = spy(RolloutLoader, "update")
-    train(generator=vllm().address, stop="dull", samples=32, steps=1, temperature=2)
+    train(generator=vllm().address, stop=[*"WXYZ", "dull"], samples=32, steps=1, temperature=2)
     dull, items = tiny.VOCABULARY["dull"], updates[0].result.items
     ended = [item for item in items if dull in item.group.completions[0]]
     assert any(len(item.group.completions[0]) < 4 for item in ended)
@@ -217,13 +217,17 @@ def test_a_servers_own_length_limit_never_cuts_answers_in_silence(tokens, vllm, 
         )
 
 
-def test_what_a_server_cannot_do_is_refused(vllm, train, t5):
+def test_what_a_server_cannot_do_is_refused(vllm, train, t5, gpt2, tmp_path):
+    short = tiny.save(tmp_path / "short", "llama", vocab_size=len(tiny.VOCABULARY) - 1)
     server = vllm()
     for settings, message in [
         ({"generator": server.url}, "as in vllm:http"),
         ({"generator": server.address.replace("//", "//me:secret@")}, "no password"),
         ({"beams": 2}, "--beams"),
         ({"add_tokens": "<new>"}, "--add-tokens"),
+        ({"model": short, "lora_rank": 0}, "cannot grow them"),
+        ({"model": gpt2}, "no LoRA for GPT-2"),
+        ({"temperature": 2.5}, "temperature of at most 2"),
         ({"model": t5}, "causal models"),
         ({"generator": f"{server.address}/elsewhere"}, "404.*Give the URL"),
     ]:
@@ -243,8 +247,14 @@ def test_sharded_processes_overlap_on_a_server_as_one_does(vllm, llama, toy_prom
     assert_close(Run(out), alone)
 
 
-def test_serve_prints_the_flags_that_the_run_needs(shell, train):
-    line = shell("serve --model tiny --port 8123 --dry-run -- --max-model-len 64")
+def test_serve_makes_room_for_experts_and_for_data_parallel_servers(shell, tmp_path, gpt2):
+    line = shell(f"serve {tiny.save(tmp_path / 'experts', 'qwen3_moe')} --dry-run -- -dp 2")
+    assert "--max-lora-rank 32 --enable-mixed-moe-lora-format --api-server-count 1 -dp 2" in line
+    assert "no LoRA for GPT-2" in shell.refused(f"serve {gpt2} --dry-run")
+
+
+def test_serve_prints_the_flags_that_the_run_needs(shell, train, llama):
+    line = shell(f"serve --model {llama} --port 8123 --dry-run -- --max-model-len 64")
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True vllm serve " in line
     assert "--host 127.0.0.1 --port 8123 " in line and "processed_logprobs" in line
     assert line.strip().endswith("--enable-lora --max-lora-rank 16 --max-model-len 64")
@@ -253,4 +263,4 @@ def test_serve_prints_the_flags_that_the_run_needs(shell, train):
     run = train(steps=1, lora_rank=20)
     continued = shell(f"serve {run.path} --dry-run")
     assert "--max-lora-rank 32" in continued and str(run.path) not in continued
-    assert "--enable-lora" in shell.refused("serve tiny --python ./missing")
+    assert "--enable-lora" in shell.refused(f"serve {llama} --python ./missing")

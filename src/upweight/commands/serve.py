@@ -14,6 +14,8 @@ from upweight.settings.serving import KEY_VARIABLE, LOOPBACK, SIGNED, ServeSetti
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """What vLLM takes as --max-lora-rank."""
+_DATA_PARALLEL = re.compile(r"(--data[-_]parallel[-_]size|-dp)(=|$)")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _SECRET_FLAGS = {"--api-key": KEY_VARIABLE, "--hf-token": "HF_TOKEN"}
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 def serve(settings: ServeSettings, vllm_flags: Sequence[str] = ()) -> None:
     """Become the server, or with `dry_run` print its command."""
     variables, words = _command(settings)
+    if "--enable-lora" in words and any(map(_DATA_PARALLEL.match, vllm_flags)):
+        words += ["--api-server-count", "1"]  # Several front ends cannot load adapters.
     words += vllm_flags
     line = " ".join([*(f"{name}={value}" for name, value in variables.items()), *_shown(words)])
     if settings.dry_run:
@@ -56,6 +60,7 @@ def _command(settings: ServeSettings) -> tuple[dict[str, str], list[str]]:
     from upweight.models.layers.adapters import DEFAULT_RANK
     from upweight.models.storage.signature import signature
     from upweight.models.storage.source import ModelSource, read_json
+    from upweight.sampling.vllm.generator import require_lora_support
 
     named = settings.model_dump(include={"model", "base_model", "trust_remote_code"})
     source, rank = ModelSource.find(ModelSettings.parse(named)), settings.lora_rank
@@ -64,9 +69,12 @@ def _command(settings: ServeSettings) -> tuple[dict[str, str], list[str]]:
             f"With --lora-rank 0 the server would hold {source.base} without the adapter "
             f"{settings.model}. Serve a merged copy (upweight export --merge), or name that base."
         )
-    if rank is None:
-        adapter = read_json(source.adapter, "adapter_config.json") if source.adapter else {}
+    has_experts = any(getattr(source.config.get_text_config(), key, 0) for key in _EXPERT_COUNTS)
+    if rank is None and source.adapter:
+        adapter = read_json(source.adapter, "adapter_config.json")
         rank = max([adapter.get("r", DEFAULT_RANK), *(adapter.get("rank_pattern") or {}).values()])
+    else:  # The experts' gate and up projections are one weight, with the rank of both.
+        rank = (DEFAULT_RANK if rank is None else rank) * (2 if has_experts else 1)
     words = ["vllm", "serve", source.base]
     if settings.python:
         python = os.path.expanduser(settings.python)  # noqa: PTH111 (keeps a leading ./)
@@ -83,6 +91,8 @@ def _command(settings: ServeSettings) -> tuple[dict[str, str], list[str]]:
         variables["VLLM_HOST_IP"] = "127.0.0.1"  # Where its workers listen for each other.
     if not rank:
         return variables | {"VLLM_SERVER_DEV_MODE": "1"}, words
+    require_lora_support(source.config)
     largest = next((size for size in _RANKS if size >= rank), _RANKS[-1])
     words += ["--enable-lora", "--max-lora-rank", str(largest)]
+    words += ["--enable-mixed-moe-lora-format"] * has_experts
     return variables | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}, words

@@ -50,6 +50,11 @@ class CausalEngine:
         places, (hidden, *_) = self._outputs(list(map(as_tokens, prompts)))
         return [hidden[own] for own in upload([*map(torch.from_numpy, places)], hidden.device)]
 
+    def last_states(self, texts: Sequence[Ids]) -> Tensor:
+        places, (hidden, *_) = self._outputs(list(map(as_tokens, texts)))
+        [ends] = upload([torch.tensor([int(own[-1]) for own in places])], hidden.device)
+        return hidden[ends]
+
     def prompt_row(
         self, prompts: Sequence[Tokens], prefixes: PrefixCache | None, last: Segment | None
     ) -> PackedRow:

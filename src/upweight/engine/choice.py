@@ -86,7 +86,7 @@ def choose_engine(
     fuse_rotary(model)
     if kernels_for(model.device).is_host:
         reuse_freed_memory()
-    if reason := _why_not_fast(model):
+    if reason := why_not_fast(model):
         log.info("Using padded batches, which are slower: %s.", reason)
         return padded_engine(collator, dtype, router_loss)
     if model.config.is_encoder_decoder:
@@ -103,7 +103,7 @@ def _records_routing(model: Any) -> bool:
     return bool(has_top_k) and "router_logits" in decoder.can_record_outputs
 
 
-def _why_not_fast(model: Any) -> str | None:
+def why_not_fast(model: Any) -> str | None:
     is_wrapper = model.config.model_type in FAST_VISION | FAST_ON_TEXT
     config = model.config.text_config if is_wrapper else model.config
     known = FAST_SEQ2SEQ if config.is_encoder_decoder else FAST_CAUSAL
@@ -113,6 +113,6 @@ def _why_not_fast(model: Any) -> str | None:
     if switch_length(config):
         return "this model's rotary embedding changes with the length of the row"
     head = model.get_output_embeddings()
-    if isinstance(head, BaseTunerLayer) or hasattr(head.weight, "quant_state"):
+    if isinstance(head, BaseTunerLayer) or hasattr(getattr(head, "weight", None), "quant_state"):
         return "the vocabulary head is adapted or quantized"
     return None

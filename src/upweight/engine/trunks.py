@@ -85,11 +85,16 @@ class Trunks:
     def awaits_backward(self) -> bool:
         return any(trunk.cuts for trunks in self._by_model.values() for trunk in trunks.values())
 
-    def advance(self) -> None:
-        """Let go of the trunks that no later batch needs, the outermost branches first."""
+    def advance(self, before_last: Callable[[], None] = lambda: None) -> None:
+        """Let go of the trunks that no later batch needs, the outermost branches first.
+
+        `before_last` is called before a backward pass that leaves no trunk waiting for one.
+        """
         for trunks in self._by_model.values():
             for opening in [one for one in reversed(trunks) if one.last <= self._number]:
-                trunks.pop(opening).backward()
+                if (trunk := trunks.pop(opening)).cuts and not self.awaits_backward:
+                    before_last()
+                trunk.backward()
         self._number += 1
 
     def segments(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from upweight.engine.classifier import PackedClassifier
 from upweight.engine.hardware import Hardware
 from upweight.engine.kernels.lora import fuse_lora
 from upweight.engine.rope_scaling import scale_rope_by_row
@@ -13,7 +14,7 @@ from upweight.models.layers.adapters import make_trainable
 from upweight.models.layers.token_rows import TokenRows
 from upweight.models.storage.quantization import require_trainable
 from upweight.models.storage.source import ModelSource
-from upweight.models.storage.weights import add_tokens, load_model
+from upweight.models.storage.weights import add_tokens, load_model, unwrapped
 from upweight.runtime.processes import in_turn
 from upweight.runtime.shards import shard
 from upweight.settings.model import AdapterSettings, ModelSettings
@@ -27,6 +28,7 @@ class Scorer:
     model: Any
     tokenizer: Any
     hardware: Hardware
+    packed: PackedClassifier | None
 
 
 class ScorerSettings(PromptSettings, AdapterSettings, ModelSettings):
@@ -56,8 +58,10 @@ def _load(
     model.config.problem_type = "regression" if regression else None
     model = make_trainable(model, settings, "SEQ_CLS", TokenRows(new_ids))
     scale_rope_by_row(model)
+    packed = None
     if settings.engine != "plain":
         fuse_lora(model, hardware.dtype)
+        packed = PackedClassifier.of(unwrapped(model))
     if hardware.sharded:
         shard(model, hardware.device, hardware.dtype)
-    return Scorer(model, tokenizer, hardware)
+    return Scorer(model, tokenizer, hardware, packed)

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from upweight.engine.hardware import choose_device
+from upweight.data.records import Group
+from upweight.engine.batching import tree_batches
+from upweight.engine.classifier import PackedClassifier
+from upweight.engine.hardware import Hardware, choose_device
 from upweight.engine.rope_scaling import scale_rope_by_row
+from upweight.engine.trunks import Trunks
 from upweight.errors import UserError
 from upweight.models.storage.digests import model_digest
-from upweight.rewards.encoding import Encoded
+from upweight.rewards.encoding import Encoded, classifier_logits
 from upweight.runtime.cache import Cache, digest
 
 FORMAT_VERSION = 1
@@ -35,6 +39,7 @@ class Runner:
         self._model.config.use_cache = False
         scale_rope_by_row(self._model)
         self._forward = forward
+        self._packed = PackedClassifier.of(self._model) if forward is classifier_logits else None
         self._cache = cache
 
     def __call__(self, encoded: Sequence[Encoded]) -> list[list[float]]:
@@ -42,15 +47,28 @@ class Runner:
 
     @torch.no_grad()
     def _compute(self, encoded: Sequence[Encoded]) -> list[list[float]]:
-        device = self._model.device.type
-        budget = CPU_BATCH_TOKENS if device == "cpu" else ACCELERATOR_BATCH_TOKENS
+        model, ids = self._model, [row["input_ids"] for row in encoded]
+        budget = CPU_BATCH_TOKENS if model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        groups = [Group(own, ()) for own in ids]
+        if self._packed:
+            batches = tree_batches(groups, budget, borrows=True)
+        else:
+            batches = list(batches_by_length(list(map(len, ids)), budget))
+        hardware = Hardware(model.device, next(model.parameters()).dtype, budget)
         vectors: dict[int, list[float]] = {}
-        for batch in batches_by_length([len(row["input_ids"]) for row in encoded], budget):
-            with torch.autocast(device, enabled=False):  # the policy's precision must not leak in
-                outputs = self._forward(self._model, [encoded[i] for i in batch])
-            if not outputs.isfinite().all():
-                raise FloatingPointError("the model's output is not finite")
-            vectors.update(zip(batch, outputs.tolist(), strict=True))
+        with (
+            Trunks(hardware, [[groups[i] for i in batch] for batch in batches]) as trunks,
+            torch.autocast(model.device.type, enabled=False),  # The policy's must not leak in.
+        ):
+            for batch in batches:
+                if self._packed:
+                    outputs = self._packed.logits([ids[i] for i in batch])
+                else:
+                    outputs = self._forward(model, [encoded[i] for i in batch])
+                if not outputs.isfinite().all():
+                    raise FloatingPointError("the model's output is not finite")
+                vectors.update(zip(batch, outputs.tolist(), strict=True))
+                trunks.advance()
         return [vectors[i] for i in range(len(encoded))]
 
 

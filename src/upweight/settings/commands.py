@@ -68,7 +68,9 @@ class AnswerSettings(
     def _check(self) -> Self:
         rules = self.decoding_rules(self.sampling_temperature, self.samples, "--temperature")
         rules += self.episode_rules(self.beams)
-        rules += self.generator_rules(self.beams, self.repetition_penalty)
+        rules += self.generator_rules(
+            self.beams, self.repetition_penalty, self.sampling_temperature
+        )
         for is_broken, message in rules:
             if is_broken:
                 raise ValueError(message)

@@ -61,13 +61,17 @@ class GeneratorSettings(Settings):
     max_sampling_gap: PositiveFloat = USUAL_SAMPLING_GAP
     """Stop if a server's log-probs are further than this from the model's, in nats a token."""
 
-    def generator_rules(self, beams: int, repetition_penalty: float) -> Rules:
+    def generator_rules(self, beams: int, repetition_penalty: float, temperature: float) -> Rules:
         return [
             (
                 self.generator and (beams > 1 or repetition_penalty != 1),
                 "vLLM's --beams and --repetition-penalty are not upweight's, and would give other "
                 "answers. Leave them out, or use --generator local.",
-            )
+            ),
+            (
+                self.generator and temperature > 2,
+                "vLLM samples at a temperature of at most 2. Lower it, or use --generator local.",
+            ),
         ]
 
 

@@ -152,7 +152,9 @@ class TrainSettings(
             ),
             *self.episode_rules(self.beams),
             *self.decoding_rules(self.eval_temperature, self.eval_samples, "--eval-temperature"),
-            *self.generator_rules(self.beams, self.repetition_penalty),
+            *self.generator_rules(
+                self.beams, self.repetition_penalty, max(self.temperature, self.eval_temperature)
+            ),
             (
                 self.max_staleness and not self.tool_threads,
                 "--max-staleness runs episodes in the background, and so not in the main thread. "

@@ -28,6 +28,11 @@ def accumulate(
     items, hardware = _own_items(update.items), learner.hardware
     gradient_sum = weights.gradient_sum
 
+    def begin_sum() -> None:
+        # Not under FSDP, whose collectives could interleave with DDP's in any order.
+        if gradient_sum and not hardware.sharded:
+            gradient_sum.begin()
+
     def passes(batches: Batches, fillers: int = 0) -> dict[str, Mean] | None:
         """None if memory ran out while gradients were being summed, so that all must repeat."""
         if gradient_sum and gradient_sum.has_begun:
@@ -39,12 +44,12 @@ def accumulate(
             for batch in batches:
                 loss = learner.loss([items[index] for index in batch], update, loss_function)
                 share = loss.total / (update.tokens if loss.per == "token" else update.examples)
-                is_last = batch is batches[-1] and not trunks.awaits_backward
-                # Not under FSDP, whose collectives could interleave with DDP's in any order.
-                if gradient_sum and is_last and not hardware.sharded:
-                    gradient_sum.begin()
+                # The sum overlaps the update's last backward pass, which may be a trunk's.
+                begin = begin_sum if batch is batches[-1] else lambda: None
+                if not trunks.awaits_backward:
+                    begin()
                 scaler.scale(share).backward()
-                trunks.advance()
+                trunks.advance(before_last=begin)
                 summed += Loss(share.detach(), loss.metrics)
         for _ in range(fillers):
             (learner.loss(update.items[:1], update, loss_function).total * 0).backward()

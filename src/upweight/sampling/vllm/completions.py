@@ -11,6 +11,8 @@ from upweight.sampling.generator import KeyedPrompt
 from upweight.sampling.vllm.server import TOO_LONG, Json, Unavailable
 
 ROUTE = "/v1/completions"
+_MOST_STOP_STRINGS = 4
+"""vLLM takes no more. An answer that runs past one of the others is cut when it is read."""
 
 
 def sampling_request(
@@ -30,7 +32,7 @@ def sampling_request(
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-        "stop": list(params.stop),
+        "stop": list(params.stop[:_MOST_STOP_STRINGS]),
         "stop_token_ids": sorted(stop_ids),
         "ignore_eos": True,
         "logprobs": 0,

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from peft import LoraConfig, PeftModel
 
 from upweight.engine.sampler import Rollout, SamplingParams
 from upweight.errors import UserError
 from upweight.models.policy import Policy
+from upweight.models.storage.source import read_json
 from upweight.runtime import processes
 from upweight.runtime.progress import progress
 from upweight.sampling.generator import Generator, KeyedPrompt
@@ -133,11 +135,24 @@ class VLLMGenerator(Generator):
         return was_started_with(server, base) or (bool(self._sent) and names_copy_of(server, base))
 
 
+def require_lora_support(config: Any) -> None:
+    if config.model_type == "gpt2":
+        raise UserError("vLLM has no LoRA for GPT-2. Serve and train it with --lora-rank 0.")
+
+
 def _require_servable(policy: Policy) -> None:
     model = policy.model
     if policy.codec.encoder_decoder:
         raise UserError("vLLM is for causal models here. Use --generator local with this one.")
+    stored = read_json(model.name_or_path, "config.json") or {}
+    rows = model.config.get_text_config().vocab_size
+    if rows > stored.get("text_config", stored).get("vocab_size", rows):
+        raise UserError(
+            f"{model.name_or_path} has more tokens than embeddings, and a server cannot grow them. "
+            "Use --generator local, or serve a model that was trained and saved with them."
+        )
     if isinstance(model, PeftModel):
+        require_lora_support(model.config)
         config = model.active_peft_config
         is_plain = isinstance(config, LoraConfig) and not (
             config.trainable_token_indices or config.modules_to_save or config.use_dora

@@ -168,7 +168,9 @@ class VLLMServer:
             await self._call("POST", "/update_weight_version", {"new_version": version})
 
     async def _load_adapter(self, weights: ServedWeights) -> None:
-        body = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+        body: Json = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+        # PEFT stacks the experts' adapters, and vLLM must be told so. Other models ignore this.
+        body |= {"is_3d_lora_weight": True}
         try:
             await self._call("POST", "/v1/load_lora_adapter", body)
         except ServerRefusal as refusal:

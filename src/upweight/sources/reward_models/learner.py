@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from upweight.data.records import Group
-from upweight.engine.batching import micro_batches
+from upweight.engine.batching import micro_batches, tree_batches
+from upweight.engine.classifier import as_group
 from upweight.losses.batch import ScoreBatch
 from upweight.losses.records import Loss, LossFunction
 from upweight.models.layers.adapters import trainable
@@ -31,9 +32,7 @@ class EncodedTexts:
 
     @property
     def group(self) -> Group:
-        """The longest text stands as the prompt, so that items sort by their padded width."""
-        ids = [text["input_ids"] for text in self.texts]
-        return Group(max(ids, key=len), ids)
+        return as_group([text["input_ids"] for text in self.texts])
 
 
 class ScorerLearner:
@@ -41,6 +40,7 @@ class ScorerLearner:
 
     def __init__(self, scorer: Scorer) -> None:
         self.model, self.tokenizer, self.hardware = scorer.model, scorer.tokenizer, scorer.hardware
+        self._packed = scorer.packed
         # A cache of keys would be filled twice where activations are recomputed.
         self.model.config.get_text_config().use_cache = False
 
@@ -48,7 +48,10 @@ class ScorerLearner:
         return trainable(self.model)
 
     def micro_batches(self, groups: Sequence[Group]) -> list[list[int]]:
-        return micro_batches(groups, _padded_size, self.hardware.micro_batch_tokens)
+        budget = self.hardware.micro_batch_tokens
+        if self._packed:
+            return tree_batches(groups, budget, borrows=not self.hardware.sharded)
+        return micro_batches(list(map(_widened, groups)), _padded_size, budget)
 
     def loss(self, items: Sequence[EncodedTexts], update: Update, loss: LossFunction) -> Loss:
         return loss(_batch(items, self._scores(items)))
@@ -80,12 +83,19 @@ class ScorerLearner:
     def _scores(self, items: Sequence[EncodedTexts]) -> Tensor:
         with self.hardware.autocast():
             texts = [text for item in items for text in item.texts]
+            if self._packed:
+                return self._packed.logits([text["input_ids"] for text in texts])[:, 0]
             return classifier_logits(self.model, texts)[:, 0].float()
 
 
 def _batch(items: Sequence[EncodedTexts], scores: Tensor) -> ScoreBatch:
     targets = None if items[0].target is None else scores.new_tensor([one.target for one in items])
     return ScoreBatch(scores, [len(item.texts) for item in items], targets)
+
+
+def _widened(group: Group) -> Group:
+    """With the longest text as the prompt, so that groups sort by their padded width."""
+    return Group([*group.prompt, *max(group.completions, key=len)[:-1]], group.completions)
 
 
 def _padded_size(groups: Sequence[Group]) -> int:
