@@ -58,6 +58,7 @@ def prepare(folder: Path) -> dict[str, float]:
     from upweight.planning.request import Request
     from upweight.planning.resolve import resolve
     from upweight.runtime.cache import Cache
+    from upweight.sources.source import RunInputs
 
     places = {"model": folder / "model", "data": folder / "logs.jsonl", "out": folder / "run"}
     request = Request.of({"method": "wbc", "device": "cpu", "chat": False, "epochs": 1, **places})
@@ -76,10 +77,8 @@ def prepare(folder: Path) -> dict[str, float]:
     cpu_started = time.process_time()
     plan = timed("read and split", lambda: resolve(request))
     timed("store the plan", lambda: store_plan(plan))
-    open_loader = settings.definition.source.open
-    loader = timed(
-        "tokenize", lambda: open_loader(plan.settings, source, plan.splits, rewards, cache)
-    )
+    inputs = RunInputs(plan.settings, source, plan.splits, rewards, cache)
+    loader = timed("tokenize", lambda: settings.definition.source.open(inputs))
     timed("draws", lambda: (loader.prepare(0), loader.update(0)))
     return metrics | {
         "seconds": sum(metrics.values()),

@@ -23,7 +23,8 @@ def test_faults_in_the_middle_of_a_sum_hang_nobody_and_change_nothing(settings, 
     ends = launch(cluster_scenes.faults_while_summing, tmp_path / "run", settings)
     assert ends == [("A bad row.", [])] * 2
     resumed = toy.train(tmp_path / "run", **settings, resume=True)
-    assert "Resuming after update 2." in caplog.text
+    # One update ends with a trunk, which never reaches the head, so no bucket is sent early.
+    assert "Resuming after update 3." in caplog.text
     assert_close(resumed, toy.train(tmp_path / "alone", **settings))
 
 

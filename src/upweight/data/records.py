@@ -143,6 +143,8 @@ class Example:
     images: Sequence[Picture] = ()
     context: str = ""
     """Tells equal prompts apart where columns reach the model too, as a list of tools does."""
+    _prompt_id: bytes = field(default=b"", init=False, repr=False, compare=False)
+    """Kept by `splits.prompt_id`, which a run asks for many times."""
 
     @property
     def key(self) -> str:

@@ -45,6 +45,12 @@ def prompt_id(example: Example) -> bytes:
 
     Plain text is a user's turn, and fields such as a turn's id or time do not count.
     """
+    if not example._prompt_id:
+        object.__setattr__(example, "_prompt_id", _hashed(example))
+    return example._prompt_id
+
+
+def _hashed(example: Example) -> bytes:
     turns: list[Any] = as_messages(example.prompt)
     said = [(one.get("role"), _folded(one.get("content")), one.get("tool_calls")) for one in turns]
     parts = [
