@@ -234,6 +234,14 @@ def test_the_router_loss_counts_a_trunks_tokens(tmp_path):
             trunks.advance()
 
 
+def test_no_subnormal_gradient_enters_the_layers(llama):
+    policy, found = tiny.policy(llama, LORA), []
+    policy.model.get_decoder().norm.register_full_backward_hook(lambda *call: found.extend(call[2]))
+    logprobs = policy.score([Group([3], [[4, 5]]), Group([6], [[7, 8]])]).logprobs
+    (logprobs[0] * 1e-12 + logprobs[1] * 1e-38).sum().backward()
+    assert found[0][0].any(-1).tolist() == [True, True, False, False]
+
+
 def test_openings_by_hand():
     a, b, c = [1] * 4, [2] * 4, [3] * 4
     batches = [[[*a, *b, 7], [*a, 5, 5]], [[*a, *b, 8], [*c, 1], [*c, 2]], [[*a, 5, 6]]]

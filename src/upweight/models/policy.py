@@ -26,6 +26,9 @@ from upweight.models.passes import in_batches
 from upweight.runtime.shards import shard
 
 _STATES_AT_ONCE = 256
+_NEGLIGIBLE = 1e-18
+"""A smaller gradient moves no weight, and turns subnormal in the layers, which is many times
+slower on Intel's processors. The probability of an unlikely answer gives such gradients."""
 
 Result = TypeVar("Result")
 
@@ -138,6 +141,8 @@ class Policy:
         layout = TokenLayout(groups, self.model.device)
         states = self.states(groups)
         scores = token_scores(states, layout.targets, temperature, reference, entropy)
+        if scores.logprobs.requires_grad:
+            scores.logprobs.register_hook(lambda gradient: gradient.hardshrink(_NEGLIGIBLE))
         rows = layout.by_completion
         return Scores(
             logprobs=rows(scores.logprobs),
