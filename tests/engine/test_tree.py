@@ -91,10 +91,12 @@ def test_long_rows(tmp_path, monkeypatch, kernels, spy, checkpointing):
     kernels(matmul_attention_keys=3)
     monkeypatch.setattr(looped, "_QUERY_BLOCK", 4)
     recomputed, by_flash = spy(attention, "checkpoint"), spy(looped, "_by_flash")
+    split = spy(looped.SplitFlash, "apply")
     train = LORA | {"activation_checkpointing": checkpointing}
     assert_parity(tiny.policy(tiny.save(tmp_path, "qwen2"), train), budgets=(12, 999))
     assert recomputed
     assert by_flash
+    assert split
 
 
 def test_a_reference_has_trunks_of_its_own(llama):
@@ -196,7 +198,9 @@ def test_a_batch_is_bounded_by_what_it_scores_and_reads_too():
 
 
 @pytest.mark.any_device
-def test_many_rows_after_one_opening_lose_no_gradient_in_half_precision(llama):
+@pytest.mark.parametrize("long_keys", [1024, 8])
+def test_many_rows_after_one_opening_lose_no_gradient_in_half_precision(llama, kernels, long_keys):
+    kernels(matmul_attention_keys=long_keys)
     draws = Random(0)
     groups = [Group([5] * 20 + draws.choices(range(20), k=3), [[4, 0]]) for _ in range(400)]
     found = []

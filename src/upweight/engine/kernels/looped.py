@@ -19,6 +19,7 @@ from upweight.engine.kernels.attention import (
     to_share,
 )
 from upweight.engine.kernels.devices import kernels_for
+from upweight.engine.kernels.split_flash import SplitFlash, joined
 
 _QUERY_BLOCK = 192
 
@@ -47,8 +48,12 @@ class LoopedAttention:
             seen = [part[piece] for part in (keys, values) for piece in pieces]
             # Past this many keys, saved weights would take more memory than the rest of the layer.
             is_long = len(span.places) > matmul_keys
-            if is_long and _suits_flash(layer, span):
+            suits_flash = is_long and layer.window is None and layer.is_plain_softmax
+            # The plain kernel needs a query for each key, and a few empty ones cost little.
+            if suits_flash and 4 * span.queries >= 3 * len(span.places):
                 outputs.append(_by_flash(layer, own, *seen))
+            elif suits_flash and key.is_cpu:
+                outputs.append(SplitFlash.apply(layer.scale, own, *seen))
             elif (is_long and matmul_keys) or rereads_much([span]):
                 outputs += recomputed(partial(self._by_blocks, layer), own, *seen)
             else:
@@ -58,7 +63,7 @@ class LoopedAttention:
 
     def _by_blocks(self, layer: AttentionParams, query: Tensor, *pieces: Tensor) -> list[Tensor]:
         """Blocks of queries skip most of the masked half of the scores, and of a window's past."""
-        (key, value), outputs = _joined(pieces, query.dtype), []
+        (key, value), outputs = joined(pieces, query.dtype), []
         end = key.shape[1] - query.shape[1]
         for block in query.split(_QUERY_BLOCK, dim=1):
             end += block.shape[1]
@@ -79,23 +84,11 @@ class LoopedAttention:
         return self._masks[kind]
 
 
-def _suits_flash(layer: AttentionParams, span: Span) -> bool:
-    """That kernel needs a query for each key, and a few empty ones cost little."""
-    is_nearly_whole = 4 * span.queries >= 3 * len(span.places)
-    return is_nearly_whole and layer.window is None and layer.is_plain_softmax
-
-
 def _by_flash(layer: AttentionParams, query: Tensor, *pieces: Tensor) -> Tensor:
-    key, value = _joined(pieces, query.dtype)
+    key, value = joined(pieces, query.dtype)
     missing = key.shape[1] - query.shape[1]
     inputs = pad(query, (0, 0, missing, 0))[None], key[None], value[None]
     output = scaled_dot_product_attention(
         *inputs, is_causal=True, scale=layer.scale, enable_gqa=len(query) != len(key)
     )
     return output[0, :, missing:]
-
-
-def _joined(pieces: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """The keys, from the first half of the pieces, and the values."""
-    halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-    return [(half[0] if len(half) == 1 else torch.cat([*half], 1)).to(dtype) for half in halves]
