@@ -15,6 +15,12 @@ def prompt_of(group: Group) -> tuple[int, ...]:
     return tuple(group.prompt)
 
 
+def bundle_of(group: Group) -> tuple[int, ...]:
+    """Groups of one bundle go to one process. A BOS alone is no prompt that is worth sharing."""
+    is_bare = len(group.prompt) <= 1 and group.completions
+    return (*group.prompt, *group.completions[0]) if is_bare else prompt_of(group)
+
+
 def distinct_tokens(groups: Sequence[Group]) -> int:
     """The tokens that a model reads of these groups, counting each shared prefix once."""
     return tree_size(inputs_of(groups))

@@ -34,7 +34,7 @@ _PREFIX_BYTES = 2**30
 _LOGIT_BYTES = 6 * 4
 """What sampling a row takes for each token of the vocabulary: six fp32 tensors."""
 _SORTED_LOGIT_BYTES = 3 * _LOGIT_BYTES
-_SCORE_BYTES = 12
+_SCORE_BYTES = 18
 """What a step's attention takes for each key, query head and row."""
 _PREFILL_WIDTHS = 24
 """A running layer's activations for one prompt token, in multiples of the hidden width."""
@@ -97,16 +97,15 @@ class DecodingBudget:
         """For prompts that have at most `longest` tokens after an `opening` that they share."""
         samples, prefill = params.samples, self._hardware.micro_batch_tokens
         copies = static * fixed_bytes(self._engine.collator.backbone, self._hardware.dtype)
+        heads = self._model.config.get_text_config(decoder=True).num_attention_heads
         if (free := self._free_bytes()) is None:
-            prompts = self._by_micro_batch(
-                longest + samples * params.max_tokens, samples, paged=True
-            )
+            row = params.max_tokens + opening * heads * _SCORE_BYTES // self._cache_bytes
+            prompts = self._by_micro_batch(longest + samples * row, samples, paged=True)
             slots = max(1, prompts) * samples >> self._halvings
             return Limits(max(1, slots), prefill, min(copies, 2**30) >> self._halvings)
         copies = min(copies, int(_SHARE_FOR_WEIGHTS * free))
         free -= copies + max(prefill, opening + longest) * self._prefill_bytes
         free -= (2 * opening + longest) * self._cache_bytes  # The last prompt is kept for the next.
-        heads = self._model.config.get_text_config(decoder=True).num_attention_heads
         row = params.max_tokens * self._cache_bytes + self._draw_bytes(params)
         row += (opening + longest + params.max_tokens) * heads * _SCORE_BYTES
         page = longest * self._cache_bytes
@@ -155,8 +154,9 @@ class DecodingBudget:
 
     def _by_micro_batch(self, tokens: int, rows: int, paged: bool = False) -> int:
         """How many prompts fit, if each takes so many `tokens` of cache and so many `rows`."""
+        is_roomy = paged and not self._hardware.sharded  # which could not retry
         room = (
-            _PAGED_TOKENS_FACTOR if paged else _TOKENS_FACTOR
+            _PAGED_TOKENS_FACTOR if is_roomy else _TOKENS_FACTOR
         ) * self._hardware.micro_batch_tokens
         return min(room // tokens, _MAX_ROWS // rows)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from upweight.engine.batching import distinct_tokens, prompt_of
+from upweight.engine.batching import bundle_of, distinct_tokens
 from upweight.engine.hardware import Hardware
 from upweight.engine.trunks import Trunks
 from upweight.losses.records import Loss, LossFunction, Mean
@@ -89,7 +89,7 @@ def _trunks(hardware: Hardware, items: Sequence[Any], batches: Batches) -> Trunk
 def _own_items(items: Sequence[Any]) -> Sequence[Any]:
     if processes.count() == 1:
         return items
-    shares = processes.divide([item.group for item in items], prompt_of, distinct_tokens)
+    shares = processes.divide([item.group for item in items], bundle_of, distinct_tokens)
     return [items[index] for index in shares[processes.rank()]]
 
 

@@ -57,12 +57,17 @@ class StepAttention:
         def by_page(rows: Tensor, level: Tensor) -> Tensor:
             return rows.reshape(level.shape[1] * level.shape[2], -1, rows.shape[3])
 
-        scaled, widths = query * layer.scale, [level.shape[3] for level in pages]
-        products = (by_page(scaled, level) @ level[0].flatten(0, 1).mT for level in pages)
+        # A GPU's scores are fp32, as they are in the kernel that it trains with.
+        scaled, widths = (
+            query * layer.scale if query.is_cpu else query,
+            [level.shape[3] for level in pages],
+        )
+        products = (_scores(by_page(scaled, level), level[0].flatten(0, 1).mT) for level in pages)
         scores = _joined([one.view(*query.shape[:3], -1) for one in products])
+        scores = scores if query.is_cpu else scores.mul_(layer.scale)
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
-        columns = [scores.add_(self._mask(layer.window, query.dtype)[..., : sum(widths)])]
+        columns = [scores.add_(self._mask(layer.window, scores.dtype)[..., : sum(widths)])]
         if layer.sinks is not None:
             sinks = layer.sinks.to(scores.dtype).view(len(query), 1, -1, 1)
             columns.append(sinks.expand(*query.shape[:3], 1))
@@ -101,6 +106,15 @@ class StepAttention:
             visible = self._cache.visible(self._positions, window)
             self._masks[window] = additive_mask(visible, dtype)[:, None]
         return self._masks[window]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    if queries.is_cpu or queries.is_meta or queries.dtype == torch.float32:
+        return queries @ keys
+    with torch.autocast(queries.device.type, enabled=False):
+        if queries.is_cuda:
+            return torch.bmm(queries, keys, out_dtype=torch.float32)
+        return queries.float() @ keys.float()
 
 
 def _joined(columns: Sequence[Tensor]) -> Tensor:
