@@ -68,7 +68,9 @@ class Meter:
                 self._losses[-1].append(loss.detach())
             backward(loss, *args, **options)
 
-        def start(*_: object) -> None:
+        def start(module: torch.nn.Module, _: object) -> None:
+            if all(weight.is_meta for weight in module.parameters()):
+                return  # A memory estimate traces a model without weights, before any is loaded.
             first_pass.remove()
             if not self._task.warmup:
                 self._start()

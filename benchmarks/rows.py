@@ -68,7 +68,7 @@ class Row:
 _SFT = Row("Supervised", "sft", "trl", 8)
 _VARIANT = replace(_SFT, batch=4, settings_of="sft")
 _GRPO = Row("GRPO, long prompts", "grpo", "trl", 4, 1, samples=8)
-_OPENED = replace(_VARIANT, updates=1, lengths=Lengths(1640, opening=1000))
+_OPENED = replace(_SFT, updates=1, lengths=Lengths(1640, opening=1000))
 _ALONE = replace(_SFT, peer=None, updates=1, batch=4, model="shallow")
 ROWS = {
     "sft": _SFT,
