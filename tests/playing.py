@@ -98,7 +98,7 @@ class Script:
 
     def _turn(self, prompt, params):
         tokenizer = self.codec.tokenizer
-        said = self.turns[tokenizer.decode(prompt).count("<assistant>") - 1]
+        said = self.turns[tokenizer.convert_ids_to_tokens(prompt).count("<assistant>") - 1]
         ids = tokenizer.encode(said + "<end>") if isinstance(said, str) else list(said)
         kept = ids[: params.max_tokens]
         return Rollout(kept, [-1.0] * len(kept), [1.0] * len(kept), stopped=kept == ids)

@@ -269,7 +269,7 @@ def test_a_named_answer_replaces_the_conversations_own(read, caplog):
     "extra",
     [
         {"system": "model-7"},
-        {"choices": ["red", "blue"]},
+        {"options": {"colour": "red"}},
         {"context": {"title": ["It rains."]}},
         {"rating": 1, "toxicity": 0.5},
         {"reasoning_content": "Hm."},

@@ -20,6 +20,9 @@ _UNSCORED = {"", "null", "none", "na", "n/a"}
 _STARS = re.compile("[★⭐]*☆*")
 _WITH_POINT = re.compile(r"[+-]?([1-9]\d{0,2}([, ']\d{3})+|\d*)(\.\d*)?(e[+-]?\d+)?")
 _WITH_COMMA = re.compile(r"[+-]?([1-9]\d{0,2}([. ']\d{3})+|\d*)(,\d+)?(e[+-]?\d+)?")
+_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
+_SAID = {"content", "value", "parts", "tool_calls", "function_call"}
 _MAX_NUMBER_CHARS = 400
 _MAX_LITERAL_CHARS = 1_000_000  # Python's parser needs far more memory than JSON's
 
@@ -56,6 +59,22 @@ def structure_or_text(value: Any) -> Any:
         return structure(value)
     except CellError:
         return value
+
+
+def messages_or_text(cell: str) -> Any:
+    """A table's cell stays text, unless it spells out a chat message or a list of them."""
+    if not (_OBJECT.match(cell) and _SPEAKER.search(cell)):
+        return cell
+    value = structure_or_text(cell)
+    first = value[0] if isinstance(value, list) else value
+    if not isinstance(first, dict) or _SAID.isdisjoint(first):
+        return cell
+    is_message = (
+        first.get("role") in ("assistant", "user")
+        if first is value
+        else first.keys() & {"role", "from"}
+    )
+    return value if is_message else cell
 
 
 def is_list(value: Any) -> bool:

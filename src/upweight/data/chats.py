@@ -1,4 +1,4 @@
-"""Conversations in their usual spellings, as lists of messages."""
+"""Speakers' names, and conversations that are written as text."""
 
 import os
 import re
@@ -10,9 +10,10 @@ from upweight.data.rows import CellError, quote
 
 _ROLES = dict.fromkeys(("gpt", "bot", "model", "ai", "chatbot", "chatgpt"), "assistant")
 _ROLES |= {"human": "user", "prompter": "user"}
+_ROLES |= dict.fromkeys(("function", "observation", "tool_response", "function_response"), "tool")
+_ROLES |= {"ipython": "tool"}
 _PRO_TURN = re.compile(r"<\|(prompter|assistant)\|>(.*)", re.DOTALL)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
 _ASSISTANT_TURN = "\n\nAssistant:"
 
 
@@ -85,38 +86,3 @@ def standard_role(speaker: str) -> str:
 
 def _turn(speaker: str, content: str) -> Message:
     return Message(role=standard_role(speaker), content=content)
-
-
-def read_message(fields: dict[str, Any]) -> Message:
-    """Split the `content` into its text and its `images`."""
-    content, images = fields.get("content"), fields.get("images") or []
-    images = [*images] if isinstance(images, list) else [images]
-    if isinstance(content, list):
-        images += filter(_is_image, content)
-        content = [part for part in content if not _is_image(part)]
-    # Chat templates may use the other fields, such as a name or tool calls.
-    others = {k: v for k, v in (fields | {"images": images}).items() if v not in (None, [])}
-    said = {"role": fields["role"], "content": content_text(content)}
-    return cast(Message, said | others | said)
-
-
-def _is_image(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return False
-    return part.get("type") in _IMAGE_PARTS or (not part.get("type") and bool(part.get("image")))
-
-
-def content_text(content: Any) -> str:
-    """The text of a message's content, which may be a list of parts."""
-    if not isinstance(content, list):
-        return "" if content is None else text(content)
-    return "".join(map(_part_text, content))
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, dict):
-        keys = ("text", "value", "content") if part.get("type") == "text" else ("text",)
-        for key in keys:
-            if part.get(key) is not None:
-                return text(part[key])
-    raise CellError(f"only text and images can be read from a message, not {quote(part)}.")

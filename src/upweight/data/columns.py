@@ -24,7 +24,7 @@ _NAMES = {
     "reward": "reward rewards score scores rating ratings stars thumbs thumbs_up thumb "
     "final_reward user_rating",
     # These often hold something else, so they are scores only if their values read as such.
-    "maybe_reward": "label feedback vote liked helpful correct is_correct grade",
+    "maybe_reward": "label feedback user_feedback vote liked helpful correct is_correct grade",
     "chosen": "chosen chosen_response response_chosen chosen_completion preferred",
     "rejected": "rejected rejected_response response_rejected rejected_completion dispreferred",
     "chosen_reward": "chosen_reward reward_chosen chosen_score score_chosen chosen_rating",
@@ -54,6 +54,12 @@ _CONTEXT_NAMES = {
 }
 CONTEXT_NAMES = {role: tuple(names.split()) for role, names in _CONTEXT_NAMES.items()}
 """The usual names of the columns that join the prompt."""
+ADDED_NAMES = {
+    "document": ("document", "article", "story", "paragraph", "background"),
+    "input": ("input",),
+    "choices": ("choices", "options"),
+}
+"""Those that join it only where they hold text that it lacks."""
 RANKS = ("rank", "ranks", "ranking", "rankings")
 MORE_REWARDS = ("overall_score", "overall_rating", "kto_tag")
 _SCORE_NAMES = {*NAMES["reward"], *NAMES["maybe_reward"], *MORE_REWARDS, "labels"}
@@ -61,7 +67,7 @@ _SCORE_WORD = re.compile(
     r"(^|[_.])(scores?|ratings?|rewards?|rank(s|ings?)?|grades?|stars|points|(up|down)?votes|likes"
     r"|helpful(ness)?|harmless(ness)?|correct(ness)?|coherence|quality|accuracy|relevance|fluency"
     r"|honesty|truthfulness|factuality|faithfulness|safety|toxicity|satisfaction|csat|overall"
-    r"|preferences?|preferred|winner|best|chosen|approved|accepted|passed|success)"
+    r"|feedback|thumbs?|preferences?|preferred|winner|best|chosen|approved|accepted|passed|success)"
     r"(?!_(answer|option|choice|letter|solution)s?$)(\d|$|[_.])"  # correct_answer is no score
 )
 
@@ -80,6 +86,7 @@ _FLAGGED = (
     "rejected",
     "corrected",
     "image",
+    "text",
     *CONTEXT_NAMES,
 )
 _OPTIONAL = ("reward", "corrected", "image", *CONTEXT_NAMES)

@@ -7,6 +7,7 @@ from typing import Any
 
 INSTRUCTING = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+SCORE_FIELDS = ("reward", "score", "rating")
 THINK_START, THINK_END = "<think>", "</think>"
 
 # The opening tag is optional, since a template may have written it into the prompt.

@@ -3,7 +3,8 @@
 import base64
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,20 @@ class CellError(ValueError):
 def quote(value: Any) -> str:
     """A value for a message: short, and with no control characters."""
     return _short.repr(value)
+
+
+@contextmanager
+def errors_named(row: Row, kind: str) -> Iterator[None]:
+    """For converting a row of a file that holds this `kind` of data."""
+    try:
+        yield
+    except CellError as error:
+        raise UserError(f"{row.where}: {error}") from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{row.where}: the file holds {kind}, but this row does not fit ({error!r}). "
+            "Mend or remove it, or name the columns with --completion-column."
+        ) from None
 
 
 def too_large(where: str) -> UserError:

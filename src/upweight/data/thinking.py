@@ -49,6 +49,11 @@ def split_thinking(text: str, opened: bool = False) -> SplitAnswer:
     return SplitAnswer(thoughts, "".join(answer).strip(), inside)
 
 
+def is_marker(token: str) -> bool:
+    """Whether a model writes it within its turn, around its thinking or its answer."""
+    return bool(_MARKER.fullmatch(token))
+
+
 def opens_thinking(prompt: str) -> bool:
     """Whether a rendered prompt ends by opening a thinking block, as DeepSeek-R1's does."""
     return bool(_ENDS_OPEN.search(prompt[-256:]))

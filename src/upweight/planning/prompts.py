@@ -165,6 +165,8 @@ def _without_template_warnings() -> Iterator[None]:
 def _is_chat(codec: TextCodec, examples: Sequence[Example]) -> bool:
     if not codec.is_instruction_tuned or codec.encoder_decoder or all(map(codec.is_chat, examples)):
         return False
+    if not any(example.prompt for example in examples):
+        return False  # Plain text, to be modelled whole.
     end = codec.tokenizer.decode(codec.end_of_turn)
     plain = (example for example in spread_over(examples) if not codec.is_chat(example))
     if any(end in codec.prompt_text(example) for example in plain):

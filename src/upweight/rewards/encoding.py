@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -14,7 +15,10 @@ from upweight.data.long_texts import Keep, bounded
 from upweight.data.messages import is_schema_list, message_text
 from upweight.data.records import Answer, as_messages
 from upweight.data.template_columns import template_inputs
+from upweight.data.tokenizing.controls import Controls
+from upweight.data.tokenizing.template import ChatTemplate
 from upweight.rewards.texts import joined, without_separators
+from upweight.settings.prompts import PromptSettings
 
 Encoded = dict[str, list[int]]
 """input_ids, and token_type_ids where the model uses them."""
@@ -32,10 +36,16 @@ def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens
         turns = [{**turn, "content": message_text(turn)} for turn in turns]
     # Without a context, a column named tools is ordinary data.
     tools = template_inputs(answer.columns, answer.prompt).get("tools") if answer.context else None
+    turns = [_controls(tokenizer).escaped(turn, gap=" ") for turn in turns]
     chat = tokenizer.apply_chat_template(
         turns, tools=tools if is_schema_list(tools) else None, tokenize=False
     )
     return encode_text(tokenizer, chat, max_tokens, add_special_tokens=False)
+
+
+@lru_cache(maxsize=8)
+def _controls(tokenizer: PreTrainedTokenizerBase) -> Controls:
+    return ChatTemplate(tokenizer, PromptSettings()).controls
 
 
 def encode_text(

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from upweight.settings.base import Settings
+from upweight.settings.base import Settings, Several
 
 
 class DateSettings(Settings):
@@ -34,9 +34,14 @@ class ReadSettings(Settings):
     history_column: str | None = None
     """The column that holds the turns before the prompt. `none` leaves them out."""
     context_column: str | None = None
-    """The column that holds a passage to put before the prompt. `none` leaves it out."""
+    """The column that holds a passage to put before the prompt. `none` leaves it out, and also
+    any column of an input, a document or choices."""
     image_column: str | None = None
     """The column that holds a prompt's images. `none` reads the text alone."""
+    text_column: str | None = None
+    """The column of plain text to model whole, without a prompt. Default for sft: a lone `text`."""
+    column_names: Several[str] = []
+    """For a table without a header: the names of its columns, in order."""
     encoding: str | None = None
     """The data's text encoding, such as cp1251. Default: detected."""
     decimal_mark: Literal["point", "comma"] | None = None

@@ -116,8 +116,9 @@ class OnlineSettings(Settings):
 class GroupSettings(Settings):
     """For advantages that compare the answers to one prompt."""
 
-    scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the deviation of the prompt's rewards, of the rollout's, or not."""
+    scale_rewards: Literal["group", "batch", "none", "each"] = "group"
+    """Divide advantages by the deviation of the prompt's rewards, of the rollout's, or not.
+    each standardises every reward by itself before they are summed, as in GDPO."""
     max_resamples: NonNegativeInt = 0
     """Replace prompts whose rewards are all equal, by sampling up to this many more rollouts."""
 

@@ -2,22 +2,24 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import count
+from string import ascii_uppercase
 from typing import Any
 
 from upweight.data.cells import is_unscored, structure_or_text, text
-from upweight.data.chats import content_text, is_chat
-from upweight.data.columns import CONTEXT_NAMES, NAMES, all_columns, named, values_of
+from upweight.data.chats import is_chat
+from upweight.data.columns import ADDED_NAMES, CONTEXT_NAMES, NAMES, all_columns, named, values_of
+from upweight.data.dialects.reading import content_text, read_messages
 from upweight.data.messages import REASONING_FIELDS
 from upweight.data.prompt_templates import template_columns
-from upweight.data.reading.conversations import read_messages
 from upweight.data.records import Message, Prompt, as_messages
 from upweight.data.rows import CellError, Row, quote
 from upweight.settings.data import ReadSettings
 
 _MAY_BELONG = (
-    *("instruction", "instructions", "question", "input", "inputs", "document", "article"),
-    *("story", "paragraph", "background", "choices", "options"),
+    *("instruction", "instructions", "question", "inputs"),
+    *(name for names in ADDED_NAMES.values() for name in names),
     *(name for names in CONTEXT_NAMES.values() for name in names),
     *NAMES["messages"],
 )
@@ -63,6 +65,13 @@ def find_context(
             found[role] = column
     flagged = [role for role in CONTEXT_NAMES if getattr(settings, f"{role}_column")]
     passed_over = {name for role in flagged for name in CONTEXT_NAMES[role]}
+    if settings.context_column == "none":
+        passed_over.update(*ADDED_NAMES.values())
+    elif "prompt" in columns:
+        for role, names in ADDED_NAMES.items():
+            usable = (c for c in named(free, names) if _adds_to(sample, c, role, columns["prompt"]))
+            if role not in columns and (column := next(usable, None)):
+                found[role] = column
     for column in named(free, [name for name in _MAY_BELONG if name not in passed_over]):
         if column not in found.values() and _adds_text(sample, column, columns.values()):
             log.warning(
@@ -102,15 +111,77 @@ def with_context(prompt: Prompt, value: Any) -> Prompt:
     new = [
         one for one in map(text, passages) if not any(one.strip() in t["content"] for t in turns)
     ]
-    if not new:
+    return _in_question(prompt, lambda question: [*new, question]) if new else prompt
+
+
+def with_input(prompt: Prompt, value: Any) -> Prompt:
+    """What the instruction is to be applied to goes after it."""
+    given = "" if value is None else text(value)
+    # A prompt may hold it already. A word or two may stand there by chance.
+    is_long = len(given.split()) > 2
+    if not given or (
+        is_long and any(given.strip() in turn["content"] for turn in as_messages(prompt))
+    ):
         return prompt
+    return _in_question(prompt, lambda question: [question, given])
+
+
+def with_choices(prompt: Prompt, value: Any) -> Prompt:
+    """From a list, a mapping of labels to texts, or ARC's lists under `label` and `text`."""
+    choices = structure_or_text(value)
+    if isinstance(choices, dict) and choices.keys() == {"label", "text"}:
+        choices = dict(zip(choices["label"], choices["text"], strict=False))
+    elif isinstance(choices, list):
+        labels = ascii_uppercase if len(choices) <= len(ascii_uppercase) else count(1)
+        choices = dict(zip(labels, choices, strict=False))
+    if isinstance(choices, dict):
+        choices = "\n".join(f"{k}. {text(one)}" for k, one in choices.items() if one is not None)
+    return with_input(prompt, choices)
+
+
+JOINS = {"document": with_context, "input": with_input, "choices": with_choices}
+"""How each role of `ADDED_NAMES` joins the prompt."""
+
+
+def _in_question(prompt: Prompt, paragraphs: Callable[[str], list[str]]) -> Prompt:
     if isinstance(prompt, str):
-        return "\n\n".join(filter(None, [*new, prompt]))
-    last = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+        return "\n\n".join(filter(None, paragraphs(prompt)))
+    last = max((n for n, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
     if last is None:
         raise CellError("the prompt has no user turn to put this in. Give --context-column none.")
-    joined: Any = {**turns[last], "content": "\n\n".join([*new, turns[last]["content"]])}
-    return [*turns[:last], joined, *turns[last + 1 :]]
+    joined: Any = {**prompt[last], "content": "\n\n".join(paragraphs(prompt[last]["content"]))}
+    return [*prompt[:last], joined, *prompt[last + 1 :]]
+
+
+def _adds_to(sample: Sequence[Row], column: str, role: str, prompt: str) -> bool:
+    """Whether the column can join the prompt in this role, and has text that the prompt lacks."""
+    values = [structure_or_text(value) for value in values_of(sample, column)]
+    if role == "document" and holds_identifiers(values):
+        return False
+    if role == "choices" and not all(map(_are_choices, values)):
+        return False
+    try:
+        for value in values_of(sample, column):
+            JOINS[role]("", value)
+    except CellError:
+        return False
+    rows = (Row({**row.values, column: _own_text(row.values.get(column))}, "") for row in sample)
+    return _adds_text(list(rows), column, [prompt])
+
+
+def _are_choices(value: Any) -> bool:
+    """Other mappings hold options such as a temperature."""
+    if not isinstance(value, dict):
+        return isinstance(value, list)
+    return value.keys() == {"label", "text"} or all(len(str(label)) == 1 for label in value)
+
+
+def _own_text(value: Any) -> Any:
+    """Without the labels of choices, and with numbers as text."""
+    value = structure_or_text(value)
+    if isinstance(value, dict):
+        value = value.get("text", list(value.values()))
+    return list(map(_own_text, value)) if isinstance(value, list) else value and str(value)
 
 
 def with_history(prompt: Prompt, value: Any) -> Prompt:

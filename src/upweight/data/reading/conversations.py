@@ -3,44 +3,37 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import xxhash
 
 from upweight.data import cells, chats
-from upweight.data.cells import is_unscored, verdict
-from upweight.data.messages import is_schema_list, message_text, trainable
+from upweight.data.cells import is_unscored
+from upweight.data.dialects.reading import read_messages
+from upweight.data.dialects.tools import as_declared
+from upweight.data.dialects.turns import FLAW
+from upweight.data.messages import SCORE_FIELDS, is_schema_list, message_text, trainable
 from upweight.data.records import Completion, Example, Message, Prompt, as_messages
-from upweight.data.rows import CellError, Row, quote
+from upweight.data.rows import CellError, Row
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
-from upweight.data.tool_use import with_tool_use, without_undeclared_nulls
 
 Reply = str | list[Message] | None
 """An answer: text, the messages that follow the prompt, or none at all."""
 Exchange = tuple[Prompt, Reply]
 
-_WEIGHTS = ("weight", "loss_weight")
-_SWITCHES = ("train", "training", "loss")  # These mean a weight only as true or false.
-SCORE_FIELDS = ("reward", "score", "rating")
-_PLAIN = ({"role", "content"}, {"from", "value"})
-
-
-def read_messages(value: list[Any]) -> list[Message]:
-    if None not in (plain := list(map(_plain_message, value))):  # the usual case, and quicker
-        return cast(list[Message], plain)
-    return [_weighted(chats.read_message(item)) for item in with_tool_use([*map(_named, value)])]
-
 
 def has_answer(value: Any, is_rated: bool) -> bool:
-    """Whether a conversation ends with the assistant, or has an earlier answer with a score."""
+    """Whether it ends with the assistant or with its calls' results, or has a scored answer."""
     messages = read_messages(value)
     answers = (message for message in messages if message["role"] == "assistant")
-    return any(is_rated or one is messages[-1] or own_score(one) is not None for one in answers)
+    last = next((one for one in reversed(messages) if one["role"] != "tool"), None)
+    return any(is_rated or one is last or own_score(one) is not None for one in answers)
 
 
 def read_prompt(value: Any) -> Prompt:
     if value is None:
         raise CellError("the prompt is null. Fill it in, or remove the row.")
+    value = [value] if isinstance(value, dict) and "role" in value else value
     return read_messages(value) if isinstance(value, list) else cells.text(value)
 
 
@@ -84,6 +77,13 @@ def with_shared_prompt(exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
     return [_checked(messages[:cut], messages[cut:]) for messages in whole]
 
 
+def flaw_in(prompt: Prompt, replies: Sequence[Reply]) -> str | None:
+    """Why an answer cannot be learned from, as when it was cut off."""
+    ends = [prompt[-1:] if reply is None else reply for reply in replies]
+    messages: list[Any] = [message for some in ends if isinstance(some, list) for message in some]
+    return next((message[FLAW] for message in messages if FLAW in message), None)
+
+
 def text_and_turns(reply: Reply) -> tuple[str, Sequence[Message]]:
     """An answer as the `text` and `turns` of a `Completion`."""
     if not isinstance(reply, list):
@@ -103,7 +103,7 @@ def with_template_columns(example: Example, row: Row) -> Example:
     tools = given["tools"] if is_schema_list(given.get("tools")) else []
 
     def cleaned(messages: Sequence[Message]) -> list[Message]:
-        return [without_undeclared_nulls(message, tools) for message in messages]
+        return [as_declared(message, tools) for message in messages]
 
     def answer(one: Completion) -> Completion:
         text, turns = text_and_turns(cleaned(one.turns) if one.turns else one.text)
@@ -116,42 +116,6 @@ def with_template_columns(example: Example, row: Row) -> Example:
         completions=list(map(answer, example.completions)),
         context=xxhash.xxh3_128_hexdigest(spelt.encode()) if given else "",
     )
-
-
-def _plain_message(item: Any) -> Message | None:
-    """The message, if it is only a usual role and a text."""
-    if not isinstance(item, dict) or item.keys() not in _PLAIN:
-        return None
-    speaker, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    if speaker in ("system", "user", "human", "assistant", "gpt") and isinstance(content, str):
-        return Message(role=chats.standard_role(speaker), content=cells.text(content))
-    return None
-
-
-def _named(item: Any) -> dict[str, Any]:
-    """With its speaker under `role` and its text under `content`, whatever they were called."""
-    fields = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    said = {"content", "value", "tool_calls", "function_call"}
-    if not isinstance(speaker, str) or said.isdisjoint(item):
-        raise CellError(f"a chat message needs a 'role' and a 'content', unlike {quote(item)}.")
-    content = fields.pop("content" if "content" in fields else "value", None)
-    return {"role": chats.standard_role(speaker), "content": content, **fields}
-
-
-def _weighted(message: Any) -> Message:
-    """Only a weight of 0 is kept, so that spelling out the default makes no other prompt."""
-    switches = (name for name in _SWITCHES if isinstance(message.get(name), bool))
-    for name in [*message.keys() & _WEIGHTS, *switches]:
-        weight = message.pop(name)
-        if message["role"] == "assistant" and verdict(weight) is None:
-            raise CellError(
-                f"a turn's {name!r} must be 0 or 1, not {quote(weight)}. "
-                "To rate a turn, give it a 'reward'."
-            )
-        if message["role"] == "assistant" and not verdict(weight):
-            message = {**message, "weight": 0}
-    return message
 
 
 def _checked(prompt: list[Message], reply: list[Message]) -> Exchange:

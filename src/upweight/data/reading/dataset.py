@@ -13,14 +13,14 @@ import xxhash
 
 from upweight.data import sentence_column
 from upweight.data.columns import MORE_REWARDS, NAMES, RANKS, SAMPLE_ROWS, named, sparse_roles
+from upweight.data.dialects.unknown import Remarks
 from upweight.data.long_texts import MAX_TEXT_CHARS, has_long_text, with_bounded_texts
 from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.context_columns import context_roles
-from upweight.data.reading.conversions.apply import converted
 from upweight.data.reading.corrections import add_corrections
 from upweight.data.reading.episodes import task_columns, with_copies_joined
 from upweight.data.reading.layouts import DataLayout, recognise
-from upweight.data.reading.locations import MANIFEST, Source, read_rows, source_folder
+from upweight.data.reading.locations import MANIFEST, Source
 from upweight.data.reading.parsing import NO_PROMPT, parse
 from upweight.data.reading.pictures import PictureReader
 from upweight.data.reading.references import mark_poor
@@ -31,11 +31,11 @@ from upweight.data.reading.scored_turns import (
     by_scored_turn,
     with_last_turn_score,
 )
+from upweight.data.reading.streams import streams
 from upweight.data.records import Answer, Completion, Example, RewardKind, Sentence
 from upweight.data.rows import CellError, Row, jsonable
 from upweight.errors import UserError
 from upweight.runtime.terminal import counted
-from upweight.settings.base import as_list
 from upweight.settings.data import ReadSettings
 from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
@@ -269,8 +269,8 @@ def _records(
     """Each of several files has its own column names and image folder, but all hold one kind."""
     numbers, kinds, too_long = count(), set(), []
     has_episodes = isinstance(settings, EpisodeSettings) and settings.has_episodes
-    for one in as_list(source):
-        rows, reading = converted(read_rows(one, split, settings, dropped), settings, dropped)
+    remarks = Remarks()
+    for one, rows, reading, folder in streams(source, split, settings, dropped, remarks):
         sample = list(islice(rows, SAMPLE_ROWS))
         if not sample:
             left_out = f" Left out: {_counts(dropped)}." if dropped else ""
@@ -278,7 +278,6 @@ def _records(
                 f"{one} is empty: it has no rows of data.{left_out} Check how it was exported."
             )
         layout = recognise(sample, reading)
-        folder = source_folder(one, split)
         # `stream` passes None, as it reads no scores. A prepared folder's columns are known.
         if layout.question and asks is not None and not (folder / MANIFEST).is_file():
             if asks:
@@ -294,11 +293,13 @@ def _records(
         pictures = None if settings.image_column == "none" else PictureReader(folder)
         rest = _check_late_columns(rows, sample, layout, reading)
         for row, number in zip(chain(sample, rest), numbers, strict=False):
-            example, positions, reason = parse(row, layout, number, pictures, has_episodes)
+            with remarks.about(row.where):
+                example, positions, reason = parse(row, layout, number, pictures, has_episodes)
             if has_long_text(example):
                 example = with_bounded_texts(example)
                 too_long.append(row.where)
             yield ParsedRow(row, layout, pictures, example, positions, reason)
+    remarks.warn()
     if too_long:
         log.warning(
             f"Cut a text to the limit of {MAX_TEXT_CHARS:,} characters in "

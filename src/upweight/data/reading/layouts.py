@@ -61,6 +61,8 @@ class DataLayout:
 def recognise(sample: Sequence[Row], settings: ReadSettings) -> DataLayout:
     """The layout of a file that begins with these rows."""
     search = _ColumnMatcher(sample, settings)
+    if text := search.columns.get("text"):
+        return DataLayout("text", {"completion": text}, ScoreReader())
     search.find_texts()
     has_answers = search.columns.keys() & {"completion", "chosen", "messages"}
     if has_answers:
@@ -102,6 +104,7 @@ class _ColumnMatcher:
     def __init__(self, sample: Sequence[Row], settings: ReadSettings) -> None:
         self._sample = sample
         self._all = Row(dict.fromkeys(all_columns(sample)), sample[0].where)
+        self._finds_input = settings.context_column != "none"
         self._finds_history = not settings.history_column
         # An environment's first observation may be all the prompt that there is.
         self._needs_prompt = not (isinstance(settings, EpisodeSettings) and settings.environment)
@@ -136,7 +139,7 @@ class _ColumnMatcher:
                 f"{self._all.where}: the answers are those in {self.columns['completion']!r}, "
                 f"in place of those that end {self.columns['prompt']!r}."
             )
-        if "prompt" not in flagged and self._name("prompt") == "instruction":
+        if "prompt" not in flagged and self._name("prompt") == "instruction" and self._finds_input:
             self.take("input")  # Alpaca and Dolly keep a part of the prompt there
 
     def name(self) -> str:
@@ -241,7 +244,8 @@ class _ColumnMatcher:
     def _missing(self, what: str, option: str) -> UserError:
         return UserError(
             f"{self._all.where}: no column has a usual name for {what}. "
-            f"Name it with {option}. {listing(self._all)}"
+            f"Name it with {option}. {listing(self._all)} If those are data, and no header, give "
+            "--column-names."
         )
 
 

@@ -60,6 +60,16 @@ def source_folder(source: str | Path, split: str) -> Path:
     return paths_start(path.parent) if path.is_file() else Path.cwd()
 
 
+def unsplit_files(source: str | Path, split: str) -> list[Path]:
+    """A folder's files, if it has several kinds for this split, as exports of traces do."""
+    name, named_split = _parse(source)
+    if named_split or not Path(name).is_dir() or is_saved(Path(name), splits=False):
+        return []
+    splits = _folder_splits(Path(name))
+    matches = _folder_matches(splits, split)
+    return [file for match in matches for file in splits[match]] if matches[1:] else []
+
+
 def has_split(source: Source, split: str) -> bool:
     return all(_has_split(one, split) for one in as_list(source))
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from upweight.data import cells, chats, sentence_column
 from upweight.data.columns import CONTEXT_NAMES, IMAGE_ROLES, NAMES, listing, plain
+from upweight.data.dialects.turns import FINISH_KEYS, flaw_of
 from upweight.data.reading import conversations
-from upweight.data.reading.context_columns import with_context, with_history, with_system
+from upweight.data.reading.context_columns import JOINS, with_context, with_history, with_system
 from upweight.data.reading.conversations import Exchange, Reply
 from upweight.data.reading.episodes import as_episode
 from upweight.data.reading.layouts import DataLayout
@@ -26,11 +27,13 @@ from upweight.data.records import (
 )
 from upweight.data.rows import CellError, Row, quote, too_deep
 from upweight.data.template_columns import TEMPLATE_COLUMNS
+from upweight.runtime.cache import digest
 
 Value = TypeVar("Value")
 
 _RANKED = ("pairs", "pro", "pro-scored", "ranked")
-_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "input", "rank", *CONTEXT_NAMES)
+_OPTIONAL = (*SCORE_ROLES, *IMAGE_ROLES, "sentences", "metadata", "rank", *CONTEXT_NAMES, *JOINS)
+_JOINING = (*CONTEXT_NAMES, *JOINS)
 _NOT_PASSED_ON = ("prompt", "reward", "components", "sentences", "image", "images")
 _EMPTY: Mapping[str, Any] = {}  # shared, since a million empty dicts add up
 Parsed = tuple[Example, list[int], str | None]
@@ -61,6 +64,8 @@ def parse(
 
 def _parse(fields: "_RowReader", number: int, pictures: PictureReader | None) -> Parsed:
     layout = fields.layout
+    if layout.name == "text":
+        return _plain_text(fields)
     prompt, replies = fields.exchange()
     columns = fields.other_columns()
     if prompt is None:
@@ -70,6 +75,8 @@ def _parse(fields: "_RowReader", number: int, pictures: PictureReader | None) ->
         require_no_media(fields.row)
     images = fields.images(pictures, image_parts) if pictures else ()
     blank = None if images or (prompt.strip() if isinstance(prompt, str) else prompt) else NO_PROMPT
+    if flaw := conversations.flaw_in(prompt, replies) or fields.flaw():
+        return Example(prompt, [], columns, images), [], flaw
     if not replies or None in replies:
         drop_reason = blank if layout.name == "prompts" else "no answer"
         return Example(prompt, [], columns, images), [], drop_reason
@@ -93,6 +100,13 @@ def _parse(fields: "_RowReader", number: int, pictures: PictureReader | None) ->
             replace(c, rejected=n > 0, ranking=number) for n, c in enumerate(completions)
         ]
     return Example(prompt, completions, columns, images), positions, blank
+
+
+def _plain_text(fields: "_RowReader") -> Parsed:
+    """An answer to an empty prompt. Its digest keeps it apart from the others in splits."""
+    text, columns = fields.read("completion", lambda v: cells.text(v or "")), fields.other_columns()
+    example = Example("", [Completion(text, columns=columns)], columns, context=digest(text))
+    return example, [0], None if text.strip() else "no text"
 
 
 def _rank_by_reward(
@@ -152,8 +166,10 @@ class _RowReader:
 
     def with_context(self, prompt: Prompt) -> Prompt:
         """The prompt with the row's passage, history and system prompt."""
-        if self.layout.columns.keys().isdisjoint(CONTEXT_NAMES):
+        if self.layout.columns.keys().isdisjoint(_JOINING):
             return prompt
+        for role, join in JOINS.items():
+            prompt = self.read(role, partial(join, prompt))
         prompt = self.read("context", partial(with_context, prompt))
         if isinstance(prompt, str) and not prompt.strip():
             return prompt  # so that the row is left out
@@ -178,6 +194,12 @@ class _RowReader:
         if not self.has("sentences"):
             return [()] * len(texts)
         return self.read("sentences", partial(_scored_sentences, texts, self.layout.score))
+
+    def flaw(self) -> str:
+        """What a column such as `finish_reason` says against the row's answer."""
+        if self.layout.name == "prompts" or self.row.values.keys().isdisjoint(FINISH_KEYS):
+            return ""
+        return max(flaw_of(self.row.values.get(name)) for name in FINISH_KEYS)
 
     def label(self) -> bool | None:
         return self.read("label", _label)
@@ -225,8 +247,7 @@ class _RowReader:
         prompt = self.read("prompt", conversations.read_prompt)
         if not isinstance(prompt, str) and self._replaces_last_answer(prompt):
             return prompt[:-1]
-        extra = self.read("input", _if_text)
-        return f"{prompt}\n\n{extra}" if isinstance(prompt, str) and extra else prompt
+        return prompt
 
     def _pair(self, prompt: Prompt | None) -> list[Exchange]:
         sides = ("chosen", "rejected")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from upweight.data.cells import ScoreReader
-from upweight.data.messages import INSTRUCTING, trainable
-from upweight.data.reading.conversations import SCORE_FIELDS, own_score, text_and_turns
+from upweight.data.messages import INSTRUCTING, SCORE_FIELDS, trainable
+from upweight.data.reading.conversations import own_score, text_and_turns
 from upweight.data.records import Completion, Example, Message, as_messages
 
 MAX_CONTEXT_TURNS = 200

@@ -82,8 +82,7 @@ class _Sequence:
 def trained_turns(messages: Messages, start: int, one: Completion, turns: str | None) -> list[int]:
     """Which of a conversation's turns the answer that begins at `start` trains."""
     places = trainable(messages)
-    is_scored = one.reward is not None and one.ranking is None and not one.episode
-    if turns == "last" or (turns is None and is_scored):
+    if turns == "last":
         return places[-1:]
     is_unscored_conversation = one.whole_conversation and one.reward is None
     first = 1 if turns == "all" or is_unscored_conversation else start  # A greeting has no prompt.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from operator import not_
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from upweight.data.records import Example, Group, Message, Picture, Prompt, as_m
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.tokenizing.chat_groups import ChatEncoder, Encoded
 from upweight.data.tokenizing.compact import GroupStore
+from upweight.data.tokenizing.controls import BREAK
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.data.tokenizing.turns import TurnWriter
 from upweight.errors import UserError
@@ -74,6 +75,7 @@ class TextCodec:
         self._added = set(tokenizer.get_added_vocab())
         self.template = self._template()
         declared = {*stop_ids, self._eos}
+        self.template.stop_ids = declared
         writer = TurnWriter(self.template, tokenizer, declared, self._eos, encoder_decoder)
         self.turn_writer, self._chats = writer, ChatEncoder(self, self.template, writer)
         self.end_of_turn = writer.end_of_turn
@@ -271,11 +273,16 @@ class TextCodec:
         self, texts: list[str], side: str = "text", keep: Keep = "start"
     ) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return [
+        cut = [bounded(text, keep, _TEMPLATE_CHARS).split(BREAK) for text in texts]
+        encoded = [
             ids
-            for some in in_batches([bounded(text, keep, _TEMPLATE_CHARS) for text in texts], len)
+            for some in in_batches([pieces[0] for pieces in cut], len)
             for ids in self.tokenizer(**{side: some}, **options)["input_ids"]
         ]
+        for ids, pieces in zip(encoded, cut, strict=True):
+            if len(pieces) > 1:
+                ids += chain.from_iterable(self._encode_mid_text(pieces[1:]))
+        return encoded
 
     def _frame(self, side: str) -> _Frame:
         """What the tokenizer adds to a source or a target text."""

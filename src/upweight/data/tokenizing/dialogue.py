@@ -56,9 +56,6 @@ class Dialogue:
         self._codec, self._writer, self._tools = codec, codec.turn_writer, list(tools)
         self._template, self._tokenizer = codec.template, codec.tokenizer
         self._ends = sorted(self._tokenizer.convert_ids_to_tokens([*codec.stop_ids]), key=len)[::-1]
-        controls = [*self._ends, *self._tokenizer.all_special_tokens]
-        controls += [t.content for t in self._tokenizer.added_tokens_decoder.values() if t.special]
-        self._controls = re.compile("|".join(re.escape(c) for c in controls if len(c) > 1) or "$^")
         self._variables = self._template.variables({"tools": self._tools} if tools else {})
         self._opening = call_format.call_opening(self._write_calls) if tools else ""
         self._writes_several = self._write_calls([{}, {}]).count(call_format.NAME) > 1
@@ -86,10 +83,10 @@ class Dialogue:
     def as_text(self, ids: Sequence[int]) -> dict[str, Any]:
         return {"role": "assistant", "content": self._codec.decode(ids)}
 
-    def as_data(self, text: str) -> str:
-        """Escape the control tokens in outside text, so that it cannot end or begin a turn."""
-        text = text.encode(errors="replace").decode()
-        return self._controls.sub(lambda token: f"{token[0][:-1]} {token[0][-1]}", text)
+    @staticmethod
+    def as_data(text: str) -> str:
+        """Outside text may hold half a character, which no tokenizer or file takes."""
+        return text.encode(errors="replace").decode()
 
     def gap(
         self, last: int, message: Mapping[str, Any], replies: Messages, variables: Variables

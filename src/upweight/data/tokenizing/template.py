@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date
 from functools import cache, cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from upweight.data.messages import THINK_END, THINK_START, is_schema_list, split
 from upweight.data.prompt_templates import IMAGE_MARK
 from upweight.data.records import Prompt
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
+from upweight.data.tokenizing.controls import Controls
 from upweight.errors import UserError
 from upweight.settings.prompts import PromptSettings
 
@@ -66,6 +67,8 @@ class ChatTemplate:
             *("messages", "conversations", "self"),
         } - {"tools", "documents"}
         self._warned: set[str] = set()
+        self.stop_ids: Collection[int] = ()
+        """Those that the model declares."""
 
     @property
     def writes_date(self) -> bool:
@@ -74,6 +77,12 @@ class ChatTemplate:
     @property
     def knows_think_tags(self) -> bool:
         return THINK_END in self._text or THINK_START in self._text
+
+    @cached_property
+    def controls(self) -> Controls:
+        return Controls(
+            self._tokenizer, self._text, self._as_it_is(QUESTION, ANSWER), self.stop_ids
+        )
 
     def thinks(self, columns: Mapping[str, Any]) -> bool:
         """Whether the model is expected to reason before it answers a row with these columns."""
@@ -130,6 +139,7 @@ class ChatTemplate:
         return dict(given)
 
     def _adapted(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        message = self.controls.escaped(message)
         if message["role"] == "developer" and not self._writes_developer:
             message = {**message, "role": "system"}  # OpenAI's newer name for the same
         if "tool_calls" in message and self._takes_arguments_as_text:

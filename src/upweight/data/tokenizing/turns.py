@@ -89,12 +89,14 @@ class TurnWriter:
     def write(self, history: Messages, message: Mapping[str, Any], variables: Variables) -> Turn:
         context = self._template.render(history, variables, prompt=True)
         message = self._without_end(message)
+        if self._channel and self._channel in message["content"] and not self._is_target:
+            # As the model itself wrote it, control tokens and all.
+            return self._ended(context, message["content"] + self._trailer, message)
+        message = self._template.controls.escaped(message)
         if self._is_target:  # The tokenizer frames it, and the template has no part in it.
             if split_reasoning(message)[0] not in message["content"]:
                 raise cannot_write("an answer's reasoning", _INLINE_ADVICE)
             return Turn(context, message["content"])
-        if self._channel and self._channel in message["content"]:  # as the model itself wrote it
-            return self._ended(context, message["content"] + self._trailer, message)
         if (thought := _UNFINISHED.match(message["content"])) and self._template.knows_think_tags:
             # It was cut off while it thought, so it has no answer and no end.
             is_open = context.rstrip().endswith(THINK_START)

@@ -7,21 +7,23 @@ from itertools import chain, islice
 
 from upweight.data.columns import SAMPLE_ROWS, given_columns
 from upweight.data.lookup import has_column, lookup
+from upweight.data.reading.conversions.apps import find_argilla
 from upweight.data.reading.conversions.conversion import Conversion
 from upweight.data.reading.conversions.exports import find_export
 from upweight.data.reading.conversions.shapes import (
     find_message_trees,
     find_nested_answers,
     find_rejected_alone,
+    find_tools_elsewhere,
     find_unnamed_chat,
 )
 from upweight.data.reading.conversions.side_by_side import find_side_by_side
-from upweight.data.rows import CellError, Row
-from upweight.errors import UserError
+from upweight.data.rows import Row, errors_named
 from upweight.settings.data import ReadSettings
 
 _FINDERS = (
     find_export,
+    find_argilla,
     find_message_trees,
     find_unnamed_chat,
     find_side_by_side,
@@ -39,9 +41,8 @@ def converted(
     given = given_columns(settings)
     if dotted := [name for name in given.values() if "." in name]:
         rows = (_with_dotted(row, dotted) for row in rows)
-    if given.keys() & {"completion", "chosen", "rejected"}:
-        return rows, settings
-    for find in _FINDERS:
+    is_named = given.keys() & {"completion", "chosen", "rejected", "text"}
+    for find in (*([] if is_named else _FINDERS), find_tools_elsewhere):
         sample = list(islice(rows, SAMPLE_ROWS))
         rows = chain(sample, rows)
         if sample and (conversion := find(sample, settings)):
@@ -59,15 +60,8 @@ def _with_dotted(row: Row, names: list[str]) -> Row:
 
 def _applied(conversion: Conversion, rows: Iterable[Row], dropped: Counter[str]) -> Iterator[Row]:
     for row in rows:
-        try:
+        with errors_named(row, conversion.name):
             results = list(conversion.convert(row.values))
-        except CellError as error:
-            raise UserError(f"{row.where}: {error}") from None
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise UserError(
-                f"{row.where}: the file holds {conversion.name}, but this row does not fit "
-                f"({error!r}). Mend or remove it, or name the columns with --completion-column."
-            ) from None
         for result in results:
             if isinstance(result, str):
                 dropped[result] += 1

@@ -7,7 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 
 from upweight.data.cells import structure
-from upweight.data.lookup import has_column, lookup
+from upweight.data.dialects.payloads import request_items
+from upweight.data.dialects.tools import read_tools
+from upweight.data.lookup import has_column
+from upweight.data.reading.conversions import apps
 from upweight.data.reading.conversions.conversion import (
     Conversion,
     Convert,
@@ -62,22 +65,9 @@ def _label_studio(task: Values) -> Converted:
         yield row
 
 
-@_layout("Open WebUI feedback", "snapshot", "meta.message_id", "data.rating")
-def _open_webui(feedback: Values) -> Converted:
-    """A chat is a tree of messages. The rated one's ancestors are its conversation."""
-    tree = lookup(feedback, "snapshot.chat.chat.history.messages") or {}
-    key, branch = lookup(feedback, "meta.message_id"), {}
-    while key in tree and key not in branch:
-        branch[key] = {"role": tree[key]["role"], "content": tree[key]["content"]}
-        if any(file.get("type") == "image" for file in tree[key].get("files") or []):
-            branch[key]["images"] = [f["url"] for f in tree[key]["files"] if f["type"] == "image"]
-        key = tree[key].get("parentId")
-    if not branch or key is not None:
-        yield "no snapshot of the chat"
-        return
-    row = {"messages": [*reversed(branch.values())], "rating": feedback["data"].get("rating")}
-    system = lookup(feedback, "snapshot.chat.chat.params.system")
-    yield without(feedback, "snapshot") | row | ({"system": system} if system else {})
+_layout("Open WebUI feedback", "snapshot", "meta.message_id", "data.rating")(apps.open_webui)
+_layout("LibreChat conversations", "messages.isCreatedByUser")(apps.librechat)
+_layout("LibreChat conversations", "messagesTree.messageId")(apps.librechat)
 
 
 def _summary_prompt(row: Values) -> str:
@@ -119,10 +109,9 @@ def _webgpt(row: Values) -> Converted:
 @_layout("Gemini conversations", "contents.parts")
 def _gemini(row: Values) -> Converted:
     names = ("systemInstruction", "system_instruction")
-    turns = [structure(row[name]) | {"role": "system"} for name in names if row.get(name)]
-    turns += structure(row["contents"])
-    messages = [{"role": turn.get("role") or "user", "content": turn["parts"]} for turn in turns]
-    yield without(row, "contents", *names) | {"messages": messages}
+    tools = {"tools": read_tools(row["tools"])} if row.get("tools") else {}
+    asked = {name: row.get(name) for name in (*names, "contents")}
+    yield without(row, *asked) | {"messages": request_items(asked)[0], **tools}
 
 
 @_layout("exchanges of a chat", "conversation.input", "conversation.output")

@@ -1,7 +1,8 @@
-"""Layouts that are known by their shape: trees, unnamed chats, lone rejections, nested answers."""
+"""Layouts that are known by their shape: trees, unnamed chats, lone rejections and the like."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from upweight.data.columns import (
     plain,
     values_of,
 )
+from upweight.data.dialects.reading import read_messages
+from upweight.data.dialects.tools import holds_tools, read_tools
 from upweight.data.reading.conversions.conversion import (
     Conversion,
     Converted,
@@ -28,6 +31,8 @@ from upweight.settings.data import ReadSettings
 
 _ANY_TEXT = {*NAMES["prompt"], *NAMES["messages"], *NAMES["completion"], *NAMES["chosen"]}
 _LISTS = ("completions", "responses", "answers", "generations", "outputs", "candidates")
+_TOOLS = ("tools", "functions")
+_TOOL_WORD = re.compile("tool|func|api|plugin", re.IGNORECASE)
 _TEXTS = (*NAMES["completion"], "text", "content")
 
 log = logging.getLogger(__name__)
@@ -68,6 +73,33 @@ def find_unnamed_chat(sample: Sequence[Row], settings: ReadSettings) -> Conversi
     return Conversion(f"conversations, in {chats[0]!r}", renamed(chats[0], "messages"))
 
 
+def find_tools_elsewhere(sample: Sequence[Row], settings: ReadSettings) -> Conversion | None:
+    """A list of tools under another name, in the column that holds the messages, or on a turn."""
+    if any(values_of(sample, name) for name in ("tools", "functions")):
+        return None
+    places = (place for row in sample for place, cell in _cells(row.values) if holds_tools(cell))
+    if not (place := next(places, None)):
+        return None
+
+    def convert(row: Values) -> Converted:
+        tools = read_tools(dict(_cells(row)).get(place))
+        column, _, key = place.partition(".0.")
+        if key and tools:
+            row = row | {column: [without(row[column][0], key), *row[column][1:]]}
+        yield row | {"tools": tools}
+
+    return Conversion(f"tools, in {place!r}", convert)
+
+
+def _cells(row: Values) -> Iterator[tuple[str, Any]]:
+    for name, cell in row.items():
+        inner, dot = (cell[0], ".0.") if is_chat(cell) else (cell, ".")
+        if isinstance(inner, dict):
+            yield from ((f"{name}{dot}{key}", inner[key]) for key in _TOOLS if key in inner)
+        if _TOOL_WORD.search(name):
+            yield name, cell
+
+
 def find_rejected_alone(sample: Sequence[Row], settings: ReadSettings) -> Conversion | None:
     """A rejected answer beside an ordinary one, which is then the chosen, as ms-swift has them."""
     columns = all_columns(sample)
@@ -98,8 +130,11 @@ def _paired(chosen: str, rejected: str, row: Values) -> Converted:
     if worse in (None, "", []):
         yield "no rejected answer"
         return
-    if is_chat(better) and isinstance(worse, str):
-        worse = [*better[:-1], {"role": "assistant", "content": worse}]
+    if is_chat(better):
+        worse = {"role": "assistant", "content": worse} if isinstance(worse, str) else worse
+        worse = [worse] if isinstance(worse, dict) else worse
+        if read_messages(worse)[0]["role"] == "assistant" and worse[0] != better[0]:
+            worse = [*better[:-1], *worse]
     yield without(row, chosen, rejected) | {"chosen": better, "rejected": worse}
 
 

@@ -1,17 +1,21 @@
 """Parquet files, and data sets from the hub or `save_to_disk`, a batch at a time."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from upweight.data.cells import messages_or_text
 from upweight.data.rows import Row, check_limits
 from upweight.errors import UserError
 
 BATCH_ROWS = 1024
 _JSON = "extension<arrow.json>"
+_ARGUMENTS = ("arguments", "args", "input")
+_STRUCT_CALLS = re.compile(rf"\b({'|'.join(_ARGUMENTS)}): struct")
 
 
 def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
@@ -69,8 +73,12 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
     numbers = count(1)
     for batch in batches:
         fields = [field for field in batch.schema if _JSON in str(field.type)]
+        texts = [field.name for field in batch.schema if str(field.type).endswith("string")]
+        with_calls = [field.name for field in batch.schema if _STRUCT_CALLS.search(str(field.type))]
         for values in batch.to_pylist():
             row = Row(values, f"{name}, row {next(numbers)}")
+            values |= {key: messages_or_text(values[key]) for key in texts if values[key]}
+            values |= {key: _without_filler(values[key]) for key in with_calls}
             for field in fields:
                 try:
                     values[field.name] = _decoded(values[field.name], field.type)
@@ -78,6 +86,19 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
                     raise row.error(field.name, "this is not valid JSON. Mend it.") from None
             check_limits(row)
             yield row
+
+
+def _without_filler(value: Any, is_argument: bool = False) -> Any:
+    """A struct gives each tool call the arguments of all the others, as nulls."""
+    if isinstance(value, list):
+        return [_without_filler(item, is_argument) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_filler(item, is_argument or key in _ARGUMENTS)
+        for key, item in value.items()
+        if item is not None or not is_argument
+    }
 
 
 def _decoded(value: Any, kind: Any) -> Any:

@@ -92,7 +92,13 @@ class _Dialect:
         ):
             if len(text) > MAX_RECORD_CHARS:
                 raise too_large(f"{self.path}, line {number}")
-            yield text
+            yield _without_gaps(text, self.separator) if self.quoted and '" ' in text else text
+
+
+def _without_gaps(line: str, separator: str) -> str:
+    """Without the spaces between a closing quote and the end of its cell."""
+    end = re.escape(separator)
+    return re.sub(rf'(?<=[^"{end}])("(?:"")*) +(?={end}|\r?$)', r"\1", line)
 
 
 def read_delimited(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from upweight.data.cells import structure_or_text
+from upweight.data.cells import messages_or_text
 from upweight.data.columns import known_names, plain
 from upweight.data.rows import MAX_RECORD_CHARS, Row, check_limits, quote, too_large
 from upweight.errors import UserError
@@ -14,7 +14,6 @@ from upweight.settings.data import ReadSettings
 
 HEADER_SEARCH_ROWS = 30
 
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _AGGREGATE = re.compile(
     r"\s*((grand|sub|overall)[ -]?)?(totals?|sum|average|avg|mean|median|count|overall"
     r"|min(imum)?|max(imum)?|std|stdev)\.?( (score|rating|reward)s?)?:?\s*",
@@ -61,9 +60,12 @@ def read_table(
     top = list(islice(filled, HEADER_SEARCH_ROWS))
     if not top:
         return
-    position = find_header(top, known_names(settings)).position
-    dropped.update(["above the header"] * position)
-    header = top[position]
+    if settings.column_names:
+        position, header = -1, Line("--column-names", list(settings.column_names))
+    else:
+        position = find_header(top, known_names(settings)).position
+        dropped.update(["above the header"] * position)
+        header = top[position]
     names = _names(header)
     needed = max(n for n, cell in enumerate(header.cells, 1) if cell.strip())
     for line in chain(top[position + 1 :], filled):
@@ -120,8 +122,7 @@ def _row(line: Line, names: list[str]) -> Row:
     for index, cell in enumerate(line.cells):
         name = names[index] if index < len(names) else ""
         if name or cell.strip():
-            # A cell stays text, unless it spells out a list of chat messages.
-            value = structure_or_text(cell) if _MESSAGES.match(cell) else cell
+            value = messages_or_text(cell)
             row.values[name or f"column_{index + 1}"] = value
             if value is not cell:
                 check_limits(row)

@@ -1,0 +1,1 @@
+"""Messages as each API and library spells them, read into one form."""

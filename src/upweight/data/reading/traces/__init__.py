@@ -1,0 +1,1 @@
+"""Logged calls of a model, with their scores, as conversations."""
