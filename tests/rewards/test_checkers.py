@@ -161,3 +161,40 @@ def test_math_checks_equivalence_and_outlives_a_timeout_off_the_main_thread(capl
         scores = thread.submit(rewards.score, given).result()
     assert [score.total for score in scores] == [expected for *_, expected in rows]
     assert "within timeout=3 seconds" in caplog.text
+
+
+ABROAD = [
+    ("温度是-7。", "-7", 1),
+    ("温度是-7。", "7", 0),
+    ("他买了２４本书。", "24", 1),
+    ("ได้24", "24", 1),
+    ("कुल २४ हैं।", "24", 1),
+    ("Es sind 2,25 Meter.", "2.25", 1),
+    ("Es sind 2,25 Meter.", "25", 0),
+    ("Всего 0,125", "0.125", 1),
+    ("Son 12.345,6 euros.", "12345.6", 1),
+    ("Il y en a 4 096.", "4096", 1),
+    ("Il y en a 4 096.", "96", 0),
+    ("There are 4,096.", "4096", 1),
+    ("It costs 1,25,000 rupees.", "125000", 1),
+    (r"\boxed{2,25}", "2.25", 1),
+]
+
+
+@pytest.mark.parametrize("kind", ["numeric", "math"])
+def test_numbers_as_other_languages_write_them(kind):
+    scores = load(kind).score([Answer("", text, gold=[gold]) for text, gold, _ in ABROAD])
+    assert [(*case[:2], score.total) for case, score in zip(ABROAD, scores, strict=True)] == ABROAD
+
+
+def test_math_reads_a_bare_matrix_and_a_list():
+    vector = r"\begin{pmatrix} -1/2 \\ 4 \\ 9 \end{pmatrix}"
+    cases = [(rf"So $\boxed{{{vector}}}.$", vector), ("It is 9.", vector), (r"\boxed{2,1}", "1,2")]
+    scores = load("math").score([Answer("", text, gold=[gold]) for text, gold in cases])
+    assert [score.total for score in scores] == [1, 0, 1]
+
+
+def test_token_f1_counts_characters_where_a_script_has_no_spaces():
+    cases = [Answer("", text, gold=["长江大桥"]) for text in ("长江大桥。", "长江", "黄河")]
+    assert [one.total for one in load("token_f1").score(cases)] == pytest.approx([1, 2 / 3, 0])
+    assert load("token_f1", exact_match_rule="squad").score(cases)[0].total == 0

@@ -11,7 +11,7 @@ from typing import Any
 from upweight.errors import UserError
 from upweight.rewards import math_worker
 from upweight.rewards.base import Failure
-from upweight.rewards.numbers import respelt, stated_answer, tagged_answer
+from upweight.rewards.numbers import respelt, stated_answer, tagged_answer, with_decimal_points
 
 
 class MathChecker:
@@ -24,11 +24,20 @@ class MathChecker:
         self._start()
 
     def __call__(self, text: str, gold: str) -> float | Failure:
+        # In a formula, 3,5 may also be a list of two numbers.
+        for pair in dict.fromkeys(
+            (_boxed(text, commas), _boxed(gold, commas)) for commas in (False, True)
+        ):
+            if result := self._compared(pair, gold):
+                return result
+        return 0.0
+
+    def _compared(self, pair: tuple[str, str], gold: str) -> float | Failure:
         if not self._stop.alive:
             self._start()
         reply = ""
         try:
-            print(json.dumps([_boxed(text), _boxed(gold)]), file=self._worker.stdin, flush=True)
+            print(json.dumps(pair), file=self._worker.stdin, flush=True)
             reply = self._worker.stdout.readline()  # Empty if the worker has timed out.
         finally:
             if not reply:  # Also after Ctrl-C, or a late reply would be read as the next one.
@@ -56,10 +65,12 @@ def _end(worker: Popen[str]) -> None:
         worker.kill()
 
 
-def _boxed(text: str) -> str:
+def _boxed(text: str, decimal_commas: bool) -> str:
     """math-verify finds boxes and delimited formulas, but not a bare one or GSM8K's ####."""
     text = respelt(tagged_answer(text))
     text = re.sub(r"(?<=\d)[eE]([-+]?\d+)\b", r" \\times 10^{\1}", text)
+    is_prose = stated_answer(text) is None and "$" not in text and "\\" not in text
+    text = with_decimal_points(text) if decimal_commas or is_prose else text
     stated = stated_answer(text)
     # Several boxes may be one answer, such as two roots, which the library joins.
     if not stated or (text.count("\\boxed") > 1 and "####" not in text):

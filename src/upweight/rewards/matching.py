@@ -14,11 +14,11 @@ from upweight.data.thinking import split_thinking
 from upweight.errors import UserError
 from upweight.rewards.base import UNIT, Failure, Reward
 from upweight.rewards.equivalence import MathChecker
-from upweight.rewards.numbers import final_number
+from upweight.rewards.numbers import UNSPACED, final_number
 from upweight.rewards.texts import bare_answer, thinking_and_answer
 from upweight.settings.rewards import RewardSpec
 
-RULES_VERSION = 3
+RULES_VERSION = 4
 """Part of the checkers' fingerprints. Raise it with any change to their scores."""
 
 Checker = Callable[[str, str], float | Failure]
@@ -45,6 +45,12 @@ def _words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
+def _words_of_any_script(text: str) -> list[str]:
+    """As in MLQA: any punctuation goes, and in a script without spaces each character is a word."""
+    text = "".join(filterfalse(_is_punctuation, unicodedata.normalize("NFKC", text)))
+    return _words(re.sub(f"[{UNSPACED}]", r" \g<0> ", text))
+
+
 def _normalized(text: str) -> list[str]:
     """Like SQuAD's, but it keeps signs, decimal points and operators, and never empties a text."""
     text = unicodedata.normalize("NFC", text).casefold().replace("\N{MINUS SIGN}", "-")
@@ -67,7 +73,14 @@ def squad_exact_match(text: str, gold: str) -> float:
 
 
 def token_f1(text: str, gold: str) -> float:
-    given, wanted = Counter(_words(text)), Counter(_words(gold))
+    return _f1(Counter(_words_of_any_script(text)), Counter(_words_of_any_script(gold)))
+
+
+def squad_token_f1(text: str, gold: str) -> float:
+    return _f1(Counter(_words(text)), Counter(_words(gold)))
+
+
+def _f1(given: Counter[str], wanted: Counter[str]) -> float:
     if not given or not wanted:
         return float(given == wanted)
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
@@ -77,6 +90,8 @@ def numeric(text: str, gold: str) -> float:
     wanted = final_number(gold)
     if wanted is None:
         raise LookupError(f"the right answer {gold!r:.80} holds no number")
+    if isinstance(listed := final_number(gold, False), str) and final_number(text, False) == listed:
+        return 1.0  # 1,2 is also a list.
     return float(final_number(text) == wanted)
 
 
@@ -96,7 +111,7 @@ def choice(text: str, gold: str) -> float:
 def gold_reward(spec: RewardSpec, squad_rule: bool = False) -> Reward:
     checkers: dict[str, Checker] = {
         "exact_match": squad_exact_match if squad_rule else exact_match,
-        "token_f1": token_f1,
+        "token_f1": squad_token_f1 if squad_rule else token_f1,
         "numeric": numeric,
         "choice": choice,
     }

@@ -3,9 +3,13 @@
 import re
 import unicodedata
 from fractions import Fraction
+from typing import Any
 
 Value = Fraction | str
 r"""A rational number, or the text of anything else, such as 3\sqrt{2}, without its spaces."""
+
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
+"""Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean, for a character class."""
 
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _ATOM = rf"""(?:
@@ -42,10 +46,28 @@ _DECORATION = re.compile(r"\\(?:text\w*|math\w+|mbox)\b|\^\{?\\circ|\\[%()\[\]]"
 # \0 stands for the number. A letter beside it is a variable, unless it is a unit such as m or g.
 _ALGEBRA = re.compile(r"[-+<>^\\]|[A-Za-z]\0|\0[a-fi-kn-rt-z]\b")
 
-_SPELLINGS = [
+_ENVIRONMENT = re.compile(r"\\begin\{(\w+\*?)\}.*\\end\{\1\}", re.DOTALL)
+# Not in a list such as 3,4,5, nor in a pair such as (3,5). 1,250 is over a thousand.
+_DECIMAL_COMMA = re.compile(
+    r"""(?<![\d.,(\[]) (?<![(\[]-)
+    (?: (?: [1-9]\d{0,2} (?:\.\d{3})+ | 0 ) ,\d+ | \d+ , (?:\d\d?|\d{4,})
+      | [1-9]\d{0,2} (?:\.\d{3}){2,} )
+    (?!\d|[.,]\d|[)\]])""",
+    re.VERBOSE,
+)
+
+_SPELLINGS: list[tuple[str, Any]] = [
     (r"[\u2212\u2013\uff0d]", "-"),
+    (r"(?<=\d)[\uff0e\u066b](?=\d)", "."),
+    (r"(?<=\d)[\u066c'\u2019](?=\d{3}(?!\d))", ""),
+    (r"\b\d\d?(?:,\d\d)+,\d{3}(?!\d)", lambda lakhs: lakhs[0].replace(",", "")),
+    # These scripts put no space between a word and a number.
+    (rf"(?<=[{UNSPACED}])(?=[-\d$\\])|(?<=[\d$}}])(?=[{UNSPACED}\u3002\u0964\uff0c])", " "),
     (r"(?<=\d)(?:\{,\}|\\[, ;]|[\u2009\u202f\u00a0])(?=\d{3}(?!\d))", ""),
-    (r"(?<=\d) (?=000(?!\d))|(?<=\d) (?=\d{3} \d{3}(?!\d))|(?<=\d \d{3}) (?=\d{3}(?!\d))", ""),
+    (
+        r"(?<![\d.,/])[1-9]\d{0,2}(?: \d{3})+(?![\d/]|-\w)",
+        lambda spaced: spaced[0].replace(" ", ""),
+    ),
     (r"\{,\}", "."),  # Before anything but three digits, it is a decimal comma.
     (r"</?answer>", " "),
     (r"(?<!\\)\\!|\\(?:left|right)\b|\\(?=\$)", ""),
@@ -57,9 +79,10 @@ _SPELLINGS = [
 ]
 
 
-def final_number(text: str) -> Value | None:
+def final_number(text: str, decimal_commas: bool = True) -> Value | None:
     """The answer that the text marks as final, or else its last number."""
     text = respelt(tagged_answer(text))
+    text = with_decimal_points(text) if decimal_commas else text
     if (stated := stated_answer(text)) is None:
         terms = _TERM.findall(_UNIT_POWER.sub("", text))
         return _value(terms[-1]) if terms else None
@@ -86,14 +109,20 @@ def stated_answer(text: str) -> str | None:
             stated.append((marker.start(), term[0]))
     if stated:
         return max(stated)[1]
-    return None if _WORD.search(text.strip()) else text
+    return None if _WORD.search(_ENVIRONMENT.sub("", text).strip()) else text
 
 
 def respelt(text: str) -> str:
-    """With one spelling for minus signs, thousands separators and fractions."""
+    """With one spelling for digits, minus signs, thousands separators and fractions."""
+    text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     return re.sub("[¼-¾⅐-⅞]", lambda one: " " + _slashed(one[0]), text)
+
+
+def with_decimal_points(text: str) -> str:
+    """3,5 becomes 3.5, and 1.234,5 becomes 1234.5."""
+    return _DECIMAL_COMMA.sub(lambda one: one[0].replace(".", "").replace(",", "."), text)
 
 
 def _slashed(fraction: str) -> str:
