@@ -1,10 +1,13 @@
 """Tools, an environment, and the limits of an episode."""
 
 import json
+import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -16,10 +19,13 @@ from pydantic import (
 )
 
 from upweight.errors import UserError
+from upweight.runtime.keys import holds_key
 from upweight.runtime.text import read_text
 from upweight.runtime.user_code import UNSAVED
 from upweight.settings.base import Rules, Settings, Several, anchored, flag
 from upweight.settings.rewards import address
+
+MCP, MCP_KEY_VARIABLE = "mcp:", "UPWEIGHT_MCP_KEY"
 
 
 def _named(code: Any) -> Any:
@@ -36,11 +42,43 @@ Code = Annotated[str | Callable[..., Any], AfterValidator(_named), PlainSerializ
 """FILE.py:NAME, or in Python the object itself."""
 
 
+def _tool(code: Any) -> Any:
+    if not is_server(code):
+        return _named(code)
+    place = code.removeprefix(MCP).strip()
+    if place.startswith(("http://", "https://")):
+        parts = urlsplit(place)
+        if "@" in parts.netloc or parts.query or holds_key(parts.path):
+            raise ValueError(
+                "a server's URL is saved and logged, so it may hold no password, key or query. "
+                f"Put the key in the environment variable {MCP_KEY_VARIABLE}."
+            )
+    elif not shlex.split(place):
+        raise ValueError(f"write {MCP}COMMAND or {MCP}URL.")
+    return MCP + place
+
+
+def _saved_tool(code: Any) -> str:
+    """A command's files are named so that they are found from any folder."""
+    if not is_server(code):
+        return _saved(code)
+    words = shlex.split(code.removeprefix(MCP))
+    return MCP + shlex.join(str(Path(w).absolute()) if os.path.isfile(w) else w for w in words)  # noqa: PTH113 (a word may be too long for a path)
+
+
+def is_server(code: Any) -> bool:
+    return isinstance(code, str) and code.startswith(MCP)
+
+
+Tool = Annotated[str | Callable[..., Any], AfterValidator(_tool), PlainSerializer(_saved_tool)]
+
+
 class EpisodeSettings(Settings):
     """With tools or an environment, an answer is an episode of several turns."""
 
-    tools: Several[Code] = []
-    """Typed Python functions that the model may call, sync or async, each as FILE.py:FUNCTION."""
+    tools: Several[Tool] = []
+    """What the model may call: typed Python functions, sync or async, each as FILE.py:FUNCTION,
+    or all the tools of an MCP server, as mcp:COMMAND or mcp:URL."""
     environment: Code | None = None
     """FILE.py:CLASS, with reset, a public method for each tool, and perhaps get_reward."""
     max_turns: PositiveInt = 8

@@ -14,7 +14,8 @@ from upweight.errors import UserError
 from upweight.runtime.keys import redacted
 from upweight.runtime.user_calls import CallResult, call_all
 from upweight.runtime.user_code import UNSAVED, process_state_kept, run_file
-from upweight.settings.episodes import EpisodeSettings
+from upweight.sampling.episodes.mcp_tools import mcp_tools
+from upweight.settings.episodes import EpisodeSettings, is_server
 
 REWARD, TURN_REWARD, USER_MESSAGE = "get_reward", "get_turn_reward", "get_user_message"
 _HOOKS = ("reset", REWARD, TURN_REWARD, USER_MESSAGE)
@@ -37,13 +38,14 @@ class Toolset:
     @classmethod
     def load(cls, settings: EpisodeSettings) -> Self:
         with process_state_kept():
-            tools = [_named(code) for code in settings.tools]
+            tools = [tool for code in settings.tools for tool in _tools_of(code)]
             factory = settings.environment and _loaded(settings.environment, "--environment")
             methods = _methods(factory) if factory else {}
         names = [*(name for name, _ in tools), *_tools_among(methods)]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"Two tools are called {twice}. Rename one.")
-        files = [_file(c) for c in (*settings.tools, settings.environment) if isinstance(c, str)]
+        codes = (*settings.tools, settings.environment)
+        files = [_file(code) for code in codes if isinstance(code, str) and not is_server(code)]
         return cls(dict(tools), factory or None, methods, files)
 
     @property
@@ -56,7 +58,10 @@ class Toolset:
 
     @functools.cached_property
     def schemas(self) -> list[dict[str, Any]]:
-        return [_schema(name, tool) for name, tool in self._tools.items()]
+        return [
+            getattr(tool, "schema", None) or _schema(name, tool)
+            for name, tool in self._tools.items()
+        ]
 
     @property
     def names(self) -> list[str]:
@@ -108,6 +113,12 @@ def _has_close(methods: Mapping[str, Callable[..., Any]]) -> bool:
 def _tools_among(methods: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
     others = (*_HOOKS, "close") if _has_close(methods) else _HOOKS
     return {name: method for name, method in methods.items() if name not in others}
+
+
+def _tools_of(code: Any) -> list[tuple[str, Callable[..., Any]]]:
+    return (
+        [(tool.__name__, tool) for tool in mcp_tools(code)] if is_server(code) else [_named(code)]
+    )
 
 
 def _named(code: str | Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
