@@ -21,7 +21,7 @@ from upweight.evaluation.agreement import RatedPairs
 from upweight.evaluation.intervals import Interval
 from upweight.evaluation.records import Output, Statistic, component_names, prompt_means
 from upweight.evaluation.skills import right_answers
-from upweight.rewards.matching import chosen_letter, token_f1
+from upweight.rewards.matching import chosen_letter, squad_token_f1
 
 if TYPE_CHECKING:  # It imports torch, which planning and `compare` do without.
     from upweight.models.policy import Policy
@@ -243,7 +243,7 @@ def skills(subject: Subject) -> Measured:
 def drift(subject: Subject) -> Measured:
     kept = subject.kept
     kl = sum(one.kl or 0 for one in kept) / sum(one.tokens or 1 for one in kept)
-    overlap = fmean(token_f1(one.completion, one.gold[0]) for one in kept)
+    overlap = fmean(squad_token_f1(one.completion, one.gold[0]) for one in kept)
     return Measured({"keep_kl": kl, "keep_overlap": overlap})
 
 

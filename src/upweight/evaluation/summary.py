@@ -142,6 +142,8 @@ class Summary(BaseModel):
     """For metrics of `after`, by name."""
     breakdown: list[Category] = []
     report_only: list[str] = []
+    is_win_rate: bool = False
+    """Whether the reward is a judge's choice between an answer and the starting model's."""
     scored_by: str | None = None
     """The rewards and their weights. Runs that differ here are never paired."""
     decoding: str | None = None

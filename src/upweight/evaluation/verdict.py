@@ -61,6 +61,13 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
         f"Mean reward went from {number(summary.before['reward'])} to "
         f"{number(summary.after['reward'])} on {_prompts(summary)}, a change of {_change(gain)}."
     )
+    if summary.is_win_rate:
+        low, high = (min(max(CHANCE + end, 0), 1) for end in (gain.low, gain.high))
+        facts = (
+            f"Its win rate against the {'starting model' if summary.method else 'reference'} is "
+            f"{CHANCE + gain.mean:.0%} on {_prompts(summary)} (95% interval {low:.0%} to "
+            f"{high:.0%}), where a tie counts half."
+        )
     if outcome == "gain" and summary.seen_prompts and outcome_of(summary.unseen_gain) != "gain":
         outcome, headline = "no_measurable_gain", "No measurable gain on new prompts"
         meaning = (

@@ -15,7 +15,7 @@ from upweight.data.rows import quote
 from upweight.errors import UserError
 from upweight.judges.records import FORMAT_VERSION, Reply, Request, Task
 from upweight.judges.replies import as_value, from_value, json_objects
-from upweight.judges.wording import FIELDS, encoded, expected, shown
+from upweight.judges.wording import FIELDS, LISTS, encoded, expected, shown
 from upweight.runtime.cache import digest
 from upweight.runtime.files import atomic, json_line, writing
 from upweight.runtime.text import read_text
@@ -113,8 +113,8 @@ class Round:
 
     def _request(self, row: dict[str, Any]) -> tuple[str, Request]:
         stored = _RequestRow.model_validate(row)
-        if stored.task == "sentences":
-            texts = row["sentences"]
+        if stored.task in LISTS:
+            texts = row[LISTS[stored.task]]
         else:
             texts = [row["answer_A"], row["answer_B"]] if stored.task == "pair" else [row["answer"]]
         paths = [(self.path / name).absolute() for name in stored.images]

@@ -9,7 +9,7 @@ from upweight.runtime.cache import digest
 
 FORMAT_VERSION = 1
 
-Task = Literal["answer", "sentences", "pair", "correction"]
+Task = Literal["answer", "sentences", "pair", "ranking", "correction"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Request:
     rubric: str
     question: str
     texts: Sequence[str]
-    """What is judged: one answer, its sentences, or the two answers of a pair."""
+    """What is judged: one answer, its sentences, or the answers of a pair or a ranking."""
     reference: Sequence[str] = ()
     """Right answers."""
     images: Sequence[Picture] = ()

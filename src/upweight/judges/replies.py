@@ -10,7 +10,7 @@ from upweight.data.rows import quote
 from upweight.data.thinking import split_thinking
 from upweight.judges.records import Reply, Request
 from upweight.judges.rubrics import Scale
-from upweight.judges.wording import FIELDS, WINNERS
+from upweight.judges.wording import FIELDS, LISTS, WINNERS
 from upweight.runtime.terminal import counted
 
 _REFUSAL = re.compile(
@@ -55,7 +55,7 @@ def from_value(request: Request, value: Any) -> Reply:
         chosen = [p for name, p in WINNERS.items() if name.lower() == str(value).strip().lower()]
         return Reply(chosen) if chosen else _failed("named no winner", value)
 
-    if isinstance(value, str) and request.task == "sentences":
+    if isinstance(value, str) and request.task in LISTS:
         # Outside a JSON list, the comma in 0,5 is a decimal one.
         between = "," if re.fullmatch(r"\[[^\s;]*\]", value) else r"[,;]?\s+|;|(?<=\.\d),"
         value = re.split(between, value.strip("[] \t"))
@@ -77,7 +77,7 @@ def as_value(request: Request, reply: Reply) -> Any:
     if request.task == "pair":
         return "tie" if reply.scores[0] == 0.5 else "A" if reply.scores[0] > 0.5 else "B"
     scores = [Scale.of(request.rubric).from_unit(score) for score in reply.scores]
-    return scores if request.task == "sentences" else scores[0]
+    return scores if request.task in LISTS else scores[0]
 
 
 def json_objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:

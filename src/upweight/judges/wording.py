@@ -16,9 +16,12 @@ FIELDS: dict[Task, str] = {
     "answer": "score",
     "sentences": "scores",
     "pair": "winner",
+    "ranking": "scores",
     "correction": "correction",
 }
 """The one field of each task's reply."""
+LISTS = {"sentences": "sentences", "ranking": "answers"}
+"""The tasks that score a list of texts, with the field that holds it."""
 WINNERS = {"A": 1.0, "B": 0.0, "tie": 0.5}
 LONGEST_SIDE = 2048
 
@@ -43,8 +46,8 @@ def shown(request: Request) -> dict[str, Any]:
     record: dict[str, Any] = {"question": request.question}
     if request.reference:
         record["reference_answers"] = list(request.reference)
-    if request.task == "sentences":
-        return record | {"sentences": list(request.texts)}
+    if request.task in LISTS:
+        return record | {LISTS[request.task]: list(request.texts)}
     names = ("answer_A", "answer_B") if request.task == "pair" else ("answer",)
     return record | dict(zip(names, request.texts, strict=True))
 
@@ -56,6 +59,8 @@ def expected(request: Request) -> str:
         "answer": f"a number {scale}, the higher the better",
         "sentences": f"a list of exactly {count} numbers {scale}, one for each sentence in order",
         "pair": '"A", "B" or "tie"',
+        "ranking": f"a list of exactly {count} numbers {scale}, one for each answer in order. "
+        "Compare the answers with each other: a better one gets a higher number",
         "correction": "the whole corrected answer as a string, even if nothing changes",
     }
     return f'{{"{FIELDS[request.task]}": <{form[request.task]}>}}'
@@ -66,7 +71,10 @@ def response_format(request: Request) -> dict[str, Any]:
     number = {"type": "number", "minimum": scale.low, "maximum": scale.high}
     values = {
         "answer": number,
-        "sentences": {"type": "array", "items": number, "minItems": count, "maxItems": count},
+        **{
+            task: {"type": "array", "items": number, "minItems": count, "maxItems": count}
+            for task in LISTS
+        },
         "pair": {"type": "string", "enum": list(WINNERS)},
         "correction": {"type": "string"},
     }

@@ -59,6 +59,21 @@ def group_advantages(
     return advantages
 
 
+def decoupled_advantages(groups: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
+    """GDPO (Liu et al., 2026). Each group is [completions, rewards], with NaN where none applies.
+
+    Each reward is standardised within its prompt, and their weighted sum over all prompts.
+    """
+    summed = []
+    for rewards in groups:
+        advantages = torch.zeros(rewards.shape)
+        for column, known in enumerate(rewards.isfinite().T):
+            if known.sum() > 1:
+                advantages[known, column] = group_advantages([rewards[known, column]], "group")[0]
+        summed.append(advantages @ weights)
+    return group_advantages(summed, "batch")
+
+
 def _centred(values: Tensor) -> Tensor:
     # The mean of equal floats can differ from them; the mean of zeros cannot.
     shifted = (values - values[..., :1]).float()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from upweight.data.records import Answer
@@ -13,6 +14,7 @@ from upweight.judges.records import Reply, Task
 from upweight.judges.rubrics import Scale, rubric_text
 from upweight.judges.scale_check import require_clear_scale
 from upweight.rewards.base import UNIT, Failure, Reward
+from upweight.rewards.ranking import ranked
 from upweight.rewards.texts import bare_answer
 from upweight.runtime import processes
 from upweight.runtime.cache import Cache, digest
@@ -53,7 +55,8 @@ def judge_reward(spec: RewardSpec, settings: RewardSettings, cache: Cache, devic
     fingerprint = digest(rubric, None if kind == "folder" else backend.identity)
     has_budget = (settings.judge_max_calls, settings.judge_max_tokens) != (None, None)
     central = kind != "hf" or has_budget
-    return Reward(score, UNIT, fingerprint, central, usage=lambda: dict(meter.counts))
+    scoring = partial(ranked, judge, rubric, spec.column) if spec.rank else score
+    return Reward(scoring, UNIT, fingerprint, central, usage=lambda: dict(meter.counts))
 
 
 def _result(reply: Reply, by_sentence: bool) -> Any:

@@ -43,6 +43,32 @@ def add_leads(
             scores[index] = replace(score, total=total, components=own)
 
 
+def set_win_rates(
+    component: Component, scores: list[Score], answers: Sequence[Answer], rivals: Sequence[Answer]
+) -> None:
+    """Edits `scores`: each answer is ranked beside its rival alone."""
+    lacking = set()
+    if len(rivals) != len(answers):  # An endpoint may have failed to answer.
+        known = {repr(one.prompt): one for one in rivals}
+        lacking = {index for index, one in enumerate(answers) if repr(one.prompt) not in known}
+        rivals = [known.get(repr(one.prompt), one) for one in answers]
+    pairs = enumerate(zip(answers, rivals, strict=True))
+    both = [replace(one, context=str(index)) for index, pair in pairs for one in pair]
+    name, weight = component.name, component.spec.weight * component.spec.train
+    for index, outcome in enumerate(component.outcomes(both)[::2]):
+        score, value = scores[index], scores[index].components[name]
+        if value is None:
+            continue
+        won = outcome.value if isinstance(outcome, Scored) and index not in lacking else None
+        score = replace(score, components=score.components | {name: won})
+        if won is None:
+            score = replace(score, failures=score.failures | {name: "outage"})
+            score = replace(score, total=None, cause="outage") if weight else score
+        elif score.total is not None:
+            score = replace(score, total=score.total + weight * (won - value))
+        scores[index] = score
+
+
 def _constant_mean(answers: Sequence[Answer], values: Sequence[float | None]) -> float | None:
     """The mean that every prompt gets, if there is one. Ties would move a ranking's mean."""
     groups = ([v for at in group if (v := values[at]) is not None] for group in by_prompt(answers))

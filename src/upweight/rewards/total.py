@@ -1,7 +1,7 @@
 """The weighted sum of several rewards."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from upweight.data.records import Answer
@@ -9,7 +9,7 @@ from upweight.data.sentences import sentence_spans
 from upweight.rewards.base import Bounds, Cause, Failure, Score, SentenceScore, finite
 from upweight.rewards.failures import FailureLog
 from upweight.rewards.outcomes import Component, Outcome, Scored
-from upweight.rewards.rivals import add_leads
+from upweight.rewards.rivals import add_leads, set_win_rates
 from upweight.rewards.worst import Ranges, with_worst
 from upweight.runtime import processes
 from upweight.runtime.cache import digest
@@ -44,6 +44,17 @@ class Rewards:
         if not (ends and all(ends)):
             return None
         return sum(low for low, _ in ends), sum(high for _, high in ends)
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        """Of the trained rewards."""
+        return self._weights
+
+    @property
+    def is_win_rate(self) -> bool:
+        return [(c.spec.rank, c.spec.weight) for c in self._components if c.spec.train] == [
+            (True, 1)
+        ]
 
     @property
     def fingerprint(self) -> str:
@@ -102,6 +113,19 @@ class Rewards:
         for one in self._components:
             if one.spec.train and one.reward.may_compare and not one.reward.reads_environments:
                 add_leads(one, scores, answers, start)
+        return scores
+
+    def with_win_rates(
+        self,
+        scores: Sequence[Score],
+        answers: Sequence[Answer],
+        start: Callable[[], Sequence[Answer]],
+    ) -> list[Score]:
+        """Where a judge ranks answers, its score becomes a win rate against the starting model."""
+        scores = list(scores)
+        for one in self._components:
+            if one.spec.rank:
+                set_win_rates(one, scores, answers, start())
         return scores
 
     def require_healthy(self, excused: int = 0) -> None:

@@ -36,7 +36,7 @@ _OPTIONS = {
     **_BUILT_IN_OPTIONS,
     "hf": _CLASSIFIER[1:],
     "function": ("cache", "optional"),
-    "judge": ("rubric", "column", "model", "max_tokens", "dtype"),
+    "judge": ("rubric", "rank", "column", "model", "max_tokens", "dtype"),
 }
 
 REWARD_SECONDS = 600.0
@@ -89,6 +89,8 @@ class RewardSpec(Settings):
     """The length that scores 1. Default: the count itself is the score."""
     rubric: RubricText | None = None
     """What a judge looks for: a text, a file or a shipped rubric's name."""
+    rank: bool = False
+    """A judge scores a prompt's answers against each other, in one call."""
     cache: bool = False
     """Keep a function's scores until its file, or a module of yours that it imports, changes."""
     optional: bool = False
@@ -152,6 +154,8 @@ class RewardSpec(Settings):
                 ) from None
         if self.kind == "judge":
             backend = backend_of(str(self.use))[0]
+            if self.rank and (backend == "hf" or self.sentences):
+                raise ValueError("rank is for whole answers, and a judge at a URL or in a folder.")
             if self.model and backend != "http":
                 raise ValueError("model is for a judge at a URL. Leave it out.")
             if (self.max_tokens or self.dtype != "float32") and backend != "hf":

@@ -47,7 +47,7 @@ class Collector:
         examples: Sequence[Example],
         rewards: Rewards,
     ) -> None:
-        self.generator, self._rewards, self._seed = generator, rewards, settings.seed
+        self.generator, self.rewards, self._seed = generator, rewards, settings.seed
         self.policy, self.examples = generator.policy, examples
         params = sampling_params(self.policy, settings, settings.temperature, settings.samples or 1)
         # Training needs samples from the policy's own distribution.
@@ -81,10 +81,10 @@ class Collector:
             for row, rollouts in zip(rows, sampled, strict=True)
             for rollout, generated in zip(rollouts, self.decoded(row, rollouts), strict=True)
         ]
-        scores = self._rewards.score([generated.answer for *_, generated in flat])
-        if self._rewards.calls >= _FEWEST_TO_JUDGE:
-            self._rewards.require_healthy()
-        scores = self._rewards.counted(scores, for_training=True)
+        scores = self.rewards.score([generated.answer for *_, generated in flat])
+        if self.rewards.calls >= _FEWEST_TO_JUDGE:
+            self.rewards.require_healthy()
+        scores = self.rewards.counted(scores, for_training=True)
         scored = [
             ScoredRollout(row, rollout, *credited(generated, score))
             for (row, rollout, generated), score in zip(flat, scores, strict=True)

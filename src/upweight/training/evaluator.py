@@ -63,7 +63,8 @@ class Evaluator:
         self.rewards.require_healthy(_caused_failures(scores) if start else 0)
         if start:
             answers = [draft.answer for draft in drafts]
-            scores = self.rewards.with_leads(scores, answers, lambda: [d.answer for d in start()])
+            for compare in (self.rewards.with_leads, self.rewards.with_win_rates):
+                scores = compare(scores, answers, lambda: [d.answer for d in start()])
         return self._with_scores(drafts, self.rewards.counted(scores))
 
     def drafts(
@@ -118,8 +119,10 @@ class Evaluator:
             order.sort(key=lambda at: (at % count, (at % count + at // count) % 2))
         scores = self._scores(drafts, order)
         self.rewards.require_healthy(_caused_failures(scores[count:]) if before else 0)
+        old, new = ([draft.answer for draft in side] for side in (before, after))
+        if before:
+            scores = self.rewards.with_win_rates(scores, [*old, *new], lambda: old * 2)
         if before and self.episodes:  # Each episode was scored alone, as it ended.
-            old, new = ([draft.answer for draft in side] for side in (before, after))
             scores[count:] = self.rewards.with_leads(scores[count:], new, lambda: old)
         outputs = self._with_scores(drafts, self.rewards.counted(scores, afresh=True))
         earlier, later = outputs[:count], outputs[count:]
@@ -131,6 +134,7 @@ class Evaluator:
             "gold": [] if self.episodes else self._gold(examples),
             "text_metrics": self.settings.metrics,
             "scored_by": " + ".join(sorted(rewards)),
+            "is_win_rate": self.rewards.is_win_rate,
             "decoding": ", ".join(f"{name} {value}" for name, value in options.items() if value),
         }
 

@@ -43,6 +43,8 @@ class Experience:
     sentence_rewards: Tensor = UNKNOWN
     """The part of `token_rewards` that sentences earned."""
     rewards: Tensor = UNKNOWN  # [completions]
+    reward_parts: Tensor = UNKNOWN
+    """A rollout's score from each trained reward, unweighted, and then its penalty."""
     labels: Tensor = UNKNOWN  # [completions]
     stopped: bool = True
     """False for a rollout that was cut off."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from upweight.losses.advantages import gae, group_advantages, whiten
+from upweight.losses.advantages import decoupled_advantages, gae, group_advantages, whiten
 from upweight.losses.numerics import differ
 from upweight.losses.running import KLController, RunningMoments
 from upweight.models.critic import Critic
@@ -54,15 +54,32 @@ class Estimator(Protocol):
 class GroupRelative(Estimator):
     """A completion's baseline is the completions of its prompt."""
 
-    scale: Literal["group", "batch", "none"]
+    scale: Literal["group", "batch", "none", "each"]
     leave_one_out: bool
     kl_weight: float
+    weights: Sequence[float] = ()
+    """Of the trained rewards."""
     fewest_samples = 2
 
     def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
-        rewards = [self._penalized(group, self.kl_weight * has_kl) for group in groups]
-        found = iter(torch.cat(group_advantages(rewards, self.scale, self.leave_one_out)))
+        if self.scale == "each":
+            parts = [self._parts(group, self.kl_weight * has_kl) for group in groups]
+            found = iter(torch.cat(decoupled_advantages(parts, torch.tensor([*self.weights, 1.0]))))
+        else:
+            rewards = [self._penalized(group, self.kl_weight * has_kl) for group in groups]
+            found = iter(torch.cat(group_advantages(rewards, self.scale, self.leave_one_out)))
         return [[replace(one, advantages=next(found) * one.mask) for one in g] for g in groups], {}
+
+    def _parts(self, group: Sequence[Experience], kl_weight: float) -> Tensor:
+        """The penalties count as one more reward. Scores that differ by rounding are equal."""
+        parts = torch.stack([one.reward_parts for one in group])
+        if kl_weight:
+            parts[:, -1] -= kl_weight * torch.stack([one.kl.sum() for one in group])
+        is_one_answer = all(one.group == group[0].group for one in group)
+        for column in parts.T:
+            if is_one_answer or not differ(column[column.isfinite()].tolist() or [0.0]):
+                column.zero_()
+        return parts
 
     def _penalized(self, group: Sequence[Experience], kl_weight: float) -> Tensor:
         rewards = torch.cat([one.rewards for one in group])

@@ -1,6 +1,7 @@
 """Putting a completion's reward on its tokens."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -12,7 +13,10 @@ from upweight.training.experience import Experience
 
 
 def experience_of(
-    scored: ScoredRollout, decode: Callable[[Sequence[int]], str], penalty: float = 0.0
+    scored: ScoredRollout,
+    decode: Callable[[Sequence[int]], str],
+    penalty: float = 0.0,
+    trained: Iterable[str] = (),
 ) -> Experience:
     """Token and sentence rewards go on their tokens. The rest, less `penalty`, goes on the last.
 
@@ -33,6 +37,7 @@ def experience_of(
     )
     # Not the sum of the tokens' rewards, whose rounding would tell equal totals apart.
     total = score.total - score.sentence_part + sum(s.credit for s in score.sentences) - penalty
+    parts = [math.nan if (one := score.components[name]) is None else one for name in trained]
     return Experience(
         group,
         sampled_logprobs=torch.tensor(rollout.logprobs).where(mask, 0.0),
@@ -40,6 +45,7 @@ def experience_of(
         token_rewards=rewards,
         sentence_rewards=earned,
         rewards=torch.tensor([total], dtype=torch.float32),
+        reward_parts=torch.tensor([*parts, -penalty], dtype=torch.float32),
         stopped=rollout.stopped,
     )
 

@@ -189,11 +189,14 @@ class RolloutLoader(Loader):
     def _usable(self, scored: list[ScoredRollout]) -> Groups:
         """Groups by prompt, without the completions that have no reward or no token to train."""
         decode, limit = self.learner.policy.codec.decode, self._collector.max_tokens
+        trained = self._collector.rewards.trained
         if not self._has_reward:
             scored = [replace(one, score=Score(0.0, {})) for one in scored]
         groups = (
             [
-                experience_of(one, decode, truncation_penalty(one.rollout, limit, self._settings))
+                experience_of(
+                    one, decode, truncation_penalty(one.rollout, limit, self._settings), trained
+                )
                 for one in group
                 if one.score.total is not None and any(one.generated.group.loss_mask)
             ]

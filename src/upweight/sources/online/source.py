@@ -105,7 +105,10 @@ class Rollouts(Source):
         else:
             leave_one_out = self.advantage == "leave_one_out"
             estimator = advantages.GroupRelative(
-                settings.scale_rewards, leave_one_out, kl_weight * leave_one_out
+                settings.scale_rewards,
+                leave_one_out,
+                kl_weight * leave_one_out,
+                [*rewards.weights.values()],
             )
         other_terms = kl_weight or settings.entropy_weight or settings.router_aux_loss_coef
         distillation = Distillation(learner, settings, splits, rewards) if self.teacher else None
