@@ -1,7 +1,9 @@
 """`export`: a run's model as a folder of its own, or on the Hugging Face Hub."""
 
 import logging
+import shlex
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import shorten
@@ -11,12 +13,14 @@ import torch
 from peft import PeftConfig
 
 from upweight.commands.inputs import warn_if_untrained
+from upweight.data.tokenizing.codec import TextCodec
 from upweight.engine.hardware import Hardware
 from upweight.errors import UserError
 from upweight.evaluation import trained_prompts
 from upweight.models.build import build_codec
 from upweight.models.layers.adapters import merged
 from upweight.models.layers.value_head import HEAD_FILE, MARKER_FILE
+from upweight.models.storage import ollama
 from upweight.models.storage.compatibility import keep_rotary_keys, keep_sentencepiece_file
 from upweight.models.storage.hub import HubRepository
 from upweight.models.storage.model_card import carry_model_card
@@ -30,6 +34,7 @@ from upweight.models.storage.saving import has_chat_setup, save_chat_setup, save
 from upweight.models.storage.source import ModelSource, read_json
 from upweight.models.storage.weights import load_model
 from upweight.runtime.files import created, require_unused
+from upweight.settings.base import as_list
 from upweight.settings.commands import ExportSettings
 from upweight.settings.model import ModelSettings
 from upweight.settings.prompts import PromptSettings
@@ -47,6 +52,7 @@ log = logging.getLogger(__name__)
 
 def export(settings: ExportSettings) -> Path | None:
     """Returns the folder, unless the model was only pushed."""
+    settings = settings.model_copy(update={"merge": settings.merge or settings.ollama})
     out = Path(settings.out).expanduser() if settings.out else None
     if out:
         require_unused(out)
@@ -70,12 +76,17 @@ def export(settings: ExportSettings) -> Path | None:
         require_no_outside_links(folder)
     # A bad name or token is reported now, and not after a long merge.
     hub = HubRepository(settings.push_to_hub, settings.public) if settings.push_to_hub else None
+    modelfile = _modelfile(settings.run, source) if settings.ollama else None
     with TemporaryDirectory() as temporary:
         written = out or Path(temporary, "model")
         with created(written) as scratch:
             _write(settings, loading, source, scratch)
+            if modelfile:
+                (scratch / ollama.FILE).write_text(modelfile, encoding="utf-8")
         if out:
             log.info("Wrote %s.", out)
+        if modelfile:
+            log.info("Next: ollama create NAME -f %s", shlex.quote(str(written / ollama.FILE)))
         if hub:
             hub.push(written)
             log.info("Pushed to %s, which is %s.", hub.url, hub.visibility)
@@ -83,6 +94,23 @@ def export(settings: ExportSettings) -> Path | None:
                 written, source.base if source.adapter and not settings.merge else None
             )
     return out
+
+
+def _codec(source: ModelSource, stored: Mapping[str, Any]) -> TextCodec:
+    prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
+    return build_codec(None, source, PromptSettings.parse(prompts))
+
+
+def _modelfile(run: str, source: ModelSource) -> str:
+    if source.is_classifier or source.config.is_encoder_decoder:
+        raise UserError("Ollama runs causal language models. Export this one without --ollama.")
+    stored = stored_settings(run)
+    if stored.get("chat") is None:
+        stored |= {"chat": _codec(source, stored).is_instruction_tuned}
+    codec = _codec(source, stored)
+    if "tool_calls" in str(codec.settings.chat_template or codec.tokenizer.chat_template):
+        log.warning("The Modelfile's template writes conversations, but no tools or calls.")
+    return ollama.modelfile(codec, stored_system_prompt(run), as_list(stored.get("stop") or []))
 
 
 def _say_what_stayed(folder: Path, base: str | None) -> None:
@@ -126,8 +154,7 @@ def _write(
             store_settings(stored, out, system_prompt=stored_system_prompt(settings.run))
         carry_model_card(folder, out, source.base, f"{note}, and not measured again.")
     if not source.is_classifier:
-        prompts = {k: v for k, v in stored.items() if k in PromptSettings.model_fields}
-        codec = build_codec(None, source, PromptSettings.parse(prompts))
+        codec = _codec(source, stored)
         if merges or not has_chat_setup(codec, source.generation_config):
             save_chat_setup(codec, source.generation_config, out)
     elif merges:

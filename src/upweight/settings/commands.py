@@ -152,6 +152,8 @@ class ExportSettings(Settings):
     """Make a new repository public, or push to one that is."""
     merge: bool = False
     """Fold the adapter into the base model's weights."""
+    ollama: bool = False
+    """Merge, and write a Modelfile, so that `ollama create NAME -f OUT/Modelfile` takes it."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The precision of merged weights. Only float32 keeps a small update whole."""
     base_model: Location | None = None
@@ -163,6 +165,8 @@ class ExportSettings(Settings):
     def _has_destination(self) -> Self:
         if not (self.out or self.push_to_hub):
             raise ValueError("--out is required, or --push-to-hub.")
+        if self.ollama and not self.out:
+            raise ValueError("--ollama needs --out, the folder for Ollama to read.")
         if self.public and not self.push_to_hub:
             raise ValueError("--public is for --push-to-hub. Give that, or leave it out.")
         return self
