@@ -1,6 +1,7 @@
 """The methods give TRL's losses and gradients. Run by `make bench`."""
 
 from types import SimpleNamespace
+from typing import get_args
 
 import chatting
 import pytest
@@ -24,6 +25,7 @@ from trl.experimental.orpo import ORPOTrainer
 import upweight
 from upweight.data.records import Group
 from upweight.losses.advantages import group_advantages
+from upweight.methods.dpo import DPOSettings
 
 PLAIN = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
 
@@ -102,8 +104,11 @@ def test_every_assistant_turn_of_a_conversation(tmp_path):
     assert logged[0]["loss"] * len(rows) / tokens == pytest.approx(theirs, rel=1e-4)
 
 
-@pytest.mark.parametrize(("method", "loss_type"), [("dpo", "sigmoid"), ("ipo", "ipo")])
-def test_pairs_with_a_reference(tmp_path, method, loss_type):
+@pytest.mark.parametrize(
+    "loss_type", ["ipo", *get_args(DPOSettings.model_fields["dpo_loss"].annotation)]
+)
+def test_pairs_with_a_reference(tmp_path, loss_type):
+    method, own = ("ipo", {}) if loss_type == "ipo" else ("dpo", {"dpo_loss": loss_type})
     folders = [tiny.save(tmp_path / str(seed), "llama", seed=seed) for seed in (0, 1)]
     rows = [
         {"prompt": "the film was", "chosen": " very good ", "rejected": " dull "},
@@ -113,7 +118,7 @@ def test_pairs_with_a_reference(tmp_path, method, loss_type):
     trainer = DPOTrainer(
         folders[0],
         upweight.load_policy(folders[1], dtype="float32", device="cpu", engine="plain").model,
-        DPOConfig(str(tmp_path), beta=0.3, loss_type=loss_type, **PLAIN),
+        DPOConfig(str(tmp_path), beta=0.3, loss_type=loss_type, label_smoothing=0.1, **PLAIN),
         train_dataset=Dataset.from_list(rows),
         processing_class=tiny.tokenizer(),
     )
@@ -123,7 +128,9 @@ def test_pairs_with_a_reference(tmp_path, method, loss_type):
     groups = [Group(r["prompt_ids"], [r["chosen_ids"], r["rejected_ids"]]) for r in tokenized]
     new, old = (each.score(groups) for each in (policy, reference))
     given = batch(new.logprobs, new.mask, reference_logprobs=old.logprobs, group_sizes=[2, 2])
-    assert_same(loss_of(method, given, beta=0.3).total / len(rows), policy, theirs, trainer.model)
+    assert_same(
+        loss_of(method, given, beta=0.3, **own).total / len(rows), policy, theirs, trainer.model
+    )
 
 
 @pytest.mark.parametrize("method", ["simpo", "orpo"])

@@ -70,7 +70,8 @@ class Decoder:
         ended = count(1)
 
         def on_end() -> None:
-            if next(ended) % size == 0:
+            # After running out of memory, some rows end twice.
+            if (rows := next(ended)) % size == 0 and rows <= size * len(prompts):
                 advance(processes.count())
 
         def decode(batch: list[int]) -> list[list[Rollout]]:
@@ -154,7 +155,9 @@ class Decoder:
         )
         engine = engine_for(self._engine, prompts)
         # A graph must not point into autocast's cache.
-        with self._hardware.autocast(cached=not self.static):
+        with self._hardware.autocast(
+            cached=not (self.static and is_paged(engine, prompts, params))
+        ):
             if params.beams > 1:
                 return beam_search(engine.collator, sampler)
             if isinstance(engine, CausalEngine):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from upweight.data.records import Group
-from upweight.engine.batching import distinct_tokens, prompt_of
+from upweight.engine.batching import bundle_of, distinct_tokens
 from upweight.engine.hardware import Hardware
 from upweight.engine.trunks import Trunks
 from upweight.errors import OutOfStep, UserError
@@ -68,7 +68,7 @@ def in_batches(
     work: Callable[[list[Item]], list[Result]] = compute_share
     if hardware.sharded:
         work = compute_in_step if in_step else taking_turns(compute_share)
-    return processes.spread(items, work, lambda item: prompt_of(group_of(item)), cost)
+    return processes.spread(items, work, lambda item: bundle_of(group_of(item)), cost)
 
 
 def gathered_once(model: nn.Module, hardware: Hardware) -> AbstractContextManager[None]:

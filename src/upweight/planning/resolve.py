@@ -7,6 +7,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from upweight.data.columns import plain
 from upweight.data.dates import find_date_column
 from upweight.data.outdated import without_outdated
 from upweight.data.prompt_templates import require_columns
@@ -47,6 +48,9 @@ def resolve(request: Request, stand_in: str | None = None) -> Plan:
 def _decided(request: Request, stand_in: str | None) -> Plan:
     given = request.settings
     dataset = read_dataset(given.data, given, asks=given.method == "auto" and not given.reward)
+    if _is_plain_text(given, dataset):
+        request = Request.of({**request.values, "text_column": dataset.columns["prompt"]})
+        dataset = read_dataset(given.data, request.settings)
     log.info("Read %s.", dataset.describe())
     settings, choice = with_method(request, dataset)
     sources = read_sources(settings, needs_test(settings, dataset), dataset)
@@ -59,6 +63,13 @@ def _decided(request: Request, stand_in: str | None) -> Plan:
     settings = with_sizes(settings, listed, choice, stand_in)
     select = choose_select(settings, listed, earlier)
     return Plan(settings, listed, select, sources.by_key, asked_keys(request.values), drawn=splits)
+
+
+def _is_plain_text(settings: TrainConfig, dataset: Dataset) -> bool:
+    """A lone `text` column holds prompts if there is a reward for their answers."""
+    imitates = settings.method in ("auto", "nll", "sft") and not settings.reward
+    is_text = dataset.layout == "prompts" and plain(dataset.columns.get("prompt", "")) == "text"
+    return imitates and is_text and not (settings.prompt_column or settings.has_episodes)
 
 
 def _stored(request: Request) -> Plan:

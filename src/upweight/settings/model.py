@@ -52,6 +52,8 @@ class AdapterSettings(Settings):
     """Ignored by methods that compare the policy with a reference or with its own samples."""
     lora_targets: Several[str] = []
     """Names of layers, or all. Default: linear ones and experts, but no head or image encoder."""
+    dora: bool = False
+    """Also train the length of each row of the adapted weights (DoRA). It is slower."""
     add_tokens: Several[str] = []
     """New tokens for the vocabulary. Their embeddings are trained."""
     activation_checkpointing: bool = False

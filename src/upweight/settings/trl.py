@@ -53,6 +53,9 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
     "bf16 fp16 torch_dtype": ("dtype", "Give bfloat16, float16 or float32."),
     "gradient_checkpointing": ("activation_checkpointing", "It is off by default."),
     "use_peft peft_config": ("lora_rank", "LoRA is on by default, and 0 trains all weights."),
+    "use_dora": ("dora", ""),
+    "multi_objective_aggregation": ("scale_rewards", "normalize_then_sum is each."),
+    "dataset_text_field": ("text_column", ""),
     "lora_r": ("lora_rank", ""),
     "lora_target_modules": ("lora_targets", ""),
     "load_in_4bit bnb_4bit_quant_type quantization_config": ("quantize", "Give nf4 or fp4."),
@@ -63,7 +66,7 @@ _COUNTERPARTS: dict[str, tuple[str | None, str]] = {
     "loss_type": (
         "method",
         "TRL's default for GRPO is grpo here, and for DPO dpo. dr_grpo, cispo and ipo keep "
-        "their names.",
+        "their names, and DPO's other losses are --dpo-loss.",
     ),
     "importance_sampling_level": ("method", "sequence is gspo."),
     "num_generations": ("samples", ""),

@@ -39,6 +39,8 @@ def make_trainable(model: Any, settings: AdapterSettings, task: str, tokens: Tok
     """`task` is PEFT's task type. An adapter also trains the embeddings of `tokens`."""
     continued = isinstance(model, PeftModel)
     if settings.lora_rank == 0:
+        if settings.dora:
+            raise UserError("--dora is for an adapter. Leave it out, or --lora-rank 0.")
         if getattr(model, "is_quantized", False):
             raise UserError("This model is stored quantized, so it needs a --lora-rank above 0.")
         model = merged(model) if continued else model
@@ -129,6 +131,7 @@ def _add_lora(model: Any, settings: AdapterSettings, task: str, tokens: TokenRow
         task_type=task,
         r=rank,
         lora_alpha=alpha,
+        use_dora=settings.dora,
         target_modules=layers,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=token_indices,
@@ -205,6 +208,7 @@ def _require_same_adapter(model: Any, settings: AdapterSettings, new_ids: Sequen
             )
             for target in settings.lora_targets
         ),
+        "--dora": settings.dora and not getattr(config, "use_dora", False),
         "--add-tokens": bool(new_ids),
         "--image-features": _has_new_fusion(model) and not config.modules_to_save,
     }
