@@ -72,6 +72,13 @@ def test_a_category_is_read_by_its_name_and_a_failed_calls_score_goes_to_no_othe
     assert rated(langfuse(calls, [liked, score("t", 0, "a")])) == [(1, "Noon.", 1)]
 
 
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_score_that_is_no_number_is_refused_and_hides_no_others(langfuse, value):
+    calls = [generation(f"o{n}", f"t{n}", [ASK], f"At {n}.") for n in (0, 1)]
+    with pytest.raises(UserError, match=r"(?i)nan|inf"):
+        rated(langfuse(calls, [score("t0", 1), score("t1", value)]))
+
+
 def test_an_applications_own_object_is_no_answer():
     own = generation("a", "t", [ASK], "") | {"output": {"response": "Hi", "intent": "greet"}}
     assert rated([own, generation("b", "u", [ASK], "Noon.")]) == [(1, "Noon.", None)]

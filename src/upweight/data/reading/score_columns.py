@@ -66,8 +66,13 @@ def mostly_scores(values: Sequence[Any]) -> bool:
     readable = 0
     for value in values:
         with suppress(CellError):
-            readable += ScoreReader("point")(value) is not None
+            readable += _is_score(value)
     return readable * 2 > len(values)
+
+
+def _is_score(value: Any) -> bool:
+    """NaN counts, so that it is refused later and does not hide its column now."""
+    return isinstance(value, float) or ScoreReader("point")(value) is not None
 
 
 def _with_other_names(sample: Sequence[Row], found: dict[str, str], listed: bool) -> dict[str, str]:
@@ -159,12 +164,11 @@ def _score_like(sample: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
 
 
 def _are_scores(values: Sequence[Any]) -> bool:
-    readable, read = 0, ScoreReader("point")
+    readable = 0
     for value in values:
         with suppress(CellError):
             items = listed if isinstance(listed := structure(value), list) else [value]
-            # NaN counts, so that it is refused later and does not hide its column now.
-            readable += any(isinstance(item, float) or read(item) is not None for item in items)
+            readable += any(map(_is_score, items))
     return readable * 2 > len(values)
 
 
