@@ -149,6 +149,22 @@ def test_one_prompt_is_answered_as_chat_answers_it(run, chat, shell, capsys):
     assert rows("one.jsonl") == [{"prompt": [SYSTEM, user("a")], "completion": "ok"}]
 
 
+def test_data_without_a_system_prompt_gets_the_one_of_training(run, shell):
+    toy.write("bare.jsonl", [{"prompt": "a"}])
+    toy.write("own.jsonl", [{"prompt": [SYSTEM | {"content": "Be loud."}, user("a")]}])
+    shell(f"generate --model {run} --data bare.jsonl --out given.jsonl")
+    assert rows("given.jsonl")[0]["prompt"] == [SYSTEM, user("a")]
+    shell(f"evaluate --model {run} --data bare.jsonl --out measured")
+    for side in ("before", "after"):
+        assert rows(f"measured/outputs/{side}.jsonl")[0]["prompt"] == [SYSTEM, user("a")]
+    shell(f"generate --model {run} --data bare.jsonl --out none.jsonl --system-prompt ''")
+    assert rows("none.jsonl")[0]["prompt"] == "a"
+    shell(f"generate --model {run} --data own.jsonl --out kept.jsonl")
+    assert rows("kept.jsonl")[0]["prompt"] == rows("own.jsonl")[0]["prompt"]
+    line = f"generate --model {run} --data own.jsonl --out o.jsonl --system-prompt a"
+    assert "its own system prompts" in shell.refused(line)
+
+
 def test_a_system_prompt_that_few_rows_have_is_not_kept(run, shell):
     chats = [[SYSTEM, user("a")], [SYSTEM | {"content": "Be loud."}, user("a")]]
     toy.write("two.jsonl", [{"prompt": chat, "completion": "ok"} for chat in chats])
@@ -167,6 +183,5 @@ def test_mistakes_are_refused(shell, monkeypatch):
         ("generate --model tiny --prompt caf\udce9", "--prompt"),
         ("generate --model tiny", "either --data or --prompt"),
         ("generate --model tiny --prompt a --data logs.jsonl", "either --data or --prompt"),
-        ("generate --model tiny --data logs.jsonl --out o --system-prompt a", "is for --prompt"),
     ]:
         assert message in shell.refused(line)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 
 from upweight.commands.announce import announce, offer_comparison
-from upweight.commands.inputs import rewards_for, splits_to_read
+from upweight.commands.inputs import rewards_for, splits_to_read, with_system_prompt
 from upweight.data.dates import find_date_column
 from upweight.data.outdated import without_outdated
 from upweight.data.prompt_templates import require_columns
@@ -52,7 +52,7 @@ def _examples(settings: EvaluateSettings) -> tuple[Sequence[Example], list[Examp
         dataset = read_dataset(settings.data, settings, split)
         log.info("Read %s.", dataset.describe())
         read += dataset.examples
-    examples = read
+    examples = read = list(with_system_prompt(read, settings))
     if settings.eval_prompts:
         examples = hold_out(examples, settings.eval_prompts, settings.seed)[1]
     require_columns(

@@ -8,7 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from upweight.commands.inputs import splits_to_read, system_turns, warn_if_untrained
+from upweight.commands.inputs import (
+    splits_to_read,
+    system_turns,
+    warn_if_untrained,
+    with_system_prompt,
+)
 from upweight.data.prompt_templates import require_columns
 from upweight.data.reading.answer_rows import answer_row, stale_columns
 from upweight.data.reading.dataset import read_each
@@ -67,7 +72,7 @@ def _examples(settings: GenerateSettings) -> Sequence[Example]:
     if settings.max_prompts:
         examples = hold_out(examples, settings.max_prompts, settings.seed)[1]
     require_columns(examples, settings.prompt_template)
-    return with_tools(examples, settings)
+    return with_tools(with_system_prompt(examples, settings), settings)
 
 
 def _row(answer: Answer, stale: Set[str]) -> dict[str, Any]:

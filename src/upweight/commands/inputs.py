@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from textwrap import shorten
 
 from upweight.data.prompt_templates import template_columns
 from upweight.data.reading.locations import has_split
-from upweight.data.records import Example, Message
+from upweight.data.records import Example, Message, as_messages, system_prompt_of
 from upweight.errors import UserError
 from upweight.rewards.catalog import check_rewards, load_rewards, with_logits
 from upweight.rewards.total import Rewards
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.settings.base import Data
-from upweight.settings.commands import TypedPromptSettings
+from upweight.settings.commands import AskSettings
 from upweight.settings.rewards import RewardSettings
 from upweight.settings.stored import stored_system_prompt
 from upweight.trainer_state import TrainerState
@@ -35,14 +36,29 @@ def splits_to_read(source: Data, named: Sequence[str]) -> Sequence[str]:
     return list(dict.fromkeys(named)) or [held_out]
 
 
-def system_turns(settings: TypedPromptSettings) -> list[Message]:
+def system_turns(settings: AskSettings) -> list[Message]:
     """What comes before a typed prompt. Refuses a template that needs more than the prompt."""
-    template, text = settings.prompt_template or "", settings.system_prompt
-    if columns := template_columns(template):
+    if columns := template_columns(template := settings.prompt_template or ""):
         raise UserError(
             f"The prompt template {template!r} takes {{{columns[0]}}} from a column, which a typed "
             "prompt lacks. Give a --prompt-template with that text written in."
         )
+    return _opening(settings)
+
+
+def with_system_prompt(examples: Sequence[Example], settings: AskSettings) -> Sequence[Example]:
+    """A model that learnt its job under a system prompt does worse without it."""
+    if any(map(system_prompt_of, examples)):
+        if settings.system_prompt is not None:
+            raise UserError("The data has its own system prompts. Leave out --system-prompt.")
+        return examples
+    if not (opening := _opening(settings)):
+        return examples
+    return [replace(one, prompt=[*opening, *as_messages(one.prompt)]) for one in examples]
+
+
+def _opening(settings: AskSettings) -> list[Message]:
+    text = settings.system_prompt
     is_plain = settings.chat is False
     if text is None and not is_plain and (text := stored_system_prompt(settings.model)):
         log.info("System prompt, as in training: %s", shorten(text, 200, placeholder=" ..."))

@@ -26,6 +26,11 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
 
 
+def system_prompt_of(example: "Example") -> str | None:
+    turns = as_messages(example.prompt)
+    return turns[0]["content"] if turns and turns[0]["role"] in ("system", "developer") else None
+
+
 FAILURES = ("malformed", "unknown_tool", "exception", "timeout")
 """How a call of a tool can fail."""
 

@@ -10,7 +10,7 @@ from datetime import date
 from typing import Any, TypeVar
 
 from upweight.data.prompt_templates import plain_text
-from upweight.data.records import Example, as_messages
+from upweight.data.records import Example, system_prompt_of
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.models.build import build_codec
 from upweight.models.storage.source import ModelSource
@@ -108,8 +108,7 @@ def as_trained(settings: Chosen, train: Sequence[Example]) -> Chosen:
 
 def usual_system_prompt(train: Sequence[Example]) -> str | None:
     """The one that more than half of the prompts begin with."""
-    firsts = (turn for example in train for turn in as_messages(example.prompt)[:1])
-    counts = Counter(turn["content"] for turn in firsts if turn["role"] in ("system", "developer"))
+    counts = Counter(filter(None, map(system_prompt_of, train)))
     return next((text for text, count in counts.items() if 2 * count > len(train)), None)
 
 

@@ -25,14 +25,15 @@ class LoadSettings(PromptSettings, ModelSettings):
     """What `load_policy` takes."""
 
 
-class TypedPromptSettings(LoadSettings):
-    """For prompts that are typed, and not read from data."""
+class AskSettings(LoadSettings):
+    """For commands that ask a model for answers."""
 
     system_prompt: Annotated[str, Field(min_length=0)] | None = None
-    """Opens the conversation. Default: the one that most training prompts had. '' for none."""
+    """Opens each conversation, unless the data has system prompts. Default: the one that most
+    training prompts had. '' for none."""
 
 
-class ChatSettings(SamplingSettings, TypedPromptSettings):
+class ChatSettings(SamplingSettings, AskSettings):
     """What `chat` takes."""
 
     compare: bool = False
@@ -49,7 +50,7 @@ class ChatSettings(SamplingSettings, TypedPromptSettings):
 
 
 class AnswerSettings(
-    GeneratorSettings, EpisodeSettings, SamplingSettings, ReadSettings, LoadSettings
+    GeneratorSettings, EpisodeSettings, SamplingSettings, ReadSettings, AskSettings
 ):
     """What `generate` and `evaluate` share."""
 
@@ -77,7 +78,7 @@ class AnswerSettings(
         return self
 
 
-class GenerateSettings(TypedPromptSettings, AnswerSettings):
+class GenerateSettings(AnswerSettings):
     """What `generate` takes."""
 
     data: Data = ""
@@ -95,8 +96,6 @@ class GenerateSettings(TypedPromptSettings, AnswerSettings):
             raise ValueError("Give either --data or --prompt.")
         if self.data and not self.out:
             raise ValueError("--out is required with --data.")
-        if self.data and self.system_prompt is not None:
-            raise ValueError("--system-prompt is for --prompt. Give --data a system column.")
         if self.prompt and self.split:
             raise ValueError("--split is for --data. Leave it out with --prompt.")
         return self

@@ -78,7 +78,7 @@ def stored_settings(model: str) -> dict[str, Any]:
 
 
 def stored_system_prompt(model: str) -> str | None:
-    """It came from the training data, so it is no setting, and other data does not get it."""
+    """It came from the training data, so it is no setting, and further training does not get it."""
     return _stored(model).system_prompt
 
 
