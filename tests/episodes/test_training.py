@@ -380,3 +380,18 @@ def test_mistakes_exit_with_their_remedy(flags, told, shell):
     assert told in shell.refused(
         f"train --method grpo --model tiny --data prompts.jsonl --out run {flags}"
     )
+
+
+@pytest.mark.parametrize("command", ["train --method grpo", "evaluate", "generate"])
+def test_tools_that_a_template_cannot_list_are_not_blamed_on_the_data(command, shell):
+    Path("e.py").write_text(
+        "class Game:\n    def reset(self): ...\n    def get_reward(self): return 0.0\n"
+        '    def move(self):\n        "Moves."'
+    )
+    told = shell.refused(
+        f"{command} --model tiny --data prompts.jsonl --environment e.py:Game --out out.jsonl"
+    )
+    assert "cannot write" in told and "Choose a model whose template can" in told
+    assert "the data" not in told
+    if command.startswith("train"):
+        assert "public methods are its tools" in told

@@ -17,6 +17,7 @@ from upweight.data.records import Prompt
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs
 from upweight.data.tokenizing.controls import Controls
 from upweight.errors import UserError
+from upweight.settings.episodes import EpisodeSettings
 from upweight.settings.prompts import PromptSettings
 
 Messages = Sequence[Mapping[str, Any]]
@@ -66,6 +67,8 @@ class ChatTemplate:
             *tokenizer.special_tokens_map,
             *("messages", "conversations", "self"),
         } - {"tools", "documents"}
+        self.is_for_episodes = isinstance(settings, EpisodeSettings) and settings.has_episodes
+        """If so, a row's list of tools is the one that --tools and --environment put there."""
         self._warned: set[str] = set()
         self.stop_ids: Collection[int] = ()
         """Those that the model declares."""

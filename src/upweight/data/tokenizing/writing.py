@@ -18,6 +18,13 @@ from upweight.data.tokenizing.turns import Turn, TurnWriter, cannot_write
 FEW_TURNS = 8
 """Up to this many trained turns are each rendered with their whole history."""
 _ROLES = {"system": "a system prompt", "tool": "tool results"}
+_TOOL_LIST = "a list of tools"
+_CANNOT_LIST_GIVEN_TOOLS = (
+    "The chat template cannot write a list of tools, so the model would never learn of those that "
+    "--tools or --environment gives. Choose a model whose template can, or give a --chat-template "
+    "that does. An environment's public methods are its tools: if one is only a helper, begin its "
+    "name with an underscore."
+)
 
 
 class Written(NamedTuple):
@@ -165,6 +172,8 @@ class Coverage:
         else:
             text = self._template.render(marked, variables, prompt=True)
         for what in markers.missing_from(text):
+            if what == _TOOL_LIST and self._template.is_for_episodes:
+                raise TemplateRefusal(_CANNOT_LIST_GIVEN_TOOLS)
             if self._template.is_own or "tool" in what:
                 raise cannot_write(what)
             self._template.warn(f"The given --chat-template leaves out {what}.")
@@ -189,7 +198,7 @@ class _Markers:
     def tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         if "function" in tool:
             return {**tool, "function": self.tool(tool["function"])}
-        return {**tool, "name": self._new("a list of tools")} if "name" in tool else tool
+        return {**tool, "name": self._new(_TOOL_LIST)} if "name" in tool else tool
 
     def missing_from(self, text: str) -> list[str]:
         found = set(re.findall(r"upweight\d+x", text))
