@@ -176,7 +176,7 @@ def test_an_outlier_sets_no_limit_and_the_dry_run_and_the_verdict_warn_of_cuts(s
     line = f"--model {models['base']} --data {toy.write('long.jsonl', data)}"
     settings, printed = planned(shell, line)
     assert settings["max_completion_tokens"] == 2304
-    assert "1 of the 200 logged answers are cut off at 2,304 tokens" in printed
+    assert "1 of the 200 logged answers is cut off at 2,304 tokens" in printed
 
     shell(f"train {line} {ONCE} --max-completion-tokens 3 --out run")
     [warning] = upweight.Run(Path("run")).summary["warnings"]
@@ -189,7 +189,7 @@ def test_imitating_badly_rated_answers_is_said(shell, models, ratings, is_said):
     _, printed = planned(
         shell, f"--method sft --imitate all --model {models['base']} --data rated.jsonl"
     )
-    assert ("imitates 1 of 3 answers that are rated badly" in printed) == is_said
+    assert ("imitates 1 of 3 answers that is rated badly" in printed) == is_said
     assert ("rated badly" in printed) == is_said
 
 

@@ -232,7 +232,7 @@ GOOD = {"prompt": "q", "completion": "a", "reward": 1}
         (GOOD | {"reward": "-inf"}, "'reward'.*not a finite"),
         (GOOD | {"reward": 10**400}, "'reward'.*not a finite"),
         (GOOD | {"reward": "great"}, "'reward'.*'great' is not a score"),
-        (GOOD | {"reward": [1, 2]}, "'reward'.*each of the 1 answers"),
+        (GOOD | {"reward": [1, 2]}, "'reward'.*expected 1 entry, one for each answer"),
         (GOOD | {"prompt": None}, "'prompt'.*null"),
         (GOOD | {"prompt": {"a": 1}}, "'prompt'.*expected text"),
         (GOOD | {"prompt": [{"role": "user"}]}, "'prompt'.*needs a 'role' and a 'content'"),

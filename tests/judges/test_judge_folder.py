@@ -128,7 +128,7 @@ def test_a_person_rates_in_the_terminal_and_may_leave(shell, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("7\n0,5\n"))
     assert "off the scale" in shell("judge desk")
     monkeypatch.setattr("sys.stdin", io.StringIO("0\n"))
-    assert "1 of 2 requests wait" in shell("judge desk")
+    assert "1 of 2 requests waits." in shell("judge desk")
     assert score() == [0.5, 0]
 
 

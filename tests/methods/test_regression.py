@@ -47,7 +47,7 @@ def test_a_wild_reward_trains_as_the_lowest_ordinary_one(method, gpt2, tmp_path,
     assert "far from" not in caplog.text
     assert norm("wild", -999) == approx(lowest)
     assert (
-        "1 of 64 rewards, such as -999, lie far from the others, which run from 1 to 5"
+        "1 of 64 rewards, such as -999, lies far from the others, which run from 1 to 5"
         in caplog.text
     )
 

@@ -46,7 +46,7 @@ def test_async_functions_keep_one_loop_and_work_inside_another():
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (lambda completions: [1], "returned 1 scores for 2"),
+        (lambda completions: [1], "returned 1 score for 2 completions"),
         (lambda completions: 1.0, "returned 1.0 for 2"),
         (lambda completions, solution: [1, 1], "Cannot call.*solution"),
     ],

@@ -60,7 +60,7 @@ def test_a_function_is_offered_the_sentences_and_returns_a_score_for_each():
 @pytest.mark.parametrize(
     ("returned", "reason"),
     [
-        ([1], "returned 1 sentence scores for 2 sentences"),
+        ([1], "returned 1 sentence score for 2 sentences"),
         ([], "returned 0 sentence scores for 2 sentences"),
         ([1, None], "[1, None]"),
         ([1, float("nan")], "nan"),

@@ -149,7 +149,7 @@ def test_outages_and_more_servers_do_not_change_a_run(vllm, train, tmp_path, cap
 
     server = vllm()
     server.before = lambda *_: setattr(server, "is_down", len(server.sampled()) >= 4)
-    with pytest.raises(UserError, match="last of 3 tries"):
+    with pytest.raises(UserError, match="after 3 tries"):
         train("dead", generator=server.address, server_retries=2)
     assert (tmp_path / "dead/checkpoints/state-2.safetensors").exists()
     assert same_weights(train("dead", generator=vllm().address, resume=True), calm)

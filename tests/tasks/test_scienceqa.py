@@ -98,7 +98,7 @@ def test_rows_carry_captions_images_and_categories(caplog):
     assert (pictured["given"], pictured["grades"]) == (["hint", "image"], "grades 7 to 12")
     assert (captioned["image"], captioned["image_id"], captioned["given"]) == (None, "3", ["image"])
     assert "Context: A roof." in captioned["prompt"]
-    assert "1 of 2 images have no file, such as problem 3's" in caplog.text
+    assert "1 of 2 images has no file, such as problem 3's" in caplog.text
     assert [len(upweight.read("1", split=s)[0].images) for s in ("train", "val")] == [0, 1]
 
     bare = converted(captions="none", format="QCM-LA", literal_newlines=False)

@@ -79,7 +79,7 @@ def _example(example: FirstExample) -> Entries:
         yield "prompt", _excerpt(example.prompt)
     else:
         if len(example.prompt) > SHOWN_TURNS:
-            yield "...", f"the last {SHOWN_TURNS} of {len(example.prompt)} turns"
+            yield "...", f"the last {SHOWN_TURNS} of {counted(len(example.prompt), 'turn')}"
         for message in example.prompt[-SHOWN_TURNS:]:
             yield message["role"], _excerpt(message["content"])
     for answer in example.answers:

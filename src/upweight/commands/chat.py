@@ -12,6 +12,7 @@ from upweight.models.policy import Policy
 from upweight.models.storage.source import ModelSource
 from upweight.planning.prompts import with_prompt_defaults
 from upweight.planning.starting_models import require_same_start, starting_settings
+from upweight.runtime.terminal import counted
 from upweight.sampling.answers import Generated, sampling_params
 from upweight.settings.commands import ChatSettings
 
@@ -52,12 +53,12 @@ class Conversation:
         limits, cuts = policy.codec.settings, []
         if encoded.is_prompt_cut:
             cuts.append(
-                f"The oldest text was left out, to fit {limits.prompt_limit} tokens "
+                f"The oldest text was left out, to fit {counted(limits.prompt_limit, 'token')} "
                 "(--max-prompt-tokens)."
             )
         if answer.truncated:
             cuts.append(
-                f"An answer was cut off at {limits.completion_limit} tokens "
+                f"An answer was cut off at {counted(limits.completion_limit, 'token')} "
                 "(--max-completion-tokens)."
             )
         return cuts

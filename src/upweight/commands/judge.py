@@ -12,6 +12,7 @@ from upweight.judges.person import rate
 from upweight.judges.records import Reply, Request
 from upweight.runtime.locks import LOCK, LockedError, locked
 from upweight.runtime.progress import progress
+from upweight.runtime.terminal import counted, inflected
 from upweight.settings.judges import WorkerSettings
 
 PAUSE = 1.0
@@ -48,7 +49,8 @@ def _work(one: Round, worker: Judge | None) -> None:
     waiting = [request for name, request in requests.items() if name not in answered]
     if not waiting:
         return
-    log.info("%s: %d of %d requests wait.", one.path, len(waiting), len(requests))
+    wait = inflected(len(waiting), "waits", "wait")
+    log.info(f"{one.path}: {len(waiting):,} of {counted(len(requests), 'request')} {wait}.")
     if not worker:
         for request in waiting:
             one.answer(request, rate(request))

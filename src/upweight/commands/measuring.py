@@ -162,13 +162,14 @@ def _loops(settings: TrainConfig, before: Sequence[Draft], after: Sequence[Draft
 def _notes(loop: Loop, validator: Validator) -> list[str]:
     state, rewards, notes = loop.state, loop.rewards, []
     if state.global_step < state.max_steps:
-        notes.append(
-            f"A callback ended the run after {state.global_step} of {state.max_steps} updates."
-        )
+        planned = counted(state.max_steps, "update")
+        notes.append(f"A callback ended the run after {state.global_step:,} of {planned}.")
     if validator.select and validator.splits.val and not validator.splits.test:
         notes.append("Before and after are measured on the prompts that chose the model.")
     elif list(validator.rated) == ["val"]:
         notes.append("--test has no rated answers, so agreement is that of the validation ones.")
     if rewards.failures:
-        notes.append(f"A reward failed on {rewards.failures:,} of {rewards.calls:,} answers.")
+        notes.append(
+            f"A reward failed on {rewards.failures:,} of {counted(rewards.calls, 'answer')}."
+        )
     return notes

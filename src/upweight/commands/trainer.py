@@ -119,7 +119,9 @@ def _trainer(plan: Plan, callbacks: Sequence[Callback]) -> Trainer:
     loader = source.open(RunInputs(sized, model, splits, rewards, cache))
     loss = settings.loss_function()
     weights = sum(parameter.numel() for parameter in loader.learner.parameters().values())
-    log.info(f"Training {weights:,} weights of {settings.model} on {loader.learner.hardware}.")
+    log.info(
+        f"Training {counted(weights, 'weight')} of {settings.model} on {loader.learner.hardware}."
+    )
     if settings.lora_dropout and source.has_ratios(settings):
         log.info("--lora-dropout is ignored: it would disturb %s's ratios.", settings.method)
     trained = trained_before(settings.model) | ids_of(splits.train)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted, inflected
 
 _WILD_GAP = 20
 """How far an outlier lies from the other rewards, in multiples of their range."""
@@ -41,7 +42,8 @@ def wild_rewards(rewards: Sequence[float]) -> str:
         return ""
     example = max(wild, key=lambda reward: abs(reward - low))
     return (
-        f"{len(wild):,} of {len(rewards):,} rewards, such as {example:g}, lie far from the others, "
+        f"{len(wild):,} of {counted(len(rewards), 'reward')}, such as {example:g}, "
+        f"{inflected(len(wild), 'lies', 'lie')} far from the others, "
         f"which run from {low:g} to {high:g}. If that means unrated, empty those cells."
     )
 

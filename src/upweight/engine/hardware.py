@@ -12,6 +12,7 @@ import torch
 
 from upweight.errors import UserError
 from upweight.runtime import processes
+from upweight.runtime.terminal import counted
 from upweight.settings.model import ModelSettings
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -70,7 +71,7 @@ class Hardware:
         if processes.count() == 1:
             return kind
         how = "sharded over" if self.sharded else "copied in"
-        return f"{kind}, {how} {processes.count()} processes"
+        return f"{kind}, {how} {counted(processes.count(), 'process', 'processes')}"
 
 
 def choose_device(name: str) -> torch.device:

@@ -16,6 +16,7 @@ from upweight.evaluation.records import (
 from upweight.evaluation.results import Results
 from upweight.evaluation.warnings import failure_warnings
 from upweight.evaluation.win_rate import WinRate
+from upweight.runtime.terminal import counted
 
 SCORE_TOLERANCE = 0.02
 """Batching and half precision change a classifier's score by up to this much."""
@@ -118,7 +119,8 @@ def _scores_by_text(run: Results) -> dict[tuple[str, str], float]:
 def _caveats(first: Results, run: Results, shared: int, total: int) -> str | None:
     caveats = list(failure_warnings(first.after, run.after))
     if shared < total:
-        caveats.append(f"Paired on the {shared:,} of {total:,} prompts that both runs scored.")
+        prompts = counted(total, "prompt")
+        caveats.append(f"Paired on the {shared:,} of {prompts} that both runs scored.")
     ours, theirs = run.summary.decoding, first.summary.decoding
     if ours and theirs and ours != theirs:
         caveats.append(f"Decoded differently from the first run ({ours} against {theirs}).")

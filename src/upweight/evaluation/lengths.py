@@ -9,6 +9,7 @@ import numpy as np
 from upweight.evaluation.intervals import clear_change, paired_gain
 from upweight.evaluation.records import Output, Rows, is_number, on_shared_prompts, series
 from upweight.evaluation.summary import TRUNCATION_TOPIC
+from upweight.runtime.terminal import counted, inflected
 
 LENGTH_FACTOR = 1.5
 LENGTH_CHANGE = 3
@@ -34,7 +35,7 @@ def length_findings(before: Outputs, after: Outputs) -> tuple[list[str], list[st
             continue
         old, new = move
         way = "longer" if new > old else "shorter"
-        fact = f"Answers got {way}: from {old:.0f} to {new:.0f} {unit}"
+        fact = f"Answers got {way}: from {old:.0f} to {counted(round(new), unit[:-1])}"
         if new > old and any(is_number(output.reward) for output in after):
             warnings.append(f"{fact}. Read some: rewards often pay for length alone.")
         elif new < old and _shorter_wins(before, after, unit) >= SHORTER_WINS:
@@ -62,7 +63,10 @@ def truncation_warnings(after: Outputs, rows: Rows, cut: int, rewarded: int) -> 
     share = max(_cut_share(after), 1 - fmean(late) if late else 0)
     limit, flags = _limit(bool(series(rows, "turns")) or any(one.episode for one in after))
     if share > TRUNCATED_SHARE:
-        paid = f"Over the whole run, {rewarded:,} of {cut:,} cut-off answers were still rewarded. "
+        paid = (
+            f"Over the whole run, {rewarded:,} of {counted(cut, 'cut-off answer')} "
+            f"{inflected(rewarded, 'was', 'were')} still rewarded. "
+        )
         yield (
             f"{TRUNCATION_TOPIC}: {share:.0%} reach {limit} before they end. "
             f"{paid if rewarded else ''}Raise {flags}, unless that is intended."

@@ -13,7 +13,7 @@ from upweight.evaluation.records import Output, Rows, component_names, is_number
 from upweight.evaluation.summary import Summary
 from upweight.evaluation.verdict import Verdict, outcome_of, verdict_of
 from upweight.rewards.base import finite
-from upweight.runtime.terminal import printable
+from upweight.runtime.terminal import counted, printable
 
 SAMPLES = 8
 TILES = (
@@ -110,6 +110,7 @@ def _environment() -> Environment:
         "number": labels.number,
         "span": labels.span,
         "duration": labels.duration,
+        "counted": counted,
         "outcome": outcome_of,
         "segments": sample_display.segments,
         "shown_turns": sample_display.shown_turns,

@@ -6,7 +6,7 @@ from upweight.evaluation.agreement import CHANCE
 from upweight.evaluation.intervals import ENOUGH_PROMPTS, Interval
 from upweight.evaluation.labels import in_a_sentence, number, span
 from upweight.evaluation.summary import NO_REWARD, Outcome, PredictedRating, Replay, Summary
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 
 _NO_GAIN = "No measurable gain"
 _NO_SIGN = "No sign that the model learned from the ratings"
@@ -70,9 +70,10 @@ def _with_gain(summary: Summary, gain: Interval) -> Verdict:
         )
     if outcome == "gain" and summary.seen_prompts and outcome_of(summary.unseen_gain) != "gain":
         outcome, headline = "no_measurable_gain", "No measurable gain on new prompts"
+        were = inflected(summary.seen_prompts, "was", "were")
         meaning = (
-            f"But {summary.seen_prompts:,} of them were in the training data, "
-            "so the model may only have memorised their answers."
+            f"But {summary.seen_prompts:,} of them {were} in the training data, "
+            "so the model may only have memorised the answers."
         )
         if summary.unseen_gain:
             meaning += f" On the others the change is {_change(summary.unseen_gain)}."

@@ -18,6 +18,7 @@ from upweight.evaluation.records import (
     series,
 )
 from upweight.evaluation.words import repeats, repetition
+from upweight.runtime.terminal import counted
 
 FAILURES_RISE = 0.02
 DIVERSITY_KEPT = 0.7
@@ -60,9 +61,9 @@ def lost_skills(before: Measured, after: Measured, move: Interval | None) -> Ite
     if move and move.high < 0:
         old, new = (side.by_prompt["skills"] for side in (before, after))
         yield (
-            f"General skills fell: it gets {sum(new.values()):.0f} of {len(new)} everyday "
-            f"questions right, down from {sum(old.values()):.0f}. If it has other jobs, give "
-            "prompts of those with --keep."
+            f"General skills fell: it gets {sum(new.values()):.0f} of "
+            f"{counted(len(new), 'everyday question')} right, down from {sum(old.values()):.0f}. "
+            "If it has other jobs, give prompts of those with --keep."
         )
 
 
@@ -97,8 +98,8 @@ def training_warnings(rows: Rows) -> Iterator[str]:
     mean = change_interval(kl)
     if mean and mean.high < 0 and fmean(value < NEGATIVE_KL for value in kl) >= PERSISTENT:
         yield (
-            f"Negative KL: it averaged {mean.mean:.2f} over the last {len(kl)} updates, so the "
-            "penalty for leaving the starting model acts as a bonus. "
+            f"Negative KL: it averaged {mean.mean:.2f} over the last {counted(len(kl), 'update')}, "
+            "so the penalty for leaving the starting model acts as a bonus. "
             "Sampling with --top-k or --top-p is the usual cause."
         )
     constant, rewards = _recent(_trend(rows, "constant_groups")), _trend(rows, "reward")
@@ -117,8 +118,8 @@ def training_warnings(rows: Rows) -> Iterator[str]:
         early, late = fmean(lengths[:window]), fmean(lengths[-window:])
         if late > early and has_drifted(early, late):
             yield (
-                f"Answers grew during training: from {early:.0f} to {late:.0f} tokens. "
-                "Read some: rewards often pay for length alone."
+                f"Answers grew during training: from {early:.0f} to "
+                f"{counted(round(late), 'token')}. Read some: rewards often pay for length alone."
             )
 
 

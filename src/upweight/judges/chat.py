@@ -17,6 +17,7 @@ from upweight.judges.refusals import Refusal, Unanswered
 from upweight.judges.replies import from_text
 from upweight.judges.wording import messages, response_format, shown
 from upweight.runtime.keys import redacted
+from upweight.runtime.terminal import counted
 from upweight.settings.judges import JudgeSettings
 
 USUAL_TIMEOUT = 120.0
@@ -82,7 +83,7 @@ class Chat:
         if read not in self._limits:
             return reply
         remedy = "raise the server's context length, as with OLLAMA_CONTEXT_LENGTH"
-        failure = f"read only {read:,} tokens of a longer prompt ({remedy})"
+        failure = f"read only {counted(read, 'token')} of a longer prompt ({remedy})"
         return Reply(failure=failure, tokens=reply.tokens)
 
     async def _complete(self, request: Request) -> tuple[Reply, int]:
@@ -123,7 +124,7 @@ class Chat:
             # The client's own timeout starts over with each byte that trickles in.
             return await asyncio.wait_for(self._client.post("chat/completions", json=body), seconds)
         except TimeoutError:
-            reason = f"gave no reply in {seconds:g} seconds"
+            reason = f"gave no reply in {counted(seconds, 'second')}"
             remedy = "Check the server, raise --judge-timeout or lower --judge-concurrency."
             raise Unanswered(reason, remedy, is_outage=True) from None
         except httpx2.RequestError as error:

@@ -9,6 +9,7 @@ from httpx2 import URL
 
 from upweight.errors import UserError
 from upweight.runtime.keys import key_in, openai_headers
+from upweight.runtime.terminal import counted
 from upweight.settings.judges import KEY_VARIABLE
 from upweight.settings.serving import LOOPBACK
 
@@ -30,7 +31,7 @@ def require_unshared_key(urls: Iterable[str]) -> None:
     unset = sorted(name for name in remote if not key_in(name))
     if len(unset) > 1 and key_in(KEY_VARIABLE):
         raise UserError(
-            f"{KEY_VARIABLE} would go to the judges on {len(unset)} hosts. "
+            f"{KEY_VARIABLE} would go to the judges on {counted(len(unset), 'host')}. "
             f"Unset it, and give each host that needs a key its own: {', '.join(unset)}."
         )
 

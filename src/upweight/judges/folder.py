@@ -13,7 +13,7 @@ from upweight.judges.handoff import Round
 from upweight.judges.records import FORMAT_VERSION, Deliver, Request
 from upweight.runtime.cache import digest
 from upweight.runtime.files import write_text
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 from upweight.runtime.versions import read_versioned
 
 USUAL_TIMEOUT = 24 * 3600.0
@@ -57,9 +57,10 @@ class FolderBackend:
                 return
             if time.monotonic() >= deadline:
                 raise UserError(
-                    f"After {self._timeout:g} seconds, {left} of {len(wanted)} requests in "
-                    f"{self._folder} have no reply. Requests and replies are kept. Run "
-                    f"`upweight judge {self._folder}`, or raise --judge-timeout, and go on."
+                    f"After {counted(self._timeout, 'second')}, {left:,} of "
+                    f"{counted(len(wanted), 'request')} in {self._folder} "
+                    f"{inflected(left, 'has', 'have')} no reply. Requests and replies are kept. "
+                    f"Run `upweight judge {self._folder}`, or raise --judge-timeout, and go on."
                 )
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)

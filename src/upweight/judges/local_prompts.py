@@ -9,6 +9,7 @@ from upweight.data.records import Example
 from upweight.data.tokenizing.codec import TextCodec
 from upweight.judges.records import Request
 from upweight.judges.rubrics import Level, Scale
+from upweight.runtime.terminal import counted
 
 WORDING_VERSION = 1
 """Part of the cache's keys. Raise it with any change to the prompts."""
@@ -55,13 +56,14 @@ class Prompter:
             return whole
         kept = bisect_right(range(longest), limit, key=lambda count: len(ids(count))) - 1
         if kept < 0:
-            raise TooLong(f"cannot fit the rubric and this text into its {self._context} tokens")
+            context = counted(self._context, "token")
+            raise TooLong(f"cannot fit the rubric and this text into its {context}")
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The judge reads %d tokens, so long questions and references lose their middle. "
+                "The judge reads %s, so long questions and references lose their middle. "
                 "The judged text is never cut.",
-                self._context,
+                counted(self._context, "token"),
             )
         return ids(kept)
 

@@ -7,7 +7,7 @@ from upweight.judges.replies import from_value
 from upweight.judges.rubrics import Scale
 from upweight.judges.wording import shown
 from upweight.runtime.progress import console
-from upweight.runtime.terminal import printable
+from upweight.runtime.terminal import counted, printable
 
 SKIP = "skip"
 _SKIPPED = Reply(failure="was skipped by its rater", is_outage=True)
@@ -42,7 +42,7 @@ def rate(request: Request, title: str = "") -> Reply:
     scale = Scale.of(request.rubric)
     wanted = {
         "answer": f"Score {scale}",
-        "sentences": f"{len(request.texts)} scores {scale}, with spaces between",
+        "sentences": f"{counted(len(request.texts), 'score')} {scale}, with spaces between",
         "pair": "The better answer: A, B or tie",
         "correction": "The corrected answer, or nothing to keep it",
     }

@@ -9,6 +9,7 @@ from upweight.data.images import open_picture, picture_bytes
 from upweight.data.records import Picture
 from upweight.judges.records import Request, Task
 from upweight.judges.rubrics import Scale
+from upweight.runtime.terminal import counted
 
 WORDING_VERSION = 1
 """Part of the cache's keys. Raise it with any change to the messages."""
@@ -55,11 +56,12 @@ def shown(request: Request) -> dict[str, Any]:
 def expected(request: Request) -> str:
     """The form of the reply, in words."""
     scale, count = Scale.of(request.rubric), len(request.texts)
+    numbers = f"a list of exactly {counted(count, 'number')} {scale}"
     form = {
         "answer": f"a number {scale}, the higher the better",
-        "sentences": f"a list of exactly {count} numbers {scale}, one for each sentence in order",
+        "sentences": f"{numbers}, one for each sentence in order",
         "pair": '"A", "B" or "tie"',
-        "ranking": f"a list of exactly {count} numbers {scale}, one for each answer in order. "
+        "ranking": f"{numbers}, one for each answer in order. "
         "Compare the answers with each other: a better one gets a higher number",
         "correction": "the whole corrected answer as a string, even if nothing changes",
     }

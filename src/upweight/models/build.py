@@ -38,6 +38,7 @@ from upweight.models.vision.features import FeatureSource, feature_source
 from upweight.models.vision.image_tokens import FusionCodec, refuse_without_features
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import in_turn
+from upweight.runtime.terminal import counted
 from upweight.settings.model import AdapterSettings, ModelSettings
 from upweight.settings.prompts import PromptSettings
 
@@ -224,8 +225,10 @@ def _within_context(settings: PromptSettings, source: ModelSource) -> PromptSett
         prompt = min(prompt, context - min(answer, context // 2))
         answer = min(answer, context - prompt)
     if (prompt, answer) != (settings.prompt_limit, settings.completion_limit):
-        message = "The model takes %d positions: prompts are held to %d tokens, answers to %d."
-        log.info(message, context, prompt, answer)
+        log.info(
+            f"The model takes {counted(context, 'position')}: prompts are held to "
+            f"{counted(prompt, 'token')}, answers to {answer:,}."
+        )
     return settings.model_copy(
         update={"max_prompt_tokens": prompt, "max_completion_tokens": answer}
     )

@@ -24,6 +24,7 @@ from upweight.errors import UserError
 from upweight.models.decoder import Decoder
 from upweight.models.passes import in_batches
 from upweight.runtime.shards import shard
+from upweight.runtime.terminal import counted
 
 _STATES_AT_ONCE = 256
 _NEGLIGIBLE = 1e-18
@@ -192,7 +193,8 @@ class Policy:
         limit = getattr(config, "max_position_embeddings", None) or positions
         if positions > limit and not hasattr(config, "rope_parameters"):  # RoPE has no limit.
             raise UserError(
-                f"{config.name_or_path or 'The model'} takes {limit} positions, not {positions}. "
+                f"{config.name_or_path or 'The model'} takes {counted(limit, 'position')}, "
+                f"not {positions:,}. "
                 "Cut the row, or lower --max-prompt-tokens or --max-completion-tokens."
             )
 

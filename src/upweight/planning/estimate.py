@@ -26,6 +26,7 @@ from upweight.planning.footprint import Pass
 from upweight.planning.lengths import cut_answer_warnings
 from upweight.planning.skeleton import FP32, Skeleton
 from upweight.planning.workload import policy_items, sample_of, scorer_items, trains_on_logs
+from upweight.runtime.terminal import counted
 from upweight.sampling.answers import sampling_params
 from upweight.sources.source import Workload
 
@@ -225,7 +226,7 @@ def _lines(
     total = found.tokens * workload.updates
     yield f"Tokens: {about} {total:,.0f}, or {found.tokens:,.0f} an update"
     count, how = _process_count(settings), "fsdp" if asks_for_shards(settings) else "ddp"
-    each = f" in each of {count} processes ({how})" if count > 1 else ""
+    each = f" in each of {counted(count, 'process', 'processes')} ({how})" if count > 1 else ""
     yield f"Memory: about {_size(found.peak)}{each} on {hardware}"
     yield from (f"  {name:<28}{_size(size):>10}" for name, size in found.held.items() if size)
     yield "  and the largest of:"

@@ -10,6 +10,7 @@ from typing import Any
 from upweight.data.long_texts import bounded, in_batches
 from upweight.data.records import Example
 from upweight.data.tokenizing.codec import TextCodec
+from upweight.runtime.terminal import counted, inflected
 
 Lengths = tuple[Sequence[int], Sequence[int]]
 """Of prompts, and of answers."""
@@ -54,10 +55,13 @@ def cut_answer_warnings(codec: TextCodec, examples: Sequence[Example]) -> list[s
     cut = sum(length > limit for length in lengths)
     share = cut / max(len(lengths), 1)
     some = f"About {share:.0%} of the" if share >= 0.01 else "A few of the"
+    exact = f"{cut:,} of the {counted(len(lengths), 'logged answer')}"
+    which, are, them = exact if is_all else f"{some} logged answers", "are", "them"
+    if is_all and cut == 1:
+        are, them = "is", "it"
     return [
-        f"{f'{cut:,} of the {len(lengths):,}' if is_all else some} logged answers are cut off at "
-        f"{limit:,} tokens, so the model never sees them end. The longest has {longest:,}: "
-        "raise --max-completion-tokens."
+        f"{which} {are} cut off at {counted(limit, 'token')}, so the model never sees {them} end. "
+        f"The longest has {longest:,}: raise --max-completion-tokens."
     ]
 
 
@@ -72,7 +76,10 @@ def warn_of_cut_prompts(codec: TextCodec, examples: Sequence[Example]) -> None:
             if is_full
             else "Raise --max-prompt-tokens to keep them."
         )
-        log.warning("%d of %d prompts are cut to %d tokens. %s", cut, len(examples), limit, why)
+        log.warning(
+            f"{cut:,} of {counted(len(examples), 'prompt')} {inflected(cut, 'is', 'are')} cut to "
+            f"{counted(limit, 'token')}. {why}"
+        )
 
 
 def _needed(typical: Sequence[int], longest: Sequence[int]) -> int:

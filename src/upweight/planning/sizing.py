@@ -22,6 +22,7 @@ from upweight.planning.prompts import (
 )
 from upweight.rewards.catalog import with_logits
 from upweight.runtime.processes import on_first
+from upweight.runtime.terminal import counted
 from upweight.settings.base import flag
 from upweight.sources.logs.answers import all_rewards, is_scored
 from upweight.sources.logs.source import Logs
@@ -125,7 +126,8 @@ def _sized(settings: TrainConfig, splits: Splits) -> tuple[dict[str, Any], str]:
         found, room = estimated(), USABLE_MEMORY * hardware.memory
     except UserError:  # Whatever is wrong with the model, loading it will say.
         return changes, str(hardware)
-    grounds = f"a {workload.updates:,}-update run of {found.weights:,} weights on {hardware}"
+    weights = counted(found.weights, "weight")
+    grounds = f"a {workload.updates:,}-update run of {weights} on {hardware}"
     if settings.lr is None and settings.lora_rank != 0 and found.weights < _SMALL_MODEL:
         # A short run has to move as far as a long one, in fewer steps.
         lr = source_of_rows.top_lr * min(1, math.sqrt(length.updates_at_top_lr / workload.updates))

@@ -16,7 +16,7 @@ from upweight.errors import UserError
 from upweight.evaluation.agreement import AGREEMENT, can_show_agreement
 from upweight.evaluation.trained_prompts import ids_of, is_among
 from upweight.methods.config import TrainConfig
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 from upweight.settings.base import Data
 from upweight.settings.data import ReadSettings
 from upweight.settings.rewards import NEEDS_GOLD
@@ -125,14 +125,16 @@ def overlap_warnings(splits: Splits, earlier: Set[bytes] = frozenset()) -> list[
     judged, ids = splits.test or splits.val, ids_of(splits.train) | earlier
     if seen := sum(is_among(example, ids) for example in judged):
         return [
-            f"{seen} of the {len(judged)} held-out prompts were in the training or validation "
+            f"{seen:,} of the {counted(len(judged), 'held-out prompt')} "
+            f"{inflected(seen, 'was', 'were')} in the training or validation "
             "data, so the result may overstate how the model does on new prompts."
         ]
     trained = {_row_id(example) for example in splits.train if example.context}
     if copies := sum(_row_id(example) in trained for example in judged if example.context):
         return [
-            f"{copies} of the {len(judged)} held-out rows equal training rows, so their tasks are "
-            "new only if the environment draws them at random."
+            f"{copies:,} of the {counted(len(judged), 'held-out row')} "
+            f"{inflected(copies, 'equals a training row', 'equal training rows')}. The task of "
+            "such a row is new only if the environment draws it at random."
         ]
     return []
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from upweight.data.records import Answer, Sentence
 from upweight.data.sentences import split_sentences
+from upweight.runtime.terminal import counted
 
 Bounds = tuple[float, float]
 UNIT: Bounds = (0.0, 1.0)
@@ -137,7 +138,8 @@ def checked(value: Any, answer: Answer) -> float | dict[str, list[float]] | Fail
         return {"tokens": tokens}
     if (scores := _numbers(value, "sentences")) is not None:
         if len(scores) != (count := len(split_sentences(answer.text))):
-            return Failure(f"returned {len(scores)} sentence scores for {count} sentences")
+            returned = counted(len(scores), "sentence score")
+            return Failure(f"returned {returned} for {counted(count, 'sentence')}")
         return {"sentences": scores}
     number = finite(value)
     return Failure(f"returned {value!r:.80}") if number is None else number

@@ -14,6 +14,7 @@ from upweight.data.records import Answer
 from upweight.data.sentences import split_sentences
 from upweight.errors import UserError
 from upweight.rewards.texts import thinking_and_answer
+from upweight.runtime.terminal import counted
 from upweight.runtime.time_limit import Overdue, can_limit_time, time_limit
 from upweight.runtime.user_calls import CallThread, call_all
 from upweight.runtime.user_code import repeat_setup
@@ -51,9 +52,10 @@ class Caller:
         result = result.tolist() if hasattr(result, "tolist") else _listed(result)
         if (is_list := isinstance(result, list | tuple)) and len(result) == len(answers):
             return list(result)
-        returned = f"{len(result)} scores" if is_list else f"{result!r:.80}"
+        returned = counted(len(result), "score") if is_list else f"{result!r:.80}"
         raise UserError(
-            f"The reward {self._name} returned {returned} for {len(answers)} completions. "
+            f"The reward {self._name} returned {returned} for "
+            f"{counted(len(answers), 'completion')}. "
             "Return a list with one number, or None, per completion."
         )
 
@@ -78,8 +80,8 @@ class Caller:
         self._thread, problem = None, f"no result within {self._timeout:g} s"
         if self._timeouts >= _MOST_TIMEOUTS_IN_A_ROW:
             raise UserError(
-                f"The reward {self._name} gave {problem}, {self._timeouts} times in a row. "
-                "Mend it, or raise --reward-timeout."
+                f"The reward {self._name} gave {problem}, {counted(self._timeouts, 'time')} in a "
+                "row. Mend it, or raise --reward-timeout."
             )
         log.warning("Reward %s gave %s (--reward-timeout).", self._name, problem)
         raise TimeoutError(problem)

@@ -12,6 +12,7 @@ from upweight.errors import UserError
 from upweight.rewards import math_worker
 from upweight.rewards.base import Failure
 from upweight.rewards.numbers import respelt, stated_answer, tagged_answer, with_decimal_points
+from upweight.runtime.terminal import counted
 
 
 class MathChecker:
@@ -43,7 +44,9 @@ class MathChecker:
             if not reply:  # Also after Ctrl-C, or a late reply would be read as the next one.
                 self._stop()
         if not reply:
-            return Failure(f"could not check an answer within timeout={self._seconds:g} seconds")
+            return Failure(
+                f"could not check an answer within timeout={counted(self._seconds, 'second')}"
+            )
         if (equal := json.loads(reply)) is None:
             return Failure(f"cannot read the right answer {gold!r:.80}", "prompt")
         return float(equal)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from upweight.errors import UserError
 from upweight.rewards.base import Cause, Failure
+from upweight.runtime.terminal import counted
 
 RECENT_ANSWERS = 200
 
@@ -53,7 +54,7 @@ class FailureLog:
         failed = sum(map(bool, causes))
         if failed > self._max_share * len(causes):
             raise RewardFailure(
-                f"{failed} of the last {len(causes)} answers could not be scored, more than the "
-                f"{self._max_share:.0%} allowed. Last failure: {self._last_reason}. "
+                f"{failed:,} of the last {counted(len(causes), 'answer')} could not be scored, "
+                f"more than the {self._max_share:.0%} allowed. Last failure: {self._last_reason}. "
                 "Mend the reward, or raise --max-reward-failures."
             )

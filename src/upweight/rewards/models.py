@@ -18,6 +18,7 @@ from upweight.rewards.encoding import Encoded, encode_text, turn_end
 from upweight.rewards.runner import Runner, token_limit
 from upweight.rewards.texts import render
 from upweight.runtime.cache import Cache, digest
+from upweight.runtime.terminal import counted, inflected
 from upweight.settings.rewards import RewardSpec
 from upweight.settings.stored import model_folder
 
@@ -62,9 +63,10 @@ def _warn_if_saturated(name: str, logits: Tensor) -> bool:
     if saturated.double().mean() < 0.5:
         return False
     log.warning(
-        "Reward %s saturates its sigmoid: %d of %d logits are beyond ±%g (from %.1f to %.1f), so "
-        "better and worse answers get almost the same score. Give the reward output=logit.",
-        *(name, saturated.sum(), len(logits), SATURATING_LOGIT, logits.min(), logits.max()),
+        f"Reward {name} saturates its sigmoid: {saturated.sum():,} of "
+        f"{counted(len(logits), 'logit')} {inflected(int(saturated.sum()), 'is', 'are')} beyond "
+        f"±{SATURATING_LOGIT:g} (from {logits.min():.1f} to {logits.max():.1f}), so better and "
+        "worse answers get almost the same score. Give the reward output=logit."
     )
     return True
 

@@ -16,6 +16,7 @@ from upweight.errors import UserError
 from upweight.models.storage.digests import model_digest
 from upweight.rewards.encoding import Encoded, classifier_logits
 from upweight.runtime.cache import Cache, digest
+from upweight.runtime.terminal import counted
 
 FORMAT_VERSION = 1
 CPU_BATCH_TOKENS = 2048
@@ -97,7 +98,7 @@ def token_limit(model: PreTrainedModel, asked: int | None, usual: int) -> int:
         positions -= table.padding_idx + 1  # type: ignore[union-attr]
     if asked and asked > positions:
         raise UserError(
-            f"{model.config.name_or_path} reads at most {positions} tokens. "
+            f"{model.config.name_or_path} reads at most {counted(positions, 'token')}. "
             f"Lower max_tokens={asked}."
         )
     return asked or min(usual, positions)

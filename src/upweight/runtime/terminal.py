@@ -20,8 +20,15 @@ def without_middle(text: str, kept: int) -> str:
     """A long text's first and last `kept` characters."""
     if len(text) <= 3 * kept:
         return text
-    return f"{text[:kept]} ... {len(text) - 2 * kept:,} characters ... {text[-kept:]}"
+    return f"{text[:kept]} ... {counted(len(text) - 2 * kept, 'character')} ... {text[-kept:]}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def counted(count: float, noun: str, plural: str | None = None) -> str:
+    """As in "1 update" and "1,200 updates". `plural` is for a noun that does not just add an s."""
+    number = f"{count:,g}" if count % 1 else f"{int(count):,}"
+    return f"{number} {inflected(count, noun, plural or f'{noun}s')}"
+
+
+def inflected(count: float, singular: str, plural: str) -> str:
+    """The words that agree with a count, such as "is" or "are"."""
+    return singular if count == 1 else plural

@@ -11,6 +11,7 @@ from string import ascii_uppercase
 import xxhash
 
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted, inflected
 from upweight.tasks import scienceqa_formats as formats
 from upweight.tasks.source import SourceRow, Split, TaskSource, split_named
 from upweight.tasks.splitting import split_afresh
@@ -109,7 +110,8 @@ def _pictures(folder: Path, problems: Mapping[str, SourceRow]) -> dict[str, Path
     found = {pid: path for pid, path in named.items() if path.is_file()}
     if absent := [pid for pid in named if pid not in found]:
         log.warning(
-            f"{len(absent):,} of {len(named):,} images have no file, such as problem {absent[0]}'s "
+            f"{len(absent):,} of {counted(len(named), 'image')} "
+            f"{inflected(len(absent), 'has', 'have')} no file, such as problem {absent[0]}'s "
             f"({named[absent[0]]}). Those problems keep their caption, and an image_id for "
             "stored features."
         )
@@ -158,8 +160,9 @@ def _generated(
         texts, pids = source.document(file).items("preds", str), members[split]
         if len(texts) != len(pids):
             raise UserError(
-                f"{file} holds {len(texts):,} rationales for {len(pids):,} problems. They are "
-                f"matched by order, so name the split that they were made for with --{split}-split."
+                f"{file} holds {counted(len(texts), 'rationale')} for "
+                f"{counted(len(pids), 'problem')}. They are matched by order, so name the split "
+                f"that they were made for with --{split}-split."
             )
         yield from zip(pids, texts, strict=True)
     else:
@@ -169,7 +172,8 @@ def _generated(
 def _problem(record: SourceRow, caption: str, literal_newlines: bool) -> formats.Problem:
     choices, answer = record.items("choices", str), record.number("answer")
     if answer not in range(len(choices)) or len(choices) > len(ascii_uppercase):
-        raise record.error(f"'answer' is {answer:g}, which is no index of {len(choices)} choices")
+        among = counted(len(choices), "choice")
+        raise record.error(f"'answer' is {answer:g}, which is no index of {among}")
     newline = r"\n" if literal_newlines else " "
     return formats.Problem(
         question=record.text("question"),

@@ -14,7 +14,7 @@ from upweight.losses.batch import Batch
 from upweight.losses.records import Loss, Mean
 from upweight.models.policy import Policy
 from upweight.models.reference import Reference
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 from upweight.training.evaluator import exact_kl
 from upweight.training.experience import Experience
 from upweight.training.learner import PolicyLearner
@@ -55,8 +55,9 @@ class Keeper:
         rest, self._measured = hold_out(fitting, count, self._seed)
         self._held = hold_out(rest, _MOST_HELD, self._seed)[1]
         log.info(
-            f"Of {len(examples):,} --keep prompts, {len(self._held):,} hold the model to its old "
-            f"answers, and {count} measure its drift."
+            f"Of {counted(len(examples), '--keep prompt')}, {len(self._held):,} "
+            f"{inflected(len(self._held), 'holds', 'hold')} the model to its old answers, and "
+            f"{count} {inflected(count, 'measures', 'measure')} its drift."
         )
 
     def update(self, step: int) -> Update:

@@ -18,6 +18,7 @@ from upweight.models.storage.source import ModelSource
 from upweight.run import Run
 from upweight.runtime.cache import Cache
 from upweight.runtime.processes import on_first
+from upweight.runtime.terminal import counted
 from upweight.settings.serving import GeneratorSettings
 from upweight.settings.train import TrainSettings
 from upweight.training.checkpoints import Checkpoints
@@ -99,9 +100,9 @@ def _require_positions(
     if short[key] < (needed := min(policy.positions(prompt, answer), own)):
         limit = "episode" if settings.has_episodes else "completion"
         raise UserError(
-            f"--{key} takes {short[key]} positions, but a prompt of {prompt} tokens with an answer "
-            f"of {answer} needs {needed}. Lower --max-prompt-tokens or --max-{limit}-tokens, or "
-            f"choose another --{key}."
+            f"--{key} takes {counted(short[key], 'position')}, but a prompt of "
+            f"{counted(prompt, 'token')} with an answer of {answer:,} needs {needed:,}. "
+            f"Lower --max-prompt-tokens or --max-{limit}-tokens, or choose another --{key}."
         )
 
 

@@ -18,6 +18,7 @@ from upweight.models.layers.adapters import lora_dropout
 from upweight.rewards.total import Rewards
 from upweight.runtime import processes
 from upweight.runtime.interrupts import deferred_interrupts
+from upweight.runtime.terminal import counted
 from upweight.settings.optimizer import OptimizerSettings
 from upweight.trainer_state import Callback, TrainerState
 from upweight.training.checkpoints import Checkpoints
@@ -238,7 +239,7 @@ class Loop:
     def _stop_if_diverged(self) -> None:
         if self.state.skipped_streak >= min(_SKIPPED_STREAK_LIMIT, self.state.max_steps):
             raise UserError(
-                f"The last {self.state.skipped_streak} gradients were not finite. "
+                f"The last {counted(self.state.skipped_streak, 'gradient')} were not finite. "
                 "Start anew in another --out, with a lower --lr or with --dtype float32."
             )
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from upweight.data.rows import CellError, quote
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 
 _MOST_WARNINGS = 12
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -45,7 +45,9 @@ class Remarks:
         for remark, rows in self._rows.most_common(_MOST_WARNINGS):
             log.warning(f"In {counted(rows, 'row')}, {remark}. The first: {self._first[remark]}.")
         if (more := len(self._rows) - _MOST_WARNINGS) > 0:
-            log.warning(f"There are {more:,} more such remarks.")
+            log.warning(
+                f"There {inflected(more, 'is', 'are')} {counted(more, 'more such remark')}."
+            )
 
 
 class Fields:

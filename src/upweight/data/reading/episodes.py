@@ -14,6 +14,7 @@ from upweight.data.records import Answer, Episode, Example, as_messages, episode
 from upweight.data.rows import CellError, jsonable
 from upweight.data.splits import COPY_MARK, prompt_id
 from upweight.runtime.cache import digest
+from upweight.runtime.terminal import counted
 
 COLUMN = "episode"
 FORMAT_VERSION = 1
@@ -133,8 +134,9 @@ def with_copies_joined(examples: Sequence[Example]) -> list[Example]:
         return list(examples)
     if distinct < len(examples):
         log.info(
-            f"The {len(examples):,} rows hold {distinct:,} different tasks, and each task stays in "
-            "one split. If reset draws a task at random, give each row a `seed` of its own."
+            f"The {counted(len(examples), 'row')} hold "
+            f"{counted(distinct, 'task', 'different tasks')}, and each task stays in one split. "
+            "If reset draws a task at random, give each row a `seed` of its own."
         )
     firsts: dict[tuple[bytes, str], Example] = {}
     return [

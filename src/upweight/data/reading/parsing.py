@@ -28,6 +28,7 @@ from upweight.data.records import (
 from upweight.data.rows import CellError, Row, quote, too_deep
 from upweight.data.template_columns import TEMPLATE_COLUMNS
 from upweight.runtime.cache import digest
+from upweight.runtime.terminal import counted
 
 Value = TypeVar("Value")
 
@@ -293,7 +294,8 @@ def _one_each(value: Any, count: int, shared: bool = True) -> list[Any]:
         return value
     if not isinstance(value, list) and (shared or count == 1 or cells.is_unscored(value)):
         return [value] * count
-    raise CellError(f"expected one entry for each of the {count} answers, not {quote(value)}.")
+    entries = counted(count, "entry", "entries")
+    raise CellError(f"expected {entries}, one for each answer, not {quote(value)}.")
 
 
 def _scored_sentences(

@@ -149,7 +149,7 @@ def with_names(pictures: list[Picture], cell: Any) -> list[Picture]:
         return pictures
     if pictures and len(names) != len(pictures):
         raise CellError(
-            f"expected a name for each of the {len(pictures)} images, not {quote(cell)}. "
+            f"expected {counted(len(pictures), 'name')}, one for each image, not {quote(cell)}. "
             "Give a list, or rename the column."
         )
     return [

@@ -14,6 +14,7 @@ from upweight.data.tokenizing.template import ChatTemplate, Messages, Variables
 from upweight.data.tokenizing.turns import TurnWriter
 from upweight.data.tokenizing.writing import FEW_TURNS, ConversationWriter
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
 from upweight.settings.prompts import PromptSettings
 
 
@@ -221,16 +222,18 @@ class ChatEncoder:
         if history is None:
             limit = self._encoder.settings.prompt_limit
             self._template.warn(
-                f"A system prompt, tools and role headers alone take more than {limit} tokens. "
-                "They are never cut, so there --max-prompt-tokens counts only the rest."
+                "A system prompt, tools and role headers alone take more than "
+                f"{counted(limit, 'token')}. They are never cut, so there --max-prompt-tokens "
+                "counts only the rest."
             )
             room = min(len(ids(barest(messages[:last]))) + limit, self._encoder.prompt_room)
             history = shortened(messages[:last], lambda some: len(ids(some)) <= room)
         if history is None:
             raise UserError(
                 "A system prompt, tools and role headers alone take more than the "
-                f"{self._encoder.prompt_room} positions that the model has for a prompt. Shorten "
-                "them, lower --max-completion-tokens, or choose a model with more positions."
+                f"{counted(self._encoder.prompt_room, 'position')} that the model has for a "
+                "prompt. Shorten them, lower --max-completion-tokens, or choose a model with more "
+                "positions."
             )
         return conversation.after(history, trained)
 

@@ -18,6 +18,7 @@ from peft.utils.other import set_additional_trainable_modules
 from torch import Tensor, nn
 
 from upweight.models.layers.written_tokens import WrittenTokens
+from upweight.runtime.terminal import inflected
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -112,10 +113,8 @@ class TokenRows:
             held = (shape[0] for name, shape in self.resumed.items() if "tokens_delta" in name)
             del found[max(held, default=len(known)) - len(known) :]
         if found:
-            message = (
-                "The model never learned %d of the answers' tokens, so their embeddings train."
-            )
-            log.info(message, len(found))
+            trained = inflected(len(found), "its embedding trains", "their embeddings train")
+            log.info(f"The model never learned {len(found)} of the answers' tokens, so {trained}.")
         return found
 
 

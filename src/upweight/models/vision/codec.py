@@ -13,6 +13,7 @@ from upweight.data.records import Example, Message, Picture, Prompt, as_messages
 from upweight.data.tokenizing.template import ChatTemplate
 from upweight.errors import UserError
 from upweight.models.vision.image_tokens import ImageCodec, image_id, require_pixels
+from upweight.runtime.terminal import counted
 from upweight.settings.prompts import PromptSettings
 
 _MANY_TOKENS = 1000
@@ -68,7 +69,7 @@ class VisionCodec(ImageCodec):
         text = super().prompt_text(example).replace(IMAGE_MARK, self.processor.image_token)
         if (written := text.count(self.processor.image_token)) != len(example.images):
             raise UserError(
-                f"The chat template wrote {written} images for a row with "
+                f"The chat template wrote {counted(written, 'image')} for a row with "
                 f"{len(example.images)}. Give a --chat-template that writes each turn's content."
             )
         return text
@@ -138,7 +139,9 @@ class VisionCodec(ImageCodec):
                 "model can be used on text only. Choose one such as SmolVLM, LLaVA or Gemma 3."
             )
         if count > _MANY_TOKENS >= max((e.placeholders for e in self._by_size.values()), default=0):
-            log.info("An image takes %d tokens. --max-image-size can make it cheaper.", count)
+            log.info(
+                "An image takes %s. --max-image-size can make it cheaper.", counted(count, "token")
+            )
         return _Expansion(text, count, frozenset(ids))
 
     def cut_prompt(self, ids: list[int]) -> list[int]:
@@ -154,9 +157,9 @@ class VisionCodec(ImageCodec):
         limit = min(self.settings.prompt_limit, self.prompt_room - sum(is_kept))
         if limit < 1:
             raise UserError(
-                f"A row's images take {sum(is_kept)} of the {self.prompt_room} positions that the "
-                "model has for a prompt. Lower --max-image-size or --max-completion-tokens, "
-                "or give fewer images."
+                f"A row's images take {sum(is_kept):,} of the "
+                f"{counted(self.prompt_room, 'position')} that the model has for a prompt. "
+                "Lower --max-image-size or --max-completion-tokens, or give fewer images."
             )
         dropped = set(text[:-limit])
         return [token for place, token in enumerate(ids) if place not in dropped]

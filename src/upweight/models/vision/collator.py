@@ -24,6 +24,7 @@ from upweight.models.vision.codec import VisionCodec
 from upweight.models.vision.feature_store import Features, FeatureStore
 from upweight.models.vision.features import FeatureSource
 from upweight.runtime.cache import digest
+from upweight.runtime.terminal import counted
 
 # Models return an image's vectors as a tensor or in a list, and expect them back the same way.
 _STACKED, _LISTED = "stacked", "listed"
@@ -100,8 +101,9 @@ class VisionCollator(Collator):
             count = len(_vectors(images[-1]))
             if image_ids[start : start + count] != [image_ids[start]] * count:
                 raise UserError(
-                    f"The model makes {count} vectors of an image, and the prompt has room for "
-                    "another number. Give models that share one processor, which fits them."
+                    f"The model makes {counted(count, 'vector')} of an image, and the prompt has "
+                    "room for another number. Give models that share one processor, "
+                    "which fits them."
                 )
             start += count
         return images

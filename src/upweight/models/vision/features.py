@@ -141,7 +141,7 @@ def _name_map(features: Path, size: int) -> dict[str, int]:
     path = next((place for place in places if place.is_file()), None)
     if path is None:
         raise UserError(f"{features} needs its {_NAME_MAP}. Put that beside it.")
-    remedy = f"It must map each image_id to one of the {size} rows of {features.name}."
+    remedy = f"It must map each image_id to a row of {features.name}, which has {size:,}."
     with explained(str(path), remedy):
         names = json.loads(path.read_bytes())
         if not isinstance(names, dict):

@@ -16,6 +16,7 @@ from upweight.rewards.base import finite
 from upweight.runtime.interrupts import sigterm_as_interrupt
 from upweight.runtime.keys import redacted
 from upweight.runtime.outages import is_outage
+from upweight.runtime.terminal import counted
 from upweight.runtime.user_calls import CallResult, CallThread, call_all
 from upweight.runtime.user_code import process_state_kept, repeat_setup
 from upweight.sampling.episodes.shortening import clipped
@@ -212,7 +213,7 @@ class Sessions:
         lost[self._batch] += 1
         if lost.total() >= _LOST_CALLS and len(lost) >= _LOST_BATCHES:
             raise UserError(
-                f"The tool {tool} hung or exited on its last {lost.total()} calls "
+                f"The tool {tool} hung or exited on its last {counted(lost.total(), 'call')} "
                 f"({result.error}). Mend it{', or raise --tool-timeout' * result.timed_out}."
             )
 

@@ -7,6 +7,7 @@ import numpy as np
 from upweight.engine.sampler import Rollout, SamplingParams
 from upweight.errors import UserError
 from upweight.runtime.keys import redacted
+from upweight.runtime.terminal import counted
 from upweight.sampling.generator import KeyedPrompt
 from upweight.sampling.vllm.server import TOO_LONG, Json, Unavailable
 
@@ -46,7 +47,7 @@ def read_rollouts(
     rollouts = []
     choices = sorted(reply["choices"], key=lambda choice: choice["index"])
     if len(choices) != params.samples:
-        raise ValueError(f"{len(choices)} of {params.samples} answers")
+        raise ValueError(f"{len(choices)} of {counted(params.samples, 'answer')}")
     for choice in choices:
         if choice["finish_reason"] not in ("stop", "length"):
             reason = redacted(str(choice["finish_reason"]))
@@ -60,7 +61,8 @@ def read_rollouts(
         logprobs = [float(logprob) for logprob in logprobs[: len(ids)]]
         stopped = choice["finish_reason"] == "stop" or has_ended(ids)
         if not stopped and len(ids) < params.max_tokens:
-            raise UserError(f"A server cut an answer off after {len(ids)} tokens. {TOO_LONG}")
+            length = counted(len(ids), "token")
+            raise UserError(f"A server cut an answer off after {length}. {TOO_LONG}")
         # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
         rollouts.append(Rollout(ids, logprobs, [-logprob for logprob in logprobs], stopped=stopped))
     return rollouts

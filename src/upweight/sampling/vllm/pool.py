@@ -18,6 +18,7 @@ from tenacity import (
 from upweight.errors import UserError
 from upweight.runtime.background import run_async
 from upweight.runtime.keys import redacted
+from upweight.runtime.terminal import counted
 from upweight.sampling.vllm.server import Json, ServedWeights, Unavailable, VLLMServer
 from upweight.settings.serving import GeneratorSettings
 
@@ -148,8 +149,8 @@ class ServerPool:
         except RetryError:
             reasons = " ".join(map(str, self._failures.values()))
             raise UserError(
-                f"{reasons} That was the last of {tries} tries. Start the server again, "
-                "or raise --server-retries."
+                f"{reasons} Gave up after {counted(tries, 'try', 'tries')}. "
+                "Start the server again, or raise --server-retries."
             ) from None
 
     def _run(self, work: Callable[[], Awaitable[Any]]) -> None:

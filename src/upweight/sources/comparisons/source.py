@@ -14,6 +14,7 @@ from upweight.data.records import Example
 from upweight.data.scale import ordinary_range
 from upweight.data.splits import Splits
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
 from upweight.settings.train import TrainSettings
 from upweight.sources.comparisons.rankings import pairs_of, rankings_of, require_rankings
 from upweight.sources.source import (
@@ -119,7 +120,8 @@ class Rankings(Pairs):
         ]
         if index not in range(len(row)):
             raise UserError(
-                f"sft_index is {index!r} in a ranking of {len(row)} answers. It counts them from 0."
+                f"sft_index is {index!r} in a ranking of {counted(len(row), 'answer')}. "
+                "It counts them from 0."
             )
         return places.index(place) if (place := row[int(index)]) in places else 0
 
@@ -159,7 +161,7 @@ class Labels(Preferences):
                 "scores or pairs in the data, or set --desirable-above between its scores."
             )
         good = sum(labels.values())
-        log.info(f"{good:,} of {len(labels):,} answers {rule}, and count as desirable.")
+        log.info(f"Counting as desirable the {good:,} of {counted(len(labels), 'answer')} {rule}.")
         warn_of_unscored(splits.train, len(labels))
 
     def rows(self, settings: TrainSettings, splits: Splits, policy: Policy) -> Rows:
@@ -180,7 +182,7 @@ def _labels(splits: Splits, split: str, above: float | None) -> tuple[dict[Selec
         one: examples[one.example].completions[one.places[0]] for one in single_answers(examples)
     }
     if above is None and any(answer.rejected for answer in answers.values()):
-        return {one: not answer.rejected for one, answer in answers.items()}, "are marked as good"
+        return {one: not answer.rejected for one, answer in answers.items()}, "marked as good"
     if above is None:
         train = [one for example in splits.train for one in example.completions]
         # If the training answers are only marked, this split's own scores set the threshold.
@@ -191,4 +193,4 @@ def _labels(splits: Splits, split: str, above: float | None) -> tuple[dict[Selec
         low, high = ordinary_range(scores)  # An outlier would put all the others on one side.
         above = fmean(score for score in scores if low <= score <= high)
     labels = {one: (answer.reward or 0.0) > above for one, answer in answers.items()}
-    return labels, f"score above {above:.4g}"
+    return labels, f"with a score above {above:.4g}"

@@ -17,6 +17,7 @@ from upweight.models.value_estimator import ValueTargets, fit_value
 from upweight.rewards.total import Rewards
 from upweight.runtime.cache import Cache, digest
 from upweight.runtime.progress import progress
+from upweight.runtime.terminal import counted
 from upweight.sampling.answers import generate_answers, sampling_params
 from upweight.sampling.generator import Generator
 from upweight.settings.decoding import DecodingSettings
@@ -76,8 +77,8 @@ class Baseline:
             targets, folds = self._generated_rewards(reference, scaling.live), 1
             log.info(
                 "Each answer is compared with the reward that its prompt usually gets, as "
-                "predicted from the reference model's answers to %d prompts.",
-                len(targets),
+                "predicted from the reference model's answers to %s.",
+                counted(len(targets), "prompt"),
             )
         else:
             targets, folds = _means((row.group.prompt, row.reward) for row in train), FOLDS

@@ -22,6 +22,7 @@ from upweight.evaluation.summary import AdvantageStats
 from upweight.losses.batch import Batch
 from upweight.losses.records import LossFunction
 from upweight.runtime.cache import digest
+from upweight.runtime.terminal import counted, inflected
 from upweight.settings.sources import DrawSettings
 from upweight.sources.logs.answers import LoggedAnswer
 from upweight.sources.logs.dataset import LogDataset
@@ -209,8 +210,9 @@ class GoodAnswers(LogRows):
         count = max(len(preferred), 1)
         pool = Pool(preferred, count, share=kept / count if self.shrinks else 1.0)
         if self.weight == "advantage":
-            share = f"{kept:,} of {len(drawable):,} answers ({kept / len(drawable):.0%})"
-            log.info("%s are better than is usual for their prompt, and are imitated.", share)
+            share = f"{kept:,} of {counted(len(drawable), 'answer')} ({kept / len(drawable):.0%})"
+            are, their = inflected(kept, "is", "are"), inflected(kept, "its", "their")
+            log.info(f"{share} {are} better than is usual for {their} prompt, and {are} imitated.")
             pool = replace(pool, advantages=AdvantageStats.of(drawable))
         if self.settings.sampling == "good_random":
             priorities = [float(priority > 0) for priority in priorities]

@@ -14,7 +14,7 @@ from upweight.data.records import Completion, Example
 from upweight.data.splits import Splits
 from upweight.errors import UserError
 from upweight.losses.numerics import differ
-from upweight.runtime.terminal import counted
+from upweight.runtime.terminal import counted, inflected
 from upweight.settings.sources import BaselineSettings, DrawSettings, RolloutSettings
 from upweight.settings.train import TrainSettings
 from upweight.sources.logs.answers import all_rewards, has_rewards, is_scored
@@ -214,8 +214,9 @@ class Logs(Source):
             log.info(f"{name} imitates {len(used):,} of {total}, and leaves out {reasons}.")
         if bad := sum(one.poor for one in used):
             log.warning(
-                f"{name} ignores scores, and imitates {bad:,} of {len(used):,} answers that are "
-                "rated badly or not at all. Leave --method out to learn from the scores."
+                f"{name} ignores scores, and imitates {bad:,} of {counted(len(used), 'answer')} "
+                f"that {inflected(bad, 'is', 'are')} rated badly or not at all. "
+                "Leave --method out to learn from the scores."
             )
 
     def _shrinks(self, settings: TrainSettings) -> bool:

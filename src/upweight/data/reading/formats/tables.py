@@ -10,6 +10,7 @@ from upweight.data.cells import messages_or_text
 from upweight.data.columns import known_names, plain
 from upweight.data.rows import MAX_RECORD_CHARS, Row, check_limits, quote, too_large
 from upweight.errors import UserError
+from upweight.runtime.terminal import counted
 from upweight.settings.data import ReadSettings
 
 HEADER_SEARCH_ROWS = 30
@@ -91,7 +92,9 @@ def _names(header: Line) -> list[str]:
     names = [cell.strip() for cell in header.cells]
     for name, count in Counter(names).items():
         if name and count > 1:
-            raise UserError(f"{header.where}: {count} columns are named {name!r}. Rename one.")
+            raise UserError(
+                f"{header.where}: {counted(count, 'column')} are named {name!r}. Rename one."
+            )
     return names
 
 
@@ -109,7 +112,7 @@ def _is_total(cells: list[str]) -> bool:
 def _check_width(line: Line, least: int, most: int) -> None:
     if len(line.cells) < least or "".join(line.cells[most:]).strip():
         raise UserError(
-            f"{line.where}: the header has {least} columns, but {quote(line.cells)} has "
+            f"{line.where}: the header has {counted(least, 'column')}, but {quote(line.cells)} has "
             f"{len(line.cells)}. Remove the row or give it a cell for each column, with double "
             "quotes around text that holds the separator."
         )
