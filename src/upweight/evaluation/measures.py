@@ -93,6 +93,20 @@ MEASURES: dict[str, Measure] = {}
 
 
 def register(*needs: Need, optional: bool = False, **metrics: Metric) -> Callable[..., None]:
+    """Add a measure, which is taken wherever its `needs` are met. `metrics` are what it gives.
+
+    It needs one of five parts of a `Subject`, because the verdict has them at different times:
+
+    - `answers`: also in validation, if there is a --reward or --metrics.
+    - `method`: also in every validation.
+    - `policy`, and in `train` `ratings`: in validation only if the measure selects.
+    - `kept`: never in validation.
+
+    It may add `gold` or `knowledge`. If a `policy` or `method` measure gives values by prompt,
+    summary.json gets their paired change as NAME_change. An `optional` measure is taken only if
+    --metrics names its function, so add that name to `TextMetric` in settings/decoding.py.
+    """
+
     def add(take: Callable[[Subject], Measured]) -> None:
         MEASURES[take.__name__] = Measure(take, set(needs), metrics, optional)
 

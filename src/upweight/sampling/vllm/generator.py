@@ -49,6 +49,7 @@ class VLLMGenerator(Generator):
         self._exporter = WeightExporter(policy, folder)
         self._sent: ServedWeights | None = None
         self._syncs = 0
+        # The head's spare rows are no tokens, so the server must not sample them.
         spare_ids = policy.decoder.spare_ids
         spare = [] if spare_ids is None else spare_ids[:_MOST_BIASES].tolist()
         self._banned = {"logit_bias": dict.fromkeys(map(str, spare), -100)} if spare else {}
