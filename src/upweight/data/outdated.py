@@ -1,4 +1,10 @@
-"""Leaving out the ratings that newer ones contradict, as after a price has changed."""
+"""Leaving out the ratings that newer ones contradict, as after a price has changed.
+
+A rating goes if its answer was rated again the other way, if its wording is now rated the other
+way, or if another answer has replaced it. The last two apply a G-test to each word and word pair,
+before and after each candidate date. Large logs are compared in parts, so a fact must recur
+within one part to be found.
+"""
 
 import logging
 from collections import defaultdict

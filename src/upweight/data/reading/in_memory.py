@@ -1,4 +1,8 @@
-"""Data given in Python, saved as JSON lines so that it is read and resumed like any file."""
+"""Data given in Python, saved as JSON lines so that it is read and resumed like any file.
+
+NaN becomes null, arrays become lists and dates become text. Image paths start from the working
+folder.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

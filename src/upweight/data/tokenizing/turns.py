@@ -142,7 +142,11 @@ class TurnWriter:
         return written[shared:], asked[shared:]
 
     def _ended(self, context: str, reply: str, message: Mapping[str, Any]) -> Turn:
-        """Cut the reply after its end token, or add one. No model writes what follows it."""
+        """Cut the reply after its end token, or add one. No model writes what follows it.
+
+        TRL's assistant-only loss also trains the line break after the end token. That is the only
+        difference between its mask and ours.
+        """
         content = message["content"]
         is_spaced = not content[:1].strip() and "tool_calls" not in message
         if is_spaced and reply.startswith(self._gap + content):
