@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest test-vllm test-gpu lint study bench peers
+.PHONY: demo test test-oldest test-vllm test-gpu lint docs study bench peers
 
 demo: .venv/ready
 	$(BIN)/upweight demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -30,6 +30,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/ready
+	$(BIN)/python docs/make_settings.py
 
 # As in: make study SST2=downloads/stsa.binary.train DAILYDIALOG=downloads/dialogues_text.txt
 study: .venv/ready

@@ -20,10 +20,13 @@ from using import base, rows, shell  # noqa: F401
 
 import upweight
 from upweight.cli.app import app
+from upweight.methods.config import config_class
+from upweight.settings.base import flag
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 PAGES += sorted((ROOT / "docs").glob("*.md"))
+MAPS = sorted((ROOT / "src").rglob("README.md"))
 # These only have to parse: they need a public data set or a server, or wait for a person. Other
 # tests run their like.
 NOT_RUN = re.compile(
@@ -62,7 +65,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", PAGES + MAPS, ids=lambda page: f"{page.parent.name}-map" if page in MAPS else page.stem
+)
 def test_commands_parse_and_links_lead_somewhere(page):
     for words in (words for _, code in blocks(page) for words in commands(code)):
         if not OWN_METHOD.search(shlex.join(words)):  # Its file brings its flags. It is run below.
@@ -71,6 +76,15 @@ def test_commands_parse_and_links_lead_somewhere(page):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_the_reference_of_settings_is_current_and_has_every_flag():
+    page = (ROOT / "docs" / "settings.md").read_text("utf-8")
+    generated = runpy.run_path(ROOT / "docs" / "make_settings.py")["page"]()
+    assert page == generated, "docs/settings.md is stale. Run `make docs`."
+    assert set(map(flag, config_class().model_fields)) <= set(
+        re.findall(r"^- `(--[\w-]+)", page, re.MULTILINE)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,7 @@ def test_the_names_are_trls_and_the_advice_is_ours_and_in_the_manual():
         *map(flag, settings),
         "--push-to-hub",
     }
-    manual = (Path(__file__).parents[2] / "docs/trl.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text("utf-8")
     current = COUNTERPARTS.keys() - OF_EARLIER_VERSIONS
     assert [name for name in current if f"`{name}`" not in manual] == []
     if not (found := find_spec("trl")):

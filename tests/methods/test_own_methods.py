@@ -16,16 +16,17 @@ from pytest import approx
 from using import SMALL, base, shell  # noqa: F401
 
 import upweight
-from upweight import Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
+from upweight import Labels, Logs, Loss, Method, Pairs, Rollouts, Run, Settings, UserError
 from upweight.methods.config import config_class
 from upweight.methods.registry import registered
 from upweight.planning.merging import train_settings, with_flags
 from upweight.planning.recipes import load_recipe
 from upweight.planning.request import Request
+from upweight.settings.losses import PolicyGradientSettings
 
 SOURCE = Path(upweight.__file__).parent
-PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
-EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0]
+PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
+EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE.partition("## A method")[2], re.DOTALL)[0]
 BARE = {"val": "none", "test": "none"}
 
 
@@ -106,6 +107,39 @@ def test_an_object_resumes_when_it_is_passed_again(gpt2, toy_logs, tmp_path):
 def test_a_copy_of_any_method_of_ours_is_a_method(name):
     fields = config_class(replace(registered()[name], name="own")).model_fields
     assert fields.keys() == config_class().model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("source", "given", "fields"),
+    [
+        (Logs(), {}, "reference_logprobs rewards sentences"),
+        (Logs(reference=False), {}, "rewards sentences"),
+        (Logs(reference=False), {"kl_weight": 1}, "reference_logprobs rewards sentences"),
+        (Logs(exact_kl=True), {"kl_weight": 1}, "kl rewards sentences"),
+        (Pairs(), {}, "reference_logprobs rewards labels"),
+        (Pairs(reference=False), {"kl_weight": 1}, "rewards labels"),
+        (Labels(), {}, "reference_logprobs labels"),
+        (Rollouts(), {"entropy_weight": 1}, "sampled_logprobs rewards entropy"),
+        (Rollouts(reference=True), {}, "sampled_logprobs rewards reference_logprobs"),
+        (Rollouts("gae"), {"kl_weight": 1}, "sampled_logprobs rewards reference_logprobs values"),
+    ],
+)
+def test_a_batch_has_the_fields_that_the_manual_says(
+    source, given, fields, gpt2, toy_logs, toy_pairs, toy_prompts, tmp_path
+):
+    seen = []
+
+    def recording(batch, settings):
+        seen.append({key for key, value in vars(batch).items() if value is not None})
+        return reinforce(batch, settings)
+
+    data = {"data": toy_pairs if isinstance(source, Pairs) else toy_logs}
+    if isinstance(source, Rollouts):
+        data = {"data": toy_prompts, "reward": toy.reward}
+    method = Method("m", source, recording, PolicyGradientSettings)
+    toy.train(tmp_path, method=method, model=gpt2, steps=1, **data, **given, **BARE)
+    always = "logprobs mask advantages old_logprobs group_sizes mismatched_kl max_tokens"
+    assert seen and all(one == {*always.split(), *fields.split()} for one in seen)
 
 
 class Shadowing(Settings):

@@ -93,7 +93,7 @@ def flags_from(
     return decorate
 
 
-def method_notes() -> dict[str, str]:
+def method_notes(name_methods: bool = True) -> dict[str, str]:
     """For each flag that only some methods take: which, if they are few, and their own defaults."""
     methods = registered().values()
     names = sorted(name for method in methods for name in (method.name, *method.aliases))
@@ -111,7 +111,7 @@ def method_notes() -> dict[str, str]:
         if listed and len(own) == len(by_default):
             listed[-1] = f"otherwise {own[-1]}"
         only = f"For {', '.join(method.name for method in takers)}. " * (
-            len(takers) <= _FEW_METHODS
+            name_methods and len(takers) <= _FEW_METHODS
         )
         notes[key] = only + f"By method: {'; '.join(listed)}." * bool(listed)
     return notes
@@ -121,7 +121,7 @@ def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parame
     field = settings.model_fields[name]
     owner = next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
     options: dict[str, Any] = {
-        "help": f"{_help(field)} {note}".strip(),
+        "help": f"{help_text(field)} {note}".strip(),
         "metavar": _PLACEHOLDERS.get(f"{owner.__name__}.{name}") or _placeholder(name, field),
     }
     if owner.__name__ in _TITLES:
@@ -137,7 +137,7 @@ def _parameter(settings: type[Settings], name: str, note: str) -> inspect.Parame
     )
 
 
-def _help(field: FieldInfo) -> str:
+def help_text(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
     if len(choices := [leaf for leaf in _leaves(field.annotation) if isinstance(leaf, str)]) > 1:
         text += f" One of: {', '.join(choices)}."

@@ -30,37 +30,58 @@ class Batch:
 
     Tensors are [completions, tokens] and zero outside `mask`, unless marked. Only `logprobs`,
     the KLs, `entropy` and the current values carry gradients.
+
+    Every source gives these:
+        logprobs: The policy's log-prob of each token.
+        mask: The loss mask: false at padding, and at tokens that are only context.
+        advantages: Each token's advantage or reward, as the source defines it. 1 for a source
+            that weighs nothing, such as `Pairs`.
+        old_logprobs: The policy's when the rollout began. For logged completions, and on a
+            rollout's first update, `logprobs` detached.
+        group_sizes: The completions in each pair or ranking, which stand together, best first.
+            Otherwise all 1.
+        mismatched_kl: With `Labels`, the update's mean log-ratio on completions of other prompts.
+            Otherwise 0.
+        max_tokens: The limit on a completion's length.
+
+    These are None, except as said:
+        reference_logprobs: The reference's. From `Labels`, from any source with `reference=True`,
+            and from `Logs` and `Rollouts` given a --kl-weight above 0.
+        rewards: [completions]. From `Logs`, on the run's scale; from `Pairs`, the data's scores,
+            or else 1 and 0; from `Rollouts`, the total less any --truncation-penalty.
+        labels: [completions], true for a good one. From `Labels`, and from `Pairs` for the chosen.
+        sentences: The number of each token's sentence, all 0 unless sentences were scored. From
+            `Logs`.
+        sampled_logprobs: The generator's own. From `Rollouts`.
+        values: The critic's `current` and `old` estimates, and the `returns`. From
+            `Rollouts("gae")`.
+        entropy: The policy's at each token, given an --entropy-weight above 0.
+        kl: The exact KL from the reference, in place of `reference_logprobs`. From
+            `Logs(exact_kl=True)`, given a --kl-weight above 0 and --kl-estimator full.
+        teacher_kl: The exact KL from a local --teacher. From `Rollouts(teacher=True)`.
+        teacher_logprobs: In its place, from a teacher on a server.
+
+    A method takes --kl-weight or --entropy-weight if its settings have that field. On held-out
+    data the loss gets neither `kl` nor `entropy`.
     """
 
     logprobs: Tensor
     mask: Tensor
-    """The loss mask: false at padding, and at tokens that are only context."""
     advantages: Tensor
-    """Each token's advantage or reward, as the source defines it. 1 if it weighs nothing."""
     old_logprobs: Tensor
-    """The policy's when the rollout began. For logged completions, `logprobs` detached."""
     sampled_logprobs: Tensor | None = None
-    """The generator's own, for rollouts."""
     reference_logprobs: Tensor | None = None
     kl: Tensor | None = None
-    """The exact KL from the reference, with --kl-estimator full."""
     entropy: Tensor | None = None
-    """With an --entropy-weight."""
     teacher_kl: Tensor | None = None
-    """The exact KL from a local --teacher."""
     teacher_logprobs: Tensor | None = None
-    """In its place, from a teacher on a server."""
     values: Values | None = None
     sentences: Tensor | None = None
-    """The number of each token's sentence, for logs. All 0 unless sentences were scored."""
-    rewards: Tensor | None = None  # [completions]
-    labels: Tensor | None = None  # [completions]: true for one that is marked as good
+    rewards: Tensor | None = None
+    labels: Tensor | None = None
     group_sizes: Sequence[int] = ()
-    """The completions in each pair or ranking, which stand together, best first."""
     mismatched_kl: float = 0.0
-    """With labels: the update's mean log-ratio on completions of other prompts."""
     max_tokens: int = 0
-    """The limit on a completion's length."""
 
     @property
     def lengths(self) -> Tensor:
@@ -69,7 +90,7 @@ class Batch:
 
     @property
     def log_ratios(self) -> Tensor:
-        """log π - log π_ref."""
+        """log π - log π_ref. An error where `reference_logprobs` is None."""
         if self.reference_logprobs is None:
             raise UserError("This loss reads the reference. Give its source reference=True.")
         return masked(self.logprobs, self.mask) - masked(

@@ -27,7 +27,8 @@ class TOPRSettings(Settings):
     """w and T in the loss."""
 
     negative_weight: NonNegativeFloat = 0.8
-    """How hard bad answers are pushed down, where good ones are raised with a weight of 1."""
+    """How hard bad answers are pushed down, where good ones are raised with a weight of 1.
+    At 1, what both share cancels at first. At 0, bad answers teach nothing."""
     taper_nats: PositiveFloat = _USUAL_NATS
     """How far an answer with an advantage of -1 is pushed down. Clear ratings make it 120."""
 

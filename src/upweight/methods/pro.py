@@ -1,7 +1,11 @@
 """PRO (Song et al., 2023): in a ranking, each answer must beat all those below it.
 
 An answer's score is its mean log-prob. Each rival's is scaled by how far its reward falls short,
-and the winner's own by the largest of those gaps.
+and the winner's own by the largest of those gaps. With scores s and those scales τ, rank k adds
+
+    logsumexp(τⱼ·sⱼ over j ≥ k) - τₖ·sₖ
+
+A gap is negative where the data's rewards contradict its order.
 """
 
 from typing import TYPE_CHECKING
@@ -23,7 +27,7 @@ class PROSettings(Settings):
     """One answer of each ranking is also imitated."""
 
     sft_weight: NonNegativeFloat = 0.05
-    """The weight of the supervised term."""
+    """The weight of the supervised term, times (K - 1)² in a ranking of K answers."""
 
 
 def pro_loss(batch: Batch, settings: PROSettings) -> Loss:

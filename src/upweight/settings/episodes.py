@@ -82,7 +82,8 @@ class EpisodeSettings(Settings):
     environment: Code | None = None
     """FILE.py:CLASS, with reset, a public method for each tool, and perhaps get_reward."""
     max_turns: PositiveInt = 8
-    """The most turns that the model has in an episode."""
+    """The most turns that the model has in an episode. One that a limit ends before the model has
+    read a result counts as cut off."""
     max_episode_tokens: PositiveInt | None = None
     """The most tokens after an episode's prompt, results included. Default: four times
     --max-completion-tokens, which limits each turn, and at least 1024."""

@@ -19,7 +19,8 @@ class ClipSettings(Settings):
     """The bounds on a probability ratio."""
 
     clip: PositiveFloat | Literal["off"] | None = None
-    """Probability ratios are held within 1 ± clip, unless --clip-high moves the upper bound."""
+    """Probability ratios are held within 1 ± clip, unless --clip-high moves the upper bound.
+    off: no bounds."""
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:
@@ -31,7 +32,8 @@ class WeightedSettings(KLSettings):
     """For losses that imitate logged answers by weight."""
 
     kl_estimator: Literal["kl", "abs", "mse", "full"] = "full"
-    """How the KL penalty is measured. Only full runs the reference during training."""
+    """How the KL penalty is measured: by a token's log-ratio d (kl), |d| (abs) or d²/2 (mse), or
+    over the vocabulary (full). Only full runs the reference during training."""
 
 
 class ImportanceSettings(ClipSettings, WeightedSettings):
@@ -44,7 +46,7 @@ class PolicyGradientSettings(ClipSettings, KLSettings):
     clip_high: PositiveFloat | Literal["off"] | None = None
     """Ratios may rise to 1 + clip_high, in place of 1 + clip."""
     entropy_weight: NonNegativeFloat = 0.0
-    """The weight of a bonus for the policy's entropy, in nats a token."""
+    """The weight of a bonus for the policy's entropy, in nats a token. It slows training."""
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

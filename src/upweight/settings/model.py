@@ -24,13 +24,15 @@ class ModelSettings(Settings):
     double_quantize: bool = True
     """Quantize the quantization constants too."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of matrix products. auto: bfloat16 where the hardware has it."""
+    """The precision of matrix products. auto: bfloat16 where the hardware has it, on older GPUs
+    float16 for models that do not overflow in it, and otherwise float32."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps... auto: the accelerator, if there is one."""
     engine: Literal["auto", "static", "plain"] = "auto"
     """static decodes with fixed shapes, as auto does on CUDA. plain turns every fast path off."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens per forward pass. Changes memory and speed, never the result."""
+    """Tokens per forward pass. Changes memory and speed, never the result. It is halved if memory
+    runs out. Default on CUDA: from the free memory."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """With several processes. ddp: each holds the model. fsdp: each holds a shard of it."""
     trust_remote_code: bool = False
@@ -49,13 +51,15 @@ class AdapterSettings(Settings):
     lora_alpha: PositiveFloat | None = None
     """The update is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: Fraction = 0.0
-    """Ignored by methods that compare the policy with a reference or with its own samples."""
+    """Ignored by methods that compare the policy with a reference or with its own samples.
+    It never applies to experts."""
     lora_targets: Several[str] = []
-    """Names of layers, or all. Default: linear ones and experts, but no head or image encoder."""
+    """Names of layers, or all. Default: linear ones and experts, but no head or image encoder.
+    For experts, up_proj stands for all of gate_up_proj."""
     dora: bool = False
     """Also train the length of each row of the adapted weights (DoRA). It is slower."""
     add_tokens: Several[str] = []
-    """New tokens for the vocabulary. Their embeddings are trained."""
+    """New tokens for the vocabulary. Their embeddings start at the mean, and are trained."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     router_aux_loss_coef: NonNegativeFloat = 0.0

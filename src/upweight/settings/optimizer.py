@@ -15,9 +15,10 @@ class OptimizerSettings(Settings):
     optimizer: Literal[
         "adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "adafactor", "sgd"
     ] = "adamw"
-    """The 8-bit and paged variants need bitsandbytes."""
+    """The 8-bit and paged variants need bitsandbytes. On a CPU nothing is paged."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default: 2e-4 with LoRA, 2e-5 without."""
+    """The peak learning rate. Default: 2e-4 with LoRA, or up to 1e-3 for a short run of a model
+    under 500M weights, and 2e-5 without."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     """How the learning rate falls to zero after the warm-up."""
     warmup_steps: NonNegativeInt = 0

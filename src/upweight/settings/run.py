@@ -23,7 +23,9 @@ class RunSettings(Settings):
     train_prompts: PositiveInt | None = None
     """Train on at most this many prompts, chosen at random."""
     select: str | None = None
-    """The validation metric that chooses the best model. Default: reward, or else agreement."""
+    """The validation metric that chooses the best model. Default: reward, or else agreement.
+    A held-out loss is loss for a_topr, regression_loss for a_reg, weighted_nll for the A-LoL
+    family, and preference_loss for pairs and labels."""
     save_every: PositiveInt | None = None
     """Updates between checkpoints. Default: at each validation."""
     keep_models: bool = False

@@ -79,7 +79,8 @@ class TeacherSettings(Settings):
     """The model that a student imitates."""
 
     teacher: Annotated[Location, AfterValidator(_model_or_server)] | None = None
-    """A model with the student's vocabulary, or vllm:URL of a server without --enable-lora."""
+    """A model with the student's vocabulary, or vllm:URL of a server without --enable-lora.
+    In bfloat16 or on a server, one within 0.09 nats a token of the student teaches nothing."""
 
     @property
     def local_teacher(self) -> str | None:

@@ -20,7 +20,8 @@ class KeepSettings(Settings):
     """The model's other jobs, which training is to leave as they are."""
 
     keep: Data | None = None
-    """Prompts on which to hold the model to its old answers, and to report the drift."""
+    """Prompts on which to hold the model to its old answers, and to report the drift.
+    --prompt-template does not apply to them."""
     keep_weight: NonNegativeFloat = 1.0
     """How hard it is held: the weight of the KL per token. 0 only reports the drift."""
 
@@ -29,7 +30,8 @@ class BaselineSettings(Settings):
     """How logged rewards become advantages."""
 
     reward_scale: Literal["auto", "none", "clamp", "sigmoid", "minmax"] = "auto"
-    """How logged rewards are mapped to the objective's range."""
+    """How logged rewards are mapped to the objective's range. minmax is linear, and unlike auto
+    clamps no outliers."""
     max_value: PositiveFloat | None = None
     """The highest possible reward, where they are not rescaled. Default: from the data."""
     value_source: Literal["auto", "generations", "logs", "groups"] = "auto"
@@ -51,11 +53,13 @@ class DrawSettings(Settings):
     """How the good ones among logged answers are drawn."""
 
     sampling: Literal["none", "good_priority", "good_random", "all_priority"] | None = None
-    """How answers are picked: in shuffled passes, or the good ones by their score or evenly."""
+    """How answers are picked: in shuffled passes, or the good ones by their score or evenly.
+    Only all_priority also picks rejected ones."""
     shrink_steps: bool = False
     """Multiply --steps and --eval-every by the share with positive advantage, as published."""
     refresh_threshold: NonNegativeFloat | None = None
-    """Make the policy the reference whenever it beats the reference's metric by this much."""
+    """Make the policy the reference whenever it beats the reference's metric by this much.
+    The baselines, the advantages and the run's length are then worked out again."""
 
     @property
     def draws_by_weight(self) -> bool:
@@ -89,7 +93,8 @@ class RolloutSettings(Settings):
     temperature: PositiveFloat = 1.0
     """The temperature at which rollouts are sampled."""
     rollout_size: PositiveInt | None = None
-    """Prompts per rollout or round. Default: 1 or 4 batches, by the method; all for a round."""
+    """Prompts per rollout or round. Default: 1 or 4 batches, by the method. For a round, 64 on a
+    CPU and 512 on an accelerator."""
     keep_rollouts: bool = False
     """Keep every sample with its prompt and scores in rollouts/, and send them to --trackers."""
 
@@ -120,14 +125,16 @@ class GroupSettings(Settings):
     """Divide advantages by the deviation of the prompt's rewards, of the rollout's, or not.
     each standardises every reward by itself before they are summed, as in GDPO."""
     max_resamples: NonNegativeInt = 0
-    """Replace prompts whose rewards are all equal, by sampling up to this many more rollouts."""
+    """Replace prompts whose rewards are all equal, by sampling up to this many more rollouts.
+    That costs reward calls, and goes through the data faster than --epochs counts."""
 
 
 class CriticSettings(Settings):
     """For advantages from a critic."""
 
     critic: Location = "shared"
-    """shared: a value head on the policy. separate: its own copy of the model. Or a model."""
+    """shared: a value head on the policy. separate: its own copy of the model. Or a model with
+    the same vocabulary, or ARES's value_function.pth."""
     gamma: Share = 1.0
     """The discount per token."""
     gae_lambda: Share = 0.95

@@ -1,4 +1,9 @@
-"""Telling a difference between two models from the rounding of their forward passes."""
+"""Telling a difference between two models from the rounding of their forward passes.
+
+Adam takes a full step however small the gradient, so one that is only rounding could ruin a model
+that is already right. A reference or a teacher therefore counts as equal to the policy within about
+0.0001 nats a token in float32, 0.01 in float16, and 0.09 in bfloat16 or on a server.
+"""
 
 from collections.abc import Sequence
 
