@@ -140,6 +140,7 @@ class Decoder:
         value_head: Callable[[Tensor], Tensor] | None = None,
         on_end: Callable[[], None] = lambda: None,
     ) -> list[Rollout]:
+        engine = engine_for(self._engine, prompts)
         sampler = Sampler(
             prompts,
             keys,
@@ -147,13 +148,13 @@ class Decoder:
             has_ended,
             is_causal=not self.codec.encoder_decoder,
             device=self._model.device,
-            value_head=value_head,
+            # `generate` shows no hidden states, so there the critic makes a pass of its own.
+            value_head=None if isinstance(engine, PlainEngine) else value_head,
             prefixes=prefixes,
             spare_ids=self.spare_ids,
             stop_ids=sorted(self.codec.stop_ids),
             on_end=on_end,
         )
-        engine = engine_for(self._engine, prompts)
         # A graph must not point into autocast's cache.
         with self._hardware.autocast(
             cached=not (self.static and is_paged(engine, prompts, params))
