@@ -36,7 +36,7 @@ stages:
     rollout_size: 2
     rollout_epochs: 1
     reward:
-      - hf:${reward_model},output=logit
+      - hf:${reward_model}
       - flaky.py:reward,train=false
 """
 FLAKY = """
@@ -67,6 +67,7 @@ def test_a_pipeline_runs_resumes_and_skips_what_is_finished(shell):
     assert snapshot("out/sft/model") | snapshot("out/reward_model/model") == earlier
     assert [len(toy.updates(f"out/{name}")) for name in ("sft", "reward_model", "ppo")] == [2, 3, 2]
     assert load_recipe("out/ppo/config.yaml")["prompt_template"] == "${prompt} :"  # from sft
+    assert load_recipe("out/ppo/config.yaml")["reward"][0]["output"] == "logit"
     assert shell(TRAIN).count("already finished") == 3
 
     shell("evaluate --recipe recipe.yaml --model out/ppo --data prompts.jsonl --out judged")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from upweight.data.records import Example
 from upweight.errors import UserError
@@ -105,9 +106,12 @@ def _takes_logit(spec: RewardSpec) -> bool:
     needs_probability = spec.sentences and spec.neutral == 0.5  # That default is a probability.
     if spec.kind != "hf" or spec.output or needs_probability:
         return False
+    model = model_and_label(str(spec.use))[0]
+    if Path(model).is_absolute() and not Path(model).exists():
+        return False  # An earlier stage may yet make it, and this is asked again then.
     from upweight.rewards.checkpoints import has_one_logit  # imports torch
 
-    return has_one_logit(model_and_label(str(spec.use))[0])
+    return has_one_logit(model)
 
 
 def _loads_model(spec: RewardSpec) -> bool:
