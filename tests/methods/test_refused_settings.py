@@ -43,7 +43,8 @@ def test_a_loss_reads_each_of_its_settings(name, monkeypatch):
     keys = set(method.settings.model_fields)
     usual = {key: value for key, value in method.defaults_for({}).items() if key in keys}
     with_kl = usual | dict.fromkeys(keys & {"kl_weight"}, 0.1)
-    variants = [method.settings.parse(values) for values in (usual, with_kl)]
+    robust = usual | dict.fromkeys(keys & {"dpo_loss"}, "robust")
+    variants = [method.settings.parse(values) for values in (usual, with_kl, robust)]
     read = watch_reads(monkeypatch, "methods", "losses", "settings/losses.py")
     for settings in variants:
         method.loss(batch, settings)

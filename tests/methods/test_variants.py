@@ -48,7 +48,8 @@ def test_dora_trains_alike_on_both_engines_and_merges(llama, toy_pairs, tmp_path
         ExportSettings.parse({"run": fast.path, "out": tmp_path / "out", "merge": True})
     )
     rows = [([3, 4], [[5, 6]])]
-    tiny.assert_close(*(upweight.load_policy(one).logprobs(rows) for one in (merged, fast.model)))
+    policies = (upweight.load_policy(one, dtype="float32") for one in (merged, fast.model))
+    tiny.assert_close(*(policy.logprobs(rows) for policy in policies))
 
 
 def test_a_rewards_scale_does_not_count_when_each_is_standardised():
@@ -75,3 +76,8 @@ def test_grpo_standardises_each_reward(gpt2, toy_prompts, tmp_path, spy):
 
     torch.testing.assert_close(advantages("each", 1), advantages("each", 50), atol=1e-3, rtol=0)
     assert not torch.allclose(advantages("group", 1), advantages("group", 50), atol=1e-3)
+
+
+def test_label_smoothing_is_refused_for_a_loss_that_ignores_it(gpt2, toy_pairs, tmp_path):
+    with pytest.raises(upweight.UserError, match="--dpo-loss robust"):
+        toy.train(tmp_path / "run", method="dpo", model=gpt2, data=toy_pairs, label_smoothing=0.2)

@@ -6,9 +6,9 @@ Its variants are other functions of the two answers' implicit rewards, under TRL
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from upweight.losses.batch import Batch
 from upweight.losses.numerics import logsigmoid
@@ -31,6 +31,13 @@ class DPOSettings(BetaSettings):
     """sigmoid is DPO's own. The others are as in TRL."""
     label_smoothing: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     """For --dpo-loss robust: the share of pairs that are taken to be the wrong way round."""
+
+    @model_validator(mode="after")
+    def _smoothing_is_used(self) -> Self:
+        usual = type(self).model_fields["label_smoothing"].default
+        if self.label_smoothing != usual and self.dpo_loss != "robust":
+            raise ValueError("--label-smoothing is for --dpo-loss robust. Give that too.")
+        return self
 
 
 def _robust(chosen: Tensor, rejected: Tensor, settings: DPOSettings) -> Tensor:
