@@ -14,7 +14,7 @@ GOOD = "regex,pattern=good,sentences=true"
 
 
 def test_any_reward_scores_each_sentence_by_itself_and_reports_the_mean():
-    once, twice = load(GOOD).score(answers("So good. Bad. Bad! good", "good. good."))
+    once, twice = load(GOOD).score(answers("So good. Bad. Bad! good", "good. good!"))
     assert [(s.start, s.end, s.credit) for s in once.sentences] == [
         (0, 8, 0.5),
         (9, 13, -0.5),
@@ -22,6 +22,14 @@ def test_any_reward_scores_each_sentence_by_itself_and_reports_the_mean():
         (19, 23, 0.5),
     ]
     assert (once.total, once.components, twice.total) == (0.5, {"regex": 0.5}, 1)
+
+
+@pytest.mark.parametrize(
+    ("weight", "credits"), [(1, [0.5, -0.5, 0, -0.5]), (-1, [-0.5, 0.5, -0.5, 0])]
+)
+def test_a_repeated_sentence_earns_nothing_but_costs_again(weight, credits):
+    [score] = load(f"{GOOD},weight={weight}").score(answers("good. Bad. good. Bad."))
+    assert [one.credit for one in score.sentences] == credits
 
 
 def test_weights_neutrals_and_whole_answers_add_up():

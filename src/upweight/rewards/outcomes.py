@@ -77,7 +77,7 @@ class Component:
             for sentence in sentences
         ]
         remaining = iter(self._attempt(pieces))
-        return [self._joined(list(islice(remaining, len(sentences)))) for sentences in split]
+        return [self._joined(own, list(islice(remaining, len(own)))) for own in split]
 
     def _attempt(self, answers: Sequence[Answer]) -> list[Outcome]:
         """One call for all. If that raises, one for each prompt, and then for each answer."""
@@ -154,15 +154,19 @@ class Component:
             return Scored(sum(tokens), tokens)
         return self._of_sentences(result["sentences"])
 
-    def _joined(self, outcomes: Sequence[Outcome]) -> Outcome:
+    def _joined(self, sentences: Sequence[str], outcomes: Sequence[Outcome]) -> Outcome:
         """One failed sentence fails the answer, since the mean of the rest would be biased."""
         if outcomes and all(outcome is None for outcome in outcomes):
             return None
-        scores = []
-        for outcome in outcomes:
+        scores, neutral, seen = [], self.spec.neutral, set()
+        worse = max if self.spec.weight < 0 else min
+        for sentence, outcome in zip(sentences, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 return outcome
-            scores.append(self.spec.neutral if outcome is None else outcome.value)
+            score = neutral if outcome is None else outcome.value
+            # Read alone, a good sentence would earn again each time that it is repeated.
+            scores.append(worse(score, neutral) if sentence in seen else score)
+            seen.add(sentence)
         return self._of_sentences(scores)
 
     def _of_sentences(self, scores: Sequence[float]) -> Scored:
