@@ -109,3 +109,17 @@ def test_an_unknown_command_is_refused():
     Path("recipe.yaml").write_text(RECIPE.replace("command: generate", "command: write"))
     with pytest.raises(UserError, match="Use: train, prepare, generate"):
         planned()
+
+
+def test_a_stage_scores_generated_answers_for_the_next(shell):
+    stages = """
+  - {name: drafts, command: generate, model: "${first}", samples: 2, max_prompts: 5}
+  - {name: scored, command: score, data: "${drafts}", reward: length}
+  - {name: rm, method: reward_model, data: "${scored}", steps: 1, val: none}
+"""
+    Path("recipe.yaml").write_text(RECIPE.partition("  - name: drafts")[0] + stages)
+    shell(TRAIN)
+    lengths = [len(row["completion"].split()) for row in rows("out/drafts.jsonl")]
+    assert [row["reward"] for row in rows("out/scored.jsonl")] == lengths
+    assert shell(TRAIN).count("already finished") == 4
+    assert "--reward" in shell.refused(f"{TRAIN} --set scored.reward=tfidf")

@@ -12,6 +12,7 @@ from upweight.commands.correct import correct
 from upweight.commands.evaluate import evaluate
 from upweight.commands.generate import generate
 from upweight.commands.prepare import check_options, prepare_from
+from upweight.commands.score import score
 from upweight.commands.stages.inputs import data_identity
 from upweight.commands.stages.plan import COMMANDS, Stage
 from upweight.evaluation.measures import require_metrics
@@ -27,6 +28,7 @@ from upweight.runtime.versions import read_versioned
 from upweight.settings.base import Settings, anchored
 from upweight.settings.commands import EvaluateSettings, SourceSettings
 from upweight.settings.prompts import FITTED_KEYS
+from upweight.settings.rewards import RewardSettings
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ FORMAT_VERSION = 1
 _FUNCTIONS: Mapping[str, Any] = {
     "prepare": first_only(prepare_from),
     "generate": generate,
+    "score": score,
     "correct": first_only(correct),
     "evaluate": evaluate,
 }
@@ -74,8 +77,9 @@ def check_command(stage: Stage) -> None:
     settings = _settings(stage)
     if isinstance(settings, SourceSettings):
         check_options(settings)
-    if isinstance(settings, EvaluateSettings):
+    if isinstance(settings, RewardSettings):
         check_rewards(settings.reward)
+    if isinstance(settings, EvaluateSettings):
         require_metrics(settings.metrics)
     record = stored_record(stage)
     if record is None or not stage.finished:

@@ -15,6 +15,7 @@ from upweight.runtime.terminal import counted
 from upweight.settings.base import Settings, as_list
 from upweight.settings.commands import AnswerSettings, SourceSettings
 from upweight.settings.judges import CorrectSettings
+from upweight.settings.rewards import ScoreSettings
 from upweight.tasks.source import TaskSource
 
 _NOT_DATA = ("*.md", "*.py", "*.yaml")
@@ -25,13 +26,13 @@ def data_identity(settings: Settings) -> Contents | None:
     try:
         if isinstance(settings, SourceSettings):
             return _of_files(settings)
-        assert isinstance(settings, AnswerSettings | CorrectSettings)
+        assert isinstance(settings, AnswerSettings | ScoreSettings | CorrectSettings)
         return _of_rows(settings)
     except (UserError, OSError):
         return None
 
 
-def _of_rows(settings: AnswerSettings | CorrectSettings) -> Contents:
+def _of_rows(settings: AnswerSettings | ScoreSettings | CorrectSettings) -> Contents:
     splits = ["train"]
     if isinstance(settings, AnswerSettings):
         splits = [*splits_to_read(settings.data, settings.split)]

@@ -15,6 +15,7 @@ from upweight.run import Run
 from upweight.settings.base import Settings, as_list, flag, overlay
 from upweight.settings.commands import EvaluateSettings, GenerateSettings, SourceSettings
 from upweight.settings.judges import CorrectSettings
+from upweight.settings.rewards import ScoreSettings
 
 Values = Mapping[str, Any]
 
@@ -22,10 +23,11 @@ COMMANDS: dict[str, type[Settings]] = {
     "train": config_class(),
     "prepare": SourceSettings,
     "generate": GenerateSettings,
+    "score": ScoreSettings,
     "correct": CorrectSettings,
     "evaluate": EvaluateSettings,
 }
-_WRITE_A_FILE = ("generate", "correct")
+_WRITE_A_FILE = ("generate", "score", "correct")
 _DEFINING = ("method", "model", "data")
 """A stage keeps its own of these whatever the flags say, as it does any use of ${...}."""
 _ABOUT_TRAINING = {"samples", "temperature", "top_k", "top_p", "reference"}
