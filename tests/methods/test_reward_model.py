@@ -120,3 +120,16 @@ def test_data_that_teaches_nothing_is_refused(rows, settings, message, gpt2, tmp
         toy.train(
             tmp_path / "run", method="reward_model", model=gpt2, data=data, val="none", **settings
         )
+
+
+@pytest.mark.parametrize("templates", [["{topic} {completion}"], ["{completion}", "{topic}"]])
+def test_it_is_scored_through_the_templates_that_it_was_trained_on(templates, bert, tmp_path):
+    row = {"prompt": "the film", "completion": "very good", "topic": "bad", "reward": 9}
+    data = toy.write(tmp_path / "data.jsonl", [row])
+    settings = {"model": bert, "data": data, "val": "none", "test": data, "steps": 2, "lr": 0.01}
+    run = toy.train(tmp_path / "run", method="reward_model", reward_templates=templates, **settings)
+    asked = [("the film", "bad"), ("a film", "bad"), ("the film", "good")]
+    answers = [Answer(prompt, "very good", columns={"topic": topic}) for prompt, topic in asked]
+    same, other_prompt, other_topic = rewarding.totals(f"hf:{run.path}", *answers)
+    assert same == approx(9 - math.sqrt(run.summary["after"]["reward_loss"]), abs=1e-3)
+    assert other_prompt == approx(same) != other_topic

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from upweight.data.long_texts import Keep, bounded
 from upweight.data.messages import is_schema_list, message_text
@@ -17,7 +17,7 @@ from upweight.data.records import Answer, as_messages
 from upweight.data.template_columns import template_inputs
 from upweight.data.tokenizing.controls import Controls
 from upweight.data.tokenizing.template import ChatTemplate
-from upweight.rewards.texts import joined, without_separators
+from upweight.rewards.texts import joined, render, without_separators
 from upweight.settings.prompts import PromptSettings
 
 Encoded = dict[str, list[int]]
@@ -26,8 +26,23 @@ Encoded = dict[str, list[int]]
 _INPUTS = ("input_ids", "token_type_ids")
 
 
-def encode_answer(tokenizer: PreTrainedTokenizerBase, answer: Answer, max_tokens: int) -> Encoded:
-    """The prompt and the answer, through the chat template if there is one."""
+def stored_templates(config: PreTrainedConfig) -> Sequence[str]:
+    """Those that a `reward_model` run trained the model to read."""
+    return getattr(config, "reward_templates", ())
+
+
+def encode_answer(
+    tokenizer: PreTrainedTokenizerBase,
+    answer: Answer,
+    max_tokens: int,
+    templates: Sequence[str] = (),
+) -> Encoded:
+    """One template's text, a pair of two, or else the prompt and the answer."""
+    match [render(template, answer, turn_end(tokenizer)) for template in templates]:
+        case [text]:
+            return encode_text(tokenizer, text, max_tokens)
+        case [first, second]:
+            return encode_pair(tokenizer, first, second, max_tokens)
     if not tokenizer.chat_template:
         return encode_text(tokenizer, joined(answer), max_tokens)
     reply = {"role": "assistant", "content": without_separators(answer.text)}

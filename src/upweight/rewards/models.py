@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from upweight.data.records import Answer
 from upweight.errors import UserError
@@ -42,11 +42,14 @@ def model_reward(spec: RewardSpec, setup: ModelReward, cache: Cache, device: str
     raw = spec.output == "logit" or (spec.output is None and problem == "regression")
     independent = config.num_labels == 1 or problem in ("multi_label_classification", "regression")
     run = Runner(model, encoding.classifier_logits, "logits", cache, device)
+    given = [text for text in (setup.template, setup.pair_template) if text is not None]
+    stored = encoding.stored_templates(config)
+    templates = given or stored
     has_warned = False
 
     def score(answers: Sequence[Answer]) -> list[float]:
         nonlocal has_warned
-        encoded = [_encode(tokenizer, setup, answer, limit) for answer in answers]
+        encoded = [encoding.encode_answer(tokenizer, one, limit, templates) for one in answers]
         scores = torch.tensor(run(encoded), dtype=torch.float64)
         if independent and not raw and not has_warned:
             has_warned = _warn_if_saturated(spec.name, scores[:, index])
@@ -54,7 +57,7 @@ def model_reward(spec: RewardSpec, setup: ModelReward, cache: Cache, device: str
             scores = scores.sigmoid() if independent else scores.softmax(-1)
         return scores[:, index].tolist()
 
-    reading = (tokenizer.get_vocab(), tokenizer.chat_template, limit)
+    reading = (tokenizer.get_vocab(), tokenizer.chat_template, limit, *stored)
     return Reward(score, None if raw else UNIT, digest(run.fingerprint, reading))
 
 
@@ -69,18 +72,6 @@ def _warn_if_saturated(name: str, logits: Tensor) -> bool:
         "worse answers get almost the same score. Give the reward output=logit."
     )
     return True
-
-
-def _encode(
-    tokenizer: PreTrainedTokenizerBase, setup: ModelReward, answer: Answer, limit: int
-) -> Encoded:
-    if setup.template is None:
-        return encoding.encode_answer(tokenizer, answer, limit)
-    eos = turn_end(tokenizer)
-    text = render(setup.template, answer, eos)
-    if setup.pair_template is None:
-        return encode_text(tokenizer, text, limit)
-    return encoding.encode_pair(tokenizer, text, render(setup.pair_template, answer, eos), limit)
 
 
 def _label_index(config: PreTrainedConfig, setup: ModelReward) -> int:

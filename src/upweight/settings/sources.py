@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from upweight.settings.base import Data, Location, Settings
+from upweight.settings.base import Data, Location, Settings, Several
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -83,6 +83,9 @@ class PreferenceSettings(Settings):
     """An answer with a higher score is desirable, and the others are not. Default: the mean."""
     reward_loss: Literal["auto", "ranking", "regression"] = "auto"
     """What a reward model learns. auto: ranking, if the data compares answers."""
+    reward_templates: Annotated[Several[str], Field(max_length=2)] = []
+    """What a reward model reads, as an hf: reward's template and then its pair_template. They are
+    stored with the model. Default: the prompt and the answer."""
 
 
 class RolloutSettings(Settings):

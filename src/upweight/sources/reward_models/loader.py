@@ -6,7 +6,7 @@ from upweight.data.splits import HeldOut, Splits
 from upweight.evaluation.agreement import RatedPairs
 from upweight.evaluation.measures import Measured
 from upweight.losses.records import LossFunction
-from upweight.rewards.encoding import encode_answer
+from upweight.rewards.encoding import encode_answer, stored_templates
 from upweight.sources.comparisons.accuracy import accuracy
 from upweight.sources.comparisons.rankings import distinct, rankings_of
 from upweight.sources.reward_models.learner import EncodedTexts, ScorerLearner
@@ -54,10 +54,8 @@ class ScoreLoader(Loader):
 
     def _encoded(self, split: str) -> list[tuple[Selection, EncodedTexts]]:
         examples, tokenizer = self._examples[split], self.learner.tokenizer
-        limit = tokenizer.model_max_length
-        texts = [
-            [encode_answer(tokenizer, answer, limit) for answer in e.answers] for e in examples
-        ]
+        reading = tokenizer.model_max_length, stored_templates(self.learner.model.config)
+        texts = [[encode_answer(tokenizer, one, *reading) for one in e.answers] for e in examples]
 
         def item(example: int, places: tuple[int, ...]) -> EncodedTexts:
             target = examples[example].completions[places[0]].reward if self._regression else None

@@ -31,7 +31,7 @@ class ScoredTexts(Source):
     trains_scorer = True
 
     def takes(self, rounds: bool) -> set[str]:
-        return {"reward_loss"}
+        return {"reward_loss", "reward_templates"}
 
     def items(self, settings: TrainSettings, splits: Splits) -> list[Selection]:
         if _regresses(settings.reward_loss, splits):
@@ -63,7 +63,10 @@ class ScoredTexts(Source):
 
         settings, model, splits, _, _ = given
         regression = _regresses(settings.reward_loss, splits)
-        learner = ScorerLearner(build_scorer(model, settings.part(ScorerSettings), regression))
+        scorer = build_scorer(model, settings.part(ScorerSettings), regression)
+        if settings.reward_templates:
+            scorer.model.config.reward_templates = list(settings.reward_templates)
+        learner = ScorerLearner(scorer)
         return ScoreLoader(learner, schedule_for(settings), splits, regression)
 
 
