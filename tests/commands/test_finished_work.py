@@ -103,7 +103,7 @@ def test_a_replaced_starting_model_is_not_compared_with_in_silence(shell):
     ("command", "answers"), [(upweight.generate, ""), (upweight.evaluate, "outputs/after.jsonl")]
 )
 def test_an_interrupted_command_goes_on(shell, monkeypatch, command, answers, is_replaced):
-    decode, decoded, stop_after = Decoder._decode, [], 3
+    decode, decoded, stop_after = Decoder._decode, [], 1
 
     def counting(self, prompts, *arguments):
         if len(decoded) == stop_after:

@@ -28,7 +28,7 @@ def score(answers=ANSWERS, options="", timeout=0.01):
 
 def post(answers=ANSWERS, options=""):
     """Ask, give up waiting, and return the latest round."""
-    with pytest.raises(UserError, match="(has|have) no reply"):
+    with pytest.raises(UserError, match=r"(has|have) no reply"):
         score(answers, options)
     return max(Path("desk").glob("round-*"))
 

@@ -145,7 +145,7 @@ def test_every_kind_of_feature_file_gives_the_same(fused, features, tmp_path):
 @pytest.mark.parametrize(
     ("table", "rows", "message"),
     [
-        (TABLE, {"7": "3"}, "one of the 3 rows"),
+        (TABLE, {"7": "3"}, "a row of vit.pth, which has 3"),
         (TABLE, [], "no JSON object"),
         (TABLE, {"7": 0}, "'8' is not in"),
         (TABLE[..., :5], ROWS, "width 6"),

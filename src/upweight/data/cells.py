@@ -5,7 +5,8 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
@@ -173,3 +174,16 @@ def _readings(value: str) -> dict[str, float]:
     if _WITH_COMMA.fullmatch(value):
         readings["comma"] = float(re.sub("[. ']", "", value).replace(",", "."))
     return readings
+
+
+def mostly_scores(values: Sequence[Any]) -> bool:
+    readable = 0
+    for value in values:
+        with suppress(CellError):
+            readable += is_score(value)
+    return readable * 2 > len(values)
+
+
+def is_score(value: Any) -> bool:
+    """NaN counts, so that it is refused later and does not hide its column now."""
+    return isinstance(value, float) or ScoreReader("point")(value) is not None

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from upweight.data.cells import is_unscored, structure
-from upweight.data.dialects.tools import read_tools
 from upweight.data.messages import is_schema_list
 from upweight.data.records import Prompt, as_messages
 from upweight.data.rows import CellError, quote
+from upweight.data.tools import read_tools
 
 TEMPLATE_COLUMNS = frozenset(
     {"tools", "functions", "documents", "chat_template_kwargs", "enable_thinking"}

@@ -56,8 +56,8 @@ class Prompter:
             return whole
         kept = bisect_right(range(longest), limit, key=lambda count: len(ids(count))) - 1
         if kept < 0:
-            context = counted(self._context, "token")
-            raise TooLong(f"cannot fit the rubric and this text into its {context}")
+            room = counted(self._context, "token")
+            raise TooLong(f"cannot fit the rubric and this text into its {room}")
         if not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -10,12 +10,12 @@ import xxhash
 from upweight.data import cells, chats
 from upweight.data.cells import is_unscored
 from upweight.data.dialects.reading import read_messages
-from upweight.data.dialects.tools import as_declared
 from upweight.data.dialects.turns import FLAW
 from upweight.data.messages import SCORE_FIELDS, is_schema_list, message_text, trainable
 from upweight.data.records import Completion, Example, Message, Prompt, as_messages
 from upweight.data.rows import CellError, Row
 from upweight.data.template_columns import TEMPLATE_COLUMNS, template_inputs, template_value
+from upweight.data.tools import as_declared
 
 Reply = str | list[Message] | None
 """An answer: text, the messages that follow the prompt, or none at all."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from upweight.data.cells import ScoreReader, is_list
+from upweight.data.cells import ScoreReader, is_list, mostly_scores
 from upweight.data.chats import is_chat, is_transcript
 from upweight.data.columns import (
     CONTEXT_NAMES,
@@ -29,7 +29,6 @@ from upweight.data.reading.context_columns import (
 from upweight.data.reading.conversations import has_answer
 from upweight.data.reading.score_columns import (
     SCORE_ROLES,
-    mostly_scores,
     other_scores,
     with_scores,
 )

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from upweight.data.cells import ScoreReader, is_list, is_unscored, structure, verdict
+from upweight.data.cells import (
+    is_list,
+    is_score,
+    is_unscored,
+    mostly_scores,
+    structure,
+    verdict,
+)
 from upweight.data.columns import (
     MORE_REWARDS,
     NAMES,
@@ -60,19 +67,6 @@ def with_scores(sample: Sequence[Row], columns: Mapping[str, str], listed: bool)
         if rewards:
             found.setdefault("reward", rewards[0])
     return found if unused("sentences") else _with_other_names(sample, found, listed)
-
-
-def mostly_scores(values: Sequence[Any]) -> bool:
-    readable = 0
-    for value in values:
-        with suppress(CellError):
-            readable += _is_score(value)
-    return readable * 2 > len(values)
-
-
-def _is_score(value: Any) -> bool:
-    """NaN counts, so that it is refused later and does not hide its column now."""
-    return isinstance(value, float) or ScoreReader("point")(value) is not None
 
 
 def _with_other_names(sample: Sequence[Row], found: dict[str, str], listed: bool) -> dict[str, str]:
@@ -168,7 +162,7 @@ def _are_scores(values: Sequence[Any]) -> bool:
     for value in values:
         with suppress(CellError):
             items = listed if isinstance(listed := structure(value), list) else [value]
-            readable += any(map(_is_score, items))
+            readable += any(map(is_score, items))
     return readable * 2 > len(values)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from upweight.data.cells import structure
 from upweight.data.dialects.payloads import request_items
-from upweight.data.dialects.tools import read_tools
 from upweight.data.lookup import has_column
 from upweight.data.reading.conversions import apps
 from upweight.data.reading.conversions.conversion import (
@@ -19,6 +18,7 @@ from upweight.data.reading.conversions.conversion import (
     without,
 )
 from upweight.data.rows import Row
+from upweight.data.tools import read_tools
 from upweight.settings.data import ReadSettings
 
 _HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(User|Assistant)\n")

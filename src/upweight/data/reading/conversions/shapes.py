@@ -18,7 +18,6 @@ from upweight.data.columns import (
     values_of,
 )
 from upweight.data.dialects.reading import read_messages
-from upweight.data.dialects.tools import holds_tools, read_tools
 from upweight.data.reading.conversions.conversion import (
     Conversion,
     Converted,
@@ -27,6 +26,7 @@ from upweight.data.reading.conversions.conversion import (
     without,
 )
 from upweight.data.rows import CellError, Row, quote
+from upweight.data.tools import holds_tools, read_tools
 from upweight.settings.data import ReadSettings
 
 _ANY_TEXT = {*NAMES["prompt"], *NAMES["messages"], *NAMES["completion"], *NAMES["chosen"]}

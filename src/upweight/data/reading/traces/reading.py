@@ -4,11 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from upweight.data.cells import is_unscored
+from upweight.data.cells import is_unscored, mostly_scores
 from upweight.data.columns import NAMES, named, plain
 from upweight.data.dialects.unknown import Remarks
 from upweight.data.lookup import lookup
-from upweight.data.reading.score_columns import mostly_scores
 from upweight.data.reading.traces.joining import attach, conversations, with_histories
 from upweight.data.reading.traces.langfuse import LANGFUSE
 from upweight.data.reading.traces.langsmith import LANGSMITH

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from upweight.data.dialects.payloads import request_items, response_items
 from upweight.data.dialects.reading import read_messages
-from upweight.data.dialects.tools import read_tools
 from upweight.data.dialects.turns import NO_ANSWER
 from upweight.data.records import Message
+from upweight.data.tools import read_tools
 
 Values = dict[str, Any]
 NOT_A_CALL = "no call of a model"
