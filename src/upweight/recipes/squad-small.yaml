@@ -1,39 +1,53 @@
-# The classic pipeline, for a CPU. The reward model learns from the pairs that `prepare` writes.
+# The classic pipeline, for a CPU: a few demonstrations, more comparisons, and still more prompts.
 extends: _small
 model: google/flan-t5-small
 chat: false
-prompt_template: "{prompt}\n\nAnswer:"  # the question last, since a long prompt loses its beginning
-max_prompt_tokens: 224
-max_completion_tokens: 12
-eval_prompts: 64
+# The question comes last, since a long prompt loses its beginning.
+prompt_template: "{context}\n\nPlease answer a question about this article. \
+  If the question is unanswerable, say \"No answer available\". {question}"
+max_prompt_tokens: 400
+max_completion_tokens: 16
+batch_size: 16
+val: none  # The last model is kept.
+eval_prompts: 128
 imitate: all
 stages:
   - name: sft
     task: squad
     method: nll
-    steps: 50
+    train_prompts: 96
+    steps: 18
+  - name: samples
+    command: generate
+    model: ${sft}
+    split: train
+    max_prompts: 640
+    samples: 2
+    temperature: 0.7
+  - name: scored  # F1 stands in for people who compare the two answers.
+    command: score
+    data: ${samples}
+    reward: [{use: token_f1, column: answers}]
+    exact_match_rule: squad
   - name: reward_model
     method: reward_model
-    model: distilbert/distilbert-base-uncased
-    data: ${data}/pairs
-    max_prompt_tokens: 20  # It reads little more than the question and the answer.
-    batch_size: 16
-    steps: 120
-    val: none
-    eval_prompts: 256
+    model: deepset/roberta-base-squad2
+    data: ${scored}
+    prompt_template: null
+    reward_loss: ranking
+    reward_templates: ["{question} {completion}", "{context}"]
+    batch_size: 8
+    epochs: 1
   - name: ppo
     task: squad
     method: ppo
     model: ${sft}
     reward:
-      - use: hf:${reward_model}
-        name: reward_model
-        output: logit
-      - {use: exact_match, column: answers, train: false}
+      - {use: "hf:${reward_model}", name: reward_model, dtype: bfloat16}
       - {use: token_f1, column: answers, train: false}
-    lr: 2e-4
-    steps: 24
+      - {use: exact_match, column: answers, train: false}
+    steps: 40
     samples: 2
     rollout_size: 16
-    rollout_epochs: 2
-    temperature: 0.7
+    rollout_epochs: 1
+    kl_weight: 0.01

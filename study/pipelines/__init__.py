@@ -1,0 +1,1 @@
+"""The published pipelines in small, each beside its baselines."""
