@@ -47,7 +47,7 @@ COMPARISONS = {
         for how in ("greedy", "sampled")
     ],
     "wow": [Comparison("Coverage", _coverage, *_OFFLINE)],
-    "dailydialog": [Comparison("Like the real reply", _component("reply_similarity"), *_OFFLINE)],
+    "sentiment": [Comparison("Positive", _component("sentiment"), *_OFFLINE)],
     "shapes": [
         Comparison("Right sentences", _right_sentences, ("corrected-1",), _SFTS),
         Comparison("Right sentences", _right_sentences, ("ppo-1",), ("sft", "whole_answers")),

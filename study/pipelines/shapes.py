@@ -13,8 +13,14 @@ from upweight.judges.handoff import Round
 from upweight.judges.records import Reply
 
 CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 60}
-COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
+COLOURS = ("red", "green", "blue", "yellow", "purple")
 BACKGROUNDS = ("white", "black", "gray")
+QUESTIONS = {
+    "What is the shape?": (*CORNERS,),
+    "What colour is the shape?": COLOURS,
+    "What colour is the paper?": BACKGROUNDS,
+}
+"""One for each field of a scene, with its options."""
 SIZES = {"train": 512, "val": 32, "test": 200}
 EDGE = 224
 
@@ -23,10 +29,6 @@ class Scene(NamedTuple):
     shape: str
     colour: str
     background: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.colour} {self.shape} on {self.background}"
 
     @property
     def solution(self) -> str:
@@ -40,24 +42,18 @@ class Scene(NamedTuple):
         return image
 
 
-def options(draw: random.Random) -> list[Scene]:
-    """Each shape, colour and background is in two of the four, so the text gives nothing away."""
-    shapes, colours, backs = (draw.sample([*kind], 2) for kind in (CORNERS, COLOURS, BACKGROUNDS))
-    scenes = [Scene(shapes[i], colours[j], backs[i ^ j]) for i in (0, 1) for j in (0, 1)]
-    return draw.sample(scenes, len(scenes))
-
-
 def write_problems(folder: Path, seed: int) -> None:
     draw, problems = random.Random(seed), dict[str, dict[str, Any]]()
     for split in (split for split, count in SIZES.items() for _ in range(count)):
-        scenes, answer, pid = options(draw), draw.randrange(4), str(len(problems))
+        scene, pid = Scene(*map(draw.choice, QUESTIONS.values())), str(len(problems))
+        (question, options), truth = draw.choice([*zip(QUESTIONS.items(), scene, strict=True)])
         (place := folder / "images" / split / pid).mkdir(parents=True, exist_ok=True)
-        scenes[answer].picture(draw).save(place / "image.png")
+        scene.picture(draw).save(place / "image.png")
         problems[pid] = {
-            "question": "What does the picture show?",
-            "choices": [scene.name for scene in scenes],
-            "answer": answer,
-            "solution": scenes[answer].solution,
+            "question": question,
+            "choices": options,
+            "answer": options.index(truth),
+            "solution": scene.solution,
             **{"image": "image.png", "split": split, "hint": "", "lecture": ""},
             **{"subject": "shapes", "grade": "grade1"},
         }

@@ -6,13 +6,13 @@ eval_prompts: 200
 metrics: []
 stages:
   - {name: sft, train_prompts: 16, steps: 24, lr: 1e-3}
-  - {name: drafts, max_prompts: 256}
-  - {name: corrected, steps: 32, lr: 3e-4}
+  - {name: drafts, max_prompts: null}
+  - {name: corrected, steps: 64, lr: 5e-4}
   - {name: sft_rationales, like: rationales, model: "${sft}"}
   - {name: sft_questions, like: questions, rationales: "${sft_rationales}"}
   - {name: sft_answers, like: answers, model: "${sft}", data: "${sft_questions}"}
   # As many updates as `ppo` and `corrected` make together.
-  - {name: more_sft, like: sft, model: "${sft}", steps: 80, lr: 3e-4}
+  - {name: more_sft, like: sft, model: "${sft}", steps: 112, lr: 5e-4}
   - {name: all_solutions, like: more_sft, train_prompts: null}
   - name: whole_answers
     like: ppo

@@ -21,9 +21,8 @@ stages:
     command: generate
     model: ${sft}
     split: train
-    max_prompts: 640
     samples: 2
-    temperature: 0.7
+    temperature: 1.2  # so that the two often differ
   - name: scored  # F1 stands in for people who compare the two answers.
     command: score
     data: ${samples}
@@ -37,6 +36,7 @@ stages:
     reward_loss: ranking
     reward_templates: ["{question} {completion}", "{context}"]
     batch_size: 8
+    lr: 5e-4
     epochs: 1
   - name: ppo
     task: squad

@@ -1,5 +1,5 @@
 # Each method goes on from the same supervised model, with the same updates and rate.
-extends: dailydialog-small
+extends: sentiment-small
 stages:
   - {name: a_lol_seq, like: rl, method: a_lol_seq}
   - {name: more_sft, like: rl, method: nll}
