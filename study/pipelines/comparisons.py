@@ -1,6 +1,7 @@
 """What each pipeline is judged by: measures that it was not trained on, paired by prompt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -62,11 +63,16 @@ COMPARISONS = {
 }
 
 
+def _as_asked(output: Output) -> Output:
+    """Without any rationale in its prompt, so that two models' answers to a problem pair up."""
+    return replace(output, prompt=str(output.prompt).partition("Solution:")[0])
+
+
 def table(folder: Path, comparisons: Sequence[Comparison]) -> str:
     lines = ["| Measure | Stage | Baseline | Gain |", "|---|---|---|---|"]
     for measure, read, stages, baselines in comparisons:
         values = {
-            name: prompt_means(Results.load(folder / name).after, read)
+            name: prompt_means(map(_as_asked, Results.load(folder / name).after), read)
             for name in (*stages, *baselines)
         }
         for new, old in product(stages, baselines):

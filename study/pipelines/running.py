@@ -28,8 +28,9 @@ def run(name: str, source: Path | None, out: Path, seed: int) -> Path:
     if name == "shapes":
         if not data.exists():
             shapes.write_problems(data, seed)
-        Thread(target=shapes.teach, args=[data / "teacher"], daemon=True).start()
-        changes["corrections.teacher"] = f"folder:{data / 'teacher'}"
+        desk = out / name / f"teacher-{seed}"
+        Thread(target=shapes.teach, args=[desk], daemon=True).start()
+        changes["corrections.teacher"] = f"folder:{desk}"
     elif name == "scienceqa":
         data = Path(str(source))
     elif not data.exists():

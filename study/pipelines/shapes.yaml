@@ -8,6 +8,7 @@ stages:
   - {name: sft, train_prompts: 16, steps: 24, lr: 1e-3}
   - {name: drafts, max_prompts: null}
   - {name: corrected, steps: 64, lr: 5e-4}
+  - {name: answers, steps: 192}
   - {name: sft_rationales, like: rationales, model: "${sft}"}
   - {name: sft_questions, like: questions, rationales: "${sft_rationales}"}
   - {name: sft_answers, like: answers, model: "${sft}", data: "${sft_questions}"}

@@ -21,7 +21,7 @@ stages:
   - name: sft
     reward: &judge
       - {use: "judge:hf:t5", sentences: true, rubric: "Is it so?", column: right_answer}
-  - {name: ppo, reward: *judge, rollout_size: 4}
+  - {name: ppo, reward: *judge, rollout_size: 4, batch_size: 4}
   - {name: corrections, teacher: "hf:t5"}
   - {name: corrected, reward: *judge}
 """

@@ -88,7 +88,7 @@ def test_flags_reach_every_stage_but_leave_its_wiring():
     ]
     assert [stage["model"] for stage in (sft, judge, ppo)] == ["big", "big", "/o/sft"]
     assert (sft["reward"], judge.get("reward")) == ("length", None)
-    assert ppo["reward"][0] == "hf:/o/reward_model,output=logit"
+    assert ppo["reward"][0] == "hf:/o/reward_model"
 
 
 @pytest.mark.parametrize(

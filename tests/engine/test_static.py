@@ -279,6 +279,7 @@ def test_a_step_touches_no_tensor_of_the_host(tmp_path, architecture):
     assert {tensor.device.type for tensor in tensors} == {"meta"}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older tracers miss the switch of attention")
 def test_the_step_compiles_once_as_one_graph(tmp_path):
     policy, graphs = static(tiny.save(tmp_path, "qwen2"), **SIX_SLOTS), []
 

@@ -186,6 +186,7 @@ def train_sharded(out, settings):
     return first_update(out, parallel="fsdp", **settings)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="upweight refuses this on an older torch")
 def test_sharded_experts_get_the_same_gradient(tmp_path, folders, toy_logs):
     given = {"model": folders["qwen3_moe"], "data": toy_logs, "router_aux_loss_coef": 1}
     alone = first_update(tmp_path / "alone", **given)
