@@ -68,10 +68,9 @@ class Workers:
 
     def _start(self, task: Task) -> subprocess.Popen[str]:
         module, environment = _MODULES[task.side], os.environ | _QUIET
-        if task.checkout:
-            environment["PYTHONPATH"] = str(Path(task.checkout, "src"))
-        elif task.side in PACKAGES:
-            environment["PYTHONPATH"] = str(PACKAGES[task.side])
+        if own := Path(task.checkout, "src") if task.checkout else PACKAGES.get(task.side):
+            paths = filter(None, (str(own), environment.get("PYTHONPATH")))
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
         with self._log.open("a") as log:
             worker = subprocess.Popen(
                 [sys.executable, _HERE / "worker.py", module],
