@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import re
 import site
 import sys
 import sysconfig
@@ -80,7 +81,20 @@ def _files(name: str, folders: Sequence[str]) -> Iterator[Path]:
             folders = [str(Path(folder, part)) for folder in folders]
             continue
         file = Path(spec.origin).resolve()
-        if file.suffix != ".py" or not file.is_file() or any(map(file.is_relative_to, _LIBRARIES)):
+        if file.suffix != ".py" or not file.is_file() or _is_installed(file):
             return
         yield file
         folders = spec.submodule_search_locations or []
+
+
+def _is_installed(file: Path) -> bool:
+    return any(map(file.is_relative_to, _LIBRARIES)) or any(
+        entry.name in _installed_in(entry.parent) for entry in (file, *file.parents)
+    )
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The names that an installer has put in a folder, as `pip install --target` does."""
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(re.findall("^[^/,\n]+", "\n".join(records), re.MULTILINE))
