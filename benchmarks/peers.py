@@ -30,7 +30,7 @@ def load(task: Task, kind: Any = AutoModelForCausalLM) -> Any:
         dtype=dtype if task.lora else torch.float32,
         device_map={"": DEVICE},
         attn_implementation=task.settings.get("attention", "sdpa"),
-        use_kernels=False,  # They come from the Hub, and the workers are offline. Liger has its own.
+        use_kernels=False,  # They come from the Hub, and the workers are offline.
         **quantized,
     )
 
