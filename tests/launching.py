@@ -22,7 +22,8 @@ def free_port():
 def launch(work, *arguments, count=2):
     """Run `work` as torchrun would. Returns what each process returned or raised, or None."""
     # Before Python 3.13, the server looks for what it preloads without this process's sys.path.
-    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+    # These processes compute on the CPU, and CUDA, which bitsandbytes starts, survives no fork.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), CUDA_VISIBLE_DEVICES=""):
         forkserver.ensure_running()
     port = free_port()
     pipes = [FORKS.Pipe(duplex=False) for _ in range(count)]

@@ -1,7 +1,7 @@
 """Finding and loading a reward model, whatever the layout of its files."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -75,16 +75,8 @@ def load_embedder(source: str, dtype: str) -> tuple[Model, Tokenizer]:
     return model, load_tokenizer(source, config=model.config)
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Explain a failure to load, and silence transformers' own report of missing weights."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with explained(f"the reward model {name}", _REMEDY, also=(RuntimeError,)):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+def loading(name: str) -> AbstractContextManager[None]:
+    return explained(f"the reward model {name}", _REMEDY, also=(RuntimeError,))
 
 
 def _load_whole(kind: Any, source: str, dtype: str, **options: Any) -> Model:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import transformers
 from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
@@ -187,9 +188,13 @@ def load_checkpoint(
     require_plain_adapter(name, trust_remote_code)  # transformers loads any that it finds there.
     options = _NO_KERNELS | options | {"trust_remote_code": trust_remote_code}
     # transformers would swap in hub kernels for inference, since our models stay in eval mode.
-    model, report = kind.from_pretrained(
-        name, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
-    )
+    options |= {"use_kernels": False, "ignore_mismatched_sizes": True}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # The caller knows which weights may be missing.
+    try:
+        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
 
