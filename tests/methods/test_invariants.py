@@ -135,6 +135,22 @@ def test_neither_micro_batches_nor_the_engine_change_an_update(method, settings,
     )
 
 
+@pytest.mark.parametrize("method", ["ppo", "grpo", "rloo"])
+def test_what_a_reward_adds_for_a_prompt_changes_no_update(method, gpt2, toy_prompts, tmp_path):
+    def figures(offset):
+        def reward(prompts, completions):
+            return [offset * len(p) + len(c) for p, c in zip(prompts, completions, strict=True)]
+
+        settings = ONLINE | BARE | {"reward": reward, "steps": 3, "rollout_size": 4}
+        settings |= {"model": gpt2, "data": toy_prompts, "optimizer": "sgd", "lr": 0.1}
+        rows = toy.updates(toy.train(tmp_path / str(offset), method=method, **settings))
+        return [row["grad_norm"] for row in rows]
+
+    plain = figures(0)
+    assert min(plain) > 0.01
+    assert figures(10) == approx(plain, rel=1e-3)
+
+
 @pytest.mark.parametrize("method", ["nll", "pro", "reward_model"])
 def test_recomputed_activations_see_the_same_dropout(method, toy_pairs, tmp_path):
     model = tiny.save(tmp_path / "model", "llama")

@@ -47,7 +47,7 @@ def current_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         settings["turns"] = config.get("turns") or "last"
     if not (config.get("steps") or config.get("epochs")):
         settings["epochs"] = 1
-    settings |= {"imitate": "all", "corrected_column": "none"}
+    settings |= {"imitate": "all", "corrected_column": "none", "group_baseline": False}
     refused = refused_keys(method, config.get("rounds"))
     return {key: value for key, value in settings.items() if key not in refused}
 

@@ -146,6 +146,8 @@ class CriticSettings(Settings):
     """Standardise advantages over each update."""
     normalize_rewards: bool = True
     """Standardise rewards by their running mean and deviation."""
+    group_baseline: bool = True
+    """Before standardising a reward, take off the mean of its prompt's other --samples."""
     adaptive_kl: PositiveFloat | None = None
     """Adapt --kl-weight to hold KL from the reference at this many nats per answer."""
     adaptive_kl_horizon: PositiveInt = 10_000

@@ -99,6 +99,29 @@ class NoAdvantage(Estimator):
         return [[replace(one, advantages=0 * one.token_rewards) for one in g] for g in groups], {}
 
 
+def _whole_reward(one: Experience) -> float:
+    return (one.token_rewards - one.sentence_rewards).sum().item()
+
+
+def _centred(items: Sequence[Experience], sizes: Sequence[int]) -> Sequence[Experience]:
+    """Takes the mean reward of a prompt's other answers off each answer's last token.
+
+    A reward model that learnt from rankings adds an arbitrary amount for each prompt. A new critic
+    cannot predict it, so it would drown the differences between answers. An answer that has lost
+    its siblings is compared with the rest of the rollout.
+    """
+    if len(items) == len(sizes):
+        return items
+    wholes, baselines = torch.tensor([*map(_whole_reward, items)], dtype=torch.float64), []
+    for own in wholes.split([*sizes]):
+        pool = own if len(own) > 1 else wholes
+        baselines += ((pool.sum() - own) / (len(pool) - 1)).tolist()
+    centred = [replace(one, token_rewards=one.token_rewards.clone()) for one in items]
+    for one, baseline in zip(centred, baselines, strict=True):
+        one.token_rewards[one.mask.nonzero()[-1]] -= baseline
+    return centred
+
+
 class GAE(Estimator):
     """A critic's values spread each reward, and a KL penalty, over the tokens.
 
@@ -116,11 +139,14 @@ class GAE(Estimator):
 
     def estimate(self, groups: Groups, has_kl: bool) -> tuple[Groups, Metrics]:
         items = self._with_values([one for group in groups for one in group])
-        self._moments.update([(i.token_rewards - i.sentence_rewards).sum().item() for i in items])
+        paid = items
+        if self._settings.normalize_rewards and self._settings.group_baseline:
+            paid = _centred(items, [*map(len, groups)])
+        self._moments.update([*map(_whole_reward, paid)])
         self._sentence_squares.update([i.sentence_rewards.square().sum().item() for i in items])
         self.is_critic_idle = not self._has_signal(groups)
         self._rollout_kl_weight = self._kl.weight * has_kl
-        advantages, returns = self._gae(items, [(self._rewards(i), i.values) for i in items])
+        advantages, returns = self._gae(items, [(self._rewards(i), i.values) for i in paid])
         estimated = (
             replace(one, advantages=advantage, returns=total)
             for one, advantage, total in zip(items, advantages, returns, strict=True)
@@ -171,8 +197,8 @@ class GAE(Estimator):
         """Whether rewards vary within a prompt, or else in the rollout, or else over rollouts."""
         items = [one for group in groups for one in group]
         if len(items) == 1:
-            whole = (items[0].token_rewards - items[0].sentence_rewards).sum().item()
-            return differ([whole, self._moments.mean]) or bool(items[0].sentence_rewards.any())
+            is_unusual = differ([_whole_reward(items[0]), self._moments.mean])
+            return is_unusual or bool(items[0].sentence_rewards.any())
         return self._any_varies([group for group in groups if len(group) > 1] or [items])
 
     def _any_varies(self, compared: Groups) -> bool:
