@@ -42,8 +42,12 @@ def _table(comparison: Comparison) -> Table:
     table.add_row("Method", *(_text(summary.method) for summary in summaries))
     table.add_row("Model", *(_text(summary.model) for summary in summaries))
     table.add_row("Time", *(duration(summary.seconds) for summary in summaries))
-    table.add_row("Gain over its start", *(_change(summary.gain) for summary in summaries))
-    table.add_row("Against the first run", *(_change(run.difference) for run in runs))
+    for title, intervals in (
+        ("Gain over its start", [summary.gain for summary in summaries]),
+        ("Against the first run", [run.difference for run in runs]),
+    ):
+        if any(intervals):
+            table.add_row(title, *map(_change, intervals))
     for name in comparison.components:
         changes = (_change(run.component_differences.get(name)) for run in runs)
         table.add_row(_text(f"  {name}"), *changes)
