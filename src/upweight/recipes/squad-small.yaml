@@ -1,11 +1,8 @@
 # The classic pipeline, for a CPU: a few demonstrations, more comparisons, and still more prompts.
 extends: _small
-model: google/flan-t5-small
+model: google/flan-t5-base
 chat: false
-# The question comes last, since a long prompt loses its beginning.
-prompt_template: "{context}\n\nPlease answer a question about this article. \
-  If the question is unanswerable, say \"No answer available\". {question}"
-max_prompt_tokens: 400
+max_prompt_tokens: 1024
 max_completion_tokens: 16
 batch_size: 16
 val: none  # The last model is kept.
@@ -15,14 +12,14 @@ stages:
   - name: sft
     task: squad
     method: nll
-    train_prompts: 96
-    steps: 18
+    train_prompts: 16
+    steps: 20  # A model that has them by heart gives too few different answers to compare.
   - name: samples
     command: generate
     model: ${sft}
     split: train
     samples: 2
-    temperature: 1.2  # so that the two often differ
+    temperature: 1
   - name: scored  # F1 stands in for people who compare the two answers.
     command: score
     data: ${samples}
@@ -46,8 +43,10 @@ stages:
       - {use: "hf:${reward_model}", name: reward_model, dtype: bfloat16}
       - {use: token_f1, column: answers, train: false}
       - {use: exact_match, column: answers, train: false}
-    steps: 40
-    samples: 2
+    steps: 24
+    lr: 3e-4
+    warmup_steps: 4  # Larger first steps can end all abstaining, and then it is never tried again.
+    samples: 6
     rollout_size: 16
     rollout_epochs: 1
-    kl_weight: 0.01
+    kl_weight: 0.05
