@@ -168,14 +168,23 @@ def test_the_kl_penalty_falls_on_every_token(train, updates, tmp_path):
 
 
 @pytest.mark.parametrize("offset", [0, 3000])
-def test_totals_are_standardised_by_all_rewards_so_far(offset, train, updates, early_bonus):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_totals_are_standardised_by_all_rewards_so_far(
+    grouped, offset, train, updates, early_bonus
+):
     def shifted(completions):
         return [offset + len(text) / 16 for text in completions]
 
-    train(**PLAIN_PPO | {"reward": shifted, "normalize_rewards": True, "gae_lambda": 1, "steps": 2})
+    def paid(answer, items):
+        others = [one for one in items if one.group.prompt == answer.group.prompt]
+        others = [one.token_rewards.sum().item() for one in others if one is not answer]
+        return answer.token_rewards.sum().item() - (fmean(others) if grouped else 0)
+
+    settings = {"reward": shifted, "normalize_rewards": True, "group_baseline": grouped}
+    train(**PLAIN_PPO | settings, gae_lambda=1, steps=2)
     seen = []
     for call in updates:
-        totals = [answer.token_rewards.sum().item() for answer in call.result.items]
+        totals = [paid(answer, call.result.items) for answer in call.result.items]
         seen += totals
         expected = [(total - fmean(seen)) / stdev(seen) for total in totals]
         assert [answer.returns[0] for answer in call.result.items] == approx(expected, abs=5e-3)
